@@ -1,0 +1,127 @@
+"""Numba as a front end: Python functions become unoptimised LLVM IR, to be optimised once, together.
+
+`njit` would optimise and generate code for every helper and again for each of its callers, which
+makes a first run several times longer.
+"""
+
+import functools
+import hashlib
+import sys
+import types as pytypes
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from numba import types
+from numba.core import compiler
+from numba.core.codegen import CPUCodeLibrary
+from numba.core.imputils import lower_builtin
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+
+F = TypeVar("F", bound=Callable[..., Any])
+_PACKAGE = __name__.partition(".")[0]
+
+
+class _RawLibrary(CPUCodeLibrary):
+    """Links IR, and neither optimises it nor turns it into machine code."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def new_library(name: str) -> Any:
+    return _RawLibrary(cpu_target.target_context.codegen(), name)
+
+
+@functools.cache
+def lower(function: Callable[..., Any], argument_types: tuple[Any, ...], inline: bool = True) -> Any:
+    """Numba's compile result for `function`, holding IR only."""
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.error_model = "numpy"
+    flags.nrt = False
+    result = compiler.compile_extra(
+        cpu_target.typing_context,
+        cpu_target.target_context,
+        function,
+        argument_types,
+        None,
+        flags,
+        {},
+        library=new_library(function.__qualname__),
+    )
+    emitted = result.library.get_function(result.fndesc.mangled_name)
+    emitted.add_function_attribute("alwaysinline" if inline else "noinline")
+    return result
+
+
+def _callable_from_kernels(function: F, inline: bool) -> F:
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            args = tuple(types.unliteral(argument) for argument in args)
+            return signature(lower(function, args, inline).signature.return_type, *args)
+
+    infer_global(function, types.Function(Template))
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def call(context: Any, builder: Any, called: Any, args: Any) -> Any:
+        callee = lower(function, called.args, inline)
+        context.add_linking_libs([callee.library])
+        return context.call_internal(builder, callee.fndesc, callee.signature, args)
+
+    return function
+
+
+def inlined(function: F) -> F:
+    """A helper for tasks, called by position and always inlined. It stays callable from Python."""
+    return _callable_from_kernels(function, inline=True)
+
+
+def outlined(function: F) -> F:
+    """A helper that is never inlined, and so has the registers to itself."""
+    return _callable_from_kernels(function, inline=False)
+
+
+def fingerprint(value: Any) -> str:
+    """Text that changes whenever code compiled from `value` could: its source files and closure."""
+    value = getattr(value, "__wrapped__", value)
+    if isinstance(value, pytypes.FunctionType):
+        cells = [fingerprint(cell.cell_contents) for cell in value.__closure__ or ()]
+        return f"{value.__qualname__}({', '.join(cells)})@{source_digest(value.__module__)}"
+    if isinstance(value, tuple):
+        return f"{type(value).__name__}({', '.join(map(fingerprint, value))})"
+    return f"{type(value).__name__}:{value!r}"
+
+
+@functools.cache
+def source_digest(module_name: str) -> str:
+    """A hash of a module, of the modules of this package that it uses, and of their constants."""
+    digest = hashlib.sha256()
+    reached = {module_name}
+    pending = [module_name]
+    while pending:
+        fresh = set(_modules_used_by(pending.pop())) - reached
+        reached |= fresh
+        pending += fresh
+    for name in sorted(reached):
+        module = sys.modules[name]
+        digest.update(Path(str(module.__file__)).read_bytes())
+        constants = [(k, v) for k, v in vars(module).items() if k.isupper() and isinstance(v, int | float)]
+        digest.update(repr(constants).encode())
+    return digest.hexdigest()
+
+
+def _modules_used_by(name: str) -> Iterator[str]:
+    for value in vars(sys.modules[name]).values():
+        owner = value.__name__ if isinstance(value, pytypes.ModuleType) else getattr(value, "__module__", "")
+        if str(owner).startswith(f"{_PACKAGE}."):
+            yield owner

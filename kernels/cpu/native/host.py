@@ -1,0 +1,38 @@
+"""The instruction set and caches of the CPU that kernels are compiled for."""
+
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numpy as np
+import numpy.typing as npt
+from numba import config
+
+# Numba's own overrides apply, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES narrow every kernel.
+CPU_NAME: str = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+FEATURES: str = llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+IS_X86: bool = llvm.get_process_triple().startswith("x86")
+
+
+def has(feature: str) -> bool:
+    return f"+{feature}" in FEATURES.split(",")
+
+
+VECTOR_BYTES = 64 if has("avx512f") else 32 if has("avx2") else 16
+VECTOR_REGISTERS = 16 if IS_X86 and not has("avx512f") else 32
+CACHE_LINE = 64
+
+
+def lanes(dtype: npt.DTypeLike) -> int:
+    """How many elements fill one vector register."""
+    return VECTOR_BYTES // np.dtype(dtype).itemsize
+
+
+def _cache_bytes(level: int, typical: int) -> int:
+    # Linux lists the data cache of level 1 first, then its instruction cache, then a cache a level.
+    path = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level if level > 1 else 0}/size")
+    return int(path.read_text().strip().removesuffix("K")) << 10 if path.exists() else typical
+
+
+L1_BYTES = _cache_bytes(1, 32 << 10)
+L2_BYTES = _cache_bytes(2, 1 << 20)
+L3_BYTES = _cache_bytes(3, 8 << 20)

@@ -1,0 +1,241 @@
+"""The one thread pool, and programs: tables of steps that it runs without returning to Python.
+
+Workers are Python threads inside a native loop. They spin while steps keep coming and sleep on a lock
+soon after. Each thread starts on its own share of a step, so that it meets the data that it wrote in
+the step before, and then takes chunks from the others; a worker that wakes late is never waited for.
+A caller that finds the pool taken runs alone, and a forked child starts a pool of its own.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from . import host
+from .frontend import inlined, outlined
+from .simd import I64, Emit, Emitter, address_of, call_llvm, call_native, local, pointer_to, primitive
+from .tasks import Step, task
+
+MOST_THREADS = 256
+MOST_LOCAL_ARRAYS = 64
+IDLE_SPINS = 4000  # a few hundred µs: bridges Python between two calls, and soon leaves the core to others
+YIELD_SPINS = 255
+
+# The pool's state, in words. What different threads write lies on different cache lines.
+LINE = 16
+TAKEN, STARTED = 0, 1
+EPOCH, ROW, ARRAYS, THREADS = LINE, LINE + 1, LINE + 2, LINE + 3  # an odd epoch is an open step
+INSIDE = 2 * LINE
+ACQUIRE, RELEASE, YIELD, NONE = range(3 * LINE, 3 * LINE + 4)
+SHARES = 4 * LINE  # a line a thread: the next item of its share, and the share's end
+SLEEPERS = SHARES + MOST_THREADS * LINE  # a line a thread: whether it sleeps, and its lock
+
+# A program's table: two words, then a row a step.
+STEP_COUNT, THREAD_COUNT, HEADER_WORDS = 0, 1, 2
+ENTRY, WORDS, COUNT, CHUNK, FIRST_ARRAY, ROW_WORDS = range(6)
+
+# Reading addresses from the array objects takes nanoseconds; `array.ctypes.data` takes a microsecond.
+ARRAY_DATA = TUPLE_LENGTH = object.__basicsize__ // 8
+TUPLE_ITEMS = tuple.__basicsize__ // 8
+
+
+@primitive
+def _atomic_load(pointer: Any) -> tuple[Any, Emitter]:
+    return types.int64, lambda e, p: e.builder.load_atomic(p, "seq_cst", 8)
+
+
+@primitive
+def _atomic_add(pointer: Any, amount: Any) -> tuple[Any, Emitter]:
+    return types.int64, lambda e, p, n: e.builder.atomic_rmw("add", p, n, "seq_cst")
+
+
+@primitive
+def _atomic_swap(pointer: Any, value: Any) -> tuple[Any, Emitter]:
+    return types.int64, lambda e, p, v: e.builder.atomic_rmw("xchg", p, v, "seq_cst")
+
+
+@primitive
+def _pause() -> tuple[Any, Emitter]:
+    def emit(e: Emit) -> None:
+        if host.IS_X86:
+            call_llvm(e.builder, "llvm.x86.sse2.pause", ir.VoidType())
+        else:
+            e.builder.asm(ir.FunctionType(ir.VoidType(), []), "yield", "", [], side_effect=True)
+
+    return types.void, emit
+
+
+@primitive
+def _words_at(address: Any) -> tuple[Any, Emitter]:
+    return types.CPointer(types.int64), lambda e, a: e.builder.inttoptr(a, I64.as_pointer())
+
+
+@inlined
+def _spin(pool: Any, spins: int) -> None:
+    _pause()
+    if spins & YIELD_SPINS == YIELD_SPINS:  # on a crowded machine, the thread waited for needs this core
+        call_native(pool[YIELD])
+
+
+@outlined
+def _work(pool: Any, thread: int) -> None:
+    row, threads = _words_at(pool[ROW]), pool[THREADS]
+    for turn in range(threads):
+        share = pool + (SHARES + (thread + turn) % threads * LINE)
+        while _atomic_load(share) < share[1]:
+            begin = _atomic_add(share, row[CHUNK])
+            if begin < share[1]:
+                call_native(row[ENTRY], row[WORDS], pool[ARRAYS], begin, min(begin + row[CHUNK], share[1]), thread)
+
+
+@inlined
+def _share_out(pool: Any, row: Any, arrays: Any, threads: int) -> None:
+    for thread in range(threads):
+        pool[SHARES + thread * LINE] = row[COUNT] * thread // threads
+        pool[SHARES + thread * LINE + 1] = row[COUNT] * (thread + 1) // threads
+    pool[ROW], pool[ARRAYS], pool[THREADS] = address_of(row), address_of(arrays), threads
+    _atomic_add(pool + EPOCH, 1)
+    for thread in range(1, threads):
+        sleeper = pool + (SLEEPERS + thread * LINE)
+        if _atomic_load(sleeper) and _atomic_swap(sleeper, 0):
+            call_native(pool[RELEASE], sleeper[1])
+    _work(pool, 0)
+    _atomic_add(pool + EPOCH, 1)
+    spins = 0
+    while _atomic_load(pool + INSIDE):
+        spins += 1
+        _spin(pool, spins)
+
+
+@inlined
+def _serve(pool: Any, thread: int) -> None:
+    sleeper = pool + (SLEEPERS + thread * LINE)
+    served = spins = 0
+    while True:
+        epoch = _atomic_load(pool + EPOCH)
+        if epoch & 1 and epoch != served:
+            _atomic_add(pool + INSIDE, 1)
+            if _atomic_load(pool + EPOCH) == epoch and thread < pool[THREADS]:
+                _work(pool, thread)
+                spins = 0
+            _atomic_add(pool + INSIDE, -1)
+            served = epoch
+        elif spins < IDLE_SPINS:
+            spins += 1
+            _spin(pool, spins)
+        else:
+            _atomic_swap(sleeper, 1)
+            # Whoever clears the flag first decides: this thread stays up, or the waker releases the lock.
+            if _atomic_load(pool + EPOCH) == epoch or not _atomic_swap(sleeper, 0):
+                call_native(pool[ACQUIRE], sleeper[1], 1)
+            spins = 0
+
+
+@inlined
+def _run_table(pool: Any, table: Any, arrays: Any) -> None:
+    threads = min(table[THREAD_COUNT], pool[STARTED])
+    owner = threads > 1 and _atomic_swap(pool + TAKEN, 1) == 0
+    for step in range(table[STEP_COUNT]):
+        row = table + (HEADER_WORDS + step * ROW_WORDS)
+        if owner and row[COUNT] > row[CHUNK]:
+            _share_out(pool, row, arrays + row[FIRST_ARRAY], threads)
+        else:
+            call_native(row[ENTRY], row[WORDS], arrays + row[FIRST_ARRAY], 0, row[COUNT], 0)
+    if owner:
+        _atomic_swap(pool + TAKEN, 0)
+
+
+@task
+def _enter(table: int, arrays: int, state: int) -> None:
+    """The one door from Python. With no table, a worker enters, and `arrays` is its number."""
+    pool = _words_at(state)
+    if table == 0:
+        _serve(pool, arrays)
+    addresses = local(np.int64, MOST_LOCAL_ARRAYS)
+    if table & 1:  # the low bit marks a tuple of arrays in place of their addresses
+        items = _words_at(arrays)
+        for i in range(items[TUPLE_LENGTH]):
+            item = items[TUPLE_ITEMS + i]
+            addresses[i] = 0 if item == pool[NONE] else _words_at(item)[ARRAY_DATA]
+    else:
+        addresses = pointer_to(arrays, np.int64)
+    _run_table(pool, _words_at(table & ~1), addresses)
+
+
+def _c_address(function: Any) -> int:
+    return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.state = np.zeros(SLEEPERS + MOST_THREADS * LINE, np.int64)
+        self.state[ACQUIRE] = _c_address(ctypes.pythonapi.PyThread_acquire_lock)
+        self.state[RELEASE] = _c_address(ctypes.pythonapi.PyThread_release_lock)
+        self.state[YIELD] = _c_address(ctypes.CDLL(None).sched_yield)
+        self.state[NONE] = id(None)
+        self.forget_workers()
+        os.register_at_fork(after_in_child=self.forget_workers)
+        self._step = Step(_enter, 0, self.state.ctypes.data)
+        word = ctypes.c_void_p
+        door = ctypes.CFUNCTYPE(None, word, word, word, word)(self._step.entry)
+        self.enter = functools.partial(door, word(self._step.words.ctypes.data), None)
+
+    def forget_workers(self) -> None:
+        self.state[:ACQUIRE] = self.state[SHARES:] = 0
+        self.state[STARTED] = self.started = 1
+        self._starting = threading.Lock()
+
+    def grow(self, threads: int) -> None:
+        new_lock = ctypes.CFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+        with self._starting:
+            for thread in range(self.started, threads):
+                self.state[SLEEPERS + thread * LINE + 1] = lock = new_lock()
+                ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+                threading.Thread(target=self._work, args=(thread,), name=f"opframe-{thread}", daemon=True).start()
+                self.state[STARTED] = self.started = thread + 1
+
+    def _work(self, thread: int) -> None:
+        self.enter(0, thread)  # this frame keeps the state alive while Python exits
+
+
+_pool = functools.cache(_Pool)
+
+
+class Program:
+    """Steps that run in order, each finished before the next starts. Calling it launches a kernel.
+
+    `threads` must be the number that any per-thread scratch was sized for. `first_arrays` says where
+    each step's slots start among the addresses, when the steps of many ops share one table.
+    """
+
+    def __init__(self, steps: Sequence[Step], threads: int, first_arrays: Sequence[int] = ()) -> None:
+        self.steps = tuple(steps)
+        rows = [
+            (step.entry, step.words.ctypes.data, step.count, step.chunk, first)
+            for step, first in zip(steps, first_arrays or [0] * len(steps))
+            if step.count > 0
+        ]
+        self.threads = min(threads, MOST_THREADS) if any(row[COUNT] > row[CHUNK] for row in rows) else 1
+        self._table = np.array([len(rows), self.threads, *(word for row in rows for word in row)], np.int64)
+        self._address = self._table.ctypes.data
+        self._pool = _pool()
+
+    def __call__(self, *arrays: Any) -> None:
+        if len(arrays) > MOST_LOCAL_ARRAYS:
+            addresses = np.array([0 if array is None else array.ctypes.data for array in arrays], np.int64)
+            return self.run_at(addresses.ctypes.data)
+        if self._pool.started < self.threads:
+            self._pool.grow(self.threads)
+        self._pool.enter(self._address + 1, id(arrays))
+
+    def run_at(self, addresses: int) -> None:
+        """Run on the arrays whose addresses are listed at `addresses`."""
+        if self._pool.started < self.threads:
+            self._pool.grow(self.threads)
+        self._pool.enter(self._address, addresses)

@@ -1,0 +1,1 @@
+"""Scalar rules, which every device compiles."""

@@ -1,0 +1,86 @@
+"""What a planner is told about a call, and what it may ask for."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from opframe.schema.scalar import Scalar
+from opframe.schema.tensor import ArrayType
+from opframe.schema.window import Window
+
+# launch(*inputs, *outputs, *extras); an absent input or an unwanted output is None.
+Launch = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Work fused into an op's one output: `rule(clip(result + addend, low, high))`. NaN stays NaN."""
+
+    addend: int | None = None  # where an array of the output's shape is among the launch's arrays
+    low: float = -math.inf
+    high: float = math.inf
+    rule: Scalar | None = None  # a function of one operand
+
+
+@dataclass(frozen=True)
+class Packing:
+    """An array that `launch(*sources, packed)` makes from some of the inputs."""
+
+    sources: tuple[int, ...]
+    launch: Launch
+    layout: Hashable
+
+
+@dataclass(frozen=True)
+class Extra:
+    type: ArrayType
+    packing: Packing | None = None
+
+
+@dataclass
+class Call:
+    """One op at concrete types. `inputs` and `outputs` hold `None` where an array is absent or unwanted."""
+
+    op: str
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    attrs: Mapping[str, Any]
+    device: str
+    threads: int
+    # Of a window op: its geometry, with `auto_pad` resolved.
+    window: Window = None  # type: ignore[assignment]
+    # Each input's strides in elements. They are C order unless the planner registered with `strides=True`.
+    strides: Sequence[tuple[int, ...]] = ()
+    # Whether each input keeps its value from run to run, so that packing it costs nothing.
+    constant: Sequence[bool] = ()
+    # Only for a planner that registered with `epilogue=True`.
+    epilogue: Epilogue = Epilogue()
+    _extras: list[Extra] = field(default_factory=list)
+
+    def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> int:
+        """Ask for uninitialised memory, aligned to 64 bytes. Gives its position among the launch's arrays."""
+        return self._append(shape, dtype, None)
+
+    def packed(
+        self,
+        sources: Sequence[int],
+        shape: int | Sequence[int],
+        dtype: npt.DTypeLike,
+        pack: Launch,
+        layout: Hashable = None,
+    ) -> int:
+        """Ask for an array that `pack(*those inputs, array)` fills, once for each value of the inputs.
+
+        Gives its position among the launch's arrays. `layout` is whatever else, besides shape and
+        dtype, decides its contents: plans for other input sizes share the array when that is equal.
+        """
+        return self._append(shape, dtype, Packing(tuple(sources), pack, layout))
+
+    def _append(self, shape: int | Sequence[int], dtype: npt.DTypeLike, packing: Packing | None) -> int:
+        sizes = tuple(map(int, shape)) if isinstance(shape, Sequence) else (int(shape),)
+        self._extras.append(Extra(ArrayType(sizes, np.dtype(dtype)), packing))
+        return len(self.inputs) + len(self.outputs) + (self.epilogue.addend is not None) + len(self._extras) - 1
