@@ -1,0 +1,270 @@
+"""The loops around the microkernel: tasks that pack a right operand and multiply blocks of a product.
+
+They only move pointers and call routines by address, so they serve any element type.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .microkernel import MOST_HEIGHT, Strip, invoke
+from .native.frontend import inlined, outlined
+from .native.simd import call_native, load, load_first, local, pointer_to, store, store_first
+from .native.tasks import task
+from .panels import COLUMNS, FIRST_COLUMN, PANEL_WORDS, ROUTINE, WIDTH, Block, Stage
+
+MOST_ROWS = 512  # of one item, whose offsets lie on the stack
+MOST_DEPTH = 1024  # of one block, likewise
+PANELS_AT_ONCE = 4  # packed between two multiplications, when packing is not done ahead
+SUM_LANES = 32
+
+
+def merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Axes of (size, stride), as few as list the same offsets in the same order. There is at least one."""
+    result: list[tuple[int, int]] = []
+    for size, stride in axes:
+        if size == 0:
+            return [(0, 1)]
+        if result and result[-1][1] == size * stride:
+            result[-1] = (result[-1][0] * size, stride)
+        elif size > 1:
+            result.append((size, stride))
+    return result or [(1, 1)]
+
+
+def grid(axes: Iterable[tuple[int, int]]) -> np.ndarray:
+    """Axes of (size, stride) for `offset_at`: their number, then the pairs from the innermost on."""
+    fewest = merged(axes)
+    return np.array([len(fewest), *(word for axis in reversed(fewest) for word in axis)], np.int64)
+
+
+@outlined
+def offset_at(axes: Any, index: int) -> int:
+    offset = 0
+    for axis in range(axes[0] - 1):
+        size = axes[1 + 2 * axis]
+        offset += index % size * axes[2 + 2 * axis]
+        index //= size
+    return offset + index * axes[2 * axes[0]]
+
+
+@outlined
+def list_offsets(axes: Any, first: int, count: int, offsets: Any) -> None:
+    size, stride = axes[1], axes[2]
+    done = 0
+    while done < count:
+        offset = offset_at(axes, first + done)
+        length = min(size - (first + done) % size, count - done)
+        for i in range(length):
+            offsets[done + i] = offset + i * stride
+        done += length
+
+
+class Right(NamedTuple):
+    """Where the elements of a right operand are, and how it is cut into panels."""
+
+    batch: Any  # a grid
+    rows: Any  # a grid
+    depth: int
+    column_step: int
+    panels: Any
+    panel_count: int
+    width: int  # of all panels together
+    packing_routine: int
+
+
+@inlined
+def pack_block(
+    source: Any, right: Right, rows: Any, depth: int, begin: int, end: int, packed: Any, pitch: int
+) -> None:
+    block = Block(source, rows, depth, right.column_step, right.panels, packed, pitch)
+    invoke(right.packing_routine, begin, end, block)
+
+
+@task
+def pack_panels(begin: int, end: int, source: Any, packed: Any, right: Right, tall: int, wide: int) -> None:
+    """An item is `tall` rows of `wide` panels."""
+    rows = local(np.int64, MOST_DEPTH)
+    down, across = -(-right.depth // tall), -(-right.panel_count // wide)
+    for item in range(begin, end):
+        top, first, entry = item % down * tall, item // down % across * wide, item // (down * across)
+        depth = min(tall, right.depth - top)
+        list_offsets(right.rows, top, depth if right.column_step == 1 else 1, rows)
+        for index in range(first, min(first + wide, right.panel_count)):
+            panel = right.panels + index * PANEL_WORDS
+            at = (entry * right.width + panel[FIRST_COLUMN]) * right.depth + top * panel[WIDTH]
+            matrix = source + offset_at(right.batch, entry)
+            pack_block(matrix, right, rows, depth, index, index + 1, packed + at, right.depth)
+
+
+class Left(NamedTuple):
+    batch: Any  # a grid
+    rows: Any  # a grid
+    runs: Any
+    run_count: int
+    run_length: int
+    step: int
+    staging_routine: int  # or 0, to read it in place
+
+
+class Result(NamedTuple):
+    batch: Any  # a grid
+    rows: Any  # a grid
+    row_count: int
+    part_pitch: int
+
+
+class Finish(NamedTuple):
+    bias_batch: Any  # a grid
+    has_bias: int
+    has_addend: int
+    bounds: Any  # low and high, then infinities for the blocks before the last
+    rule: int  # a routine, or 0
+
+
+class Cut(NamedTuple):
+    """How a product is cut into items, and an item's depth into blocks."""
+
+    batch: int
+    row_blocks: int
+    column_blocks: int
+    rows_outermost: int
+    height: int  # of the usual tile, a multiple of which every block of rows starts at
+    part_length: int  # each part of the depth is summed into a result of its own
+    block_runs: int
+    block_length: int
+    packed: int  # whether the right operand was packed ahead
+    itemsize: int
+
+
+@inlined
+def _share(total: int, shares: int, index: int) -> int:
+    return total // shares * index + total % shares * index // shares
+
+
+@task
+def multiply_blocks(
+    begin: int,
+    end: int,
+    arrays: tuple[Any, ...],
+    scratch: tuple[Any, ...],
+    left: Left,
+    right: Right,
+    result: Result,
+    finish: Finish,
+    cut: Cut,
+) -> None:
+    a, b, c, bias, addend = arrays
+    strips, own_panels = scratch
+    left_rows, result_rows = local(np.int64, MOST_ROWS), local(np.int64, MOST_ROWS)
+    right_rows = local(np.int64, MOST_DEPTH)
+    nothing = pointer_to(0, c)
+    strip_pitch = cut.block_length * cut.height + MOST_HEIGHT
+    tiles = -(-result.row_count // cut.height)
+    listed = -1
+    for item in range(begin, end):
+        part, rest = divmod(item, cut.batch * cut.row_blocks * cut.column_blocks)
+        if cut.rows_outermost:
+            row_block, rest = divmod(rest, cut.batch * cut.column_blocks)
+        else:
+            rest, row_block = divmod(rest, cut.row_blocks)
+        entry, column_block = divmod(rest, cut.column_blocks)
+        top = _share(tiles, cut.row_blocks, row_block) * cut.height
+        rows = min(_share(tiles, cut.row_blocks, row_block + 1) * cut.height, result.row_count) - top
+        first = _share(right.panel_count, cut.column_blocks, column_block)
+        last = _share(right.panel_count, cut.column_blocks, column_block + 1) - 1
+        if listed != row_block:
+            listed = row_block
+            list_offsets(result.rows, top, rows, result_rows)
+            if left.staging_routine:
+                for row in range(0, rows, cut.height):
+                    for i in range(min(cut.height, rows - row)):
+                        left_rows[row + i] = row // cut.height * strip_pitch + i
+            else:
+                list_offsets(left.rows, top, rows, left_rows)
+        matrix = b + offset_at(right.batch, entry)
+        place = offset_at(result.batch, entry) + part * result.part_pitch
+        own_left, own_bias = a + offset_at(left.batch, entry), bias + offset_at(finish.bias_batch, entry)
+        start, stop = part * cut.part_length, min((part + 1) * cut.part_length, left.run_length)
+        passes = -(-rows // cut.height)
+        run, k = 0, start
+        while run < left.run_count:
+            runs, length = min(cut.block_runs, left.run_count - run), min(cut.block_length, stop - k)
+            opening, closing = run == 0 and k == start, run + runs == left.run_count and k + length == stop
+            done, depth = run * left.run_length + k, runs * length
+            block, step = own_left + k * left.step, left.step
+            if left.staging_routine:
+                invoke(
+                    left.staging_routine,
+                    top,
+                    top + rows,
+                    Stage(block, step, length, strips, cut.height, strip_pitch),
+                )
+                block, step = strips, cut.height
+            if not cut.packed:
+                list_offsets(right.rows, done, depth if right.column_step == 1 else 1, right_rows)
+            packed = own_panels
+            for index in range(first, last + 1):
+                panel = right.panels + index * PANEL_WORDS
+                column = panel[FIRST_COLUMN]
+                ahead, ahead_step = packed, 0
+                if cut.packed:
+                    packed = matrix + (column * right.depth + done * panel[WIDTH])
+                    if index < last:
+                        ahead = packed + panel[WIDTH] * right.depth
+                    elif closing:
+                        ahead = matrix + (column + panel[WIDTH]) * right.depth
+                    else:
+                        opener = right.panels + first * PANEL_WORDS
+                        ahead = matrix + (opener[FIRST_COLUMN] * right.depth + (done + depth) * opener[WIDTH])
+                    ahead_step = -(-panel[WIDTH] * cut.itemsize // passes)
+                elif (index - first) % PANELS_AT_ONCE == 0:
+                    packed, until = own_panels, min(index + PANELS_AT_ONCE, last + 1)
+                    pack_block(matrix, right, right_rows, depth, index, until, packed, depth)
+                so_far = c if not opening else addend if finish.has_addend else nothing
+                strip = Strip(
+                    block,
+                    left_rows,
+                    left.runs + run,
+                    runs,
+                    length,
+                    step,
+                    packed,
+                    panel[COLUMNS],
+                    c + (place + column),
+                    result_rows,
+                    own_bias + column if opening and finish.has_bias else nothing,
+                    so_far + (place + column) if finish.has_addend or not opening else nothing,
+                    finish.bounds + (0 if closing else 2),
+                    pointer_to(ahead, np.uint8),
+                    ahead_step,
+                )
+                invoke(panel[ROUTINE], 0, rows, strip)
+                packed += panel[WIDTH] * depth
+            k += length
+            if k == stop:
+                run, k = run + runs, start
+        if finish.rule:
+            column, final = (
+                right.panels[first * PANEL_WORDS + FIRST_COLUMN],
+                right.panels + last * PANEL_WORDS,
+            )
+            columns = final[FIRST_COLUMN] + final[COLUMNS] - column
+            call_native(finish.rule, c + (place + result_rows[0] + column), rows, columns, result.rows[2])
+
+
+@task
+def sum_parts(begin: int, end: int, parts: Any, total: Any, count: int, size: int) -> None:
+    """An item is SUM_LANES elements of `total`, added up in one order whatever the threads."""
+    for at in range(begin * SUM_LANES, min(end * SUM_LANES, size), SUM_LANES):
+        if at + SUM_LANES <= size:
+            sums = load(parts + at, SUM_LANES)
+            for part in range(1, count):
+                sums += load(parts + (part * size + at), SUM_LANES)
+            store(total + at, sums)
+        else:
+            sums = load_first(parts + at, size - at, SUM_LANES)
+            for part in range(1, count):
+                sums += load_first(parts + (part * size + at), size - at, SUM_LANES)
+            store_first(total + at, size - at, sums)

@@ -1,0 +1,38 @@
+"""Direct convolution, channels last: rows are pixels, columns filters, and the depth taps and channels."""
+
+from opframe.runtime.call import Call
+from opframe.runtime.registry import planner
+
+from .copying import contiguous_strides
+from .native.tasks import Buffer
+from .native.threads import Program
+from .product import Axis, Product, product_steps
+from .windows import window_images
+
+
+@planner("Conv", device="cpu", order="NHWC", dtypes=("float32", "float64"), epilogue=True)
+def plan_conv(call: Call) -> Program:
+    (features, weights, bias), (output,) = call.inputs, call.outputs
+    window, groups, dtype = call.window, call.attrs["group"], output.dtype
+    x, w, b, y = (Buffer(slot, dtype) for slot in range(4))
+    channels, filters = weights.shape[-1], weights.shape[0] // groups
+    images = window_images(call, x, features.shape)
+    filter_stride, *tap_strides, _ = contiguous_strides(weights.shape)
+    image_stride, *pixel_strides, _ = contiguous_strides(output.shape)
+    pixels = [
+        Axis(size, left=stride * source, result=target)
+        for size, stride, source, target in zip(window.output, window.stride, images.strides, pixel_strides)
+    ]
+    taps = [
+        Axis(size, left=dilation * source, right=tap)
+        for size, dilation, source, tap in zip(window.kernel, window.dilation, images.strides, tap_strides)
+    ]
+    product = Product(
+        dtype,
+        batch=(Axis(groups, left=channels, right=filters * filter_stride, result=filters, bias=filters),),
+        rows=(Axis(output.shape[0], left=images.image_stride, result=image_stride), *pixels),
+        depth=(*taps, Axis(channels, left=1, right=1)),
+        columns=Axis(filters, right=filter_stride),
+    )
+    steps = product_steps(call, product, images.buffer, w, y, None if bias is None else b, call.epilogue)
+    return Program([*images.steps, *steps], call.threads)

@@ -1,0 +1,91 @@
+"""MatMul and FC."""
+
+import math
+from typing import Any
+
+from opframe.runtime.call import Call
+from opframe.runtime.registry import planner
+
+from .blocks import grid, offset_at
+from .copying import contiguous_strides
+from .native.tasks import Buffer, Step, task
+from .native.threads import Program
+from .product import Axis, Product, product_steps
+
+
+def _batch_strides(shape: tuple[int, ...], rank: int) -> list[int]:
+    strides = [stride if size > 1 else 0 for size, stride in zip(shape[:-2], contiguous_strides(shape))]
+    return [0] * (rank - len(shape)) + strides
+
+
+def _describe(call: Call) -> Product | None:
+    (a, b), (y,) = call.inputs, call.outputs
+    if min(a.ndim, b.ndim) < 2:
+        return None
+    *sizes, rows, columns = y.shape
+    depth = a.shape[-2 if call.attrs["transpose_a"] else -1]
+    row_step, left_step = (1, rows) if call.attrs["transpose_a"] else (depth, 1)
+    right_step, column_step = (1, depth) if call.attrs["transpose_b"] else (columns, 1)
+    strides = (_batch_strides(operand.shape, y.ndim) for operand in (a, b, y))
+    batch = [Axis(*axis) for axis in zip(sizes, *strides)]
+    row_axes = [Axis(rows, left=row_step, result=columns)]
+    while batch and not batch[-1].right and not call.attrs["transpose_a"]:
+        row_axes.insert(0, batch.pop())
+    return Product(
+        y.dtype,
+        tuple(batch),
+        tuple(row_axes),
+        (Axis(depth, left=left_step, right=right_step),),
+        Axis(columns, right=column_step),
+    )
+
+
+@planner("MatMul", device="cpu", dtypes=("float32", "float64"), epilogue=True)
+def plan_matmul(call: Call) -> Program | None:
+    if (product := _describe(call)) is None:
+        return None
+    a, b, y = (Buffer(slot, product.dtype) for slot in range(3))
+    return Program(product_steps(call, product, a, b, y, None, call.epilogue), call.threads)
+
+
+@planner("FC", device="cpu", dtypes=("float32", "float64"), epilogue=True)
+def plan_fc(call: Call) -> Program:
+    features, weights, bias = call.inputs
+    columns, depth = weights.shape
+    rows = Axis(math.prod(features.shape[:-1]), left=depth, result=columns)
+    product = Product(weights.dtype, (), (rows,), (Axis(depth, left=1, right=1),), Axis(columns, right=depth))
+    x, w, b, y = (Buffer(slot, weights.dtype) for slot in range(4))
+    return Program(
+        product_steps(call, product, x, w, y, None if bias is None else b, call.epilogue), call.threads
+    )
+
+
+@task
+def _multiply_integers(
+    begin: int, end: int, a: Any, b: Any, y: Any, lefts: Any, rights: Any, depth: Axis, columns: Axis
+) -> None:
+    for row in range(begin, end):
+        left, right, result = a + offset_at(lefts, row), b + offset_at(rights, row), y + row * columns.size
+        for column in range(columns.size):
+            result[column] = 0
+        for k in range(depth.size):
+            for column in range(columns.size):
+                result[column] += left[k * depth.left] * right[k * depth.right + column * columns.right]
+
+
+@planner("MatMul", device="cpu", dtypes=("int32", "int64"))
+def plan_integer_matmul(call: Call) -> Program | None:
+    if (product := _describe(call)) is None:
+        return None
+    rows, (depth,) = (*product.batch, *product.rows), product.depth
+    step = Step(
+        _multiply_integers,
+        math.prod(axis.size for axis in rows),
+        *(Buffer(slot, product.dtype) for slot in range(3)),
+        grid((axis.size, axis.left) for axis in rows),
+        grid((axis.size, axis.right) for axis in rows),
+        depth,
+        product.columns,
+        flops=32 * call.outputs[0].size * depth.size,
+    )
+    return Program([step], call.threads)

@@ -1,0 +1,202 @@
+"""The register tile that every matrix product and dense convolution runs on.
+
+A routine multiplies rows of the left operand, read where they lie, by one packed panel of the right
+operand. Routines are compiled apart from their callers and reached by address, so that each is compiled
+once and another inner product can take its place.
+
+A panel is a whole number of vectors wide. Where its columns are not, the last vector is moved back to
+end on the last column, and repeats a few: only an output narrower than one vector needs masks.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from .native import host
+from .native.frontend import inlined
+from .native.simd import (
+    Emitter,
+    address_of,
+    at_least,
+    at_most,
+    call_native,
+    fma,
+    load,
+    load_first,
+    local,
+    prefetch,
+    primitive,
+    store,
+    store_first,
+    zeros,
+)
+from .native.tasks import Step, task
+
+MOST_HEIGHT = 8  # each row of a tile holds a pointer, and x86 has few registers for them
+CHAINS_IN_FLIGHT = 8  # two FMA units with a latency of four: a smaller tile is no faster
+
+
+class Registers(NamedTuple):
+    """A vector register file, and the tiles that fill it."""
+
+    bytes: int
+    number: int
+
+    def lanes(self, dtype: np.dtype[Any]) -> int:
+        return self.bytes // dtype.itemsize
+
+    @property
+    def usual_vectors(self) -> int:
+        return self.number // 8
+
+    @property
+    def most_vectors(self) -> int:
+        return max(self.usual_vectors, 3)
+
+    def height(self, vectors: int) -> int:
+        """Beside the sums, a tile holds a row of the panel and one element of the left operand."""
+        return min((self.number - vectors - 1) // vectors, MOST_HEIGHT)
+
+
+REGISTERS = Registers(host.VECTOR_BYTES, host.VECTOR_REGISTERS)
+
+
+class Strip(NamedTuple):
+    """`result = clip(left @ panel + bias + addend)`, for the rows that a routine is asked for.
+
+    Row r of the left operand is `run_count` runs of `run_length` elements, `left_step` apart, and run i
+    starts at `left + left_rows[r] + runs[i]`. `bias` and `addend` may be null.
+    """
+
+    left: Any
+    left_rows: Any
+    runs: Any
+    run_count: int
+    run_length: int
+    left_step: int
+    panel: Any
+    columns: int
+    result: Any
+    result_rows: Any
+    bias: Any
+    addend: Any  # laid out as the result, which it may be
+    bounds: Any  # low, high
+    ahead: Any  # bytes that are needed next, and are prefetched meanwhile...
+    ahead_step: int  # ...this many for each row of the panel
+
+
+@primitive
+def _opaque(word: Any) -> tuple[Any, Emitter]:
+    """The same integer or pointer, hidden from LLVM, which would unroll the inner loop and spill its rows."""
+    return word, lambda e, w: e.builder.asm(
+        ir.FunctionType(w.type, [w.type]), "", "=r,0", [w], side_effect=False
+    )
+
+
+@inlined
+def invoke(routine: int, begin: int, end: int, arguments: Any) -> None:
+    """Call a compiled task whose one argument is a named tuple of pointers and integers."""
+    words = local(arguments, 1)
+    words[0] = arguments
+    call_native(routine, words, 0, begin, end, 0)
+
+
+@functools.cache
+def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> int:
+    """The routine for panels of `vectors` vectors; 0 stands for a part of one."""
+    masked, vectors = vectors == 0, max(vectors, 1)
+    lanes, tall = registers.lanes(dtype), registers.height(vectors)
+    short = min(-(-CHAINS_IN_FLIGHT // vectors), tall)
+    sum_count = tall * vectors
+
+    @inlined
+    def column_of(vector: int, columns: int) -> int:
+        return vector * lanes if masked or vector < vectors - 1 else columns - lanes
+
+    @inlined
+    def fetch(row: Any, vector: int, columns: int) -> Any:
+        if masked:
+            return load_first(row, columns, lanes)
+        return load(row + column_of(vector, columns), lanes)
+
+    @inlined
+    def accumulate(sums: Any, height: int, rows: Any, ahead: Any, s: Strip) -> Any:
+        weights = local(zeros(s.panel, lanes), vectors)
+        panel = s.panel
+        for run in range(s.run_count):
+            at = s.runs[run]
+            end = address_of(panel + s.run_length * vectors * lanes)
+            while address_of(panel) != end:
+                prefetch(ahead)
+                for v in range(vectors):
+                    weights[v] = load(panel + v * lanes, lanes)
+                for r in range(height):
+                    for v in range(vectors):
+                        sums[r * vectors + v] = fma(rows[r][at], weights[v], sums[r * vectors + v])
+                at = _opaque(at + s.left_step)
+                panel = _opaque(panel + vectors * lanes)
+                ahead += s.ahead_step
+        return ahead
+
+    @inlined
+    def finish(sums: Any, height: int, places: Any, s: Strip) -> None:
+        # Repeated rows and columns are stored twice, so every addend is read before the first store.
+        if address_of(s.addend):
+            for r in range(height):
+                for v in range(vectors):
+                    sums[r * vectors + v] += fetch(s.addend + places[r], v, s.columns)
+        if s.bounds[0] > -np.inf:
+            for i in range(height * vectors):
+                sums[i] = at_least(sums[i], s.bounds[0])
+        if s.bounds[1] < np.inf:
+            for i in range(height * vectors):
+                sums[i] = at_most(sums[i], s.bounds[1])
+        for r in range(height):
+            for v in range(vectors):
+                if masked:
+                    store_first(s.result + places[r], s.columns, sums[r])
+                else:
+                    store(s.result + (places[r] + column_of(v, s.columns)), sums[r * vectors + v])
+
+    @inlined
+    def tile(height: int, first: int, last: int, ahead: Any, s: Strip) -> Any:
+        """`height` is a constant once inlined. Rows past `last` repeat it."""
+        sums = local(zeros(s.result, lanes), sum_count)
+        rows, places = local(s.left, tall), local(np.int64, tall)
+        for v in range(vectors):
+            start = fetch(s.bias, v, s.columns) if address_of(s.bias) else zeros(s.result, lanes)
+            for r in range(height):
+                sums[r * vectors + v] = start
+        for r in range(height):
+            row = first + r if height > short or first + r < last else last
+            rows[r], places[r] = _opaque(s.left + s.left_rows[row]), s.result_rows[row]
+            prefetch(s.result + (places[r] + s.columns - 1))
+        if address_of(s.addend):
+            for r in range(height):
+                prefetch(s.addend + (places[r] + s.columns - 1))
+        ahead = accumulate(sums, height, rows, ahead, s)
+        finish(sums, height, places, s)
+        return ahead
+
+    @task
+    def strip(begin: int, end: int, s: Strip) -> None:
+        ahead = s.ahead
+        while begin < end:
+            # The last tiles are a row lower, so that none is left nearly empty.
+            rest = end - begin
+            missing = -rest % tall
+            if tall > short and rest >= tall and rest > missing * (tall - 1):
+                ahead = tile(tall, begin, end - 1, ahead, s)
+                begin += tall
+            elif tall - 1 > short and (rest == tall - 1 or rest > 2 * short):
+                ahead = tile(tall - 1, begin, end - 1, ahead, s)
+                begin += tall - 1
+            else:
+                ahead = tile(short, begin, end - 1, ahead, s)
+                begin += short
+
+    data, table, raw = np.empty(0, dtype), np.empty(0, np.int64), np.empty(0, np.uint8)
+    example = Strip(data, table, table, 0, 0, 0, data, 0, data, table, data, data, data, raw, 0)
+    return Step(strip, 0, example).entry

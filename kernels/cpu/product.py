@@ -1,0 +1,308 @@
+"""Plans a product of two strided operands: what MatMul, FC and the convolutions all are.
+
+    result[batch, row, column] = sum over depth of left[batch, row, depth] * right[batch, depth, column]
+
+Batch, rows and depth may each be several axes, so a convolution's windows need no column buffer. The
+order of every sum follows from the shapes alone; the threads only decide who computes which element.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.runtime.call import Call, Epilogue
+
+from . import blocks, microkernel
+from .blocks import Cut, grid, merged
+from .native import host
+from .native.tasks import Buffer, Step
+from .native.threads import Program
+from .panels import WIDTH, packing_routine, panel_table, staging_routine
+
+PANEL_BYTES = 32 << 10  # of one block of a panel; a larger one streams from L2 and leaves the rows no room
+OWN_PANEL_BYTES = 16 << 10  # the same when it is packed on the way, for more rows
+LEFT_BYTES = host.L2_BYTES * 3 // 8  # the rows of an item, which every panel reads again
+RESULT_BYTES = host.L2_BYTES // 4  # the result of an item, which every block of the depth reads again
+USUAL_ROWS = 96  # enough passes over a panel to hide fetching the next
+ITEMS_A_THREAD = 4
+PARALLEL_ITEMS = 32  # a long sum with a small result is cut into parts until there are this many items
+LEAST_PART = 512
+
+
+class Axis(NamedTuple):
+    """An axis of a product, with its stride in each array that has it."""
+
+    size: int
+    left: int = 0
+    right: int = 0
+    result: int = 0
+    bias: int = 0
+
+
+def _along(axes: Sequence[Axis], array: str) -> list[tuple[int, int]]:
+    return [(axis.size, getattr(axis, array)) for axis in axes]
+
+
+def _count(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal shares of `total` that are no larger than `most`."""
+    return -(-total // max(-(-total // most), 1))
+
+
+@dataclass(frozen=True)
+class Product:
+    """Columns are adjacent in the result and the bias. In the right operand they, or else the depth, are."""
+
+    dtype: np.dtype[Any]
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+    columns: Axis
+
+    @cached_property
+    def panels(self) -> np.ndarray:
+        return panel_table(microkernel.REGISTERS, self.dtype, self.columns.size)
+
+    @property
+    def width(self) -> int:
+        return int(self.panels[:, WIDTH].sum())
+
+    @property
+    def matrices(self) -> list[Axis]:
+        """The batch axes that the right operand is not broadcast along."""
+        return [axis for axis in self.batch if axis.right]
+
+    @property
+    def packed_size(self) -> int:
+        return _count(self.matrices) * _count(self.depth) * self.width
+
+    @property
+    def is_empty(self) -> bool:
+        return _count([*self.batch, *self.rows, self.columns]) == 0
+
+    def right(self, batch: Sequence[tuple[int, int]]) -> blocks.Right:
+        return blocks.Right(
+            grid(batch),
+            grid(_along(self.depth, "right")),
+            _count(self.depth),
+            self.columns.right if self.columns.size > 1 and _count(self.depth) else 1,
+            self.panels,
+            len(self.panels),
+            self.width,
+            packing_routine(microkernel.REGISTERS, self.dtype),
+        )
+
+
+def product_steps(
+    call: Call,
+    product: Product,
+    left: Buffer,
+    right: Buffer,
+    result: Buffer,
+    bias: Buffer | None = None,
+    epilogue: Epilogue | None = None,
+) -> list[Step]:
+    """The right operand is packed once if it is a constant input, else ahead or on the way, as is cheaper."""
+    if product.is_empty:
+        return []
+    dtype, size = product.dtype, product.packed_size
+    steps = []
+    if packed := size > 0 and right.slot < len(call.constant) and call.constant[right.slot]:
+        pack = Program([_pack_step(product, Buffer(0, dtype, right.offset), Buffer(1, dtype))], call.threads)
+        layout = (
+            right.offset,
+            product.columns,
+            *map(tuple, (_along(product.matrices, "right"), _along(product.depth, "right"))),
+        )
+        right = Buffer(call.packed([right.slot], size, dtype, pack, layout), dtype)
+    else:
+        uses = _count([*product.batch, *product.rows]) // _count(product.matrices)
+        ahead = _pack_step(product, right, right)  # compiled even if unused, as another batch size may use it
+        if packed := size > 0 and uses > 2 * _most_rows(product, packed=False):
+            panels = Buffer(call.workspace(size, dtype), dtype)
+            ahead, right = _pack_step(product, right, panels), panels
+            steps.append(ahead)
+    return [*steps, multiply_step(call, product, (left, right, result), bias, epilogue, packed=packed)]
+
+
+def long_product_steps(
+    call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer
+) -> list[Step]:
+    """For a depth that is one run, and may be far larger than the result, which must be dense."""
+    if product.is_empty:
+        return []
+    dtype, depth = product.dtype, _count(product.depth)
+    size = _count([*product.batch, *product.rows, product.columns])
+    items = max(_count(product.batch), size * dtype.itemsize // RESULT_BYTES)
+    wanted = max(min(PARALLEL_ITEMS // items, depth // LEAST_PART), 1)
+    parts = 1 << wanted.bit_length() - 1
+    partial = Buffer(call.workspace(parts * size, dtype), dtype) if parts > 1 else result
+    multiply = multiply_step(call, product, (left, right, partial), packed=False, parts=parts)
+    count = -(-size // blocks.SUM_LANES) if parts > 1 else 0
+    return [
+        multiply,
+        Step(blocks.sum_parts, count, partial, result, parts, size, bytes=parts * size * dtype.itemsize),
+    ]
+
+
+def _pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
+    right = product.right(_along(product.matrices, "right"))
+    tall, wide = (64, 16) if right.column_step == 1 else (blocks.MOST_DEPTH, 1)
+    count = _count(product.matrices) * -(-right.depth // tall) * -(-right.panel_count // wide)
+    moved = 3 * product.packed_size * product.dtype.itemsize
+    return Step(blocks.pack_panels, count, source, packed, right, tall, wide, bytes=moved)
+
+
+def _runs(product: Product) -> tuple[np.ndarray, int, int]:
+    """The depth of a left row: where its runs start, their length, and the step within one."""
+    *outer, (length, step) = merged(_along(product.depth, "left"))
+    starts = np.zeros(1, np.int64)
+    for size, stride in outer:
+        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+    return starts, length, step
+
+
+def _depth_block(product: Product, packed: bool, parts: int = 1) -> tuple[int, int]:
+    """Some whole runs, or a piece of one: how many, and how long."""
+    starts, length, _ = _runs(product)
+    row_bytes = microkernel.REGISTERS.usual_vectors * microkernel.REGISTERS.bytes
+    most = min(max((PANEL_BYTES if packed else OWN_PANEL_BYTES) // row_bytes, 128), blocks.MOST_DEPTH)
+    length = max(-(-length // parts), 1)
+    if length > most:
+        return 1, _even_share(length, most)
+    return _even_share(len(starts), most // length), length
+
+
+def _most_rows(product: Product, packed: bool) -> int:
+    fitting = LEFT_BYTES // (math.prod(_depth_block(product, packed)) * product.dtype.itemsize)
+    most = USUAL_ROWS if packed else blocks.MOST_ROWS
+    return max(min(fitting, most), 3 * microkernel.MOST_HEIGHT)
+
+
+def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int) -> Cut:
+    registers, itemsize = microkernel.REGISTERS, product.dtype.itemsize
+    batch, rows, depth = _count(product.batch), _count(product.rows), _count(product.depth)
+    panels, width = len(product.panels), product.width
+    height = registers.height(int(product.panels[0, WIDTH]) // registers.lanes(product.dtype))
+    tiles = -(-rows // height)
+    block_runs, block_length = _depth_block(product, packed, parts)
+    row_blocks, column_blocks = -(-tiles // (_most_rows(product, packed) // height)), 1
+    if block_runs * block_length * parts < depth:
+        column_blocks = min(-(-rows * width * itemsize // (row_blocks * RESULT_BYTES)), panels)
+
+    # Cutting the rows packs or fetches the right operand again, and cutting the columns the left one.
+    row_weight = (1 if packed else 3) / (3 if staged else 1)
+    wanted = threads * (ITEMS_A_THREAD if packed else 1)
+    while threads > 1:
+        items = parts * batch * row_blocks * column_blocks
+        if items >= wanted and (items % threads == 0 or items > 4 * ITEMS_A_THREAD * threads):
+            break
+        tall = rows / row_blocks > row_weight * width / column_blocks
+        if row_blocks < tiles and (tall or column_blocks == panels):
+            row_blocks += 1
+        elif column_blocks < panels:
+            column_blocks += 1
+        else:
+            break
+    row_pitch = merged(_along(product.rows, "result"))[-1][1]
+    side_by_side = all(axis.size == 1 or axis.result < row_pitch for axis in product.batch)
+    return Cut(
+        batch,
+        row_blocks,
+        column_blocks,
+        int(side_by_side and rows > width),
+        height,
+        -(-_runs(product)[1] // parts),
+        block_runs,
+        block_length,
+        int(packed),
+        itemsize,
+    )
+
+
+def rule_routine(epilogue: Epilogue, dtype: np.dtype[Any]) -> int:
+    if epilogue.rule is None:
+        return 0
+    from .pointwise import block_routine
+
+    return block_routine(epilogue.rule, dtype)
+
+
+def multiply_step(
+    call: Call,
+    product: Product,
+    operands: tuple[Buffer, Buffer, Buffer],
+    bias: Buffer | None = None,
+    epilogue: Epilogue | None = None,
+    *,
+    packed: bool,
+    parts: int = 1,
+) -> Step:
+    """`operands` are left, right and result. A `packed` right operand holds its matrices' panels in order."""
+    dtype, epilogue, result = product.dtype, epilogue or Epilogue(), operands[2]
+    starts, length, step = _runs(product)
+    depth, outputs = _count(product.depth), _count([*product.batch, *product.rows, product.columns])
+    adjacent_rows = merged(_along(product.rows, "left")) == [(_count(product.rows), 1)]
+    staged = adjacent_rows and len(starts) == 1 and step * dtype.itemsize > 2 * host.CACHE_LINE
+    cut = _cut(product, call.threads, packed, staged, parts)
+
+    def scratch(size: int) -> Buffer:
+        size += -size % host.CACHE_LINE
+        return Buffer(call.workspace(call.threads * size, dtype), dtype, per_thread=size) if size else result
+
+    strips = -(-_count(product.rows) // (cut.height * cut.row_blocks))
+    strip_size = cut.block_length * cut.height + microkernel.MOST_HEIGHT
+    widest = min(blocks.PANELS_AT_ONCE * int(product.panels[:, WIDTH].max()), product.width)
+    matrices = _along(product.batch, "right")
+    if packed:
+        sizes = [axis.size if axis.right else 1 for axis in product.batch]
+        matrices = [
+            (axis.size, math.prod(sizes[i + 1 :]) * depth * product.width if axis.right else 0)
+            for i, axis in enumerate(product.batch)
+        ]
+    return Step(
+        blocks.multiply_blocks,
+        parts * cut.batch * cut.row_blocks * cut.column_blocks,
+        (
+            *operands,
+            bias or result,
+            result if epilogue.addend is None else Buffer(epilogue.addend, dtype, result.offset),
+        ),
+        (
+            scratch(staged * strips * strip_size),
+            scratch((not packed) * cut.block_runs * cut.block_length * widest),
+        ),
+        blocks.Left(
+            grid(_along(product.batch, "left")),
+            grid(_along(product.rows, "left")),
+            starts,
+            len(starts),
+            length,
+            step,
+            staging_routine(dtype) * staged,
+        ),
+        product.right(matrices),
+        blocks.Result(
+            grid(_along(product.batch, "result")),
+            grid(_along(product.rows, "result")),
+            _count(product.rows),
+            outputs,
+        ),
+        blocks.Finish(
+            grid(_along(product.batch, "bias")),
+            int(bias is not None),
+            int(epilogue.addend is not None),
+            np.array([epilogue.low, epilogue.high, -np.inf, np.inf], dtype),
+            rule_routine(epilogue, dtype),
+        ),
+        cut,
+        flops=2 * outputs * depth,
+        bytes=(outputs + product.packed_size) * dtype.itemsize,
+    )
