@@ -1,62 +1,23 @@
-"""The strided-copy engine, which serves every data movement.
+"""The strided-copy engine, which serves every data movement: it plans a copy as boxes of register tiles."""
 
-A copy is cut into equal boxes that are long in memory on both sides. A box is a stack of planes, and a
-plane is covered by register tiles. The last box along an axis, like the last tile, steps back to overlap
-its neighbour, so there are no remainders. A large copy builds each box in the cache and streams it out
-from there, while it prefetches the next.
-"""
-
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from . import runs, tiles
-from .native.frontend import inlined
-from .native.simd import address_of, fence, load, local, prefetch, stream
-from .native.tasks import Buffer, Step, Task, task
-from .runs import LINE, VECTOR, as_bytes, copy_run, line_aligned, stream_run
+from .boxes import STAGE_BYTES, Axis, Box, Grid, Runs, box_copier, box_streamer
+from .native.tasks import Buffer, Step
+from .runs import LINE, VECTOR, as_bytes
 from .tiles import LANE_BYTES, Tile
 
 CACHED_BOX_BYTES = 16 << 10
-STREAMED_BOX_BYTES = 64 << 10
-STAGE_BYTES = 4 * STREAMED_BOX_BYTES
+STREAMED_BOX_BYTES = 40 << 10
 MOST_PLANES = 1024
-SHORTEST_STREAM = 4 * LINE
 MOST_INTERLEAVED = 8
-BIAS = 1
-ORDER = 0
-
-
-class Axis(NamedTuple):
-    size: int
-    source: int  # strides, in bytes
-    target: int
-
-
-class Grid(NamedTuple):
-    """Where the boxes are. A row of `axes`, fastest first, is: boxes, extent, last start, two strides."""
-
-    rank: int
-    axes: Any
-
-
-class Box(NamedTuple):
-    across: Axis
-    down: Axis
-    planes: int
-    plane_sources: Any
-    plane_targets: Any
-
-
-class Runs(NamedTuple):
-    """The contiguous pieces of one side of a box."""
-
-    number: int
-    length: int
-    starts: Any
+WRITE_BIAS = 2  # written runs are made this much longer than read ones, as their ends cost a read each
+ALIASING_BYTES = 1 << 10  # rows a multiple of this apart share a few cache sets
 
 
 def copy_steps(
@@ -81,9 +42,6 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-# Planning
-
-
 def _plan(
     source: Any, target: Buffer, width: int, shape: Sequence[int], froms: Sequence[int], tos: Sequence[int]
 ) -> list[Step]:
@@ -93,39 +51,46 @@ def _plan(
     unit, axes = _simplified(width, given)
     tile, axes = _choose_tile(unit, axes)
     width = unit if tile else 1
-    total = width * math.prod(axis.size for axis in axes)
-    span = width + sum((axis.size - 1) * abs(axis.target) for axis in axes)
-    streamed = span >= runs.STREAM_BYTES
-    if streamed:
-        extents = _box_extents(axes, tile, width, STREAMED_BOX_BYTES)
-        box = [Axis(extent, axis.source, axis.target) for extent, axis in zip(extents, axes)]
+    moved = 2 * width * math.prod(axis.size for axis in axes)
+    cost = moved * (max(8 // width, 1) if tile and tile.across * tile.down == 1 else 1)
+    if width + sum((axis.size - 1) * abs(axis.target) for axis in axes) >= runs.STREAM_BYTES:
+        box = _box(axes, tile, width, STREAMED_BOX_BYTES)
         writes = _runs(width, [(axis.size, axis.target) for axis in box])
-        streamed = writes.length >= SHORTEST_STREAM
-    if streamed:
-        reads = _runs(width, [(axis.size, axis.source) for axis in box])
-        pitch, box = _staged(box, width, writes.length)
-    else:
-        extents = _box_extents(axes, tile, width, CACHED_BOX_BYTES)
-        box = [Axis(extent, axis.source, axis.target) for extent, axis in zip(extents, axes)]
+        if writes.length >= runs.LONG_RUN:
+            reads = _runs(width, [(axis.size, axis.source) for axis in box])
+            pitch, staged = _staged(box, writes.length)
+            count, grid = _grid(axes, box)
+            layout = grid, _stacked(staged), reads, writes, pitch
+            return [Step(box_streamer(tile), count, source, target, *layout, bytes=cost)]
+    if tile and tile.emit is tiles.transpose:
+        # The rows that the inner loop steps over must stay cached until the next strip finishes their lines.
+        written, read = (math.gcd(stride, 4 * ALIASING_BYTES) for stride in (axes[0].target, axes[1].source))
+        tile = tile._replace(downward=written >= max(read, ALIASING_BYTES))
+    box = _box(axes, tile, width, CACHED_BOX_BYTES)
+    count, grid = _grid(axes, box)
+    return [Step(box_copier(tile), count, source, target, grid, _stacked(box), bytes=cost)]
+
+
+def _grid(axes: Sequence[Axis], box: Sequence[Axis]) -> tuple[int, Grid]:
+    """The number of boxes and their places, in the source's order: reads gain more from it than writes."""
     rows = [
-        (-(-axis.size // extent), extent, axis.size - extent, axis.source, axis.target)
-        for extent, axis in zip(extents, axes)
-        if extent < axis.size
+        (-(-size // extent), extent, size - extent, source, target)
+        for (size, source, target), (extent, _, _) in zip(axes, box)
+        if extent < size
     ]
-    rows.sort(key=lambda row: abs(row[4 - ORDER]) * row[1])
-    grid = Grid(len(rows), np.array(rows, np.int64))
+    rows.sort(key=lambda row: abs(row[3]) * row[1])
+    return math.prod(row[0] for row in rows), Grid(len(rows), np.array(rows, np.int64))
+
+
+def _stacked(box: Sequence[Axis]) -> Box:
     sources = _offsets([(axis.size, axis.source) for axis in box[2:]])
-    targets = _offsets([(axis.size, axis.target) for axis in box[2:]])
-    arguments = source, target, grid, Box(box[0], box[1], sources.size, sources, targets)
-    count = math.prod(row[0] for row in rows)
-    cost = 2 * total * (1 if tile is None or tile.across * tile.down > 1 else max(8 // width, 1))
-    if streamed:
-        return [Step(_stream_boxes(tile), count, *arguments, reads, writes, pitch, bytes=cost)]
-    return [Step(_copy_boxes(tile), count, *arguments, bytes=cost)]
+    return Box(
+        box[0], box[1], sources.size, sources, _offsets([(axis.size, axis.target) for axis in box[2:]])
+    )
 
 
 def _simplified(width: int, given: Sequence[Axis]) -> tuple[int, list[Axis]]:
-    """The bytes that are contiguous on both sides, and the fewest axes around them, target's fastest first."""
+    """The bytes contiguous on both sides, and the fewest axes around them, the target's fastest first."""
     axes = [Axis(width, 1, 1)]
     for axis in sorted((axis for axis in given if axis.size > 1), key=lambda axis: abs(axis.target)):
         size, source, target = axes[-1]
@@ -163,19 +128,19 @@ def _choose_tile(unit: int, axes: list[Axis]) -> tuple[Tile | None, list[Axis]]:
 def _transposing_tile(width: int, across: Axis, down: Axis) -> Tile:
     lanes, side = VECTOR // width, LANE_BYTES // width
     few = min(max(side, 4), MOST_INTERLEAVED)
-    if down.size <= min(few, across.size) and across.target == down.size * width:
+    if down.size <= few and across.size >= max(side, down.size) and across.target == down.size * width:
         return Tile(tiles.interleave, width, _lanes(across.size, lanes), down.size)
-    if across.size <= min(few, down.size) and down.source == across.size * width:
-        return Tile(tiles.deinterleave, width, across.size, _lanes(down.size, lanes))
+    if across.size <= few and down.size >= max(side, across.size) and down.source == across.size * width:
+        return Tile(tiles.deinterleave, width, across.size, _lanes(down.size, lanes), downward=True)
     square = _lanes(min(across.size, down.size), max(side, min(lanes, 8)))
     return Tile(tiles.transpose, width, square, square if square < side else _lanes(down.size, lanes))
 
 
-def _box_extents(axes: Sequence[Axis], tile: Tile | None, width: int, budget: int) -> list[int]:
+def _box(axes: Sequence[Axis], tile: Tile | None, width: int, budget: int) -> list[Axis]:
     """Doubles the box along whichever side of the copy has the shorter runs, until it fills the budget."""
     sizes = [axis.size for axis in axes]
     if width * math.prod(sizes) <= budget and math.prod(sizes[2:]) <= MOST_PLANES:
-        return sizes
+        return list(axes)
     least = [tile.across, tile.down] if tile else [1, 1]
     least += [1] * (len(axes) - 2)
     extents = least.copy()
@@ -190,7 +155,7 @@ def _box_extents(axes: Sequence[Axis], tile: Tile | None, width: int, budget: in
         return math.inf, -1
 
     while 3 * width * math.prod(extents) <= 2 * budget:
-        _, i = min(run(by_target, 1), run(by_source, BIAS))
+        _, i = min(run(by_target, 1), run(by_source, WRITE_BIAS))
         if i < 0 or (i > 1 and 2 * math.prod(extents[2:]) > MOST_PLANES):
             break
         extents[i] = min(2 * extents[i], sizes[i])
@@ -198,7 +163,7 @@ def _box_extents(axes: Sequence[Axis], tile: Tile | None, width: int, budget: in
         # Boxes of even size overlap least.
         grain = least[i] if tile or i else min(LINE, extents[i])
         extents[i] = min(-(-size // (-(-size // extents[i]) * grain)) * grain, size)
-    return extents
+    return [Axis(extent, axis.source, axis.target) for extent, axis in zip(extents, axes)]
 
 
 def _offsets(axes: Sequence[tuple[int, int]]) -> Any:
@@ -211,7 +176,7 @@ def _offsets(axes: Sequence[tuple[int, int]]) -> Any:
 
 
 def _runs(width: int, axes: Sequence[tuple[int, int]]) -> Runs:
-    """Gaps of under a cache line count as part of a run only where the stride is a source's."""
+    """The runs of a box with these (size, stride) axes. Those shorter than a line are not worth listing."""
     length, outer = width, []
     for size, stride in sorted(axes, key=lambda axis: abs(axis[1])):
         if stride == length and not outer:
@@ -222,8 +187,8 @@ def _runs(width: int, axes: Sequence[tuple[int, int]]) -> Runs:
     return Runs(starts.size if length >= LINE else 0, length, starts)
 
 
-def _staged(box: Sequence[Axis], width: int, run: int) -> tuple[int, list[Axis]]:
-    """The box with the stage as its target, where runs lie an odd number of lines apart to spread over the cache."""
+def _staged(box: Sequence[Axis], run: int) -> tuple[int, list[Axis]]:
+    """The box with the stage as its target. Runs lie an odd number of lines apart, to use every cache set."""
     pitch = (-(-run // LINE) | 1) * LINE
     staged, stride = list(box), pitch
     for i in sorted(range(len(box)), key=lambda i: abs(box[i].target)):
@@ -233,103 +198,3 @@ def _staged(box: Sequence[Axis], width: int, run: int) -> tuple[int, list[Axis]]
             stride *= size
     assert stride <= STAGE_BYTES
     return pitch, staged
-
-
-# Running
-
-
-@inlined
-def _origin(grid: Grid, index: int) -> tuple[int, int]:
-    source = target = 0
-    for axis in range(grid.rank):
-        row = grid.axes + 5 * axis
-        start = min(index % row[0] * row[1], row[2])
-        index //= row[0]
-        source += start * row[3]
-        target += start * row[4]
-    return source, target
-
-
-@inlined
-def _copy_rows(source: Any, target: Any, across: Axis, down: Axis) -> None:
-    for row in range(down.size):
-        copy_run(source + row * down.source, target + row * down.target, across.size)
-
-
-@functools.cache
-def _plane_copier(tile: Tile | None) -> Callable[..., None]:
-    if tile is None:
-        return _copy_rows
-    move, columns, rows = tiles.mover(tile), tile.across, tile.down
-
-    @inlined
-    def copy_plane(source: Any, target: Any, across: Axis, down: Axis) -> None:
-        last = across.size - columns
-        for row in range(0, down.size, rows):
-            row = min(row, down.size - rows)
-            read, written = source + row * down.source, target + row * down.target
-            column = 0
-            while column < last:
-                move(read + column * across.source, written + column * across.target, down.source, across.target)
-                column += columns
-            move(read + last * across.source, written + last * across.target, down.source, across.target)
-
-    return copy_plane
-
-
-@functools.cache
-def _copy_boxes(tile: Tile | None) -> Task:
-    copy_plane = _plane_copier(tile)
-
-    @task
-    def copy_boxes(begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box) -> None:
-        for index in range(begin, end):
-            read, written = _origin(grid, index)
-            for plane in range(box.planes):
-                start, place = read + box.plane_sources[plane], written + box.plane_targets[plane]
-                copy_plane(source + start, target + place, box.across, box.down)
-
-    return copy_boxes
-
-
-@inlined
-def _flush(stage: Any, pitch: int, target: Any, writes: Runs, following: Any, reads: Runs) -> None:
-    """Stream the stage out, and for each line written prefetch one of the following box."""
-    read = ahead = stop = 0
-    for run in range(writes.number):
-        staged, written = stage + run * pitch, target + writes.starts[run]
-        at = -address_of(written) & (LINE - 1)
-        copy_run(staged, written, at)
-        while at + LINE <= writes.length:
-            if ahead >= stop and read < reads.number:
-                ahead = reads.starts[read]
-                stop = ahead + reads.length + (address_of(following + ahead) & (LINE - 1))
-                read += 1
-            prefetch(following + ahead)
-            ahead += LINE
-            stream(written + at, load(staged + at, LINE))
-            at += LINE
-        copy_run(staged + at, written + at, writes.length - at)
-
-
-@functools.cache
-def _stream_boxes(tile: Tile | None) -> Task:
-    copy_plane = _plane_copier(tile)
-    room = STAGE_BYTES + LINE
-
-    @task
-    def stream_boxes(
-        begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box, reads: Runs, writes: Runs, pitch: int
-    ) -> None:
-        stage = line_aligned(local(np.uint8, room))
-        read, written = _origin(grid, begin)
-        for index in range(begin, end):
-            for plane in range(box.planes):
-                start = read + box.plane_sources[plane]
-                copy_plane(source + start, stage + box.plane_targets[plane], box.across, box.down)
-            read, following = _origin(grid, index + 1)
-            _flush(stage, pitch, target + written, writes, source + read, reads)
-            written = following
-        fence()
-
-    return stream_boxes

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     across: int
     down: int
     step: int = 1
+    downward: bool = False  # whether the next tile is the one below
 
 
 class _Memory:
@@ -30,7 +31,9 @@ class _Memory:
         self.builder, self.width = builder, width
 
     def _address(self, pointer: Any, lanes: int, element: int, row: int, pitch: Any) -> Any:
-        offset = self.builder.add(I64(element * self.width), self.builder.mul(I64(row), I64(0) if pitch is None else pitch))
+        offset = self.builder.add(
+            I64(element * self.width), self.builder.mul(I64(row), I64(0) if pitch is None else pitch)
+        )
         kind = ir.VectorType(ir.IntType(8 * self.width), lanes)
         return self.builder.bitcast(self.builder.gep(pointer, [offset]), kind.as_pointer())
 
@@ -61,7 +64,9 @@ def transpose(tile: Tile, memory: _Memory, source: Any, target: Any, from_pitch:
     zips = low, [lane + side // 2 for lane in low]
     for column in range(0, tile.across, side):
         rows = [
-            memory.joined([memory.load(source, side, column, row, from_pitch) for row in range(first, lanes, side)])
+            memory.joined(
+                [memory.load(source, side, column, row, from_pitch) for row in range(first, lanes, side)]
+            )
             for first in range(side)
         ]
         for _ in range(side.bit_length() - 1):

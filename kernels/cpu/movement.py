@@ -1,0 +1,128 @@
+"""The ops that are strided copies: Identity, Transpose, Expand, Concat, Slice and Pad."""
+
+from collections.abc import Sequence
+
+from opframe.runtime.call import Call
+from opframe.runtime.registry import planner
+from opframe.schema.indexing import slice_plan
+
+from .copying import contiguous_strides, copy_steps, fill_steps
+from .native.tasks import Buffer, Step
+from .native.threads import Program
+
+
+def _output(call: Call) -> Buffer:
+    return Buffer(len(call.inputs), call.outputs[0].dtype)
+
+
+def _copy_view(call: Call, strides: Sequence[int], offset: int = 0) -> Program:
+    """The output is the view of the first input with these strides."""
+    (y,) = call.outputs
+    steps = copy_steps(
+        Buffer(0, y.dtype, offset), _output(call), y.shape, strides, contiguous_strides(y.shape)
+    )
+    return Program(steps, call.threads)
+
+
+def _resized(sizes: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])
+
+
+@planner("Identity", device="cpu", strides=True)
+def plan_identity(call: Call) -> Program:
+    return _copy_view(call, call.strides[0])
+
+
+@planner("Transpose", device="cpu", strides=True)
+def plan_transpose(call: Call) -> Program:
+    return _copy_view(call, [call.strides[0][axis] for axis in call.attrs["axes"]])
+
+
+@planner("Expand", device="cpu", strides=True)
+def plan_expand(call: Call) -> Program:
+    x, (y,) = call.inputs[0], call.outputs
+    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, call.strides[0])]
+    return _copy_view(call, [0] * (y.ndim - x.ndim) + strides)
+
+
+@planner("Concat", device="cpu", strides=True)
+def plan_concat(call: Call) -> Program:
+    axis, target, layout = call.attrs["axis"], _output(call), contiguous_strides(call.outputs[0].shape)
+    steps: list[Step] = []
+    for slot, (x, strides) in enumerate(zip(call.inputs, call.strides)):
+        steps += copy_steps(Buffer(slot, x.dtype), target, x.shape, strides, layout)
+        target += x.shape[axis] * layout[axis]
+    return Program(steps, call.threads)
+
+
+def _sliced(call: Call, shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], int]:
+    """The strides and the offset of the call's slice of an array."""
+    plan = slice_plan(shape, call.attrs)
+    offset = sum(start * stride for (start, _, _), stride in zip(plan, strides))
+    return [step * stride for (_, step, _), stride in zip(plan, strides)], offset
+
+
+@planner("Slice", device="cpu", strides=True)
+def plan_slice(call: Call) -> Program:
+    return _copy_view(call, *_sliced(call, call.inputs[0].shape, call.strides[0]))
+
+
+@planner("SliceGradient", device="cpu", strides=True)
+def plan_slice_gradient(call: Call) -> Program:
+    dy, (dx,) = call.inputs[0], call.outputs
+    strides, offset = _sliced(call, dx.shape, contiguous_strides(dx.shape))
+    steps = fill_steps(_output(call), [dx.size], [1], 0) if dy.size < dx.size else []
+    steps += copy_steps(Buffer(0, dy.dtype), _output(call) + offset, dy.shape, call.strides[0], strides)
+    return Program(steps, call.threads)
+
+
+def _border(
+    edge: Buffer, shape: Sequence[int], layout: Sequence[int], axis: int, outward: int, pad: int, mode: str
+) -> list[Step]:
+    """Extend the filled block of `shape` by `pad` beyond its slice at `edge`, in the direction `outward`."""
+    size, stride = shape[axis], outward * layout[axis]
+    strides = _resized(layout, axis, stride)
+    steps: list[Step] = []
+    period = size if mode == "wrap" else 1
+    if mode == "reflect" and size > 1:
+        # After one reflection the pattern repeats.
+        mirrored, period = min(pad, size - 1), 2 * size - 2
+        inward = _resized(layout, axis, -stride)
+        steps += copy_steps(edge + -stride, edge + stride, _resized(shape, axis, mirrored), inward, strides)
+        edge, pad = edge + mirrored * stride, pad - mirrored
+    pattern = edge + (1 - period) * stride
+    repeats, rest = divmod(pad, period)
+    block = (repeats, *_resized(shape, axis, period))
+    steps += copy_steps(pattern, edge + stride, block, (0, *strides), (period * stride, *strides))
+    return steps + copy_steps(
+        pattern, edge + (1 + pad - rest) * stride, _resized(shape, axis, rest), strides, strides
+    )
+
+
+@planner("Pad", device="cpu", strides=True)
+def plan_pad(call: Call) -> Program:
+    """Copies what the negative pads leave, then grows that block axis by axis to the output's size."""
+    x, (y,) = call.inputs[0], call.outputs
+    mode, value, begins = call.attrs["mode"], call.attrs["value"], call.attrs["pads"][: x.ndim]
+    layout = contiguous_strides(y.shape)
+    shape = tuple(
+        min(size + begin, full) - max(begin, 0) for size, begin, full in zip(x.shape, begins, y.shape)
+    )
+    if any(size <= 0 for size in shape):
+        return Program(fill_steps(_output(call), [y.size], [1], value), call.threads)
+    source = Buffer(
+        0, x.dtype, sum(max(-begin, 0) * stride for begin, stride in zip(begins, call.strides[0]))
+    )
+    corner = _output(call) + sum(max(begin, 0) * stride for begin, stride in zip(begins, layout))
+    steps = copy_steps(source, corner, shape, call.strides[0], layout)
+    for axis in reversed(range(x.ndim)):
+        before, size, stride = max(begins[axis], 0), shape[axis], layout[axis]
+        after = y.shape[axis] - before - size
+        if mode == "constant":
+            steps += fill_steps(corner + -before * stride, _resized(shape, axis, before), layout, value)
+            steps += fill_steps(corner + size * stride, _resized(shape, axis, after), layout, value)
+        else:
+            steps += _border(corner, shape, layout, axis, -1, before, mode)
+            steps += _border(corner + (size - 1) * stride, shape, layout, axis, 1, after, mode)
+        corner, shape = corner + -before * stride, _resized(shape, axis, y.shape[axis])
+    return Program(steps, call.threads)
