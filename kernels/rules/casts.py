@@ -1,0 +1,58 @@
+"""Conversions between any two dtypes. float16 is handled as bits, so no device needs instructions for it."""
+
+import numpy as np
+import numpy.typing as npt
+
+from .values import BOOL, Value, where
+
+HALF = np.dtype("float16")
+_HALF_INFINITY, _HALF_NAN, _HALF_SMALLEST_NORMAL, _HALF_SIGN = 0x7C00, 0x7E00, 0x0400, 0x8000
+
+
+def cast(value: Value, dtype: npt.DTypeLike) -> Value:
+    """A float saturates as an integer, and NaN gives 0. Integers wrap."""
+    dtype = np.dtype(dtype)
+    if value.dtype == dtype:
+        return value
+    if value.dtype == HALF:
+        return cast(_from_half(value), dtype)
+    if dtype == HALF:
+        return _to_half(value if value.dtype.kind == "f" else value.convert(np.float32))
+    if dtype == BOOL:
+        return ~value.equals(0)
+    if value.dtype.kind == "f" and dtype.kind != "f":
+        return _saturate(value, dtype)
+    return value.convert(dtype)
+
+
+def _saturate(value: Value, dtype: npt.DTypeLike) -> Value:
+    limits = np.iinfo(np.dtype(dtype).name)
+    beyond = float(limits.max + 1)  # a power of two, so exact, which the largest integer may not be
+    fitting = where(value < beyond, value.at_least(limits.min), 0)
+    return where(value >= beyond, limits.max, fitting.convert(dtype))
+
+
+def _from_half(half: Value) -> Value:
+    bits = half.bits().convert(np.int32)
+    magnitude = bits & (_HALF_SIGN - 1)
+    normal = (magnitude << 13) + where(
+        magnitude < _HALF_INFINITY, bits.like((127 - 15) << 23), (255 - 31) << 23
+    )
+    denormal = magnitude.convert(np.float32) * 2.0**-24
+    unsigned = where(magnitude < _HALF_SMALLEST_NORMAL, denormal, normal.view(np.float32))
+    return unsigned.with_sign_of(bits << 16)
+
+
+def _to_half(value: Value) -> Value:
+    """Rounds once, to even, from float32 or float64."""
+    info = np.finfo(value.dtype)
+    dropped = info.nmant - 10
+    magnitude = abs(value)
+    bits = magnitude.bits()
+    rebiased = bits - ((info.maxexp - 16) << info.nmant)
+    normal = (rebiased + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
+    anchor = value.like(2.0 ** (info.nmant - 24))  # its last bit is worth the smallest float16
+    denormal = (magnitude + anchor).bits() - anchor.bits()
+    beyond = where(value.is_nan(), _HALF_NAN, bits.like(_HALF_INFINITY))
+    unsigned = where(magnitude < 2.0**-14, denormal, where(magnitude < 2.0**16, normal, beyond))
+    return (unsigned | ((value.bits() >> (info.bits - 16)) & _HALF_SIGN)).convert(np.uint16).view(HALF)

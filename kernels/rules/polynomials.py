@@ -1,0 +1,126 @@
+"""Transcendental functions of float32 without calls or branches, each within 3 ulp, with or without FMA.
+
+The coefficients, lowest power first, are minimax fits weighted by the relative error of the result.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from .values import Value, where
+
+# (exp(r) - 1 - r) / r² for |r| <= log(2) / 2
+_EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
+# (log(1 + f) - f) / f² for 1 + f between sqrt(1/2) and sqrt(2)
+_LOG = (-0.4999999, 0.33333948, -0.25001782, 0.19962151, -0.16570109, 0.14916925, -0.1430936, 0.087394305)
+# log(m) / s as a function of s², for s = (m - 1) / (m + 1) and m in that same range, in float64
+_PRECISE_LOG = (2.0, 0.6666666564506494, 0.4000033528753321, 0.28537301948737304, 0.2358228431232514)
+# log(erfc(x)) / x + 1 for x from 0 to 4, where erf(x) rounds to 1
+_LOG_ERFC = (
+    -0.12837917, -0.63661945, -0.10277809, 0.019156775, 0.0001488213, -0.0016508807, 0.00062151713,
+    -0.000113766066, 8.742963e-06,
+)  # fmt: skip
+
+_LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_BIAS, _MANTISSA_BITS = 127, 23
+_EXP_IS_ZERO, _EXP_IS_INFINITE = -104.0, 89.0
+_SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
+
+
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.fma(x, coefficient)
+    return result
+
+
+def _split_exp(x: Value, bias: int, correction: Value | None = None) -> tuple[Value, Value]:
+    """For exp(x + correction) = 2**n * (1 + q): bits that end in n + bias, and q."""
+    rounded = x.fma(1 / math.log(2), _ROUNDER + bias)
+    n = rounded - (_ROUNDER + bias)
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    if correction is not None:
+        r += correction
+    return rounded.bits(), _horner(r, _EXP).fma(r * r, r)
+
+
+def _power_of_two(biased: Value) -> Value:
+    return (biased << _MANTISSA_BITS).view(np.float32)
+
+
+def _bounded_exp(x: Value, correction: Value | None = None) -> Value:
+    # 2**n comes as two factors, since the result may be denormal, or finite where 2**n is not.
+    biased, q = _split_exp(x, 2 * _BIAS, correction)
+    first, second = _power_of_two(biased >> 1), _power_of_two(biased - (biased >> 1))
+    return q.fma(first, first) * second
+
+
+def _small_expm1(x: Value) -> Value:
+    biased, q = _split_exp(x, _BIAS)
+    scale = _power_of_two(biased)
+    return q.fma(scale, scale - 1)
+
+
+def exp(x: Value) -> Value:
+    return _bounded_exp(x.at_least(_EXP_IS_ZERO).at_most(_EXP_IS_INFINITE))
+
+
+def expm1(x: Value) -> Value:
+    biased, q = _split_exp(x.at_least(-20).at_most(_EXP_IS_INFINITE), _BIAS - 1)
+    half_scale = _power_of_two(biased)
+    return where(abs(x) < 2.0**-25, x, q.fma(half_scale, half_scale - 0.5) * 2)
+
+
+def tanh(x: Value) -> Value:
+    grown = _small_expm1(abs(x).at_most(10) * 2)
+    return (grown / (grown + 2)).with_sign_of(x)
+
+
+def erf(x: Value) -> Value:
+    magnitude = abs(x).at_most(4)
+    return _small_expm1(_horner(magnitude, _LOG_ERFC).fma(magnitude, -magnitude)).with_sign_of(x)
+
+
+def _split_log(x: Value) -> tuple[Value, Value]:
+    """For x = 2**n * (1 + f): n and f. Where log(x) is not finite, n is log(x), and f is finite."""
+    denormal = x < 2.0 ** (1 - _BIAS)
+    bits = where(denormal, x * 2.0**_MANTISSA_BITS, x).view(np.int32) - _SQRT_HALF_BITS
+    f = ((bits & ((1 << _MANTISSA_BITS) - 1)) + _SQRT_HALF_BITS).view(np.float32) - 1
+    n = (bits >> _MANTISSA_BITS).convert(np.float32) - where(denormal, x.like(_MANTISSA_BITS), 0)
+    special = where(x < 0, math.nan, where(x.equals(0), -math.inf, x))
+    return where((x > 0) & (x < math.inf), n, special), f
+
+
+def _log_plus(x: Value, correction: Value) -> Value:
+    n, f = _split_log(x)
+    # The bounds keep an infinite n from meeting the opposite infinity, as _LN2_LOW is negative.
+    small = _horner(f, _LOG).fma(f * f, n.at_least(-256).at_most(256).fma(_LN2_LOW, correction))
+    return n.fma(_LN2_HIGH, f + small)
+
+
+def log(x: Value) -> Value:
+    return _log_plus(x, x.like(-0.0))
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
+    return where(rounded.equals(1), x, _log_plus(rounded, where(lost.is_nan(), 0, lost)))
+
+
+def power(x: Value, y: Value) -> Value:
+    """C's `powf`. exp magnifies the error of y * log(x) a hundred times, so that product is in float64."""
+    n, f = (part.convert(np.float64) for part in _split_log(abs(x)))
+    s = f / (f + 2)
+    product = n.fma(math.log(2), s * _horner(s * s, _PRECISE_LOG)) * y.convert(np.float64)
+    product = product.at_least(_EXP_IS_ZERO).at_most(_EXP_IS_INFINITE)
+    leading = product.convert(np.float32)
+    magnitude = _bounded_exp(leading, (product - leading.convert(np.float64)).convert(np.float32))
+    magnitude = where(y.equals(0) | (abs(x).equals(1) & ~y.is_nan()) | x.equals(1), 1, magnitude)
+    whole = y.intrinsic("floor").equals(y)
+    odd = whole & ((y * 0.5).intrinsic("floor") < y * 0.5)
+    undefined = (x < 0) & (x > -math.inf) & ~whole
+    return where(undefined, math.nan, where(odd, magnitude.with_sign_of(x), magnitude))

@@ -1,0 +1,188 @@
+"""LLVM scalars and vectors that know their dtype and have Python's operators.
+
+Only instructions that LLVM 7 has are emitted, since NVVM reads nothing newer.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from llvmlite import ir
+
+BOOL = np.dtype(bool)
+I32 = ir.IntType(32)
+
+
+def register_type(dtype: npt.DTypeLike, lanes: int = 1) -> ir.Type:
+    """One lane is a scalar. A bool is an `i1`, and a float16 is its bits as an `i16`."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f" and dtype.itemsize > 2:
+        element = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    else:
+        element = ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def memory_type(dtype: npt.DTypeLike, lanes: int = 1) -> ir.Type:
+    """Like `register_type`, but a bool is a byte."""
+    return register_type(np.uint8 if np.dtype(dtype) == BOOL else dtype, lanes)
+
+
+def _arithmetic(
+    floating: str, signed: str, unsigned: str = "", reflected: bool = False
+) -> Callable[..., "Value"]:
+    def operator(self: "Value", other: Any) -> "Value":
+        method = {"f": floating, "i": signed}.get(self.dtype.kind, unsigned or signed)
+        operands = (self.like(other).ir, self.ir) if reflected else (self.ir, self.like(other).ir)
+        return Value(self.builder, getattr(self.builder, method)(*operands), self.dtype)
+
+    return operator
+
+
+def _comparison(symbol: str) -> Callable[..., "Value"]:
+    def operator(self: "Value", other: Any) -> "Value":
+        method = {"f": "fcmp_ordered", "i": "icmp_signed"}.get(self.dtype.kind, "icmp_unsigned")
+        return Value(self.builder, getattr(self.builder, method)(symbol, self.ir, self.like(other).ir), BOOL)
+
+    return operator
+
+
+class Value:
+    """A number beside a value takes its dtype and lanes. Comparisons with NaN are false."""
+
+    def __init__(self, builder: ir.IRBuilder, value: Any, dtype: npt.DTypeLike) -> None:
+        self.builder, self.ir, self.dtype = builder, value, np.dtype(dtype)
+        self.lanes: int = value.type.count if isinstance(value.type, ir.VectorType) else 1
+
+    @staticmethod
+    def constant(builder: ir.IRBuilder, number: Any, dtype: npt.DTypeLike, lanes: int = 1) -> "Value":
+        scalar = np.dtype(dtype).type(number)
+        item = (scalar.view(np.uint16) if scalar.dtype == np.float16 else scalar).item()
+        element = ir.Constant(register_type(dtype), item)
+        if lanes == 1:
+            return Value(builder, element, dtype)
+        return Value(builder, ir.Constant(register_type(dtype, lanes), [element] * lanes), dtype)
+
+    @staticmethod
+    def from_memory(builder: ir.IRBuilder, loaded: Any, dtype: npt.DTypeLike) -> "Value":
+        """From a value of `memory_type`."""
+        return (
+            Value(builder, loaded, np.uint8) > 0 if np.dtype(dtype) == BOOL else Value(builder, loaded, dtype)
+        )
+
+    def to_memory(self) -> Any:
+        return self.convert(np.uint8).ir if self.dtype == BOOL else self.ir
+
+    def like(self, other: Any) -> "Value":
+        return (
+            other if isinstance(other, Value) else Value.constant(self.builder, other, self.dtype, self.lanes)
+        )
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __truediv__ = _arithmetic("fdiv", "sdiv", "udiv")  # integers truncate, and may trap
+    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr", "lshr")
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    equals = _comparison("==")
+
+    def __neg__(self) -> "Value":
+        return self.like(-0.0) - self
+
+    def __invert__(self) -> "Value":
+        return self ^ True
+
+    def __abs__(self) -> "Value":
+        if self.dtype.kind == "f":
+            return (self.bits() & (self._sign_bit - 1)).view(self.dtype)
+        return where(self < 0, -self, self) if self.dtype.kind == "i" else self
+
+    @property
+    def _sign_bit(self) -> int:
+        return 1 << (8 * self.dtype.itemsize - 1)
+
+    def with_sign_of(self, other: "Value") -> "Value":
+        return (abs(self).bits() | (other.bits() & self._sign_bit)).view(self.dtype)
+
+    def is_nan(self) -> "Value":
+        return ~self.equals(self)
+
+    def at_least(self, bound: Any) -> "Value":
+        """A NaN here stays, and one in `bound` is ignored: one instruction on x86."""
+        return where(self < bound, bound, self)
+
+    def at_most(self, bound: Any) -> "Value":
+        return where(self > bound, bound, self)
+
+    def view(self, dtype: npt.DTypeLike) -> "Value":
+        """The same bits as another dtype of the same width."""
+        return Value(self.builder, self.builder.bitcast(self.ir, register_type(dtype, self.lanes)), dtype)
+
+    def bits(self) -> "Value":
+        return self.view(f"u{self.dtype.itemsize}")
+
+    def convert(self, dtype: npt.DTypeLike) -> "Value":
+        """C's conversion: neither side is float16, the result is not bool, and a float must fit an integer."""
+        source, target = self.dtype, np.dtype(dtype)
+        wider = target.itemsize > source.itemsize or source == BOOL
+        if source.kind == "f":
+            method = {"i": "fptosi", "u": "fptoui"}.get(target.kind, "fpext" if wider else "fptrunc")
+        elif target.kind == "f":
+            method = "sitofp" if source.kind == "i" else "uitofp"
+        else:
+            method = "trunc" if not wider else "sext" if source.kind == "i" else "zext"
+        return Value(
+            self.builder, getattr(self.builder, method)(self.ir, register_type(target, self.lanes)), target
+        )
+
+    def pick(self, lanes: Sequence[int]) -> "Value":
+        """The listed lanes. Lane 0 of a scalar is itself."""
+        builder, source = self.builder, self.ir
+        if list(lanes) == list(range(self.lanes)):
+            return self
+        if len(lanes) == 1:
+            return Value(builder, builder.extract_element(source, I32(lanes[0])), self.dtype)
+        if self.lanes == 1:
+            source = builder.insert_element(ir.VectorType(source.type, 1)(ir.Undefined), source, I32(0))
+        order = ir.VectorType(I32, len(lanes))(list(lanes))
+        return Value(builder, builder.shuffle_vector(source, source, order), self.dtype)
+
+    def splat(self, lanes: int) -> "Value":
+        return self.pick([0] * lanes)
+
+    def any(self) -> "Value":
+        """Whether any lane of a condition holds."""
+        packed = ir.IntType(self.lanes)
+        return Value(
+            self.builder,
+            self.builder.icmp_unsigned("!=", self.builder.bitcast(self.ir, packed), packed(0)),
+            BOOL,
+        )
+
+    def call(self, name: str, *others: "Value") -> "Value":
+        """The pure function `name`, of this value and others of its type."""
+        module = self.builder.module
+        if name not in module.globals:
+            declared = ir.Function(
+                module, ir.FunctionType(self.ir.type, [self.ir.type] * (1 + len(others))), name
+            )
+            declared.attributes.add("nounwind")
+            declared.attributes.add("readnone")
+        arguments = [value.ir for value in (self, *others)]
+        return Value(self.builder, self.builder.call(module.globals[name], arguments), self.dtype)
+
+    def intrinsic(self, name: str, *others: Any) -> "Value":
+        suffix = f"{f'v{self.lanes}' if self.lanes > 1 else ''}f{8 * self.dtype.itemsize}"
+        return self.call(f"llvm.{name}.{suffix}", *map(self.like, others))
+
+    def fma(self, factor: Any, addend: Any) -> "Value":
+        """`self * factor + addend`, rounded once or twice as the device prefers."""
+        return self.intrinsic("fmuladd", factor, addend)
+
+
+def where(condition: Value, chosen: Any, otherwise: Any) -> Value:
+    model = chosen if isinstance(chosen, Value) else otherwise
+    selected = condition.builder.select(condition.ir, model.like(chosen).ir, model.like(otherwise).ir)
+    return Value(condition.builder, selected, model.dtype)
