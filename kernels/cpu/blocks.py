@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .microkernel import MOST_HEIGHT, Strip, invoke
+from .microkernel import STAGED_ROWS, UNROLL, Strip, invoke
 from .native.frontend import inlined, outlined
+from .native.host import CACHE_LINE
 from .native.simd import call_native, load, load_first, local, pointer_to, store, store_first
 from .native.tasks import task
-from .panels import COLUMNS, FIRST_COLUMN, PANEL_WORDS, ROUTINE, WIDTH, Block, Stage
+from .panels import COLUMNS, FIRST_COLUMN, HEIGHT, PANEL_WORDS, ROUTINE, STAGED_LANES, WIDTH, Block, Stage
 
 MOST_ROWS = 512  # of one item, whose offsets lie on the stack
 MOST_DEPTH = 1024  # of one block, likewise
@@ -139,8 +140,14 @@ class Cut(NamedTuple):
 
 
 @inlined
-def _share(total: int, shares: int, index: int) -> int:
+def share(total: int, shares: int, index: int) -> int:
     return total // shares * index + total % shares * index // shares
+
+
+@inlined
+def prefetch_step(panel: Any, rows: int, itemsize: int) -> int:
+    """The pace at which the passes of `rows` over a panel fetch as much again, skipping no cache line."""
+    return min(UNROLL * panel[WIDTH] * panel[HEIGHT] * itemsize // rows + 1, CACHE_LINE)
 
 
 @task
@@ -160,7 +167,7 @@ def multiply_blocks(
     left_rows, result_rows = local(np.int64, MOST_ROWS), local(np.int64, MOST_ROWS)
     right_rows = local(np.int64, MOST_DEPTH)
     nothing = pointer_to(0, c)
-    strip_pitch = cut.block_length * cut.height + MOST_HEIGHT
+    strip_pitch = cut.block_length * STAGED_ROWS + STAGED_LANES
     tiles = -(-result.row_count // cut.height)
     listed = -1
     for item in range(begin, end):
@@ -170,38 +177,37 @@ def multiply_blocks(
         else:
             rest, row_block = divmod(rest, cut.row_blocks)
         entry, column_block = divmod(rest, cut.column_blocks)
-        top = _share(tiles, cut.row_blocks, row_block) * cut.height
-        rows = min(_share(tiles, cut.row_blocks, row_block + 1) * cut.height, result.row_count) - top
-        first = _share(right.panel_count, cut.column_blocks, column_block)
-        last = _share(right.panel_count, cut.column_blocks, column_block + 1) - 1
+        top = share(tiles, cut.row_blocks, row_block) * cut.height
+        rows = min(share(tiles, cut.row_blocks, row_block + 1) * cut.height, result.row_count) - top
+        first = share(right.panel_count, cut.column_blocks, column_block)
+        last = share(right.panel_count, cut.column_blocks, column_block + 1) - 1
         if listed != row_block:
             listed = row_block
             list_offsets(result.rows, top, rows, result_rows)
             if left.staging_routine:
-                for row in range(0, rows, cut.height):
-                    for i in range(min(cut.height, rows - row)):
-                        left_rows[row + i] = row // cut.height * strip_pitch + i
+                for row in range(0, rows, STAGED_ROWS):
+                    for i in range(min(STAGED_ROWS, rows - row)):
+                        left_rows[row + i] = row // STAGED_ROWS * strip_pitch + i
             else:
                 list_offsets(left.rows, top, rows, left_rows)
         matrix = b + offset_at(right.batch, entry)
         place = offset_at(result.batch, entry) + part * result.part_pitch
         own_left, own_bias = a + offset_at(left.batch, entry), bias + offset_at(finish.bias_batch, entry)
         start, stop = part * cut.part_length, min((part + 1) * cut.part_length, left.run_length)
-        passes = -(-rows // cut.height)
         run, k = 0, start
         while run < left.run_count:
             runs, length = min(cut.block_runs, left.run_count - run), min(cut.block_length, stop - k)
             opening, closing = run == 0 and k == start, run + runs == left.run_count and k + length == stop
             done, depth = run * left.run_length + k, runs * length
-            block, step = own_left + k * left.step, left.step
+            block = own_left + k * left.step
             if left.staging_routine:
                 invoke(
                     left.staging_routine,
                     top,
                     top + rows,
-                    Stage(block, step, length, strips, cut.height, strip_pitch),
+                    Stage(block, left.step, length, strips, strip_pitch),
                 )
-                block, step = strips, cut.height
+                block = strips
             if not cut.packed:
                 list_offsets(right.rows, done, depth if right.column_step == 1 else 1, right_rows)
             packed = own_panels
@@ -218,7 +224,7 @@ def multiply_blocks(
                     else:
                         opener = right.panels + first * PANEL_WORDS
                         ahead = matrix + (opener[FIRST_COLUMN] * right.depth + (done + depth) * opener[WIDTH])
-                    ahead_step = -(-panel[WIDTH] * cut.itemsize // passes)
+                    ahead_step = prefetch_step(panel, rows, cut.itemsize)
                 elif (index - first) % PANELS_AT_ONCE == 0:
                     packed, until = own_panels, min(index + PANELS_AT_ONCE, last + 1)
                     pack_block(matrix, right, right_rows, depth, index, until, packed, depth)
@@ -229,7 +235,7 @@ def multiply_blocks(
                     left.runs + run,
                     runs,
                     length,
-                    step,
+                    left.staging_routine,
                     packed,
                     panel[COLUMNS],
                     c + (place + column),

@@ -35,6 +35,8 @@ from .native.simd import (
 from .native.tasks import Step, task
 
 MOST_HEIGHT = 8  # each row of a tile holds a pointer, and x86 has few registers for them
+STAGED_ROWS = 6  # a transposed left operand is copied into strips of this many interleaved rows
+UNROLL = 4
 CHAINS_IN_FLIGHT = 8  # two FMA units with a latency of four: a smaller tile is no faster
 
 
@@ -49,7 +51,8 @@ class Registers(NamedTuple):
 
     @property
     def usual_vectors(self) -> int:
-        return self.number // 8
+        """4 x 3 needs the fewest loads that 16 registers allow, but leaves none for a separate multiply."""
+        return 4 if self.number >= 32 else 3 if self.bytes >= 32 else 2
 
     @property
     def most_vectors(self) -> int:
@@ -66,8 +69,8 @@ REGISTERS = Registers(host.VECTOR_BYTES, host.VECTOR_REGISTERS)
 class Strip(NamedTuple):
     """`result = clip(left @ panel + bias + addend)`, for the rows that a routine is asked for.
 
-    Row r of the left operand is `run_count` runs of `run_length` elements, `left_step` apart, and run i
-    starts at `left + left_rows[r] + runs[i]`. `bias` and `addend` may be null.
+    Row r of the left operand is `run_count` runs of `run_length` elements, and run i starts at
+    `left + left_rows[r] + runs[i]`. `bias` and `addend` may be null.
     """
 
     left: Any
@@ -75,7 +78,7 @@ class Strip(NamedTuple):
     runs: Any
     run_count: int
     run_length: int
-    left_step: int
+    staged: int  # whether the elements of a run are STAGED_ROWS apart, and not adjacent
     panel: Any
     columns: int
     result: Any
@@ -84,11 +87,11 @@ class Strip(NamedTuple):
     addend: Any  # laid out as the result, which it may be
     bounds: Any  # low, high
     ahead: Any  # bytes that are needed next, and are prefetched meanwhile...
-    ahead_step: int  # ...this many for each row of the panel
+    ahead_step: int  # ...this many for each UNROLL rows of the panel
 
 
 @primitive
-def _opaque(word: Any) -> tuple[Any, Emitter]:
+def opaque(word: Any) -> tuple[Any, Emitter]:
     """The same integer or pointer, hidden from LLVM, which would unroll the inner loop and spill its rows."""
     return word, lambda e, w: e.builder.asm(
         ir.FunctionType(w.type, [w.type]), "", "=r,0", [w], side_effect=False
@@ -109,7 +112,7 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
     masked, vectors = vectors == 0, max(vectors, 1)
     lanes, tall = registers.lanes(dtype), registers.height(vectors)
     short = min(-(-CHAINS_IN_FLIGHT // vectors), tall)
-    sum_count = tall * vectors
+    sum_count, width = tall * vectors, vectors * lanes
 
     @inlined
     def column_of(vector: int, columns: int) -> int:
@@ -122,22 +125,31 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
         return load(row + column_of(vector, columns), lanes)
 
     @inlined
-    def accumulate(sums: Any, height: int, rows: Any, ahead: Any, s: Strip) -> Any:
-        weights = local(zeros(s.panel, lanes), vectors)
+    def add_product(sums: Any, height: int, rows: Any, at: int, panel_row: Any) -> None:
+        weights = local(zeros(panel_row, lanes), vectors)
+        for v in range(vectors):
+            weights[v] = load(panel_row + v * lanes, lanes)
+        for r in range(height):
+            for v in range(vectors):
+                sums[r * vectors + v] = fma(rows[r][at], weights[v], sums[r * vectors + v])
+
+    @inlined
+    def accumulate(sums: Any, height: int, rows: Any, step: int, ahead: Any, s: Strip) -> Any:
+        """Every instruction beside the loads and FMAs counts when two threads share a core's front end."""
         panel = s.panel
         for run in range(s.run_count):
             at = s.runs[run]
-            end = address_of(panel + s.run_length * vectors * lanes)
-            while address_of(panel) != end:
+            end = at + (s.run_length & -UNROLL) * step
+            while at != end:
                 prefetch(ahead)
-                for v in range(vectors):
-                    weights[v] = load(panel + v * lanes, lanes)
-                for r in range(height):
-                    for v in range(vectors):
-                        sums[r * vectors + v] = fma(rows[r][at], weights[v], sums[r * vectors + v])
-                at = _opaque(at + s.left_step)
-                panel = _opaque(panel + vectors * lanes)
+                for k in range(UNROLL):
+                    add_product(sums, height, rows, at + k * step, panel + k * width)
+                at, panel = opaque(at + UNROLL * step), opaque(panel + UNROLL * width)
                 ahead += s.ahead_step
+            end += (s.run_length & UNROLL - 1) * step
+            while at != end:
+                add_product(sums, height, rows, at, panel)
+                at, panel = opaque(at + step), opaque(panel + width)
         return ahead
 
     @inlined
@@ -171,12 +183,15 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
                 sums[r * vectors + v] = start
         for r in range(height):
             row = first + r if height > short or first + r < last else last
-            rows[r], places[r] = _opaque(s.left + s.left_rows[row]), s.result_rows[row]
+            rows[r], places[r] = opaque(s.left + s.left_rows[row]), s.result_rows[row]
             prefetch(s.result + (places[r] + s.columns - 1))
         if address_of(s.addend):
             for r in range(height):
                 prefetch(s.addend + (places[r] + s.columns - 1))
-        ahead = accumulate(sums, height, rows, ahead, s)
+        if s.staged:
+            ahead = accumulate(sums, height, rows, STAGED_ROWS, ahead, s)
+        else:
+            ahead = accumulate(sums, height, rows, 1, ahead, s)
         finish(sums, height, places, s)
         return ahead
 

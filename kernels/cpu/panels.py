@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .microkernel import MOST_HEIGHT, Registers, strip_routine
+from .microkernel import STAGED_ROWS, Registers, strip_routine
 from .native.frontend import inlined
 from .native.simd import load, load_first, local, prefetch, shuffler, store, zeros
 from .native.tasks import Step, task
 
 # A panel table has a row of these words for each panel. A panel is `depth` rows of WIDTH elements, and
 # every panel before it is full, so it starts at `FIRST_COLUMN * depth`.
-FIRST_COLUMN, COLUMNS, WIDTH, ROUTINE, PANEL_WORDS = range(5)
+FIRST_COLUMN, COLUMNS, WIDTH, HEIGHT, ROUTINE, PANEL_WORDS = range(6)
+STAGED_LANES = 8  # a vector that holds STAGED_ROWS
 ROWS_AT_ONCE = 8  # source rows read side by side: few enough streams for the caches and their prefetchers
 
 
@@ -28,7 +29,8 @@ def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int) -> np.
     vectors = np.array([usual] * full + tail, np.int64)
     first = (np.cumsum(vectors) - vectors) * lanes
     held = np.minimum(vectors * lanes, columns - first)
-    return np.stack([first, held, vectors * lanes, routines[vectors * (held >= lanes)]], axis=1)
+    heights = np.array([registers.height(v + 1) for v in range(registers.most_vectors)])[vectors - 1]
+    return np.stack([first, held, vectors * lanes, heights, routines[vectors * (held >= lanes)]], axis=1)
 
 
 class Block(NamedTuple):
@@ -44,13 +46,12 @@ class Block(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Element (r, k) is `source[r + k * step]`. Strips of `height` rows lie `pitch` apart, each k after k."""
+    """Element (r, k) is `source[r + k * step]`. Strips of STAGED_ROWS lie `pitch` apart, each k after k."""
 
     source: Any
     step: int
     depth: int
     strips: Any
-    height: int
     pitch: int
 
 
@@ -127,27 +128,27 @@ def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
 
 @functools.cache
 def staging_routine(dtype: np.dtype[Any]) -> int:
-    """Copies a range of the rows of a `Stage`. Each strip needs MOST_HEIGHT elements of slack."""
+    """Copies a range of the rows of a `Stage`. Each strip needs STAGED_LANES elements of slack."""
 
     @task
     def stage(begin: int, end: int, s: Stage) -> None:
         for top in range(0, s.depth, ROWS_AT_ONCE):
             bottom = min(top + ROWS_AT_ONCE, s.depth)
             strip = s.strips
-            for row in range(begin, end, s.height):
+            for row in range(begin, end, STAGED_ROWS):
                 # Lanes past the strip's height are overwritten by the next store.
-                if row + MOST_HEIGHT <= end and bottom - top == ROWS_AT_ONCE:
+                if row + STAGED_LANES <= end and bottom - top == ROWS_AT_ONCE:
                     for i in range(ROWS_AT_ONCE):
                         source = s.source + (row + (top + i) * s.step)
                         prefetch(source + 2 * ROWS_AT_ONCE * s.step)
-                        store(strip + (top + i) * s.height, load(source, MOST_HEIGHT))
+                        store(strip + (top + i) * STAGED_ROWS, load(source, STAGED_LANES))
                 else:
                     for k in range(top, bottom):
                         store(
-                            strip + k * s.height,
-                            load_first(s.source + (row + k * s.step), end - row, MOST_HEIGHT),
+                            strip + k * STAGED_ROWS,
+                            load_first(s.source + (row + k * s.step), end - row, STAGED_LANES),
                         )
                 strip += s.pitch
 
     data = np.empty(0, dtype)
-    return Step(stage, 0, Stage(data, 0, 0, data, 0, 0)).entry
+    return Step(stage, 0, Stage(data, 0, 0, data, 0)).entry

@@ -18,13 +18,14 @@ from opframe.runtime.call import Call, Epilogue
 
 from . import blocks, microkernel
 from .blocks import Cut, grid, merged
+from .microkernel import STAGED_ROWS
 from .native import host
 from .native.tasks import Buffer, Step
 from .native.threads import Program
-from .panels import WIDTH, packing_routine, panel_table, staging_routine
+from .panels import HEIGHT, STAGED_LANES, WIDTH, packing_routine, panel_table, staging_routine
 
-PANEL_BYTES = 32 << 10  # of one block of a panel; a larger one streams from L2 and leaves the rows no room
-OWN_PANEL_BYTES = 16 << 10  # the same when it is packed on the way, for more rows
+PANEL_BYTES = 48 << 10  # of one block of a panel; a larger one streams from L2 and leaves the rows no room
+OWN_PANEL_BYTES = 24 << 10  # the same when it is packed on the way, for more rows
 LEFT_BYTES = host.L2_BYTES * 3 // 8  # the rows of an item, which every panel reads again
 RESULT_BYTES = host.L2_BYTES // 4  # the result of an item, which every block of the depth reads again
 USUAL_ROWS = 96  # enough passes over a panel to hide fetching the next
@@ -115,7 +116,7 @@ def product_steps(
     dtype, size = product.dtype, product.packed_size
     steps = []
     if packed := size > 0 and right.slot < len(call.constant) and call.constant[right.slot]:
-        pack = Program([_pack_step(product, Buffer(0, dtype, right.offset), Buffer(1, dtype))], call.threads)
+        pack = Program([pack_step(product, Buffer(0, dtype, right.offset), Buffer(1, dtype))], call.threads)
         layout = (
             right.offset,
             product.columns,
@@ -124,10 +125,10 @@ def product_steps(
         right = Buffer(call.packed([right.slot], size, dtype, pack, layout), dtype)
     else:
         uses = _count([*product.batch, *product.rows]) // _count(product.matrices)
-        ahead = _pack_step(product, right, right)  # compiled even if unused, as another batch size may use it
+        ahead = pack_step(product, right, right)  # compiled even if unused, as another batch size may use it
         if packed := size > 0 and uses > 2 * _most_rows(product, packed=False):
             panels = Buffer(call.workspace(size, dtype), dtype)
-            ahead, right = _pack_step(product, right, panels), panels
+            ahead, right = pack_step(product, right, panels), panels
             steps.append(ahead)
     return [*steps, multiply_step(call, product, (left, right, result), bias, epilogue, packed=packed)]
 
@@ -152,7 +153,7 @@ def long_product_steps(
     ]
 
 
-def _pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
+def pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
     right = product.right(_along(product.matrices, "right"))
     tall, wide = (64, 16) if right.column_step == 1 else (blocks.MOST_DEPTH, 1)
     count = _count(product.matrices) * -(-right.depth // tall) * -(-right.panel_count // wide)
@@ -161,8 +162,13 @@ def _pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
 
 
 def _runs(product: Product) -> tuple[np.ndarray, int, int]:
-    """The depth of a left row: where its runs start, their length, and the step within one."""
+    """The depth of a left row: where its runs start, their length, and the step within one.
+
+    A step other than 1 means that the left operand is transposed, and is staged block by block.
+    """
     *outer, (length, step) = merged(_along(product.depth, "left"))
+    if step != 1 and (outer or merged(_along(product.rows, "left")) != [(_count(product.rows), 1)]):
+        outer, length, step = [*outer, (length, step)], 1, 1
     starts = np.zeros(1, np.int64)
     for size, stride in outer:
         starts = np.add.outer(starts, np.arange(size) * stride).ravel()
@@ -187,10 +193,10 @@ def _most_rows(product: Product, packed: bool) -> int:
 
 
 def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int) -> Cut:
-    registers, itemsize = microkernel.REGISTERS, product.dtype.itemsize
+    itemsize = product.dtype.itemsize
     batch, rows, depth = _count(product.batch), _count(product.rows), _count(product.depth)
     panels, width = len(product.panels), product.width
-    height = registers.height(int(product.panels[0, WIDTH]) // registers.lanes(product.dtype))
+    height = int(product.panels[0, HEIGHT])
     tiles = -(-rows // height)
     block_runs, block_length = _depth_block(product, packed, parts)
     row_blocks, column_blocks = -(-tiles // (_most_rows(product, packed) // height)), 1
@@ -249,16 +255,15 @@ def multiply_step(
     dtype, epilogue, result = product.dtype, epilogue or Epilogue(), operands[2]
     starts, length, step = _runs(product)
     depth, outputs = _count(product.depth), _count([*product.batch, *product.rows, product.columns])
-    adjacent_rows = merged(_along(product.rows, "left")) == [(_count(product.rows), 1)]
-    staged = adjacent_rows and len(starts) == 1 and step * dtype.itemsize > 2 * host.CACHE_LINE
+    staged = step != 1
     cut = _cut(product, call.threads, packed, staged, parts)
 
     def scratch(size: int) -> Buffer:
         size += -size % host.CACHE_LINE
         return Buffer(call.workspace(call.threads * size, dtype), dtype, per_thread=size) if size else result
 
-    strips = -(-_count(product.rows) // (cut.height * cut.row_blocks))
-    strip_size = cut.block_length * cut.height + microkernel.MOST_HEIGHT
+    strips = -(-(_count(product.rows) // cut.row_blocks + 2 * cut.height) // STAGED_ROWS)
+    strip_size = cut.block_length * STAGED_ROWS + STAGED_LANES
     widest = min(blocks.PANELS_AT_ONCE * int(product.panels[:, WIDTH].max()), product.width)
     matrices = _along(product.batch, "right")
     if packed:
