@@ -1,6 +1,7 @@
 """MatMul and FC."""
 
 import math
+from functools import partial
 from typing import Any
 
 from opframe.runtime.call import Call
@@ -8,9 +9,14 @@ from opframe.runtime.registry import planner
 
 from .blocks import grid, offset_at
 from .copying import contiguous_strides
+from .dots import dot_steps
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
-from .product import Axis, Product, product_steps
+from .product import Axis, Product, first_of, product_steps
+
+# Up to these rows, reading the weights in place beats packing them, or reading them packed.
+MOST_DOT_ROWS, MOST_CONSTANT_DOT_ROWS = 16, 2
+LEAST_DOT_DEPTH = 64  # every result costs a sum across lanes
 
 
 def _batch_strides(shape: tuple[int, ...], rank: int) -> list[int]:
@@ -40,12 +46,36 @@ def _describe(call: Call) -> Product | None:
     )
 
 
+def _plan(
+    call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None
+) -> Program:
+    methods = [
+        partial(
+            product_steps,
+            product=product,
+            left=left,
+            right=right,
+            result=result,
+            bias=bias,
+            epilogue=call.epilogue,
+        )
+    ]
+    (depth,) = product.depth
+    if depth.left == depth.right == 1 and depth.size >= LEAST_DOT_DEPTH:
+        dots = partial(dot_steps, product=product, left=left, right=right, result=result, bias=bias)
+        few = math.prod(axis.size for axis in product.rows) <= (
+            MOST_CONSTANT_DOT_ROWS if call.constant[1] else MOST_DOT_ROWS
+        )
+        methods.insert(0 if few else 1, dots)
+    return Program(first_of(call, methods), call.threads)
+
+
 @planner("MatMul", device="cpu", dtypes=("float32", "float64"), epilogue=True)
 def plan_matmul(call: Call) -> Program | None:
     if (product := _describe(call)) is None:
         return None
     a, b, y = (Buffer(slot, product.dtype) for slot in range(3))
-    return Program(product_steps(call, product, a, b, y, None, call.epilogue), call.threads)
+    return _plan(call, product, a, b, y, None)
 
 
 @planner("FC", device="cpu", dtypes=("float32", "float64"), epilogue=True)
@@ -55,9 +85,7 @@ def plan_fc(call: Call) -> Program:
     rows = Axis(math.prod(features.shape[:-1]), left=depth, result=columns)
     product = Product(weights.dtype, (), (rows,), (Axis(depth, left=1, right=1),), Axis(columns, right=depth))
     x, w, b, y = (Buffer(slot, weights.dtype) for slot in range(4))
-    return Program(
-        product_steps(call, product, x, w, y, None if bias is None else b, call.epilogue), call.threads
-    )
+    return _plan(call, product, x, w, y, None if bias is None else b)
 
 
 @task

@@ -7,10 +7,10 @@ order of every sum follows from the shapes alone; the threads only decide who co
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from .native import host
 from .native.tasks import Buffer, Step
 from .native.threads import Program
 from .panels import HEIGHT, STAGED_LANES, WIDTH, packing_routine, panel_table, staging_routine
+from .pointwise import block_routine
+
+T = TypeVar("T")
 
 PANEL_BYTES = 48 << 10  # of one block of a panel; a larger one streams from L2 and leaves the rows no room
 OWN_PANEL_BYTES = 24 << 10  # the same when it is packed on the way, for more rows
@@ -44,11 +47,11 @@ class Axis(NamedTuple):
     bias: int = 0
 
 
-def _along(axes: Sequence[Axis], array: str) -> list[tuple[int, int]]:
+def along(axes: Sequence[Axis], array: str) -> list[tuple[int, int]]:
     return [(axis.size, getattr(axis, array)) for axis in axes]
 
 
-def _count(axes: Sequence[Axis]) -> int:
+def count(axes: Sequence[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
@@ -82,23 +85,30 @@ class Product:
 
     @property
     def packed_size(self) -> int:
-        return _count(self.matrices) * _count(self.depth) * self.width
+        return count(self.matrices) * count(self.depth) * self.width
 
     @property
     def is_empty(self) -> bool:
-        return _count([*self.batch, *self.rows, self.columns]) == 0
+        return count([*self.batch, *self.rows, self.columns]) == 0
 
     def right(self, batch: Sequence[tuple[int, int]]) -> blocks.Right:
         return blocks.Right(
             grid(batch),
-            grid(_along(self.depth, "right")),
-            _count(self.depth),
-            self.columns.right if self.columns.size > 1 and _count(self.depth) else 1,
+            grid(along(self.depth, "right")),
+            count(self.depth),
+            self.columns.right if self.columns.size > 1 and count(self.depth) else 1,
             self.panels,
             len(self.panels),
             self.width,
             packing_routine(microkernel.REGISTERS, self.dtype),
         )
+
+
+def first_of(call: Call, methods: Sequence[Callable[[Call], T]]) -> T:
+    """What the first method plans. The others are compiled too, as another batch size may prefer one."""
+    for method in methods[1:]:
+        method(replace(call, _extras=[]))
+    return methods[0](call)
 
 
 def product_steps(
@@ -120,11 +130,11 @@ def product_steps(
         layout = (
             right.offset,
             product.columns,
-            *map(tuple, (_along(product.matrices, "right"), _along(product.depth, "right"))),
+            *map(tuple, (along(product.matrices, "right"), along(product.depth, "right"))),
         )
         right = Buffer(call.packed([right.slot], size, dtype, pack, layout), dtype)
     else:
-        uses = _count([*product.batch, *product.rows]) // _count(product.matrices)
+        uses = count([*product.batch, *product.rows]) // count(product.matrices)
         ahead = pack_step(product, right, right)  # compiled even if unused, as another batch size may use it
         if packed := size > 0 and uses > 2 * _most_rows(product, packed=False):
             panels = Buffer(call.workspace(size, dtype), dtype)
@@ -139,26 +149,26 @@ def long_product_steps(
     """For a depth that is one run, and may be far larger than the result, which must be dense."""
     if product.is_empty:
         return []
-    dtype, depth = product.dtype, _count(product.depth)
-    size = _count([*product.batch, *product.rows, product.columns])
-    items = max(_count(product.batch), size * dtype.itemsize // RESULT_BYTES)
+    dtype, depth = product.dtype, count(product.depth)
+    size = count([*product.batch, *product.rows, product.columns])
+    items = max(count(product.batch), size * dtype.itemsize // RESULT_BYTES)
     wanted = max(min(PARALLEL_ITEMS // items, depth // LEAST_PART), 1)
     parts = 1 << wanted.bit_length() - 1
     partial = Buffer(call.workspace(parts * size, dtype), dtype) if parts > 1 else result
     multiply = multiply_step(call, product, (left, right, partial), packed=False, parts=parts)
-    count = -(-size // blocks.SUM_LANES) if parts > 1 else 0
+    items = -(-size // blocks.SUM_LANES) if parts > 1 else 0
     return [
         multiply,
-        Step(blocks.sum_parts, count, partial, result, parts, size, bytes=parts * size * dtype.itemsize),
+        Step(blocks.sum_parts, items, partial, result, parts, size, bytes=parts * size * dtype.itemsize),
     ]
 
 
 def pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
-    right = product.right(_along(product.matrices, "right"))
+    right = product.right(along(product.matrices, "right"))
     tall, wide = (64, 16) if right.column_step == 1 else (blocks.MOST_DEPTH, 1)
-    count = _count(product.matrices) * -(-right.depth // tall) * -(-right.panel_count // wide)
+    items = count(product.matrices) * -(-right.depth // tall) * -(-right.panel_count // wide)
     moved = 3 * product.packed_size * product.dtype.itemsize
-    return Step(blocks.pack_panels, count, source, packed, right, tall, wide, bytes=moved)
+    return Step(blocks.pack_panels, items, source, packed, right, tall, wide, bytes=moved)
 
 
 def _runs(product: Product) -> tuple[np.ndarray, int, int]:
@@ -166,8 +176,8 @@ def _runs(product: Product) -> tuple[np.ndarray, int, int]:
 
     A step other than 1 means that the left operand is transposed, and is staged block by block.
     """
-    *outer, (length, step) = merged(_along(product.depth, "left"))
-    if step != 1 and (outer or merged(_along(product.rows, "left")) != [(_count(product.rows), 1)]):
+    *outer, (length, step) = merged(along(product.depth, "left"))
+    if step != 1 and (outer or merged(along(product.rows, "left")) != [(count(product.rows), 1)]):
         outer, length, step = [*outer, (length, step)], 1, 1
     starts = np.zeros(1, np.int64)
     for size, stride in outer:
@@ -194,7 +204,7 @@ def _most_rows(product: Product, packed: bool) -> int:
 
 def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int) -> Cut:
     itemsize = product.dtype.itemsize
-    batch, rows, depth = _count(product.batch), _count(product.rows), _count(product.depth)
+    batch, rows, depth = count(product.batch), count(product.rows), count(product.depth)
     panels, width = len(product.panels), product.width
     height = int(product.panels[0, HEIGHT])
     tiles = -(-rows // height)
@@ -217,7 +227,7 @@ def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int)
             column_blocks += 1
         else:
             break
-    row_pitch = merged(_along(product.rows, "result"))[-1][1]
+    row_pitch = merged(along(product.rows, "result"))[-1][1]
     side_by_side = all(axis.size == 1 or axis.result < row_pitch for axis in product.batch)
     return Cut(
         batch,
@@ -233,12 +243,18 @@ def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int)
     )
 
 
-def rule_routine(epilogue: Epilogue, dtype: np.dtype[Any]) -> int:
-    if epilogue.rule is None:
-        return 0
-    from .pointwise import block_routine
-
-    return block_routine(epilogue.rule, dtype)
+def finishing(
+    product: Product, operands: tuple[Buffer, Buffer, Buffer], bias: Buffer | None, epilogue: Epilogue
+) -> tuple[tuple[Buffer, ...], blocks.Finish]:
+    """The operands followed by bias and addend, for which the result stands in if absent, and their use."""
+    dtype, result = product.dtype, operands[2]
+    addend = result if epilogue.addend is None else Buffer(epilogue.addend, dtype, result.offset)
+    with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
+        bounds = np.array([epilogue.low, epilogue.high, -np.inf, np.inf], dtype)
+    rule = 0 if epilogue.rule is None else block_routine(epilogue.rule, dtype)
+    biases = grid(along(product.batch, "bias"))
+    finish = blocks.Finish(biases, int(bias is not None), int(epilogue.addend is not None), bounds, rule)
+    return (*operands, bias or result, addend), finish
 
 
 def multiply_step(
@@ -252,9 +268,10 @@ def multiply_step(
     parts: int = 1,
 ) -> Step:
     """`operands` are left, right and result. A `packed` right operand holds its matrices' panels in order."""
-    dtype, epilogue, result = product.dtype, epilogue or Epilogue(), operands[2]
+    dtype, result = product.dtype, operands[2]
+    arrays, finish = finishing(product, operands, bias, epilogue or Epilogue())
     starts, length, step = _runs(product)
-    depth, outputs = _count(product.depth), _count([*product.batch, *product.rows, product.columns])
+    depth, outputs = count(product.depth), count([*product.batch, *product.rows, product.columns])
     staged = step != 1
     cut = _cut(product, call.threads, packed, staged, parts)
 
@@ -262,10 +279,10 @@ def multiply_step(
         size += -size % host.CACHE_LINE
         return Buffer(call.workspace(call.threads * size, dtype), dtype, per_thread=size) if size else result
 
-    strips = -(-(_count(product.rows) // cut.row_blocks + 2 * cut.height) // STAGED_ROWS)
+    strips = -(-(count(product.rows) // cut.row_blocks + 2 * cut.height) // STAGED_ROWS)
     strip_size = cut.block_length * STAGED_ROWS + STAGED_LANES
     widest = min(blocks.PANELS_AT_ONCE * int(product.panels[:, WIDTH].max()), product.width)
-    matrices = _along(product.batch, "right")
+    matrices = along(product.batch, "right")
     if packed:
         sizes = [axis.size if axis.right else 1 for axis in product.batch]
         matrices = [
@@ -275,18 +292,14 @@ def multiply_step(
     return Step(
         blocks.multiply_blocks,
         parts * cut.batch * cut.row_blocks * cut.column_blocks,
-        (
-            *operands,
-            bias or result,
-            result if epilogue.addend is None else Buffer(epilogue.addend, dtype, result.offset),
-        ),
+        arrays,
         (
             scratch(staged * strips * strip_size),
             scratch((not packed) * cut.block_runs * cut.block_length * widest),
         ),
         blocks.Left(
-            grid(_along(product.batch, "left")),
-            grid(_along(product.rows, "left")),
+            grid(along(product.batch, "left")),
+            grid(along(product.rows, "left")),
             starts,
             len(starts),
             length,
@@ -295,18 +308,12 @@ def multiply_step(
         ),
         product.right(matrices),
         blocks.Result(
-            grid(_along(product.batch, "result")),
-            grid(_along(product.rows, "result")),
-            _count(product.rows),
+            grid(along(product.batch, "result")),
+            grid(along(product.rows, "result")),
+            count(product.rows),
             outputs,
         ),
-        blocks.Finish(
-            grid(_along(product.batch, "bias")),
-            int(bias is not None),
-            int(epilogue.addend is not None),
-            np.array([epilogue.low, epilogue.high, -np.inf, np.inf], dtype),
-            rule_routine(epilogue, dtype),
-        ),
+        finish,
         cut,
         flops=2 * outputs * depth,
         bytes=(outputs + product.packed_size) * dtype.itemsize,

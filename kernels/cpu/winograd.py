@@ -18,17 +18,17 @@ from opframe.runtime.registry import planner
 
 from . import convolution, convolution_gradient, microkernel
 from . import winograd_transforms as transforms
-from .blocks import prefetch_step, share
+from .blocks import Finish, prefetch_step, share
 from .microkernel import Strip, invoke
 from .native import host
 from .native.simd import pointer_to
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
 from .panels import COLUMNS, FIRST_COLUMN, HEIGHT, PANEL_WORDS, ROUTINE, WIDTH
-from .product import Axis, Product, multiply_step, pack_step, rule_routine
+from .product import Axis, Product, finishing, first_of, multiply_step, pack_step
 from .winograd_transforms import FromPlanes, Planes, Tiling, ToPlanes
 
-Method = Callable[[Call], Any]
+Method = Callable[[Call], Program]
 
 FLOAT = np.dtype(np.float32)
 LINE = host.CACHE_LINE // FLOAT.itemsize
@@ -129,14 +129,12 @@ class Plan(NamedTuple):
     sum_rows: Any
     sum_pitch: int
     zeros: Any
-    has_bias: int
-    has_addend: int
-    bounds: Any  # low and high, then infinities
-    rule: int
 
 
 @task
-def _convolve(begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: Any, p: Plan) -> None:
+def _convolve(
+    begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: Any, p: Plan, finish: Finish
+) -> None:
     """An item takes some tiles through all three stages, a panel of filters at a time, within the caches."""
     x, weights, y, bias, addend = arrays
     channels, nothing = p.source.pixel_pitch, pointer_to(0, y)
@@ -173,22 +171,22 @@ def _convolve(begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: 
                     p.sum_rows,
                     nothing,
                     nothing,
-                    p.bounds + 2,
+                    finish.bounds + 2,
                     pointer_to(packed + size, np.uint8),
                     pace,
                 )
                 invoke(panel[ROUTINE], 0, last - first, strip)
                 packed += size
-            finish = FromPlanes(
+            outputs = FromPlanes(
                 y + column,
                 p.target,
                 Planes(sums, p.sum_rows[1], p.sum_pitch, panel[COLUMNS]),
-                bias + column if p.has_bias else p.zeros,
-                addend + column if p.has_addend else nothing,
-                p.bounds,
-                p.rule,
+                bias + column if finish.has_bias else p.zeros,
+                addend + column if finish.has_addend else nothing,
+                finish.bounds,
+                finish.rule,
             )
-            invoke(p.output_routine, first, last, finish)
+            invoke(p.output_routine, first, last, outputs)
 
 
 def _filter_steps(
@@ -243,7 +241,7 @@ def _plan_correlation(call: Call, layer: Layer, side: int, product: Product, off
     lanes = microkernel.REGISTERS.lanes(FLOAT)
     bias = Buffer(2, FLOAT) if len(call.inputs) > 2 and call.inputs[2] is not None else None
     steps, weights = _transformed_filters(call, product, side, offset)
-    panels, points, tiles, epilogue = product.panels, (side + 2) ** 2, layer.tiles(side), call.epilogue
+    panels, points, tiles = product.panels, (side + 2) ** 2, layer.tiles(side)
     tile_blocks, column_blocks = _blocks(layer, side, panels, call.threads)
     height, widest = int(panels[0, HEIGHT]), int(panels[:, WIDTH].max())
     rows = np.arange(-(-tiles // (height * tile_blocks)) * height)
@@ -263,35 +261,21 @@ def _plan_correlation(call: Call, layer: Layer, side: int, product: Product, off
         rows * widest,
         sum_pitch,
         np.zeros(max(layer.channels, widest), FLOAT),
-        int(bias is not None),
-        int(epilogue.addend is not None),
-        np.array([epilogue.low, epilogue.high, -np.inf, np.inf], FLOAT),
-        rule_routine(epilogue, FLOAT),
     )
-    y = Buffer(len(call.inputs), FLOAT)
-    arrays = (
-        Buffer(0, FLOAT),
-        weights,
-        y,
-        bias or y,
-        y if epilogue.addend is None else Buffer(epilogue.addend, FLOAT),
-    )
+    operands = (Buffer(0, FLOAT), weights, Buffer(len(call.inputs), FLOAT))
+    arrays, finish = finishing(product, operands, bias, call.epilogue)
     scratch = [
         Buffer(call.workspace(call.threads * points * pitch, FLOAT), FLOAT, per_thread=points * pitch)
         for pitch in (input_pitch, sum_pitch)
     ]
     flops = 2 * tiles * points * layer.channels * layer.filters
-    steps.append(Step(_convolve, tile_blocks * column_blocks, arrays, *scratch, plan, flops=flops))
+    steps.append(Step(_convolve, tile_blocks * column_blocks, arrays, *scratch, plan, finish, flops=flops))
     return Program(steps, call.threads)
 
 
 def _cheapest(call: Call, layer: Layer, constant: bool, methods: Mapping[int, Method]) -> Program:
-    """`methods` are by tile side. All are compiled now, as another batch size may choose another."""
-    chosen = min(methods, key=lambda side: layer.cost(side, constant))
-    for side, method in methods.items():
-        if side != chosen:
-            method(Call(**{field: value for field, value in vars(call).items() if not field.startswith("_")}))
-    return methods[chosen](call)
+    """`methods` are by the side of their tile."""
+    return first_of(call, [methods[side] for side in sorted(methods, key=lambda s: layer.cost(s, constant))])
 
 
 def _correlations(layer: Layer, filters: Product, offset: int) -> dict[int, Method]:
