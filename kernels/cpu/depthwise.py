@@ -1,0 +1,192 @@
+"""Depthwise convolution and its input gradient, channels last.
+
+Packed weights lie as [vector of channels][tap][lane]. The last vector holds the last channels, and so
+may repeat some of the one before.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from opframe.runtime.call import Call
+from opframe.runtime.registry import planner
+from opframe.schema.window import Window
+
+from .depthwise_rows import plan_rows, row_convolver, slides
+from .native import host
+from .native.frontend import inlined
+from .native.simd import at_least, at_most, call_native, fma, load, store, zeros
+from .native.tasks import Buffer, Step, Task, task
+from .native.threads import Program
+from .pointwise import block_routine
+from .walk import Reach, Reduction, backward, channel_lanes, forward, plan_walk, walker
+
+FLOATS = ("float32", "float64")
+
+
+class Operands(NamedTuple):
+    x: Any
+    weights: Any
+    taps: int
+    y: Any
+    bias: Any
+    has_bias: int
+    addend: Any
+    has_addend: int
+    low: Any
+    high: Any
+    rule: int  # the address of a block routine, or 0
+
+
+@functools.cache
+def _pack_task(lanes: int) -> Task:
+    @task
+    def pack_depthwise(
+        begin: int, end: int, w: Any, packed: Any, channels: int, taps: int, flip: int
+    ) -> None:
+        for vector in range(begin, end):
+            source = w + min(vector * lanes, channels - lanes) * taps
+            for tap in range(taps):
+                target = packed + (vector * taps + (taps - 1 - tap if flip else tap)) * lanes
+                for i in range(lanes):
+                    target[i] = source[i * taps + tap]
+
+    return pack_depthwise
+
+
+@functools.cache
+def _ends(lanes: int) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """How an output's total starts, and how it is stored."""
+
+    @inlined
+    def bias_at(data: Any, channel: int) -> Any:
+        return load(data.bias + channel, lanes) if data.has_bias else zeros(data.x, lanes)
+
+    @inlined
+    def put(total: Any, data: Any, offset: int) -> None:
+        if data.has_addend:
+            total += load(data.addend + offset, lanes)
+        store(data.y + offset, at_most(at_least(total, data.low), data.high))
+
+    return bias_at, put
+
+
+@functools.cache
+def _sliding_task(side: int, stride: int, lanes: int) -> Task:
+    convolve = row_convolver(side, stride, lanes, *_ends(lanes))
+
+    @task
+    def depthwise_rows(begin: int, end: int, rows: Any, data: Any) -> None:
+        length = rows.output_width * rows.channels
+        for row in range(begin, end):
+            convolve(row, rows, data)
+            if data.rule:
+                call_native(data.rule, data.y + row * length, 1, length, length)
+
+    return depthwise_rows
+
+
+@functools.cache
+def _walking_task(lanes: int) -> Task:
+    bias_at, put = _ends(lanes)
+
+    @inlined
+    def start(data: Any, place: Any) -> Any:
+        return bias_at(data, place.channel)
+
+    @inlined
+    def fold(total: Any, data: Any, place: Any, source: int, tap: int) -> Any:
+        weight = load(data.weights + place.slot * data.taps + tap * lanes, lanes)
+        return fma(load(data.x + place.channel + source, lanes), weight, total)
+
+    @inlined
+    def finish(total: Any, data: Any, place: Any) -> None:
+        put(total, data, place.target + place.channel)
+
+    visit = walker(Reduction(start, fold, finish), lanes)
+
+    @task
+    def depthwise_pixels(begin: int, end: int, walk: Any, data: Any, at_once: int) -> None:
+        for first in range(begin, end, at_once):
+            last = min(first + at_once, end)
+            visit(first, last, walk, data)
+            if data.rule:
+                length = (last - first) * walk.channels
+                call_native(data.rule, data.y + first * walk.channels, 1, length, length)
+
+    return depthwise_pixels
+
+
+def is_depthwise(call: Call, weights: Any) -> bool:
+    return bool(weights.shape[0] == call.attrs["group"] and weights.shape[-1] == 1)
+
+
+def _operands(call: Call, flip: bool) -> Operands:
+    """Of Conv, or with `flip` of its input gradient."""
+    weights, epilogue = call.inputs[1], call.epilogue
+    channels, taps, dtype = weights.shape[0], math.prod(call.window.kernel), weights.dtype
+    lanes = channel_lanes(channels, dtype)
+    vectors = -(-channels // lanes)
+    arrays, size = (Buffer(0, dtype), Buffer(1, dtype)), vectors * taps * lanes
+    pack = Step(_pack_task(lanes), vectors, *arrays, channels, taps, int(flip), bytes=12 * size)
+    packed = call.packed([1], size, dtype, Program([pack], call.threads), ("depthwise", flip))
+    y, has_bias = Buffer(len(call.inputs), dtype), not flip and call.inputs[2] is not None
+    addend = y if epilogue.addend is None else Buffer(epilogue.addend, dtype)
+    return Operands(
+        x=Buffer(0, dtype),
+        weights=Buffer(packed, dtype),
+        taps=taps,
+        y=y,
+        bias=Buffer(2, dtype),
+        has_bias=int(has_bias),
+        addend=addend,
+        has_addend=int(epilogue.addend is not None),
+        low=dtype.type(epilogue.low),
+        high=dtype.type(epilogue.high),
+        rule=0 if epilogue.rule is None else block_routine(epilogue.rule, dtype),
+    )
+
+
+def work(call: Call) -> dict[str, float]:
+    """What a step over the whole convolution, or one of its gradients, moves and computes."""
+    planes, w = call.inputs[0].shape[0] * call.attrs["group"], call.window
+    moved = planes * (math.prod(w.size) + math.prod(w.output)) * call.outputs[0].dtype.itemsize
+    return {"bytes": moved, "flops": 2 * planes * math.prod(w.output) * math.prod(w.kernel)}
+
+
+def _convolve(
+    call: Call, data: Operands, sliding: Window | None, reaches: Callable[[Window], list[Reach]]
+) -> Program:
+    (output,) = call.outputs
+    channels, pixels = output.shape[-1], math.prod(output.shape[:-1])
+    lanes, cost = channel_lanes(channels, output.dtype), work(call)
+    if pixels == 0:
+        return Program([], call.threads)
+    if sliding and slides(sliding):
+        rows = plan_rows(sliding, channels, output.dtype)
+        slide = _sliding_task(sliding.kernel[1], sliding.stride[1], lanes)
+        return Program([Step(slide, pixels // rows.output_width, rows, data, **cost)], call.threads)
+    walk = plan_walk(call, reaches(call.window), channels, call.window.kernel)
+    # A rule meets its block while that is still in the cache.
+    at_once = max(host.L1_BYTES // 2 // (channels * output.dtype.itemsize), 1) if data.rule else pixels
+    return Program([Step(_walking_task(lanes), pixels, walk, data, at_once, **cost)], call.threads)
+
+
+@planner("Conv", device="cpu", order="NHWC", dtypes=FLOATS, priority=1, epilogue=True)
+def plan_depthwise(call: Call) -> Program | None:
+    if not is_depthwise(call, call.inputs[1]):
+        return None
+    return _convolve(call, _operands(call, flip=False), call.window, forward)
+
+
+@planner("ConvInputGradient", device="cpu", order="NHWC", dtypes=FLOATS, priority=1)
+def plan_depthwise_input_gradient(call: Call) -> Program | None:
+    if not is_depthwise(call, call.inputs[1]):
+        return None
+    w, mirrored = call.window, None
+    if set(w.stride) == {1}:  # then it is a convolution with the flipped kernel
+        pads = tuple((k - 1) * d - pad for k, d, pad in zip(w.kernel, w.dilation, w.pad_begin))
+        mirrored = replace(w, size=w.output, output=w.size, pad_begin=pads)
+    return _convolve(call, _operands(call, flip=True), mirrored, backward)

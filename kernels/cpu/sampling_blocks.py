@@ -1,0 +1,156 @@
+"""GridSample's three jobs on one block of located points, each in two forms.
+
+`across_points` works with any strides and has a point in each lane. `across_channels` needs a vector's
+worth of adjacent channels.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .native.frontend import inlined
+from .native.simd import fma, load, load_first, local, select, store, sum_lanes, zeros
+from .sampling_points import Variant, spaced
+
+AT_ONCE = 4  # planes, or vectors of channels, that share one reading of the tables
+
+
+class Jobs(NamedTuple):
+    """Each takes `(image, output, count, geometry, taps)`, with `output` at the block's first point."""
+
+    sample: Callable[..., None]
+    correlate: Callable[..., None]  # also takes `dots`, for the sums over channels of each tap times dY
+    scatter: Callable[..., None]  # also takes the first offset and the extent of the part of dX to add to
+
+
+@functools.cache
+def across_points(variant: Variant) -> Jobs:
+    lanes, taps, block = variant.lanes, variant.taps, variant.block
+    load_spaced, store_spaced = spaced(lanes)
+
+    @inlined
+    def gather(plane: Any, offsets: Any) -> Any:
+        """Lane by lane, which is faster than the gather instruction on most hosts."""
+        values = local(plane[0], lanes)
+        for i in range(lanes):
+            values[i] = plane[offsets[i]]
+        return load(values, lanes)
+
+    @inlined
+    def sample(x: Any, y: Any, count: int, g: Any, tables: Any) -> None:
+        totals = local(zeros(x, lanes), AT_ONCE)
+        for first in range(0, g.channels, AT_ONCE):
+            planes, left = x + first * g.image_plane, g.channels - first
+            for point in range(0, count, lanes):
+                for c in range(AT_ONCE):
+                    totals[c] = zeros(x, lanes)
+                for at in range(point, taps * block, block):
+                    inside, weight = load(tables.offsets + at, lanes) >= 0, load(tables.weights + at, lanes)
+                    for c in range(AT_ONCE):
+                        if c < left:
+                            values = gather(planes + c * g.image_plane, tables.readable + at)
+                            totals[c] = fma(select(inside, values, 0), weight, totals[c])
+                for c in range(AT_ONCE):
+                    if c < left:
+                        target = y + ((first + c) * g.output_plane + point * g.output_pitch)
+                        store_spaced(target, g.output_pitch, count - point, totals[c])
+
+    @inlined
+    def correlate(x: Any, dy: Any, count: int, g: Any, tables: Any, dots: Any) -> None:
+        upstream = local(zeros(x, lanes), AT_ONCE)
+        for first in range(0, g.channels, AT_ONCE):
+            planes, left = x + first * g.image_plane, g.channels - first
+            for point in range(0, count, lanes):
+                for c in range(AT_ONCE):
+                    if c < left:
+                        source = dy + ((first + c) * g.output_plane + point * g.output_pitch)
+                        upstream[c] = load_spaced(source, g.output_pitch, count - point)
+                for at in range(point, taps * block, block):
+                    total = load(dots + at, lanes) if first else zeros(x, lanes)
+                    for c in range(AT_ONCE):
+                        if c < left:
+                            values = gather(planes + c * g.image_plane, tables.readable + at)
+                            total = fma(values, upstream[c], total)
+                    store(dots + at, select(load(tables.offsets + at, lanes) >= 0, total, 0))
+
+    @inlined
+    def scatter(dx: Any, dy: Any, count: int, g: Any, tables: Any, low: int, extent: int) -> None:
+        upstream = local(dy[0], AT_ONCE)
+        for first in range(0, g.channels, AT_ONCE):
+            planes, left = dx + first * g.image_plane, g.channels - first
+            for point in range(count):
+                for c in range(AT_ONCE):
+                    upstream[c] = dy[(first + min(c, left - 1)) * g.output_plane + point * g.output_pitch]
+                for tap in range(taps):
+                    offset, weight = tables.offsets[tap * block + point], tables.weights[tap * block + point]
+                    if np.uint64(offset - low) < np.uint64(extent):
+                        for c in range(AT_ONCE):
+                            if c < left:
+                                planes[c * g.image_plane + offset] += weight * upstream[c]
+
+    return Jobs(sample, correlate, scatter)
+
+
+@functools.cache
+def across_channels(variant: Variant) -> Jobs:
+    lanes, taps, block = variant.lanes, variant.taps, variant.block
+
+    @inlined
+    def sample(x: Any, y: Any, count: int, g: Any, tables: Any) -> None:
+        totals, channels = local(zeros(x, lanes), AT_ONCE), g.channels
+        for point in range(count):
+            target, first = y + point * channels, 0
+            while first < channels:
+                vectors = AT_ONCE if first + AT_ONCE * lanes <= channels else 1
+                first = min(first, channels - lanes)
+                for v in range(AT_ONCE):
+                    totals[v] = zeros(x, lanes)
+                for tap in range(taps):
+                    offset, weight = tables.offsets[tap * block + point], tables.weights[tap * block + point]
+                    for v in range(AT_ONCE):
+                        if offset >= 0 and v < vectors:
+                            totals[v] = fma(load(x + first + offset + v * lanes, lanes), weight, totals[v])
+                for v in range(AT_ONCE):
+                    if v < vectors:
+                        store(target + first + v * lanes, totals[v])
+                first += vectors * lanes
+
+    @inlined
+    def correlate(x: Any, dy: Any, count: int, g: Any, tables: Any, dots: Any) -> None:
+        totals, rest = local(zeros(x, lanes), taps), g.channels % lanes
+        whole = g.channels - rest
+        for point in range(count):
+            source, offsets = dy + point * g.channels, tables.readable + point
+            for tap in range(taps):
+                totals[tap] = zeros(x, lanes)
+            for c in range(0, whole, lanes):
+                for tap in range(taps):
+                    values = load(x + offsets[tap * block] + c, lanes)
+                    totals[tap] = fma(values, load(source + c, lanes), totals[tap])
+            for tap in range(taps):
+                total, at = totals[tap], tap * block + point
+                if rest:
+                    values = load_first(x + offsets[tap * block] + whole, rest, lanes)
+                    total = fma(values, load_first(source + whole, rest, lanes), total)
+                dots[at] = sum_lanes(select(zeros(tables.offsets, lanes) <= tables.offsets[at], total, 0))
+
+    @inlined
+    def scatter(dx: Any, dy: Any, count: int, g: Any, tables: Any, low: int, extent: int) -> None:
+        last = g.channels - lanes
+        for point in range(count):
+            source = dy + point * g.channels
+            for tap in range(taps):
+                offset, weight = tables.offsets[tap * block + point], tables.weights[tap * block + point]
+                if np.uint64(offset - low) < np.uint64(extent):
+                    target = dx + offset
+                    # Read before the others are written, the last vector may overlap them.
+                    ending = fma(load(source + last, lanes), weight, load(target + last, lanes))
+                    c = 0
+                    while c < last:
+                        store(target + c, fma(load(source + c, lanes), weight, load(target + c, lanes)))
+                        c += lanes
+                    store(target + last, ending)
+
+    return Jobs(sample, correlate, scatter)
