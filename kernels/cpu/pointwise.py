@@ -1,5 +1,6 @@
 """The elementwise engine: any formula, over operands that broadcast."""
 
+import math
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
@@ -12,6 +13,7 @@ from opframe.schema.formula import Formula, trace
 
 from ..rules.values import Value
 from . import functions
+from .native import host
 from .native.simd import I8, I64
 from .native.tasks import Step
 from .native.threads import Program
@@ -21,23 +23,29 @@ from .routines import (
     Axis,
     Block,
     Code,
+    Pattern,
+    Variation,
+    bounded,
     compiled,
     lane_choices,
     lanes_for,
     merged_axes,
+    pattern_of,
     tiled,
     walk,
 )
 
 BLOCK_ELEMENTS = 4096
+# A result that no cache will keep is streamed past them, which saves reading it first.
+STREAM_BYTES, STREAM_ROW_BYTES, STREAM_BLOCK_ELEMENTS = max(host.L3_BYTES, 32 << 20), 8192, 65536
 COLUMN_MULTIPLE = 64  # at least the longest vector, and whole cache lines
 INTERLEAVED = (
     4  # vectors at once, so that a polynomial's chain of dependent instructions keeps the units busy
 )
 
 
-def _emit_rows(block: Block, rows: Value, columns: Value, lanes: int) -> None:
-    code = block.code
+def _emit_rows(block: Block, rows: Value, columns: Value, lanes: int, streaming: bool = False) -> None:
+    code, columns = block.code, bounded(columns, block.formula, lanes)
     has_polynomial = any(
         s.op in functions.POLYNOMIALS and s.dtype == np.float32 for s in block.formula.instructions
     )
@@ -47,20 +55,28 @@ def _emit_rows(block: Block, rows: Value, columns: Value, lanes: int) -> None:
         # The last vector overlaps the one before. It is computed first, as the result may be an operand.
         last = columns - lanes
         tail = row.evaluate(constants, last, lanes)
-        done = code.integer(0)
+        done, store = code.integer(0), code.stream if streaming else code.store
+        if streaming:  # likewise a first vector, which covers the columns before an aligned one
+            head = row.evaluate(constants, done, lanes)
+            address = Value(code.builder, code.builder.ptrtoint(result, I64), np.int64)
+            done = (-address & (host.VECTOR_BYTES - 1)) / head.dtype.itemsize
         if has_polynomial and lanes == lane_choices(block.formula)[0]:
-            done = columns & -(INTERLEAVED * lanes)
-            with code.loop(0, done, INTERLEAVED * lanes) as column:
-                code.store(result, column, row.evaluate(constants, column, INTERLEAVED * lanes))
+            start, done = done, done + ((columns - done) & -(INTERLEAVED * lanes))
+            with code.loop(start, done, INTERLEAVED * lanes) as column:
+                store(result, column, row.evaluate(constants, column, INTERLEAVED * lanes))
         with code.loop(done, last, lanes) as column:
-            code.store(result, column, row.evaluate(constants, column, lanes))
+            store(result, column, row.evaluate(constants, column, lanes))
         code.store(result, last, tail)
+        if streaming:
+            code.store(result, 0, head)
 
 
-def _pointwise(formula: Formula, varying: tuple[bool, ...], lanes: int) -> llvm.ModuleRef:
+def _pointwise(formula: Formula, pattern: Pattern, lanes: int, streaming: bool) -> llvm.ModuleRef:
     code = Code(ROUTINE)
     rows, columns = code.arguments[-2:]
-    _emit_rows(Block.of_routine(code, formula, varying), rows, columns, lanes)
+    _emit_rows(Block.of_routine(code, formula, pattern), rows, columns, lanes, streaming)
+    if streaming:
+        code.builder.fence("seq_cst")
     return code.finish()
 
 
@@ -68,7 +84,9 @@ def _in_place(rule: Formula) -> llvm.ModuleRef:
     code = Code((I8.as_pointer(), I64, I64, I64))
     start, rows, columns, pitch = code.arguments
     stride = pitch * rule.dtype.itemsize
-    block = Block(code, rule, (True,), [start] * 2, [stride] * 2, [stride] * 2)
+    block = Block(
+        code, rule, (Variation(True, True),), [start, code.disguised(start)], [stride] * 2, [stride] * 2
+    )
     for lanes in lane_choices(rule):
         with code.builder.if_then((columns >= lanes).ir):
             _emit_rows(block, rows, columns, lanes)
@@ -90,11 +108,16 @@ def pointwise_step(formula: Formula, operands: Sequence[Array], result: Array) -
     arrays = [*operands, result]
     axes = merged_axes(result.shape, [array.shape for array in arrays]) or [Axis(1, (1,) * len(arrays))]
     *outer, layers, rows, columns = [Axis(1, (0,) * len(arrays))] * (3 - len(axes)) + axes
-    columns = tiled(columns, BLOCK_ELEMENTS, COLUMN_MULTIPLE)
-    rows = tiled(rows, BLOCK_ELEMENTS // columns.tile)
-    routine = compiled(
-        _pointwise, formula, tuple(map(bool, columns.strides[:-1])), lanes_for(formula, columns.size)
+    lanes, width = lanes_for(formula, columns.size), formula.dtype.itemsize
+    streaming = (
+        math.prod(result.shape) * width >= STREAM_BYTES
+        and columns.size * width >= STREAM_ROW_BYTES
+        and lanes * width == host.VECTOR_BYTES
     )
+    elements = STREAM_BLOCK_ELEMENTS if streaming else BLOCK_ELEMENTS
+    columns = tiled(columns, elements, COLUMN_MULTIPLE)
+    rows = tiled(rows, elements // columns.tile)
+    routine = compiled(_pointwise, formula, pattern_of(rows, columns), lanes, streaming)
     return walk(routine, [*outer, layers, rows, columns], arrays, formula)
 
 

@@ -19,6 +19,7 @@ from opframe.schema.formula import Formula, trace
 
 from ..rules.lowering import add, maximum
 from ..rules.values import Value, register_type, where
+from .native.simd import indices
 from .native.tasks import Step
 from .native.threads import Program
 from .pointwise import COLUMN_MULTIPLE, arrays_of, fill_step, pointwise_step
@@ -28,10 +29,13 @@ from .routines import (
     Axis,
     Block,
     Code,
+    Pattern,
     Variable,
+    bounded,
     compiled,
     lanes_for,
     merged_axes,
+    pattern_of,
     tiled,
     walk,
 )
@@ -72,12 +76,13 @@ class _Totals:
         self.code, self.reducer, self.dtype = code, reducer, reducer.total_dtype(dtype)
         self.start = Value.constant(code.builder, reducer.identity(dtype), self.dtype, lanes)
         self.memory = code.stack(register_type(self.dtype, lanes), most)
+        self.target = code.disguised(self.memory)
 
     def __getitem__(self, index: Value) -> Value:
         return Value(self.code.builder, self.code.builder.load(self.code.at(self.memory, index)), self.dtype)
 
     def __setitem__(self, index: Value, total: Value) -> None:
-        self.code.builder.store(total.ir, self.code.at(self.memory, index))
+        self.code.builder.store(total.ir, self.code.at(self.target, index))
 
     def clear(self, count: Value) -> None:
         with self.code.loop(0, count) as index:
@@ -92,23 +97,20 @@ class _Totals:
         return total.convert(self.reducer.result)
 
 
-def _reduce_columns(
-    formula: Formula, varying: tuple[bool, ...], lanes: int, reducer: Reducer
-) -> llvm.ModuleRef:
+def _reduce_columns(formula: Formula, pattern: Pattern, lanes: int, reducer: Reducer) -> llvm.ModuleRef:
     """A result for each row, over its columns in all layers."""
     code = Code(ROUTINE)
     layers, rows, columns = code.arguments[2:]
-    block = Block.of_routine(code, formula, varying)
+    columns = bounded(columns, formula, lanes)
+    block = Block.of_routine(code, formula, pattern)
     widening = reducer.total_dtype(formula.dtype).itemsize // formula.dtype.itemsize
     totals = _Totals(code, reducer, formula.dtype, max(lanes // widening, 1), MOST_ROWS)
     identity = reducer.identity(formula.dtype)
     # The last vector overlaps the one before, so some of its lanes do not count.
     last, grouped = columns - lanes, columns & -(GROUP * lanes)
-    fresh = (columns - grouped - 1 & lanes - 1) + 1
-    lane_numbers = Value(
-        code.builder, register_type(np.int32, lanes)(list(range(lanes)) if lanes > 1 else 0), np.int32
-    )
-    counts = lane_numbers >= where(grouped < columns, lanes - fresh, lanes).convert(np.int32).splat(lanes)
+    repeated = where(grouped < columns, -columns & (lanes - 1), lanes).convert(np.int32)
+    lane_numbers = Value(code.builder, indices(range(2 * lanes)), np.int32).pick(range(lanes))
+    counts = lane_numbers >= repeated.splat(lanes)
     totals.clear(rows)
     with code.loop(0, layers) as layer, code.loop(0, rows) as index:
         row = block.row(index, layer)
@@ -126,11 +128,11 @@ def _reduce_columns(
     return code.finish()
 
 
-def _reduce_rows(formula: Formula, varying: tuple[bool, ...], lanes: int, reducer: Reducer) -> llvm.ModuleRef:
+def _reduce_rows(formula: Formula, pattern: Pattern, lanes: int, reducer: Reducer) -> llvm.ModuleRef:
     """A result for each column. The last vector overlaps the one before, and finds the same results."""
     code = Code(ROUTINE)
     rows, columns = code.arguments[3:]
-    block = Block.of_routine(code, formula, varying)
+    block = Block.of_routine(code, formula, pattern)
     totals = _Totals(code, reducer, formula.dtype, lanes, 2 * MOST_COLUMNS // lanes)
     vectors, last = (columns + (lanes - 1)) / lanes, columns - lanes
     totals.clear(vectors)
@@ -192,9 +194,14 @@ def reduction_steps(
 
 
 def _stages(
-    call: Call, reducer: Reducer, formula: Formula, operands: Sequence[Array], axes: list[Axis], result: Array,
+    call: Call,
+    reducer: Reducer,
+    formula: Formula,
+    operands: Sequence[Array],
+    axes: list[Axis],
+    result: Array,
     divisor: int,
-) -> list[Step]:  # fmt: skip
+) -> list[Step]:
     axes, later = _blocks(axes), []
     columns, outputs = axes[-1], math.prod(result.shape)
     if (parts := math.prod(axis.tiles for axis in axes if axis.strides[-1] == 0)) > 1:
@@ -207,9 +214,8 @@ def _stages(
             if axis.strides[-1] == 0:
                 axes[i] = axis._replace(spread=outputs)
                 outputs *= axis.tiles
-    varying = tuple(map(bool, columns.strides[:-1]))
     build = _reduce_rows if columns.strides[-1] else _reduce_columns
-    routine = compiled(build, formula, varying, lanes_for(formula, columns.size), reducer)
+    routine = compiled(build, formula, pattern_of(*axes[-2:]), lanes_for(formula, columns.size), reducer)
     return [walk(routine, axes, [*operands, result], formula, divisor), *later]
 
 
@@ -220,6 +226,5 @@ def plan_reduction(call: Call) -> Launch:
     operands, (result,) = arrays_of(call)
     if not all(result.shape):
         return Program([], 1)
-    return Program(
-        reduction_steps(call, call.op, call.formula, operands, call.attrs["axes"], result.slot), call.threads
-    )
+    steps = reduction_steps(call, call.op, call.formula, operands, call.attrs["axes"], result.slot)
+    return Program(steps, call.threads)

@@ -22,7 +22,7 @@ from opframe.schema.formula import Formula
 from ..rules.values import Value, memory_type
 from . import functions
 from .native import cache, frontend, host
-from .native.simd import I8, I64
+from .native.simd import I8, I32, I64
 from .native.tasks import Step, Task
 
 WORDS = I64.as_pointer()
@@ -69,6 +69,13 @@ class Code:
         with self.builder.goto_entry_block():
             return self.builder.alloca(kind, size=count)
 
+    def disguised(self, pointer: Any) -> Any:
+        """The same pointer, though LLVM cannot tell.
+
+        It turns storing either a new value or the one just loaded into a masked store, which is slow on AMD.
+        """
+        return self.builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], False)
+
     def _element(self, pointer: Any, index: Value | int, dtype: np.dtype[Any], lanes: int) -> Any:
         first = self.at(pointer, self.integer(index) * dtype.itemsize)
         return self.builder.bitcast(first, memory_type(dtype, lanes).as_pointer())
@@ -82,6 +89,13 @@ class Code:
         self.builder.store(
             value.to_memory(), self._element(pointer, index, value.dtype, value.lanes), align=1
         )
+
+    def stream(self, pointer: Any, index: Value, value: Value) -> None:
+        """A store that bypasses the caches. It must be aligned to one register, and fenced afterwards."""
+        address = self._element(pointer, index, value.dtype, value.lanes)
+        alignment = min(host.VECTOR_BYTES, value.lanes * value.dtype.itemsize)
+        stored = self.builder.store(value.to_memory(), address, align=alignment)
+        stored.set_metadata("nontemporal", self.module.add_metadata([I32(1)]))
 
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
@@ -105,23 +119,34 @@ class Code:
         return llvm.parse_assembly(str(self.module))
 
 
+class Variation(NamedTuple):
+    """Whether an operand changes from row to row, and along a row, where it is then contiguous."""
+
+    rows: bool
+    columns: bool
+
+
+Pattern = tuple[Variation, ...]
+
+
 class Block(NamedTuple):
     """A routine's view of its arrays, the result being the last."""
 
     code: Code
     formula: Formula
-    varying: tuple[bool, ...]  # whether each operand is contiguous along the columns, and not constant
+    pattern: Pattern
     starts: list[Any]
     layer_strides: list[Value]
     row_strides: list[Value]
 
     @staticmethod
-    def of_routine(code: Code, formula: Formula, varying: tuple[bool, ...]) -> "Block":
+    def of_routine(code: Code, formula: Formula, pattern: Pattern) -> "Block":
         addresses, strides = code.arguments[:2]
-        count = len(varying) + 1
+        count = len(pattern) + 1
         starts = [code.builder.inttoptr(code.word(addresses, i).ir, I8.as_pointer()) for i in range(count)]
         steps = [code.word(strides, i) for i in range(2 * count)]
-        return Block(code, formula, varying, starts, steps[:count], steps[count:])
+        row_strides = [s if v.rows else code.integer(0) for s, v in zip(steps[count:], pattern)]
+        return Block(code, formula, pattern, starts, steps[:count], [*row_strides, steps[-1]])
 
     def setting(self) -> Value:
         return self.code.word(self.code.arguments[1], 2 * len(self.starts))
@@ -132,10 +157,12 @@ class Block(NamedTuple):
         return self._replace(starts=[self.code.at(start, a * layer + b * row) for start, a, b in strides])
 
     def constants(self) -> dict[int, Value]:
-        """The operands that are constant along the first row. Read inside a loop, a store might change them."""
+        """The operands that are constant along the first row, read once: LLVM cannot know that they stay."""
         dtypes = self.formula.operand_dtypes
         return {
-            i: self.code.load(self.starts[i], 0, dtypes[i], 1) for i, v in enumerate(self.varying) if not v
+            i: self.code.load(self.starts[i], 0, dtypes[i], 1)
+            for i, v in enumerate(self.pattern)
+            if not v.columns
         }
 
     def evaluate(self, constants: dict[int, Value], column: Value, lanes: int) -> Value:
@@ -166,6 +193,12 @@ def lanes_for(formula: Formula, columns: int) -> int:
     return next(lanes for lanes in lane_choices(formula) if lanes <= columns)
 
 
+def bounded(columns: Value, formula: Formula, lanes: int) -> Value:
+    """The same number, with the bound that `lanes` implies, so that LLVM drops a short row's loops."""
+    longer = [choice for choice in lane_choices(formula) if choice > lanes]
+    return columns.bits().at_most(longer[-1] - 1).view(np.int64) if longer else columns
+
+
 class Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]  # in elements, in each operand and then in the result
@@ -191,6 +224,10 @@ def merged_axes(shape: Sequence[int], array_shapes: Sequence[Sequence[int]]) -> 
         else:
             axes.insert(0, Axis(size, strides))
     return axes
+
+
+def pattern_of(rows: Axis, columns: Axis) -> Pattern:
+    return tuple(Variation(a != 0, b != 0) for a, b in zip(rows.strides[:-1], columns.strides))
 
 
 def tiled(axis: Axis, most: int, multiple: int = 1) -> Axis:

@@ -4,7 +4,7 @@ The coefficients, lowest power first, are minimax fits weighted by the relative 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -85,20 +85,23 @@ def erf(x: Value) -> Value:
 
 
 def _split_log(x: Value) -> tuple[Value, Value]:
-    """For x = 2**n * (1 + f): n and f. Where log(x) is not finite, n is log(x), and f is finite."""
+    """For x = 2**n * (1 + f): n and f. Both are finite, whatever x is."""
     denormal = x < 2.0 ** (1 - _BIAS)
     bits = where(denormal, x * 2.0**_MANTISSA_BITS, x).view(np.int32) - _SQRT_HALF_BITS
     f = ((bits & ((1 << _MANTISSA_BITS) - 1)) + _SQRT_HALF_BITS).view(np.float32) - 1
     n = (bits >> _MANTISSA_BITS).convert(np.float32) - where(denormal, x.like(_MANTISSA_BITS), 0)
-    special = where(x < 0, math.nan, where(x.equals(0), -math.inf, x))
-    return where((x > 0) & (x < math.inf), n, special), f
+    return n, f
+
+
+def _unless_special(x: Value, logarithm: Value) -> Value:
+    """`logarithm` where log(x) is finite, and log(x) elsewhere."""
+    return where(x <= 0, where(x < 0, math.nan, x.like(-math.inf)), where(x < math.inf, logarithm, x))
 
 
 def _log_plus(x: Value, correction: Value) -> Value:
     n, f = _split_log(x)
-    # The bounds keep an infinite n from meeting the opposite infinity, as _LN2_LOW is negative.
-    small = _horner(f, _LOG).fma(f * f, n.at_least(-256).at_most(256).fma(_LN2_LOW, correction))
-    return n.fma(_LN2_HIGH, f + small)
+    small = _horner(f, _LOG).fma(f * f, n.fma(_LN2_LOW, correction))
+    return _unless_special(x, n.fma(_LN2_HIGH, f + small))
 
 
 def log(x: Value) -> Value:
@@ -108,12 +111,30 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
-    return where(rounded.equals(1), x, _log_plus(rounded, where(lost.is_nan(), 0, lost)))
+    return where(rounded.equals(1), x, _log_plus(rounded, lost))
+
+
+def _sqrt(x: Value) -> Value:
+    return x.intrinsic("sqrt")
+
+
+# Powers that normalisations use, from the square root, which is several times quicker.
+_ROOTS: dict[float | None, Callable[[Value], Value]] = {
+    -0.5: lambda x: x.like(1) / _sqrt(x),
+    0.75: lambda x: _sqrt(x) * _sqrt(_sqrt(x)),
+    -0.75: lambda x: _sqrt(_sqrt(x)).at_least(2.0**-40).at_most(2.0**40) / x,  # never 0 / 0 or inf / inf
+}
 
 
 def power(x: Value, y: Value) -> Value:
     """C's `powf`. exp magnifies the error of y * log(x) a hundred times, so that product is in float64."""
-    n, f = (part.convert(np.float64) for part in _split_log(abs(x)))
+    if y.number in _ROOTS:
+        # The powers of -0 and -inf are those of 0 and inf.
+        return _ROOTS[y.number](where(x > -math.inf, x + 0, -x))
+    if y.number == -1:
+        return x.like(1) / x
+    n, f = _split_log(abs(x))
+    n, f = _unless_special(abs(x), n).convert(np.float64), f.convert(np.float64)
     s = f / (f + 2)
     product = n.fma(math.log(2), s * _horner(s * s, _PRECISE_LOG)) * y.convert(np.float64)
     product = product.at_least(_EXP_IS_ZERO).at_most(_EXP_IS_INFINITE)

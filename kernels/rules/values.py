@@ -51,8 +51,11 @@ def _comparison(symbol: str) -> Callable[..., "Value"]:
 class Value:
     """A number beside a value takes its dtype and lanes. Comparisons with NaN are false."""
 
-    def __init__(self, builder: ir.IRBuilder, value: Any, dtype: npt.DTypeLike) -> None:
+    def __init__(
+        self, builder: ir.IRBuilder, value: Any, dtype: npt.DTypeLike, number: float | None = None
+    ) -> None:
         self.builder, self.ir, self.dtype = builder, value, np.dtype(dtype)
+        self.number = number  # of a constant
         self.lanes: int = value.type.count if isinstance(value.type, ir.VectorType) else 1
 
     @staticmethod
@@ -60,9 +63,8 @@ class Value:
         scalar = np.dtype(dtype).type(number)
         item = (scalar.view(np.uint16) if scalar.dtype == np.float16 else scalar).item()
         element = ir.Constant(register_type(dtype), item)
-        if lanes == 1:
-            return Value(builder, element, dtype)
-        return Value(builder, ir.Constant(register_type(dtype, lanes), [element] * lanes), dtype)
+        whole = element if lanes == 1 else ir.Constant(register_type(dtype, lanes), [element] * lanes)
+        return Value(builder, whole, dtype, scalar.item())
 
     @staticmethod
     def from_memory(builder: ir.IRBuilder, loaded: Any, dtype: npt.DTypeLike) -> "Value":
@@ -124,7 +126,7 @@ class Value:
         return self.view(f"u{self.dtype.itemsize}")
 
     def convert(self, dtype: npt.DTypeLike) -> "Value":
-        """C's conversion: neither side is float16, the result is not bool, and a float must fit an integer."""
+        """As in C. Neither side is float16, the result is not bool, and a float must fit an integer."""
         source, target = self.dtype, np.dtype(dtype)
         wider = target.itemsize > source.itemsize or source == BOOL
         if source.kind == "f":

@@ -6,6 +6,7 @@ import pytest
 from planned import fenced, plan, run
 
 from opframe.schema.formula import trace
+from opframe_kernels.cpu import pointwise
 from opframe_kernels.cpu.native import cache
 from opframe_kernels.cpu.pointwise import BLOCK_ELEMENTS, block_routine, plan_pointwise
 from opframe_kernels.cpu.random import plan_random_uniform
@@ -48,6 +49,14 @@ def test_every_remainder_of_a_block():
         check(np.negative, randoms([size]))
     check(scale_and_shift, randoms([(1001, 13), (13,), (13,)]))
     check(scale_and_shift, randoms([(3, 2 * BLOCK_ELEMENTS + 1), (3, 1), (3, 1)]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+def test_streamed_results_at_every_alignment(dtype, monkeypatch):
+    monkeypatch.setattr(pointwise, "STREAM_BYTES", 0)
+    for size in range(pointwise.STREAM_ROW_BYTES, pointwise.STREAM_ROW_BYTES + 66):
+        check(scale_and_shift, randoms([(9, size), (9, 1), (size,)], dtype))
+        check(np.tanh if dtype == "float32" else np.abs, randoms([size], dtype), rtol=1e-6)
 
 
 def test_every_broadcast_of_two_operands():
