@@ -45,7 +45,7 @@ def _from_half(half: Value) -> Value:
 
 def _to_half(value: Value) -> Value:
     """Rounds once, to even, from float32 or float64."""
-    info = np.finfo(value.dtype)
+    info = np.finfo(value.dtype.name)
     dropped = info.nmant - 10
     magnitude = abs(value)
     bits = magnitude.bits()

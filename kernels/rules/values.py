@@ -60,7 +60,7 @@ class Value:
 
     @staticmethod
     def constant(builder: ir.IRBuilder, number: Any, dtype: npt.DTypeLike, lanes: int = 1) -> "Value":
-        scalar = np.dtype(dtype).type(number)
+        scalar: Any = np.dtype(dtype).type(number)
         item = (scalar.view(np.uint16) if scalar.dtype == np.float16 else scalar).item()
         element = ir.Constant(register_type(dtype), item)
         whole = element if lanes == 1 else ir.Constant(register_type(dtype, lanes), [element] * lanes)

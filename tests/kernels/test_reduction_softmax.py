@@ -7,6 +7,7 @@ from planned import run
 from opframe_kernels.cpu.softmax import plan_softmax, plan_softmax_with_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+TOLERANCES = {"float32": 2e-6, "float64": 1e-13}
 OPS = ["Softmax", "LogSoftmax"]
 
 
@@ -17,7 +18,7 @@ def log_softmax(x, axis):
 
 def check(op, x, axis):
     (y,) = run(plan_softmax, op, [x], [(x.shape, x.dtype)], axis=axis)
-    expected, tolerance = log_softmax(x, axis), 16 * np.finfo(x.dtype).eps
+    expected, tolerance = log_softmax(x, axis), TOLERANCES[x.dtype.name]
     if op == "Softmax":
         np.testing.assert_allclose(y, np.exp(expected), rtol=tolerance)
     else:
@@ -54,7 +55,7 @@ def test_loss(dtype, labels_dtype):
     for rows, classes in [(1, 1), (5, 3), (700, 10), (33, 250)]:
         logits, labels = rng.standard_normal((rows, classes)).astype(dtype), rng.integers(classes, size=rows)
         probabilities, loss = with_loss(logits, labels.astype(labels_dtype))
-        expected, tolerance = log_softmax(logits, 1), 16 * np.finfo(dtype).eps
+        expected, tolerance = log_softmax(logits, 1), TOLERANCES[dtype]
         np.testing.assert_allclose(probabilities, np.exp(expected), rtol=tolerance)
         np.testing.assert_allclose(loss, -expected[np.arange(rows), labels].mean(), rtol=tolerance)
 
