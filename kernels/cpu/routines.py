@@ -23,7 +23,7 @@ from ..rules.values import Value, memory_type
 from . import functions
 from .native import cache, frontend, host
 from .native.simd import I8, I32, I64
-from .native.tasks import Step, Task
+from .native.tasks import _ARRAY_DATA, _TUPLE_ITEMS, Buffer, Step, Task
 
 WORDS = I64.as_pointer()
 ROUTINE = (WORDS, WORDS, I64, I64, I64)
@@ -239,25 +239,28 @@ def tiled(axis: Axis, most: int, multiple: int = 1) -> Axis:
     return axis._replace(tile=min(tile, axis.size))
 
 
-# The walk's table: a header, each array's slot, the routine's strides, and a row for each axis from the last.
+# The walk's table: a header, the routine's strides, and a row for each axis from the last.
 _ROUTINE, _ARRAY_COUNT, _AXIS_COUNT, _HEADER = range(4)
 _TILES, _TILE, _SIZE, _STEPS = range(4)
+# A step's words are `id(None)`, the table's address, and those of each buffer, which start with its slot.
+_FIRST_BUFFER, _BUFFER_WORDS = 2, 3
 
 
 def _walk_module() -> llvm.ModuleRef:
     code = Code(ROUTINE)
     builder, (words, arrays, begin, end, _) = code.builder, code.arguments
-    table = builder.inttoptr(code.word(words, 0).ir, WORDS)
+    table = builder.inttoptr(code.word(words, 1).ir, WORDS)
     count, rank = code.word(table, _ARRAY_COUNT), code.word(table, _AXIS_COUNT)
     routine = builder.inttoptr(code.word(table, _ROUTINE).ir, builder.function.type)
-    slots = code.at(table, _HEADER)
+    strides = code.at(table, _HEADER)
     addresses, extents = builder.alloca(I64, count.ir), builder.alloca(I64, rank.ir)
     with code.loop(begin, end) as item:
         with code.loop(0, count) as i:
-            builder.store(code.word(arrays, code.word(slots, i)).ir, code.at(addresses, i))
+            array = code.word(arrays, code.word(words, i * _BUFFER_WORDS + _FIRST_BUFFER) + _TUPLE_ITEMS)
+            builder.store(code.word(builder.inttoptr(array.ir, WORDS), _ARRAY_DATA).ir, code.at(addresses, i))
         rest = Variable(item)
         with code.loop(0, rank) as axis:
-            row = code.at(slots, count * 3 + 1 + axis * (count + _STEPS))
+            row = code.at(strides, count * 2 + 1 + axis * (count + _STEPS))
             tiles, tile, size = (code.word(row, field) for field in (_TILES, _TILE, _SIZE))
             index = rest.get() - (quotient := rest.get() / tiles) * tiles
             rest.set(quotient)
@@ -265,14 +268,15 @@ def _walk_module() -> llvm.ModuleRef:
             with code.loop(0, count) as i:
                 moved = code.word(addresses, i) + index * code.word(row, i + _STEPS)
                 builder.store(moved.ir, code.at(addresses, i))
-        builder.call(
-            routine, [addresses, code.at(slots, count), *(code.word(extents, k).ir for k in (2, 1, 0))]
-        )
+        builder.call(routine, [addresses, strides, *(code.word(extents, k).ir for k in (2, 1, 0))])
     return code.finish()
 
 
 class _Walk(Task):
     """Written as IR because a Numba task would be compiled again for each number of arrays."""
+
+    def address(self, kinds: tuple[Any, ...]) -> int:
+        return super().address(())
 
     def module(self, kinds: tuple[Any, ...]) -> Any:
         return _walk_module()
@@ -292,7 +296,7 @@ def walk(
 ) -> Step:
     """A step that calls `routine` on every block. The last three axes are its layers, rows and columns."""
     widths = [np.dtype(array.dtype).itemsize for array in arrays]
-    table = [routine, len(arrays), len(axes), *(array.slot for array in arrays)]
+    table = [routine, len(arrays), len(axes)]
     table += [stride * width for axis in axes[-3:-1] for stride, width in zip(axis.strides, widths)]
     table.append(setting)
     for axis in reversed(axes):
@@ -306,7 +310,10 @@ def walk(
     elements = math.prod(axis.size for axis in axes)
     moved = sum(math.prod(array.shape) * width for array, width in zip(arrays, widths))
     items = math.prod(axis.tiles for axis in axes)
-    return Step(_walk, items, np.array(table, np.int64), bytes=moved / 2, flops=elements * cost(formula))
+    buffers = [Buffer(array.slot, array.dtype) for array in arrays]
+    return Step(
+        _walk, items, np.array(table, np.int64), *buffers, bytes=moved / 2, flops=elements * cost(formula)
+    )
 
 
 def cost(formula: Formula) -> float:
