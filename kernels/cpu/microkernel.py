@@ -101,8 +101,9 @@ def opaque(word: Any) -> tuple[Any, Emitter]:
 @inlined
 def invoke(routine: int, begin: int, end: int, arguments: Any) -> None:
     """Call a compiled task whose one argument is a named tuple of pointers and integers."""
-    words = local(arguments, 1)
-    words[0] = arguments
+    listed = (np.int64(0), arguments)  # a task's first word is the address of None, for buffers alone
+    words = local(listed, 1)
+    words[0] = listed
     call_native(routine, words, 0, begin, end, 0)
 
 
