@@ -11,14 +11,15 @@ import numpy as np
 from .microkernel import STAGED_ROWS, UNROLL, Strip, invoke
 from .native.frontend import inlined, outlined
 from .native.host import CACHE_LINE
-from .native.simd import call_native, load, load_first, local, pointer_to, store, store_first
+from .native.simd import call_native, convert, iota, load, load_first, local, pointer_to, store, store_first
 from .native.tasks import task
 from .panels import COLUMNS, FIRST_COLUMN, HEIGHT, PANEL_WORDS, ROUTINE, STAGED_LANES, WIDTH, Block, Stage
 
 MOST_ROWS = 512  # of one item, whose offsets lie on the stack
 MOST_DEPTH = 1024  # of one block, likewise
 PANELS_AT_ONCE = 4  # packed between two multiplications, when packing is not done ahead
-SUM_LANES = 32
+SUM_LANES, OFFSET_LANES = 32, 8
+ROW_ROOM, DEPTH_ROOM = MOST_ROWS + OFFSET_LANES, MOST_DEPTH + OFFSET_LANES
 
 
 def merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -40,6 +41,11 @@ def grid(axes: Iterable[tuple[int, int]]) -> np.ndarray:
     return np.array([len(fewest), *(word for axis in reversed(fewest) for word in axis)], np.int64)
 
 
+@inlined
+def innermost_stride(axes: Any) -> int:
+    return axes[2]
+
+
 @outlined
 def offset_at(axes: Any, index: int) -> int:
     offset = 0
@@ -52,13 +58,16 @@ def offset_at(axes: Any, index: int) -> int:
 
 @outlined
 def list_offsets(axes: Any, first: int, count: int, offsets: Any) -> None:
-    size, stride = axes[1], axes[2]
+    """`offsets` needs OFFSET_LANES of slack."""
+    size, stride = axes[1], innermost_stride(axes)
+    ramp = convert(iota(OFFSET_LANES), np.int64) * stride
     done = 0
     while done < count:
-        offset = offset_at(axes, first + done)
+        values = ramp + offset_at(axes, first + done)
         length = min(size - (first + done) % size, count - done)
-        for i in range(length):
-            offsets[done + i] = offset + i * stride
+        for at in range(done, done + length, OFFSET_LANES):
+            store(offsets + at, values)
+            values += OFFSET_LANES * stride
         done += length
 
 
@@ -86,17 +95,24 @@ def pack_block(
 @task
 def pack_panels(begin: int, end: int, source: Any, packed: Any, right: Right, tall: int, wide: int) -> None:
     """An item is `tall` rows of `wide` panels."""
-    rows = local(np.int64, MOST_DEPTH)
+    rows = local(np.int64, DEPTH_ROOM)
     down, across = -(-right.depth // tall), -(-right.panel_count // wide)
     for item in range(begin, end):
         top, first, entry = item % down * tall, item // down % across * wide, item // (down * across)
         depth = min(tall, right.depth - top)
         list_offsets(right.rows, top, depth if right.column_step == 1 else 1, rows)
+        matrix, panels = source + offset_at(right.batch, entry), packed + entry * right.width * right.depth
         for index in range(first, min(first + wide, right.panel_count)):
-            panel = right.panels + index * PANEL_WORDS
-            at = (entry * right.width + panel[FIRST_COLUMN]) * right.depth + top * panel[WIDTH]
-            matrix = source + offset_at(right.batch, entry)
-            pack_block(matrix, right, rows, depth, index, index + 1, packed + at, right.depth)
+            pack_block(
+                matrix,
+                right,
+                rows,
+                depth,
+                index,
+                index + 1,
+                _packed_at(panels, right, index, top),
+                right.depth,
+            )
 
 
 class Left(NamedTuple):
@@ -137,6 +153,7 @@ class Cut(NamedTuple):
     block_length: int
     packed: int  # whether the right operand was packed ahead
     itemsize: int
+    stream_step: int  # if not 0, the next rows are prefetched at this pace, in place of the next panel
 
 
 @inlined
@@ -148,6 +165,33 @@ def share(total: int, shares: int, index: int) -> int:
 def prefetch_step(panel: Any, rows: int, itemsize: int) -> int:
     """The pace at which the passes of `rows` over a panel fetch as much again, skipping no cache line."""
     return min(UNROLL * panel[WIDTH] * panel[HEIGHT] * itemsize // rows + 1, CACHE_LINE)
+
+
+@inlined
+def _locate(item: int, cut: Cut) -> tuple[int, int, int, int]:
+    """An item's part of the depth, entry of the batch, block of rows and block of columns."""
+    part, rest = divmod(item, cut.batch * cut.row_blocks * cut.column_blocks)
+    if cut.rows_outermost:
+        row_block, rest = divmod(rest, cut.batch * cut.column_blocks)
+    else:
+        rest, row_block = divmod(rest, cut.row_blocks)
+    entry, column_block = divmod(rest, cut.column_blocks)
+    return part, entry, row_block, column_block
+
+
+@inlined
+def _packed_at(matrix: Any, right: Right, index: int, top: int) -> Any:
+    """Row `top` of a panel. Past the last panel is the start of the next matrix."""
+    if index == right.panel_count:
+        return matrix + right.width * right.depth
+    panel = right.panels + index * PANEL_WORDS
+    return matrix + (panel[FIRST_COLUMN] * right.depth + top * panel[WIDTH])
+
+
+@inlined
+def _apply_rule(rule: int, corner: Any, rows: int, pitch: int, first: Any, last: Any) -> None:
+    columns = last[FIRST_COLUMN] + last[COLUMNS] - first[FIRST_COLUMN]
+    call_native(rule, corner + first[FIRST_COLUMN], rows, columns, pitch)
 
 
 @task
@@ -164,19 +208,14 @@ def multiply_blocks(
 ) -> None:
     a, b, c, bias, addend = arrays
     strips, own_panels = scratch
-    left_rows, result_rows = local(np.int64, MOST_ROWS), local(np.int64, MOST_ROWS)
-    right_rows = local(np.int64, MOST_DEPTH)
+    left_rows, result_rows = local(np.int64, ROW_ROOM), local(np.int64, ROW_ROOM)
+    right_rows = local(np.int64, DEPTH_ROOM)
     nothing = pointer_to(0, c)
     strip_pitch = cut.block_length * STAGED_ROWS + STAGED_LANES
     tiles = -(-result.row_count // cut.height)
-    listed = -1
+    listed, row_pitch = -1, innermost_stride(result.rows)
     for item in range(begin, end):
-        part, rest = divmod(item, cut.batch * cut.row_blocks * cut.column_blocks)
-        if cut.rows_outermost:
-            row_block, rest = divmod(rest, cut.batch * cut.column_blocks)
-        else:
-            rest, row_block = divmod(rest, cut.row_blocks)
-        entry, column_block = divmod(rest, cut.column_blocks)
+        part, entry, row_block, column_block = _locate(item, cut)
         top = share(tiles, cut.row_blocks, row_block) * cut.height
         rows = min(share(tiles, cut.row_blocks, row_block + 1) * cut.height, result.row_count) - top
         first = share(right.panel_count, cut.column_blocks, column_block)
@@ -194,6 +233,9 @@ def multiply_blocks(
         place = offset_at(result.batch, entry) + part * result.part_pitch
         own_left, own_bias = a + offset_at(left.batch, entry), bias + offset_at(finish.bias_batch, entry)
         start, stop = part * cut.part_length, min((part + 1) * cut.part_length, left.run_length)
+        # Groups lie side by side, so each prefetches its share of the next rows, in the order of memory.
+        next_rows = offset_at(left.rows, top + rows) + entry * rows * innermost_stride(left.rows) // cut.batch
+        coming = pointer_to(a + next_rows, np.uint8)
         run, k = 0, start
         while run < left.run_count:
             runs, length = min(cut.block_runs, left.run_count - run), min(cut.block_length, stop - k)
@@ -201,12 +243,8 @@ def multiply_blocks(
             done, depth = run * left.run_length + k, runs * length
             block = own_left + k * left.step
             if left.staging_routine:
-                invoke(
-                    left.staging_routine,
-                    top,
-                    top + rows,
-                    Stage(block, left.step, length, strips, strip_pitch),
-                )
+                stage = Stage(block, left.step, length, strips, strip_pitch)
+                invoke(left.staging_routine, top, top + rows, stage)
                 block = strips
             if not cut.packed:
                 list_offsets(right.rows, done, depth if right.column_step == 1 else 1, right_rows)
@@ -214,20 +252,28 @@ def multiply_blocks(
             for index in range(first, last + 1):
                 panel = right.panels + index * PANEL_WORDS
                 column = panel[FIRST_COLUMN]
-                ahead, ahead_step = packed, 0
+                ahead, ahead_step = pointer_to(packed, np.uint8), 0
+                later, later_pitch = result_rows[0] + panel[WIDTH], row_pitch
                 if cut.packed:
-                    packed = matrix + (column * right.depth + done * panel[WIDTH])
-                    if index < last:
-                        ahead = packed + panel[WIDTH] * right.depth
-                    elif closing:
-                        ahead = matrix + (column + panel[WIDTH]) * right.depth
-                    else:
-                        opener = right.panels + first * PANEL_WORDS
-                        ahead = matrix + (opener[FIRST_COLUMN] * right.depth + (done + depth) * opener[WIDTH])
-                    ahead_step = prefetch_step(panel, rows, cut.itemsize)
+                    packed = _packed_at(matrix, right, index, done)
                 elif (index - first) % PANELS_AT_ONCE == 0:
                     packed, until = own_panels, min(index + PANELS_AT_ONCE, last + 1)
                     pack_block(matrix, right, right_rows, depth, index, until, packed, depth)
+                if cut.stream_step:
+                    ahead, ahead_step = coming, cut.stream_step
+                    coming += rows // panel[HEIGHT] * runs * (length // UNROLL) * ahead_step
+                    later = result_rows[0] + rows * row_pitch + (place + column) * (rows - 1)
+                    later_pitch = panel[COLUMNS]
+                elif cut.packed:
+                    following, row = (
+                        (index + 1, done)
+                        if index < last
+                        else (last + 1, 0)
+                        if closing
+                        else (first, done + depth)
+                    )
+                    ahead = pointer_to(_packed_at(matrix, right, following, row), np.uint8)
+                    ahead_step = prefetch_step(panel, rows, cut.itemsize)
                 so_far = c if not opening else addend if finish.has_addend else nothing
                 strip = Strip(
                     block,
@@ -243,7 +289,9 @@ def multiply_blocks(
                     own_bias + column if opening and finish.has_bias else nothing,
                     so_far + (place + column) if finish.has_addend or not opening else nothing,
                     finish.bounds + (0 if closing else 2),
-                    pointer_to(ahead, np.uint8),
+                    later,
+                    later_pitch,
+                    ahead,
                     ahead_step,
                 )
                 invoke(panel[ROUTINE], 0, rows, strip)
@@ -252,12 +300,8 @@ def multiply_blocks(
             if k == stop:
                 run, k = run + runs, start
         if finish.rule:
-            column, final = (
-                right.panels[first * PANEL_WORDS + FIRST_COLUMN],
-                right.panels + last * PANEL_WORDS,
-            )
-            columns = final[FIRST_COLUMN] + final[COLUMNS] - column
-            call_native(finish.rule, c + (place + result_rows[0] + column), rows, columns, result.rows[2])
+            ends = right.panels + first * PANEL_WORDS, right.panels + last * PANEL_WORDS
+            _apply_rule(finish.rule, c + (place + result_rows[0]), rows, row_pitch, ends[0], ends[1])
 
 
 @task

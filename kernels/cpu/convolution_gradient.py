@@ -38,7 +38,7 @@ def _phases(size: int, kernel: int, stride: int, dilation: int, pad: int) -> lis
 
 @planner("ConvInputGradient", device="cpu", order="NHWC", dtypes=("float32", "float64"))
 def plan_input_gradient(call: Call) -> Program:
-    """Each phase is an unstrided convolution of dY with some of the taps, so no inserted zero is multiplied."""
+    """Each phase is an unstrided convolution of dY with some taps, so no inserted zero is multiplied."""
     (upstream, weights), (gradient,) = call.inputs, call.outputs
     window, groups, dtype = call.window, call.attrs["group"], gradient.dtype
     dy, w, dx = (Buffer(slot, dtype) for slot in range(3))

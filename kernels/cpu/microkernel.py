@@ -86,6 +86,8 @@ class Strip(NamedTuple):
     bias: Any
     addend: Any  # laid out as the result, which it may be
     bounds: Any  # low, high
+    later: int  # row r prefetches the result and addend at `later + r * later_pitch`
+    later_pitch: int
     ahead: Any  # bytes that are needed next, and are prefetched meanwhile...
     ahead_step: int  # ...this many for each UNROLL rows of the panel
 
@@ -114,6 +116,8 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
     lanes, tall = registers.lanes(dtype), registers.height(vectors)
     short = min(-(-CHAINS_IN_FLIGHT // vectors), tall)
     sum_count, width = tall * vectors, vectors * lanes
+    line = host.CACHE_LINE // dtype.itemsize
+    lines = -(-width // line)
 
     @inlined
     def column_of(vector: int, columns: int) -> int:
@@ -185,10 +189,12 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
         for r in range(height):
             row = first + r if height > short or first + r < last else last
             rows[r], places[r] = opaque(s.left + s.left_rows[row]), s.result_rows[row]
-            prefetch(s.result + (places[r] + s.columns - 1))
+            for at in range(lines):
+                prefetch(s.result + (s.later + (first + r) * s.later_pitch + at * line))
         if address_of(s.addend):
             for r in range(height):
-                prefetch(s.addend + (places[r] + s.columns - 1))
+                for at in range(lines):
+                    prefetch(s.addend + (s.later + (first + r) * s.later_pitch + at * line))
         if s.staged:
             ahead = accumulate(sums, height, rows, STAGED_ROWS, ahead, s)
         else:
@@ -214,5 +220,5 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
                 begin += short
 
     data, table, raw = np.empty(0, dtype), np.empty(0, np.int64), np.empty(0, np.uint8)
-    example = Strip(data, table, table, 0, 0, 0, data, 0, data, table, data, data, data, raw, 0)
+    example = Strip(data, table, table, 0, 0, 0, data, 0, data, table, data, data, data, 0, 0, raw, 0)
     return Step(strip, 0, example).entry

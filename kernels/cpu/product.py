@@ -32,6 +32,8 @@ OWN_PANEL_BYTES = 24 << 10  # the same when it is packed on the way, for more ro
 LEFT_BYTES = host.L2_BYTES * 3 // 8  # the rows of an item, which every panel reads again
 RESULT_BYTES = host.L2_BYTES // 4  # the result of an item, which every block of the depth reads again
 USUAL_ROWS = 96  # enough passes over a panel to hide fetching the next
+STREAM_BYTES = 48 << 10  # the rows and results of an item, when the panels stay in the caches
+MOST_STREAM_ROWS, LEAST_STREAM_BLOCKS = 240, 4
 ITEMS_A_THREAD = 4
 PARALLEL_ITEMS = 32  # a long sum with a small result is cut into parts until there are this many items
 LEAST_PART = 512
@@ -196,10 +198,37 @@ def _depth_block(product: Product, packed: bool, parts: int = 1) -> tuple[int, i
     return _even_share(len(starts), most // length), length
 
 
+def _rows_outermost(product: Product) -> bool:
+    """Whether threads should share out the rows, of which there are more, and each read all panels."""
+    row_pitch = merged(along(product.rows, "result"))[-1][1]
+    side_by_side = all(axis.size == 1 or axis.result < row_pitch for axis in product.batch)
+    return side_by_side and count(product.rows) > product.width
+
+
+def _streams(product: Product) -> bool:
+    """Whether the panels stay in the caches, while the rows and their results come and go."""
+    small = product.packed_size * product.dtype.itemsize <= 2 * host.L2_BYTES
+    return small and _rows_outermost(product) and _runs(product)[2] == 1
+
+
+def _row_bytes(product: Product, array: str) -> int:
+    return merged(along(product.rows, array))[-1][1] * product.dtype.itemsize
+
+
 def _most_rows(product: Product, packed: bool) -> int:
     fitting = LEFT_BYTES // (math.prod(_depth_block(product, packed)) * product.dtype.itemsize)
     most = USUAL_ROWS if packed else blocks.MOST_ROWS
+    if packed and _streams(product):
+        row_bytes = _row_bytes(product, "left") + _row_bytes(product, "result")
+        most = min(max(STREAM_BYTES // max(row_bytes, 1), USUAL_ROWS), MOST_STREAM_ROWS)
     return max(min(fitting, most), 3 * microkernel.MOST_HEIGHT)
+
+
+def _stream_step(product: Product) -> int:
+    """The bytes to prefetch in each turn of the inner loop, so that one row's work fetches another."""
+    passes = count(product.batch) * float((1 / product.panels[:, HEIGHT]).sum())
+    turns = passes * max(count(product.depth) // microkernel.UNROLL, 1)
+    return min(int(_row_bytes(product, "left") / turns) + 1, host.CACHE_LINE)
 
 
 def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int) -> Cut:
@@ -227,19 +256,19 @@ def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int)
             column_blocks += 1
         else:
             break
-    row_pitch = merged(along(product.rows, "result"))[-1][1]
-    side_by_side = all(axis.size == 1 or axis.result < row_pitch for axis in product.batch)
+    streams = packed and column_blocks == 1 and row_blocks >= LEAST_STREAM_BLOCKS and _streams(product)
     return Cut(
         batch,
         row_blocks,
         column_blocks,
-        int(side_by_side and rows > width),
+        int(_rows_outermost(product)),
         height,
         -(-_runs(product)[1] // parts),
         block_runs,
         block_length,
         int(packed),
         itemsize,
+        _stream_step(product) if streams else 0,
     )
 
 

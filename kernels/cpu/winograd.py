@@ -172,6 +172,8 @@ def _convolve(
                     nothing,
                     nothing,
                     finish.bounds + 2,
+                    0,
+                    0,
                     pointer_to(packed + size, np.uint8),
                     pace,
                 )

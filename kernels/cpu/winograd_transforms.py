@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .microkernel import opaque
+from .native import host
 from .native.frontend import inlined
 from .native.simd import (
     address_of,
@@ -27,6 +28,7 @@ from .native.simd import (
 )
 from .native.tasks import Step, task
 
+LINE = host.CACHE_LINE // 4
 NEAR, FAR = 0.625, 1.5
 NEAR_2, FAR_2 = NEAR**2, FAR**2
 ZERO_SCALE = 1 / (NEAR_2 * FAR_2)
@@ -95,7 +97,7 @@ def _filter_4_transposed(v: Any) -> None:
 
 
 class Tiling(NamedTuple):
-    """Images of `height` x `width`, each under `down` x `across` tiles that start `top` and `left` outside it."""
+    """Images, each under `down` x `across` tiles that start `top` and `left` pixels outside it."""
 
     height: int
     width: int
@@ -160,6 +162,9 @@ def _to_planes(line: Callable[[Any], None], side: int, points: int, stride: int,
                     pixels[j * side + i] = pixel if inside else job.zeros
             for start in range(0, planes.channels, lanes):
                 at = min(start, planes.channels - lanes)
+                if t.across > 1 and start % LINE == 0:
+                    for i in range((side - stride) * side, side * side):
+                        prefetch(pixels[i] + (at + stride * t.pixel_pitch))
                 for j in range(side):
                     for i in range(side):
                         v[i] = load(pixels[j * side + i] + at, lanes)
