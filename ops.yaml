@@ -1,0 +1,779 @@
+# Every built-in op, by family. docs/schemas.md explains the fields.
+
+# ---- Data movement ----
+
+Identity:
+  doc: A copy of `X`.
+  types: {T: any}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "T[*S]"}
+  linear: true
+  gradient: {X: dY}
+
+Transpose:
+  doc: Permute the axes. Axis `i` of `Y` is axis `axes[i]` of `X`.
+  types: {T: any}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: T}
+  attrs:
+    axes: {type: axes, default: reversed, doc: A permutation; negative axes count from the end.}
+  require:
+    - len(axes) == len(S)
+  linear: true
+
+NCHW2NHWC:
+  doc: Move the channels from axis 1 to the last axis.
+  types: {T: any}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[N, *S, C]"}
+  linear: true
+  gradient: {X: NHWC2NCHW(dY)}
+
+NHWC2NCHW:
+  doc: Move the channels from the last axis to axis 1.
+  types: {T: any}
+  inputs: {X: "T[N, *S, C]"}
+  outputs: {Y: "T[N, C, *S]"}
+  linear: true
+  gradient: {X: NCHW2NHWC(dY)}
+
+ChannelShuffle:
+  doc: Interleave the channels of `group` equal groups.
+  types: {T: any}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[N, C, *S]"}
+  ordered: [X, Y]
+  attrs: &shuffle
+    group: {type: int, default: 1, min: 1, doc: Number of groups.}
+  require:
+    - C % group == 0
+  linear: true
+  gradient: {X: ChannelShuffleGradient(dY)}
+
+ChannelShuffleGradient:
+  doc: Undo ChannelShuffle.
+  types: {T: any}
+  inputs: {dY: "T[N, C, *S]"}
+  outputs: {dX: "T[N, C, *S]"}
+  ordered: [dY, dX]
+  attrs: *shuffle
+  require:
+    - C % group == 0
+  linear: true
+  gradient: {dY: ChannelShuffle(ddX)}
+
+Reshape:
+  doc: The same elements, in C order, under another shape.
+  types: {T: any}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: T}
+  attrs:
+    shape: {type: sizes, min: -1, doc: "0 copies the size of `X` on that axis, and one -1 takes the rest."}
+    allowzero: {type: bool, default: false, doc: Read 0 as a size of 0. A symbolic size is always itself.}
+  view: true
+  linear: true
+  gradient: {X: "Reshape(dY, shape=S, allowzero=True)"}
+
+Expand:
+  doc: Broadcast `X` against `shape`, by NumPy's rule.
+  types: {T: any}
+  inputs: {X: T}
+  outputs: {Y: T}
+  attrs:
+    shape: {type: sizes, min: 0}
+  linear: true
+  gradient: {X: "SumTo(dY, X)"}
+
+Concat:
+  doc: Join tensors along an axis.
+  types: {T: any}
+  inputs:
+    Xs: {type: T, variadic: true}
+  outputs: {Y: T}
+  attrs:
+    axis: {type: axis}
+  linear: true
+
+Split:
+  doc: Cut `X` along an axis, into the sizes `split` or into `num_outputs` parts. It always gives a tuple.
+  types: {T: any}
+  inputs: {X: T}
+  outputs:
+    Ys: {type: T, variadic: true}
+  attrs:
+    axis: {type: axis, default: 0}
+    split: {type: sizes, min: 0, optional: true}
+    num_outputs: {type: int, min: 1, max: 100000, optional: true, doc: The last part may be smaller.}
+  linear: true
+
+Slice:
+  doc: Take `starts[i]:ends[i]:steps[i]` along `axes[i]`. Bounds are clamped; negative ones count from the end.
+  types: {T: any}
+  inputs: {X: T}
+  outputs: {Y: T}
+  attrs: &slice
+    starts: {type: sizes}
+    ends: {type: sizes}
+    axes: {type: axes, optional: true, doc: The first ones by default.}
+    steps: {type: ints, optional: true, doc: 1 by default.}
+  linear: true
+  gradient: {X: "SliceGradient(dY, X)"}
+
+SliceGradient:
+  doc: Zeros in the shape of `like`, with `dY` where Slice would read.
+  types: {T: any}
+  inputs:
+    dY: T
+    like: {type: "T[*S]", shape_only: true}
+  outputs: {dX: "T[*S]"}
+  attrs: *slice
+  linear: true
+  gradient: {dY: Slice(ddX)}
+
+Pad:
+  doc: Grow each axis at its ends. A negative pad crops, before any growing.
+  types: {T: any}
+  inputs: {X: T}
+  outputs: {Y: T}
+  attrs:
+    pads: &pads {type: sizes, doc: "All begins and then all ends, for every axis."}
+    mode: &pad_mode {type: str, default: constant, choices: [constant, reflect, edge, wrap]}
+    value: {type: float, default: 0, doc: What `constant` fills with.}
+  gradient: {X: "PadGradient(dY, X)"}
+
+PadGradient:
+  doc: Add each element of `dY` where Pad would read it.
+  types: {T: float}
+  inputs:
+    dY: T
+    like: {type: "T[*S]", shape_only: true}
+  outputs: {dX: "T[*S]"}
+  attrs: {pads: *pads, mode: *pad_mode}
+  linear: true
+  gradient: {dY: Pad(ddX)}
+
+Gather:
+  doc: Pick along an axis, as `np.take` does. Negative indices count from the end.
+  types: {T: any, I: [int64, int32]}
+  inputs:
+    X: T[*S]
+    indices: {type: I, values: {min: "-S[axis]", below: "S[axis]"}}
+  outputs: {Y: T}
+  attrs:
+    axis: {type: axis, default: 0}
+  linear: [X]
+  gradient: {X: "GatherGradient(dY, indices, X)"}
+
+GatherGradient:
+  doc: Zeros in the shape of `like`, with `dY` added where Gather would read.
+  types: {T: float, I: [int64, int32]}
+  inputs:
+    dY: T
+    indices: {type: I, values: {min: "-S[axis]", below: "S[axis]"}}
+    like: {type: "T[*S]", shape_only: true}
+  outputs: {dX: "T[*S]"}
+  attrs:
+    axis: {type: axis, default: 0, of: like}
+  linear: [dY]
+  gradient: {dY: "Gather(ddX, indices)"}
+
+# ---- Windows ----
+
+Im2Col:
+  doc: Every window of `X` as a column. A column is `(C, *k)` in NCHW and `(*k, C)` in NHWC. Padding reads 0.
+  types: {T: any}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {col: "T[N, C * prod(K), *O]"}
+  ordered: [X, col]
+  order_changes_meaning: true
+  window: {input: S, kernel: K, output: O}
+  linear: true
+  gradient: {X: "Col2Im(dcol, X)"}
+
+Col2Im:
+  doc: Add every column back into its window, and drop the padding. The adjoint of Im2Col.
+  types: {T: float, U: any}
+  inputs:
+    col: T[N, rows, *O]
+    like: {type: "U[N, rows // prod(K), *S]", shape_only: true, optional: true, doc: Gives the result's shape.}
+  outputs: {X: "T[N, rows // prod(K), *S]"}
+  ordered: [col, like, X]
+  order_changes_meaning: true
+  window: {input: S, kernel: K, output: O}
+  attrs:
+    size: {type: sizes, min: 0, optional: true, binds: "*S", doc: "The spatial sizes, in place of `like`."}
+  require:
+    - rows % prod(K) == 0
+  linear: true
+  gradient: {col: Im2Col(dX)}
+
+Conv:
+  doc: Convolution (strictly, cross-correlation) over any number of spatial axes.
+  types: {T: float}
+  inputs:
+    X: T[N, C, *S]
+    W: T[M, C // group, *K]
+    b: {type: "T[M]", optional: true}
+  outputs: {Y: "T[N, M, *O]"}
+  ordered: [X, W, Y]
+  window: {input: S, kernel: K, output: O}
+  attrs:
+    group: &group {type: int, default: 1, min: 1, doc: Number of groups of channels that do not mix.}
+    auto_pad: &auto_pad
+      type: str
+      default: NOTSET
+      choices: [NOTSET, VALID, SAME_UPPER, SAME_LOWER]
+      doc: SAME pads so that the output is the input over the stride, rounded up.
+  require: &groups_divide
+    - C % group == 0
+    - M % group == 0
+  flops: &conv_flops 2 * N * M * prod(O) * (C // group) * prod(K)
+  gradient:
+    X: ConvInputGradient(dY, W, size=S)
+    W: ConvWeightGradient(dY, X)
+    b: ChannelSum(dY)
+
+ConvInputGradient:
+  doc: The gradient of Conv for its input.
+  types: {T: float}
+  inputs:
+    dY: T[N, M, *O]
+    W: T[M, group_channels, *K]
+  outputs: {dX: "T[N, group_channels * group, *S]"}
+  ordered: [dY, W, dX]
+  window: {input: S, kernel: K, output: O}
+  attrs:
+    size: {type: sizes, min: 0, binds: "*S", doc: The spatial sizes of the input.}
+    group: *group
+    auto_pad: *auto_pad
+  require:
+    - M % group == 0
+  flops: 2 * N * M * prod(O) * group_channels * prod(K)
+  linear: [dY]
+  gradient:
+    dY: Conv(ddX, W)
+    W: ConvWeightGradient(dY, ddX)
+
+ConvWeightGradient:
+  doc: The gradient of Conv for its weights.
+  types: {T: float}
+  inputs:
+    dY: T[N, M, *O]
+    X: T[N, C, *S]
+  outputs: {dW: "T[M, C // group, *K]"}
+  ordered: [dY, X, dW]
+  window: {input: S, kernel: K, output: O}
+  attrs: {group: *group, auto_pad: *auto_pad}
+  require: *groups_divide
+  flops: *conv_flops
+  linear: [dY]
+  gradient:
+    dY: Conv(X, ddW)
+    X: ConvInputGradient(dY, ddW, size=S)
+
+ConvTranspose:
+  doc: Transposed convolution, the adjoint of Conv plus a bias.
+  types: {T: float}
+  inputs:
+    X: T[N, C, *S]
+    W: T[C, group_channels, *K]
+    b: {type: "T[group_channels * group]", optional: true}
+  outputs: {Y: "T[N, group_channels * group, *O]"}
+  ordered: [X, W, Y]
+  window: {input: S, kernel: K, output: O, transposed: true}
+  attrs:
+    group: *group
+    output_padding: {type: ints, default: 0, min: 0, doc: Added to the end of each spatial axis.}
+  require:
+    - C % group == 0
+  flops: 2 * N * C * prod(S) * group_channels * prod(K)
+
+MaxPool:
+  doc: The largest value of each window. NaN wins, padding never does, and a window of only padding gives -inf.
+  types: {T: [float, int8, uint8]}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[N, C, *O]"}
+  ordered: [X, Y]
+  window: {input: S, kernel: K, output: O}
+  attrs: &max_pool
+    ceil_mode: &ceil_mode {type: bool, default: false, doc: Keep a last window that overhangs the padded input.}
+    auto_pad: *auto_pad
+  flops: N * C * prod(O) * prod(K)
+  gradient: {X: "MaxPoolGradient(dY, X)"}
+
+MaxPoolGradient:
+  doc: Add each `dY` at the first largest value of its window in `X`, or at its first NaN.
+  types: {T: float}
+  inputs:
+    dY: T[N, C, *O]
+    X: T[N, C, *S]
+  outputs: {dX: "T[N, C, *S]"}
+  ordered: [dY, X, dX]
+  window: {input: S, kernel: K, output: O}
+  attrs: *max_pool
+  linear: [dY]
+
+AveragePool:
+  doc: The mean of each window. Overhang is never counted, and a window with nothing to count gives 0.
+  types: {T: float}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[N, C, *O]"}
+  ordered: [X, Y]
+  window: {input: S, kernel: K, output: O}
+  attrs:
+    ceil_mode: *ceil_mode
+    auto_pad: *auto_pad
+    count_include_pad: &count_pad {type: bool, default: false, doc: Count the padding in the divisor.}
+  flops: N * C * prod(O) * prod(K)
+  linear: true
+  gradient: {X: "AveragePoolGradient(dY, size=S)"}
+
+AveragePoolGradient:
+  doc: The adjoint of AveragePool.
+  types: {T: float}
+  inputs: {dY: "T[N, C, *O]"}
+  outputs: {dX: "T[N, C, *S]"}
+  ordered: [dY, dX]
+  window: {input: S, kernel: K, output: O}
+  attrs:
+    size: {type: sizes, min: 0, binds: "*S", doc: The spatial sizes of the input.}
+    ceil_mode: *ceil_mode
+    auto_pad: *auto_pad
+    count_include_pad: *count_pad
+  linear: true
+  gradient: {dY: AveragePool(ddX)}
+
+GlobalMaxPool:
+  doc: The largest value of each channel, keeping the spatial axes at size 1.
+  types: {T: float}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[N, C, *(S * 0 + 1)]"}
+  ordered: [X, Y]
+
+GlobalAveragePool:
+  doc: The mean of each channel, keeping the spatial axes at size 1.
+  types: {T: float}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[N, C, *(S * 0 + 1)]"}
+  ordered: [X, Y]
+  linear: true
+
+# ---- Sampling ----
+
+AffineGrid:
+  doc: The sampling grid of affine maps `theta`, for GridSample. Its last axis is x first.
+  types: {T: float}
+  inputs: {theta: "T[N, len(S), len(S) + 1]"}
+  outputs: {grid: "T[N, *S, len(S)]"}
+  attrs:
+    size: {type: sizes, min: 0, binds: "N, C, *S", doc: "`(N, C, *S)`, channels first in both orders."}
+    align_corners: &align_corners
+      type: bool
+      default: false
+      doc: -1 and 1 are the centres of the corner pixels, and not their outer edges.
+  require:
+    - 2 <= len(S) <= 3
+  linear: true
+  gradient: {theta: AffineGridGradient(dgrid)}
+
+AffineGridGradient:
+  doc: The adjoint of AffineGrid.
+  types: {T: float}
+  inputs: {dgrid: "T[N, *S, len(S)]"}
+  outputs: {dtheta: "T[N, len(S), len(S) + 1]"}
+  attrs: {align_corners: *align_corners}
+  require:
+    - 2 <= len(S) <= 3
+  linear: true
+  gradient: {dgrid: "AffineGrid(ddtheta, size=(N, 1, *S))"}
+
+GridSample:
+  doc: Read `X` at the points of `grid`, whose coordinates run from -1 to 1, x first.
+  types: {T: float}
+  inputs:
+    X: T[N, C, *S]
+    grid: &grid {type: "T[N, *O, len(S)]", domain: {min: -1.4, max: 1.4}}
+  outputs: {Y: "T[N, C, *O]"}
+  ordered: [X, Y]
+  attrs: &grid_sample
+    mode: {type: str, default: linear, choices: [linear, nearest, cubic]}
+    padding_mode: {type: str, default: zeros, choices: [zeros, border, reflection]}
+    align_corners: *align_corners
+  require: &grid_fits
+    - 2 <= len(S) <= 3
+    - len(O) == len(S)
+    - mode != "cubic" or len(S) == 2
+    - S >= 1
+  linear: [X]
+  gradient:
+    X, grid: GridSampleGradient(dY, X, grid)
+
+GridSampleGradient:
+  doc: The gradients of GridSample. Only those that are used are computed.
+  types: {T: float}
+  inputs:
+    dY: T[N, C, *O]
+    X: T[N, C, *S]
+    grid: *grid
+  outputs:
+    dX: {type: "T[N, C, *S]", optional: true}
+    dgrid: {type: "T[N, *O, len(S)]", optional: true}
+  ordered: [dY, X, dX]
+  attrs: *grid_sample
+  require: *grid_fits
+  linear: [dY]
+
+# ---- Matrices ----
+
+MatMul:
+  doc: The matrix product, by NumPy's rules for vectors and for broadcasting batches.
+  types: {T: [float, int32, int64]}
+  inputs: {A: T, B: T}
+  outputs: {Y: T}
+  attrs:
+    transpose_a: {type: bool, default: false, doc: Swap the last two axes of `A` first.}
+    transpose_b: {type: bool, default: false, doc: Swap the last two axes of `B` first.}
+  flops: 2 * prod(Y) * A[-1 - transpose_a]
+  linear: [A]
+
+FC:
+  doc: A fully connected layer on the last axis, `X @ W.T + b`.
+  types: {T: float}
+  inputs:
+    X: T[*B, K]
+    W: T[M, K]
+    b: {type: "T[M]", optional: true}
+  outputs: {Y: "T[*B, M]"}
+  flops: 2 * prod(B) * M * K
+
+# ---- Reductions ----
+
+ReduceSum:
+  doc: The sum over `axes`.
+  types: {T: number}
+  inputs: {X: T}
+  outputs: {Y: T}
+  attrs: &reduction
+    axes: {type: axes, default: all, doc: An empty list also means all.}
+    keepdims: {type: bool, default: true, doc: Keep the reduced axes at size 1.}
+  flops: prod(X)
+  linear: true
+
+ReduceMean:
+  doc: The mean over `axes`. That of nothing is NaN.
+  types: {T: float}
+  inputs: {X: T}
+  outputs: {Y: T}
+  attrs: *reduction
+  flops: prod(X)
+  linear: true
+
+ReduceMax:
+  doc: The largest value over `axes`. NaN wins, and that of nothing is the lowest value. Ties share the gradient.
+  types: {T: [number, bool]}
+  inputs: {X: T}
+  outputs: {Y: T}
+  attrs: *reduction
+  flops: prod(X)
+
+SumTo:
+  doc: Undo a broadcast, by summing `X` down to the shape of `like`.
+  types: {T: number}
+  inputs:
+    X: T[*S]
+    like: {type: "T[*L]", shape_only: true}
+  outputs: {Y: "T[*L]"}
+  linear: true
+  gradient: {X: "Expand(dY, shape=S)"}
+
+ChannelSum:
+  doc: The sum over every axis but the channels.
+  types: {T: float}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[C]"}
+  ordered: [X]
+  linear: true
+
+Softmax:
+  doc: "`exp(X)`, scaled to sum to 1 along one axis."
+  types: {T: float}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "T[*S]"}
+  attrs: &softmax
+    axis: {type: axis, default: -1}
+  gradient: {X: "Y * (dY - ReduceSum(dY * Y, axes=axis))"}
+
+LogSoftmax:
+  doc: The logarithm of Softmax, without its underflow.
+  types: {T: float}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "T[*S]"}
+  attrs: *softmax
+  gradient: {X: "dY - Exp(Y) * ReduceSum(dY, axes=axis)"}
+
+SoftmaxWithLoss:
+  doc: The class probabilities, and their mean cross-entropy with `labels`.
+  types: {T: float, I: int}
+  inputs:
+    logits: T[N, C]
+    labels: {type: "I[N]", values: {min: 0, below: C}}
+  outputs:
+    probabilities: T[N, C]
+    loss: T[]
+
+OneHotLike:
+  doc: 1 at each row's label and 0 elsewhere, in the shape and dtype of `like`.
+  types: {T: float, I: int}
+  inputs:
+    like: {type: "T[N, C]", shape_only: true}
+    labels: {type: "I[N]", values: {min: 0, below: C}}
+  outputs: {Y: "T[N, C]"}
+  gradient: none
+
+# ---- Normalisation and noise ----
+
+SpatialBN:
+  doc: Batch normalisation with given statistics, `(X - mean) / sqrt(var + epsilon) * scale + bias` per channel.
+  types: {T: float}
+  inputs: &batch_norm
+    X: T[N, C, *S]
+    scale: T[C]
+    bias: T[C]
+    mean: T[C]
+    var: {type: "T[C]", domain: {min: 0.3, max: 3}}
+  outputs: {Y: "T[N, C, *S]"}
+  ordered: [X, Y]
+  attrs:
+    epsilon: &epsilon {type: float, default: 1e-5, min: 0}
+
+SpatialBNTrain:
+  doc: >-
+    Batch normalisation with the batch's own mean and population variance. `new_mean` is
+    `momentum * mean + (1 - momentum) * batch mean`, and `new_var` likewise; pass them to `net.update`.
+  types: {T: float}
+  inputs: *batch_norm
+  outputs:
+    Y: T[N, C, *S]
+    new_mean: T[C]
+    new_var: T[C]
+  ordered: [X, Y]
+  attrs:
+    epsilon: *epsilon
+    momentum: {type: float, default: 0.9, min: 0, max: 1}
+  require:
+    - N * prod(S) >= 1
+  inference: SpatialBN(X, scale, bias, mean, var)
+
+LRN:
+  doc: Local response normalisation, `X / (bias + alpha / size * sum of X² over size channels) ** beta`.
+  types: {T: float}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[N, C, *S]"}
+  ordered: [X, Y]
+  attrs:
+    size: {type: int, min: 1, max: 1024}
+    alpha: {type: float, default: 1e-4, min: 0}
+    beta: {type: float, default: 0.75}
+    bias: {type: float, default: 1, min: 0}
+
+RandomUniform:
+  doc: Floats in [0, 1), each a hash of `seed`, `key` and the element's index, and the same on every device.
+  inputs:
+    key: &key {type: "int64[]", optional: true, doc: "Left out, a net keeps one and advances it each run."}
+  outputs: {Y: "float32[*shape]"}
+  attrs:
+    shape: {type: sizes, min: 0}
+    seed: &seed {type: int, default: 0}
+  random: key
+  gradient: none
+
+Dropout:
+  doc: Zero each element with probability `ratio`, and scale the rest to keep the mean.
+  types: {T: float}
+  inputs:
+    X: T[*S]
+    key: *key
+  outputs: {Y: "T[*S]"}
+  attrs:
+    ratio: {type: float, default: 0.5, min: 0}
+    seed: *seed
+  require:
+    - ratio < 1
+  random: key
+  linear: [X]
+  inference: Identity(X)
+
+# ---- Pointwise arithmetic. Inputs broadcast. With no `gradient`, the scalar rule is differentiated. ----
+
+Add:
+  <<: &binary {types: {T: number}, inputs: {A: T, B: T}, outputs: {C: T}}
+  doc: "`A + B`."
+  linear: true
+  gradient: {A: dC, B: dC}
+
+Sub:
+  <<: *binary
+  doc: "`A - B`."
+  linear: true
+  gradient: {A: dC, B: -dC}
+
+Mul:
+  <<: *binary
+  doc: "`A * B`."
+  linear: [A]
+  gradient: {A: dC * B, B: dC * A}
+
+Div:
+  <<: *binary
+  doc: "`A / B`. Integers truncate toward 0, and give 0 for a divisor of 0."
+  inputs: {A: T, B: &positive {type: T, domain: {min: 0.3, max: 4}}}
+  linear: [A]
+  gradient: {A: dC / B, B: -dC * C / B}
+
+Pow:
+  <<: *binary
+  doc: "`A ** B`."
+  inputs: {A: *positive, B: {type: T, domain: {min: -2, max: 3}}}
+  gradient:
+    A: dC * B * Pow(A, Where(Equal(B, 0), 1, B - 1))
+    B: dC * C * Log(Where(Equal(A, 0), 1, A))
+
+Max:
+  <<: *binary
+  doc: The larger of `A` and `B`; NaN wins. At a tie the gradient goes to `A`.
+  gradient: {A: "Where(Less(A, B), 0, dC)", B: "Where(Less(A, B), dC, 0)"}
+
+Min:
+  <<: *binary
+  doc: The smaller of `A` and `B`; NaN wins. At a tie the gradient goes to `A`.
+  gradient: {A: "Where(Less(B, A), 0, dC)", B: "Where(Less(B, A), dC, 0)"}
+
+Sum:
+  doc: The sum of any number of tensors.
+  types: {T: number}
+  inputs:
+    Xs: {type: T, variadic: true}
+  outputs: {Y: T}
+  linear: true
+
+Neg:
+  <<: &unary_number {types: {T: number}, inputs: {X: T}, outputs: {Y: T}}
+  doc: "`-X`."
+  linear: true
+  gradient: {X: -dY}
+
+Abs:
+  <<: *unary_number
+  doc: The absolute value.
+  gradient: {X: "Where(Less(X, 0), -dY, Where(Equal(X, 0), 0, dY))"}
+
+Exp:
+  <<: &unary {types: {T: float}, inputs: {X: T}, outputs: {Y: T}}
+  doc: "`e ** X`."
+  gradient: {X: dY * Y}
+
+Expm1: {<<: *unary, doc: "`e ** X - 1`, accurate near 0.", gradient: {X: dY * Exp(X)}}
+Log: {<<: *unary, doc: The natural logarithm., inputs: {X: *positive}, gradient: {X: dY / X}}
+Log1p: {<<: *unary, doc: "`log(1 + X)`, accurate near 0.", inputs: {X: *positive}, gradient: {X: dY / (1 + X)}}
+Sqrt: {<<: *unary, doc: The square root., inputs: {X: *positive}, gradient: {X: dY / (2 * Y)}}
+Sin: {<<: *unary, doc: The sine., gradient: {X: dY * Cos(X)}}
+Cos: {<<: *unary, doc: The cosine., gradient: {X: -dY * Sin(X)}}
+Erf: {<<: *unary, doc: The error function., gradient: {X: dY * 1.1283791670955126 * Exp(-X * X)}}
+Floor: {<<: *unary, doc: Round down., gradient: none}
+Round: {<<: *unary, doc: "Round to the nearest integer, and halves to even.", gradient: none}
+
+Less:
+  <<: &comparison {types: {T: [number, bool]}, inputs: {A: T, B: T}, outputs: {C: bool}, gradient: none}
+  doc: "`A < B`."
+
+LessOrEqual: {<<: *comparison, doc: "`A <= B`."}
+Equal: {<<: *comparison, doc: "`A == B`."}
+And: {doc: Both conditions., inputs: {A: bool, B: bool}, outputs: {C: bool}, gradient: none}
+Or: {doc: Either condition., inputs: {A: bool, B: bool}, outputs: {C: bool}, gradient: none}
+Not: {doc: The opposite condition., inputs: {X: bool}, outputs: {Y: bool}, gradient: none}
+
+Where:
+  doc: "`A` where `condition` holds, and `B` elsewhere."
+  types: {T: [number, bool]}
+  inputs: {condition: bool, A: T, B: T}
+  outputs: {C: T}
+  linear: [A, B]
+  gradient: {A: "Where(condition, dC, 0)", B: "Where(condition, 0, dC)"}
+
+Cast:
+  doc: Convert to another dtype. A float is truncated to an integer and saturates; NaN gives 0.
+  types: {T: [number, bool, float16]}
+  inputs: {X: T}
+  outputs: {Y: to}
+  attrs:
+    to:
+      type: dtype
+      choices: [float32, float64, float16, bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64]
+  gradient: {X: "Cast(dY, to=T)"}
+
+# ---- Activations ----
+
+Relu:
+  <<: *unary_number
+  doc: "`max(X, 0)`."
+  gradient: {X: "ReluGradient(dY, Y)"}
+
+ReluGradient:
+  doc: "`dY`, but 0 where `Y <= 0`."
+  types: {T: float}
+  inputs: {dY: T, Y: T}
+  outputs: {dX: T}
+  linear: [dY]
+  gradient: {dY: "ReluGradient(ddX, Y)", Y: none}
+
+LeakyRelu:
+  <<: *unary
+  doc: "`X`, or `alpha * X` where it is not above 0."
+  attrs:
+    alpha: {type: float, default: 0.01}
+
+PRelu:
+  doc: "`X`, or `slope * X` where it is not above 0."
+  types: {T: number}
+  inputs: {X: T, slope: T}
+  outputs: {Y: T}
+
+Clip:
+  doc: Limit `X` to the range from `min` to `max`. If they cross, `max` wins.
+  types: {T: number}
+  inputs:
+    X: T
+    min: {type: T, optional: true}
+    max: {type: T, optional: true}
+  outputs: {Y: T}
+
+Sigmoid: {<<: *unary, doc: "`1 / (1 + e ** -X)`.", gradient: {X: dY * Y * (1 - Y)}}
+Tanh: {<<: *unary, doc: The hyperbolic tangent., gradient: {X: dY * (1 - Y * Y)}}
+Softplus: {<<: *unary, doc: "`log(1 + e ** X)`, without overflow.", gradient: {X: dY * Sigmoid(X)}}
+HardSwish: {<<: *unary, doc: "`X * clip(X / 6 + 0.5, 0, 1)`."}
+
+Swish:
+  <<: *unary
+  doc: "`X * Sigmoid(alpha * X)`, also called SiLU."
+  attrs:
+    alpha: {type: float, default: 1}
+  gradient: {X: dY * (Sigmoid(alpha * X) + alpha * Y * Sigmoid(-alpha * X))}
+
+Elu:
+  <<: *unary
+  doc: "`X`, or `alpha * (e ** X - 1)` where it is not above 0."
+  attrs:
+    alpha: {type: float, default: 1}
+
+HardSigmoid:
+  <<: *unary
+  doc: "`clip(alpha * X + beta, 0, 1)`."
+  attrs:
+    alpha: {type: float, default: 0.2}
+    beta: {type: float, default: 0.5}
+
+Gelu:
+  <<: *unary
+  doc: "`X` times the normal distribution function of `X`."
+  attrs:
+    approximate: {type: str, default: none, choices: [none, tanh]}

@@ -1,0 +1,1 @@
+"""Deriving backward ops, and checking them by finite differences."""

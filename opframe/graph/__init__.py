@@ -1,0 +1,1 @@
+"""Nets: blobs, the ops between them, and the params that they own."""

@@ -1,0 +1,1 @@
+"""Rewrites of a net at concrete types, one a file. Each gives a net that computes the same."""

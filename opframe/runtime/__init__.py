@@ -1,0 +1,1 @@
+"""Running ops: kernels, devices, plans and their memory."""

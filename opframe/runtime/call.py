@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from opframe.schema.scalar import Scalar
+from opframe.schema.formula import Formula
 from opframe.schema.tensor import ArrayType
 from opframe.schema.window import Window
 
@@ -23,7 +23,7 @@ class Epilogue:
     addend: int | None = None  # where an array of the output's shape is among the launch's arrays
     low: float = -math.inf
     high: float = math.inf
-    rule: Scalar | None = None  # a function of one operand
+    rule: Formula | None = None  # of one operand
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,9 @@ class Call:
     constant: Sequence[bool] = ()
     # Only for a planner that registered with `epilogue=True`.
     epilogue: Epilogue = Epilogue()
+    # Of a pointwise op, or of a planner that registered with `prologue=True`: the inputs are its
+    # operands, and broadcast against each other. The latter then works on the formula's result.
+    formula: Formula = None  # type: ignore[assignment]
     _extras: list[Extra] = field(default_factory=list)
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> int:
@@ -83,4 +86,6 @@ class Call:
     def _append(self, shape: int | Sequence[int], dtype: npt.DTypeLike, packing: Packing | None) -> int:
         sizes = tuple(map(int, shape)) if isinstance(shape, Sequence) else (int(shape),)
         self._extras.append(Extra(ArrayType(sizes, np.dtype(dtype)), packing))
-        return len(self.inputs) + len(self.outputs) + (self.epilogue.addend is not None) + len(self._extras) - 1
+        return (
+            len(self.inputs) + len(self.outputs) + (self.epilogue.addend is not None) + len(self._extras) - 1
+        )

@@ -1,0 +1,1 @@
+"""What an op is: its declaration, read from YAML, and the shapes that follow from it."""

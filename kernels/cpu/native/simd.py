@@ -44,7 +44,9 @@ class Emit:
 
     def as_type(self, value: Any, source: Any, target: Any) -> Any:
         if isinstance(target, Vector) and not isinstance(source, Vector):
-            return broadcast(self.builder, self.context.cast(self.builder, value, source, target.dtype), target.lanes)
+            return broadcast(
+                self.builder, self.context.cast(self.builder, value, source, target.dtype), target.lanes
+            )
         return self.context.cast(self.builder, value, source, target)
 
     def address(self, pointer: Any, vector: Vector) -> Any:
@@ -198,7 +200,9 @@ def masked_load(builder: ir.IRBuilder, address: Any, mask: Any, kind: ir.VectorT
 
 
 def masked_store(builder: ir.IRBuilder, address: Any, mask: Any, value: Any) -> None:
-    call_llvm(builder, f"llvm.masked.store.{mangled(value.type)}.p0", ir.VoidType(), value, address, I32(1), mask)
+    call_llvm(
+        builder, f"llvm.masked.store.{mangled(value.type)}.p0", ir.VoidType(), value, address, I32(1), mask
+    )
 
 
 @primitive
@@ -248,7 +252,13 @@ def fence() -> tuple[Any, Emitter]:
 def prefetch(pointer: Any) -> tuple[Any, Emitter]:
     """A hint, which never faults."""
     return types.void, lambda e, p: call_llvm(
-        e.builder, "llvm.prefetch.p0", ir.VoidType(), e.builder.bitcast(p, I8.as_pointer()), I32(0), I32(3), I32(1)
+        e.builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        e.builder.bitcast(p, I8.as_pointer()),
+        I32(0),
+        I32(3),
+        I32(1),
     )
 
 
@@ -321,7 +331,9 @@ def shuffler(order: Sequence[int]) -> Callable[..., Any]:
 
     @primitive
     def shuffle(first: Any, second: Any) -> tuple[Any, Emitter]:
-        return Vector(first.dtype, len(picked)), lambda e, a, b: e.builder.shuffle_vector(a, b, indices(picked))
+        return Vector(first.dtype, len(picked)), lambda e, a, b: e.builder.shuffle_vector(
+            a, b, indices(picked)
+        )
 
     return shuffle
 

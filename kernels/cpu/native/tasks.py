@@ -13,7 +13,7 @@ constant goes in its closure, through a `functools.cache`d factory.
 """
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,10 @@ _SERIAL_NANOSECONDS = 2_500  # under this, handing work over costs more than it 
 _CHUNK_NANOSECONDS = 1_500
 _MOST_CHUNKS = 128
 
+# Tasks take addresses straight from a tuple of arrays, in nanoseconds; `array.ctypes.data` takes a microsecond.
+_ARRAY_DATA = object.__basicsize__ // 8
+_TUPLE_ITEMS = tuple.__basicsize__ // 8
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -45,6 +49,10 @@ class Buffer:
         return replace(self, offset=self.offset + elements)
 
 
+class _Slot(int):
+    pass
+
+
 class Task:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
@@ -53,10 +61,12 @@ class Task:
         self._addresses: dict[Any, int] = {}
 
     def address(self, kinds: tuple[Any, ...]) -> int:
-        """Where `void entry(int64* words, int64* arrays, int64 begin, int64 end, int64 thread)` is."""
+        """Where `void entry(int64* words, tuple* arrays, int64 begin, int64 end, int64 thread)` is."""
         if kinds not in self._addresses:
             key = f"{frontend.fingerprint(self.function)}{kinds}{frontend.source_digest(__name__)}"
-            self._addresses[kinds] = cache.entry_point(self.function.__name__, key, lambda: self.module(kinds))
+            self._addresses[kinds] = cache.entry_point(
+                self.function.__name__, key, lambda: self.module(kinds)
+            )
         return self._addresses[kinds]
 
     def module(self, kinds: tuple[Any, ...]) -> Any:
@@ -73,23 +83,35 @@ class Task:
         def word() -> Any:
             return builder.load(builder.gep(words, [I64(next(positions))]))
 
+        none = word()
+
+        def data_of(slot: Any) -> Any:
+            array = builder.load(builder.gep(arrays, [builder.add(slot, I64(_TUPLE_ITEMS))]))
+            absent = builder.icmp_unsigned("==", array, none)
+            fields = builder.select(absent, words, builder.inttoptr(array, I64.as_pointer()))
+            return builder.select(absent, I64(0), builder.load(builder.gep(fields, [I64(_ARRAY_DATA)])))
+
         def unpack(kind: Any) -> Any:
             numba_type = _numba_type(kind)
             value_type = context.get_value_type(numba_type)
             if kind[0] == "buffer":
-                start = builder.add(builder.load(builder.gep(arrays, [word()])), word())
+                start = builder.add(data_of(word()), word())
                 return builder.inttoptr(builder.add(start, builder.mul(word(), thread)), value_type)
             if kind[0] == "table":
                 return builder.inttoptr(word(), value_type)
             if kind[0] != "scalar":
                 return context.make_tuple(builder, numba_type, [unpack(item) for item in kind[1]])
             if isinstance(numba_type, types.Float):
-                return context.cast(builder, builder.bitcast(word(), ir.DoubleType()), types.float64, numba_type)
-            return context.cast(builder, word(), types.int64, numba_type)
+                return context.cast(
+                    builder, builder.bitcast(word(), ir.DoubleType()), types.float64, numba_type
+                )
+            return builder.trunc(word(), value_type)
 
         callee = context.declare_function(module, body.fndesc)
         arguments = [begin, end, *map(unpack, kinds)]
-        context.call_conv.call_function(builder, callee, body.signature.return_type, body.signature.args, arguments)
+        context.call_conv.call_function(
+            builder, callee, body.signature.return_type, body.signature.args, arguments
+        )
         builder.ret_void()
         library.add_ir_module(module)
         library.add_linking_library(body.library)
@@ -113,10 +135,16 @@ class Step:
         self.task, self.count, self.arguments = task, count, arguments
         self.kinds = tuple(map(_kind, arguments))
         self.entry = task.address(self.kinds)
-        self.words = np.array([word for argument in arguments for word in _words(argument)], np.int64)
+        self.words = [id(None), *_words(arguments)]
         nanoseconds = bytes / _BYTES_A_NANOSECOND + flops / _FLOPS_A_NANOSECOND
-        chunks = 1 if nanoseconds < _SERIAL_NANOSECONDS else min(nanoseconds / _CHUNK_NANOSECONDS, _MOST_CHUNKS)
+        chunks = (
+            1 if nanoseconds < _SERIAL_NANOSECONDS else min(nanoseconds / _CHUNK_NANOSECONDS, _MOST_CHUNKS)
+        )
         self.chunk = max(1, -(-count // max(int(chunks), 1)))
+
+    def words_for(self, slots: Sequence[int]) -> list[int]:
+        """The arguments as the task's entry reads them, when slot i of its launch is at `slots[i]`."""
+        return [slots[word] if type(word) is _Slot else word for word in self.words]
 
     def assembly(self) -> str:
         """The machine code of the task, to read while tuning."""
@@ -146,7 +174,7 @@ def _numba_type(kind: tuple[Any, ...]) -> Any:
 def _words(argument: Any) -> Iterator[int]:
     if isinstance(argument, Buffer):
         width = np.dtype(argument.dtype).itemsize
-        yield from (argument.slot, argument.offset * width, argument.per_thread * width)
+        yield from (_Slot(argument.slot), argument.offset * width, argument.per_thread * width)
     elif isinstance(argument, np.ndarray):
         yield argument.ctypes.data
     elif isinstance(argument, tuple):

@@ -8,6 +8,7 @@ A caller that finds the pool taken runs alone, and a forked child starts a pool 
 
 import ctypes
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Sequence
@@ -19,11 +20,10 @@ from numba import types
 
 from . import host
 from .frontend import inlined, outlined
-from .simd import I64, Emit, Emitter, address_of, call_llvm, call_native, local, pointer_to, primitive
+from .simd import I64, Emit, Emitter, address_of, call_llvm, call_native, primitive
 from .tasks import Step, task
 
 MOST_THREADS = 256
-MOST_LOCAL_ARRAYS = 64
 IDLE_SPINS = 4000  # a few hundred µs: bridges Python between two calls, and soon leaves the core to others
 YIELD_SPINS = 255
 
@@ -32,17 +32,13 @@ LINE = 16
 TAKEN, STARTED = 0, 1
 EPOCH, ROW, ARRAYS, THREADS = LINE, LINE + 1, LINE + 2, LINE + 3  # an odd epoch is an open step
 INSIDE = 2 * LINE
-ACQUIRE, RELEASE, YIELD, NONE = range(3 * LINE, 3 * LINE + 4)
+ACQUIRE, RELEASE, YIELD = range(3 * LINE, 3 * LINE + 3)
 SHARES = 4 * LINE  # a line a thread: the next item of its share, and the share's end
 SLEEPERS = SHARES + MOST_THREADS * LINE  # a line a thread: whether it sleeps, and its lock
 
 # A program's table: two words, then a row a step.
 STEP_COUNT, THREAD_COUNT, HEADER_WORDS = 0, 1, 2
-ENTRY, WORDS, COUNT, CHUNK, FIRST_ARRAY, ROW_WORDS = range(6)
-
-# Reading addresses from the array objects takes nanoseconds; `array.ctypes.data` takes a microsecond.
-ARRAY_DATA = TUPLE_LENGTH = object.__basicsize__ // 8
-TUPLE_ITEMS = tuple.__basicsize__ // 8
+ENTRY, WORDS, COUNT, CHUNK, ROW_WORDS = range(5)
 
 
 @primitive
@@ -91,15 +87,17 @@ def _work(pool: Any, thread: int) -> None:
         while _atomic_load(share) < share[1]:
             begin = _atomic_add(share, row[CHUNK])
             if begin < share[1]:
-                call_native(row[ENTRY], row[WORDS], pool[ARRAYS], begin, min(begin + row[CHUNK], share[1]), thread)
+                call_native(
+                    row[ENTRY], row[WORDS], pool[ARRAYS], begin, min(begin + row[CHUNK], share[1]), thread
+                )
 
 
 @inlined
-def _share_out(pool: Any, row: Any, arrays: Any, threads: int) -> None:
+def _share_out(pool: Any, row: Any, arrays: int, threads: int) -> None:
     for thread in range(threads):
         pool[SHARES + thread * LINE] = row[COUNT] * thread // threads
         pool[SHARES + thread * LINE + 1] = row[COUNT] * (thread + 1) // threads
-    pool[ROW], pool[ARRAYS], pool[THREADS] = address_of(row), address_of(arrays), threads
+    pool[ROW], pool[ARRAYS], pool[THREADS] = address_of(row), arrays, threads
     _atomic_add(pool + EPOCH, 1)
     for thread in range(1, threads):
         sleeper = pool + (SLEEPERS + thread * LINE)
@@ -138,15 +136,15 @@ def _serve(pool: Any, thread: int) -> None:
 
 
 @inlined
-def _run_table(pool: Any, table: Any, arrays: Any) -> None:
+def _run_table(pool: Any, table: Any, arrays: int) -> None:
     threads = min(table[THREAD_COUNT], pool[STARTED])
     owner = threads > 1 and _atomic_swap(pool + TAKEN, 1) == 0
     for step in range(table[STEP_COUNT]):
         row = table + (HEADER_WORDS + step * ROW_WORDS)
         if owner and row[COUNT] > row[CHUNK]:
-            _share_out(pool, row, arrays + row[FIRST_ARRAY], threads)
+            _share_out(pool, row, arrays, threads)
         else:
-            call_native(row[ENTRY], row[WORDS], arrays + row[FIRST_ARRAY], 0, row[COUNT], 0)
+            call_native(row[ENTRY], row[WORDS], arrays, 0, row[COUNT], 0)
     if owner:
         _atomic_swap(pool + TAKEN, 0)
 
@@ -157,15 +155,7 @@ def _enter(table: int, arrays: int, state: int) -> None:
     pool = _words_at(state)
     if table == 0:
         _serve(pool, arrays)
-    addresses = local(np.int64, MOST_LOCAL_ARRAYS)
-    if table & 1:  # the low bit marks a tuple of arrays in place of their addresses
-        items = _words_at(arrays)
-        for i in range(items[TUPLE_LENGTH]):
-            item = items[TUPLE_ITEMS + i]
-            addresses[i] = 0 if item == pool[NONE] else _words_at(item)[ARRAY_DATA]
-    else:
-        addresses = pointer_to(arrays, np.int64)
-    _run_table(pool, _words_at(table & ~1), addresses)
+    _run_table(pool, _words_at(table), arrays)
 
 
 def _c_address(function: Any) -> int:
@@ -178,13 +168,13 @@ class _Pool:
         self.state[ACQUIRE] = _c_address(ctypes.pythonapi.PyThread_acquire_lock)
         self.state[RELEASE] = _c_address(ctypes.pythonapi.PyThread_release_lock)
         self.state[YIELD] = _c_address(ctypes.CDLL(None).sched_yield)
-        self.state[NONE] = id(None)
         self.forget_workers()
         os.register_at_fork(after_in_child=self.forget_workers)
-        self._step = Step(_enter, 0, self.state.ctypes.data)
+        step = Step(_enter, 0, self.state.ctypes.data)
+        self._words = np.array(step.words, np.int64)
         word = ctypes.c_void_p
-        door = ctypes.CFUNCTYPE(None, word, word, word, word)(self._step.entry)
-        self.enter = functools.partial(door, word(self._step.words.ctypes.data), None)
+        door = ctypes.CFUNCTYPE(None, word, word, word, word)(step.entry)
+        self.enter = functools.partial(door, word(self._words.ctypes.data), None)
 
     def forget_workers(self) -> None:
         self.state[:ACQUIRE] = self.state[SHARES:] = 0
@@ -197,7 +187,9 @@ class _Pool:
             for thread in range(self.started, threads):
                 self.state[SLEEPERS + thread * LINE + 1] = lock = new_lock()
                 ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
-                threading.Thread(target=self._work, args=(thread,), name=f"opframe-{thread}", daemon=True).start()
+                threading.Thread(
+                    target=self._work, args=(thread,), name=f"opframe-{thread}", daemon=True
+                ).start()
                 self.state[STARTED] = self.started = thread + 1
 
     def _work(self, thread: int) -> None:
@@ -210,16 +202,21 @@ _pool = functools.cache(_Pool)
 class Program:
     """Steps that run in order, each finished before the next starts. Calling it launches a kernel.
 
-    `threads` must be the number that any per-thread scratch was sized for. `first_arrays` says where
-    each step's slots start among the addresses, when the steps of many ops share one table.
+    `threads` must be the number that any per-thread scratch was sized for. When the steps of many ops
+    share one program, `slots` says for each step where its own arrays are among those of the call.
     """
 
-    def __init__(self, steps: Sequence[Step], threads: int, first_arrays: Sequence[int] = ()) -> None:
+    def __init__(self, steps: Sequence[Step], threads: int, slots: Sequence[Sequence[int]] = ()) -> None:
         self.steps = tuple(steps)
+        words = [step.words_for(places) for step, places in zip(steps, slots)] or [
+            step.words for step in steps
+        ]
+        self._words = np.array([word for listed in words for word in listed], np.int64)
+        addresses = itertools.accumulate(
+            (8 * len(listed) for listed in words), initial=self._words.ctypes.data
+        )
         rows = [
-            (step.entry, step.words.ctypes.data, step.count, step.chunk, first)
-            for step, first in zip(steps, first_arrays or [0] * len(steps))
-            if step.count > 0
+            (step.entry, at, step.count, step.chunk) for step, at in zip(steps, addresses) if step.count > 0
         ]
         self.threads = min(threads, MOST_THREADS) if any(row[COUNT] > row[CHUNK] for row in rows) else 1
         self._table = np.array([len(rows), self.threads, *(word for row in rows for word in row)], np.int64)
@@ -227,15 +224,6 @@ class Program:
         self._pool = _pool()
 
     def __call__(self, *arrays: Any) -> None:
-        if len(arrays) > MOST_LOCAL_ARRAYS:
-            addresses = np.array([0 if array is None else array.ctypes.data for array in arrays], np.int64)
-            return self.run_at(addresses.ctypes.data)
         if self._pool.started < self.threads:
             self._pool.grow(self.threads)
-        self._pool.enter(self._address + 1, id(arrays))
-
-    def run_at(self, addresses: int) -> None:
-        """Run on the arrays whose addresses are listed at `addresses`."""
-        if self._pool.started < self.threads:
-            self._pool.grow(self.threads)
-        self._pool.enter(self._address, addresses)
+        self._pool.enter(self._address, id(arrays))

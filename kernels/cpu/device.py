@@ -1,0 +1,38 @@
+"""The CPU as a device: its arrays are NumPy's. Importing this registers every CPU kernel."""
+
+import importlib
+import itertools
+import pkgutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from opframe.runtime.call import Launch
+from opframe.runtime.devices import Device, in_turn
+
+from .native.threads import Program
+
+
+class Cpu(Device):
+    name = "cpu"
+
+    def sequence(self, launches: Sequence[tuple[Launch, Sequence[int]]]) -> Callable[[list[Any]], None]:
+        """Neighbouring built-in kernels join into one native table, which runs without the interpreter."""
+        parts: list[tuple[Launch, Sequence[int] | None]] = []
+        for native, group in itertools.groupby(launches, key=lambda launch: type(launch[0]) is Program):
+            if native:
+                programs: list[tuple[Any, Sequence[int]]] = list(group)
+                steps = [(step, slots) for program, slots in programs for step in program.steps]
+                threads = max(program.threads for program, _ in programs)
+                parts.append(
+                    (Program([step for step, _ in steps], threads, [slots for _, slots in steps]), None)
+                )
+            else:
+                parts += group
+        return in_turn(parts)
+
+
+DEVICE = Cpu()
+
+for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+    importlib.import_module(f".{_module.name}", __package__)

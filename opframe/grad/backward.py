@@ -1,0 +1,151 @@
+"""`of.grad`: reverse-mode differentiation that appends ops to the net."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opframe.errors import GradientError, ShapeError
+from opframe.grad.makers import carries_gradient, input_gradients, is_written, zeros_like
+from opframe.graph.expansion import compose, formula_of, spell_out
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.rewriting import check_stands_for, needed_ops
+from opframe.graph.state import Param, Stored, host_array
+from opframe.schema.tensor import TensorType, shapes_differ
+
+DEEPEST_COMPOSITION = 32
+
+
+def grad(outputs: Blob | Sequence[Blob], inputs: Blob | Sequence[Blob], seed: Any = None) -> Any:
+    """Append the ops that give the gradient of `outputs` for each of `inputs`, and give those blobs.
+
+    `seed` is the upstream gradient: a blob or an array, or a list of them for a list of outputs. It
+    may be left out for a scalar. An input on which the outputs do not vary gets zeros.
+    """
+    several = isinstance(outputs, list | tuple)
+    ys: list[Any] = list(outputs) if several else [outputs]  # type: ignore[arg-type]
+    xs: list[Any] = (
+        [inputs] if isinstance(inputs, Blob | str) or not hasattr(inputs, "__iter__") else list(inputs)
+    )
+    seeds = [None] * len(ys) if seed is None else seed if several else [seed]
+    if not several and isinstance(seed, list | tuple) and len(seed) == 1 and isinstance(seed[0], Blob):
+        seeds = seed
+    if not ys or not isinstance(ys[0], Blob):
+        raise GradientError(f"of.grad differentiates blobs of a net, but is given {outputs!r:.80}")
+    if not isinstance(seeds, list | tuple) or len(seeds) != len(ys):
+        raise GradientError(f"of.grad needs a list of {len(ys)} seeds, one for each output")
+    gradients = tuple(
+        zeros_like(x) if found is None else found for x, found in zip(xs, backward(ys, xs, seeds))
+    )
+    return gradients[0] if isinstance(inputs, Blob) else gradients
+
+
+def backward(ys: Sequence[Blob], xs: Sequence[Blob], seeds: Sequence[Any]) -> list[Blob | None]:
+    """The gradients, with `None` for an input that no gradient reaches."""
+    net = ys[0].net
+    for blob in (*ys, *xs):
+        if net._check_own(blob, "what is differentiated").dtype.kind != "f":
+            maker = f", an output of {blob._op.type}," if blob._op else ""
+            raise GradientError(f"only float tensors have gradients, but {blob.name!r}{maker} is {blob.type}")
+    with net._all_or_nothing():
+        first_op, first_blob = len(net._ops), len(net._blobs)
+        sweep = _Sweep(net, xs)
+        for y, given in zip(ys, seeds):
+            sweep.partials.setdefault(y, []).append(_seed_for(y, given))
+        sweep.run(needed_ops(net._ops, ys))
+        gradients = [sweep.total(x) for x in xs]
+        _drop_unused(net, first_op, first_blob, [blob for blob in gradients if blob is not None])
+    net._gradients.update(
+        (g, x) for x, g in zip(xs, gradients) if g is not None and isinstance(x._held, Param)
+    )
+    return gradients
+
+
+def _seed_for(y: Blob, seed: Any) -> Any:
+    if seed is None:
+        if any(size != 1 for size in y.shape):
+            raise GradientError(f"of.grad needs a seed, because {y.name!r} is {y.type} and not a scalar")
+        seed = y.dtype.type(1).reshape((1,) * y.ndim)
+    if not isinstance(seed, Blob):
+        array = y.net._own_copy(host_array(seed, "the seed", y.dtype))
+        seed = y.net._constant(TensorType(array.shape, array.dtype), Stored(array))
+    if y.net._check_own(seed, "the seed").dtype != y.dtype or shapes_differ(seed.shape, y.shape):
+        raise ShapeError(f"the seed of {y.name!r} must be {y.type} as it is, but is {seed.type}")
+    return seed
+
+
+class _Sweep:
+    def __init__(self, net: Net, sources: Sequence[Blob]) -> None:
+        self.net = net
+        self.varying = set(sources)
+        self.partials: dict[Blob, list[Blob]] = {}
+
+    def total(self, blob: Blob) -> Any:
+        parts = self.partials.get(blob, [])
+        if len(parts) > 1:
+            parts[:] = [self.net.add("Add" if len(parts) == 2 else "Sum", parts)]
+        return parts[0] if parts else None
+
+    def _varying_inputs(self, op: Op) -> list[int]:
+        return [
+            i for i, blob in enumerate(op.inputs) if blob in self.varying and carries_gradient(op._schema, i)
+        ]
+
+    def _mark(self, ops: Sequence[Op], depth: int) -> list[tuple[Op, int]]:
+        reached = []
+        for op in ops:
+            if self._varying_inputs(op):
+                self.varying.update(blob for blob in op.outputs if blob.dtype.kind == "f")
+                reached.append((op, depth))
+        return reached
+
+    def run(self, ops: Sequence[Op]) -> None:
+        pending = self._mark(ops, 0)
+        while pending:
+            op, depth = pending.pop()
+            if not any(blob in self.partials for blob in op.outputs):
+                continue
+            with self.net._added_at(op.origin):
+                upstream = [self.total(blob) for blob in op.outputs]
+                positions = self._varying_inputs(op)
+                if is_written(op._schema, {op._schema.input_at(position).name for position in positions}):
+                    for position, partial in zip(positions, input_gradients(op, upstream, positions)):
+                        if partial is not None:
+                            self.partials.setdefault(op.inputs[position], []).append(partial)
+                else:
+                    pending += self._mark(self._expand(op, upstream, positions, depth), depth + 1)
+
+    def _expand(
+        self, op: Op, upstream: Sequence[Blob | None], positions: Sequence[int], depth: int
+    ) -> list[Op]:
+        """Spell the op out again, and seed what stands for its outputs."""
+        first = len(self.net._ops)
+        if depth >= DEEPEST_COMPOSITION:
+            raise GradientError(
+                f"{op.type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels"
+            )
+        if op._schema.rules.composition:
+            outputs = compose(op._schema, op._typed, *op.inputs)
+        elif formula := formula_of(op):
+            outputs = (
+                spell_out(self.net, formula, [b for b in op.inputs if b is not None], op.outputs[0].shape),
+            )
+        else:
+            names = ", ".join(dict.fromkeys(op._schema.input_at(position).name for position in positions))
+            raise GradientError(
+                f"{op.type} has no gradient written for {names}, so differentiation stops there; "
+                f"add `gradient` to its schema, or register an of.gradient\n  added at {op.origin}"
+            )
+        for old, new, given in zip(op.outputs, outputs, upstream):
+            check_stands_for(op, old, new)
+            if given is not None:
+                self.partials.setdefault(new, []).append(given)
+        return self.net._ops[first:]
+
+
+def _drop_unused(net: Net, first_op: int, first_blob: int, gradients: Sequence[Blob]) -> None:
+    """Makers and expansions may build more than was asked for."""
+    net._ops[first_op:] = kept = needed_ops(net._ops[first_op:], gradients)
+    used = {*gradients, *(blob for op in kept for blob in (*op.inputs, *op.outputs))}
+    for blob in list(net._blobs.values())[first_blob:]:
+        if blob not in used and not isinstance(blob._held, Param):
+            del net._blobs[blob.name]

@@ -1,0 +1,189 @@
+"""`of.gradcheck`: a function's derived gradients against finite differences, in float64."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import GradientError
+from opframe.grad.backward import grad
+from opframe.grad.differences import MOST_SINGLY, Differences, Mismatch, scale_of
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.rewriting import needed_ops
+from opframe.graph.state import host_array
+from opframe.runtime.compiled import Compiled
+from opframe.schema.tensor import Array
+
+MOST_KINKS_SOUGHT = 6  # in a large input, where finding each takes a search
+NUDGE = 1e-3
+
+
+@dataclass(frozen=True)
+class GradientReport:
+    """A check that passed. At each of the `kinks`, an input's position and an index, it was made nearby."""
+
+    elements: int
+    kinks: tuple[tuple[int, tuple[int, ...]], ...] = ()
+
+    def __str__(self) -> str:
+        kinks = f"; stepped around {len(self.kinks)} kinks or ties" if self.kinks else ""
+        return f"the gradients of {self.elements} elements match finite differences{kinks}"
+
+
+class _Wrong(GradientError):
+    def __init__(self, position: int, finding: str) -> None:
+        super().__init__(finding)
+        self.position, self.finding = position, finding
+
+
+def gradcheck(
+    function: Callable[..., Any], *inputs: Any, seed: int = 0, device: str = "cpu"
+) -> GradientReport:
+    """Check the gradient of `function(*blobs)` for every float input, or raise `GradientError`.
+
+    The upstream gradient is random, so every element of every output counts. Float32 values are widened.
+    """
+    arrays = [None if x is None else host_array(x, f"input {i} of gradcheck") for i, x in enumerate(inputs)]
+    arrays = [x.astype(np.float64) if x is not None and x.dtype.kind == "f" else x for x in arrays]
+    check = _Check(function, arrays, seed, device)
+    try:
+        return check.run()
+    except _Wrong as wrong:
+        raise GradientError(check.blame(wrong)) from None
+
+
+class _Check:
+    def __init__(
+        self, function: Callable[..., Any], arrays: Sequence[Array | None], seed: int, device: str
+    ) -> None:
+        self.seed, self.device = seed, device
+        self.rng = np.random.default_rng([seed, 0x6F70])  # never the stream that made the caller's data
+        self.net = net = Net("gradcheck")
+        net._widens = True
+        self.blobs = [
+            None if x is None else net.input(f"input {i}", x.shape, x.dtype) for i, x in enumerate(arrays)
+        ]
+        self.feeds = {blob.name: array for blob, array in zip(self.blobs, arrays) if blob is not None}
+        self.floats = {
+            i: blob for i, blob in enumerate(self.blobs) if blob is not None and blob.dtype.kind == "f"
+        }
+        result = function(*self.blobs)
+        listed = result if isinstance(result, list | tuple) else [result]
+        self.outputs = [blob for blob in listed if isinstance(blob, Blob) and blob.dtype.kind == "f"]
+        if not self.outputs or not self.floats:
+            raise GradientError("gradcheck needs a float input, and a function that gives float blobs")
+        net._updates.clear()  # every run must see the same params and random keys
+        self.ops = needed_ops(net._ops, self.outputs)
+        self.upstream = [self._weights(blob.shape).astype(blob.dtype) for blob in self.outputs]
+        self.gradients = dict(
+            zip(self.floats, grad(self.outputs, list(self.floats.values()), seed=self.upstream))
+        )
+        self.compiled = Compiled(net, device, optimize=False, check_finite=False)
+
+    def _weights(self, shape: Any) -> Any:
+        return np.asarray(self.rng.uniform(0.5, 1.5, shape) * self.rng.choice([-1, 1], shape))
+
+    def _fetch(self, blobs: Sequence[Blob], feeds: dict[str, Any]) -> list[Array]:
+        values = self.compiled(feeds, fetch=blobs)
+        return [self.compiled._device.to_host(values[blob.name]) for blob in blobs]
+
+    def _differences(self, position: int, feeds: dict[str, Any]) -> Differences:
+        blob = self.floats[position]
+
+        def weighted(flat: Array) -> Array:
+            values = self._fetch(self.outputs, feeds | {blob.name: flat.reshape(feeds[blob.name].shape)})
+            return np.concatenate(
+                [(value * weights).ravel() for value, weights in zip(values, self.upstream)]
+            )
+
+        (analytic,) = self._fetch([self.gradients[position]], feeds)
+        for what, values in [
+            ("its gradient", analytic),
+            *(("an output", y) for y in self._fetch(self.outputs, feeds)),
+        ]:
+            if not np.isfinite(values).all():
+                index = _index(int(np.argmin(np.isfinite(values))), values.shape)
+                raise _Wrong(position, f"{what} is {values[index]} at index {index}")
+        return Differences(weighted, feeds[blob.name], analytic)
+
+    def run(self) -> GradientReport:
+        kinks = []
+        with np.errstate(all="ignore"):
+            for position, blob in self.floats.items():
+                kinks += [(position, _index(index, blob.shape)) for index in self._check_input(position)]
+        return GradientReport(sum(self.feeds[blob.name].size for blob in self.floats.values()), tuple(kinks))
+
+    def _check_input(self, position: int) -> list[int]:
+        """The flat indices of the kinks."""
+        shape, size = self.floats[position].shape, self.feeds[self.floats[position].name].size
+        most = size if size <= MOST_SINGLY else MOST_KINKS_SOUGHT
+        nearby: Differences | None = None
+        kinks = []
+        for mismatch in itertools.islice(self._differences(position, self.feeds).mismatches(self.rng), most):
+            if not np.isfinite(mismatch.probe.numeric):
+                raise _Wrong(position, _finding(mismatch, shape))
+            nearby = nearby or self._differences(position, self._nudged())
+            # Two kinks can hide each other, as in Relu(x) - Relu(-x); a wrong gradient is wrong nearby too.
+            if mismatch.is_smooth and nearby.at(mismatch.index):
+                raise _Wrong(position, _finding(mismatch, shape))
+            kinks.append(mismatch.index)
+        # A wrong gradient must not hide behind kinks, so all is checked again where there are none.
+        for count, mismatch in enumerate(nearby.mismatches(self.rng) if nearby else (), 1):
+            if mismatch.is_smooth:
+                raise _Wrong(
+                    position, _finding(mismatch, shape) + ", at a point just off the given one's kinks"
+                )
+            if count > min(size // 4, 4 * MOST_KINKS_SOUGHT):
+                raise _Wrong(
+                    position,
+                    _finding(mismatch, shape) + "; they are noisy, as when float32 is used for float64",
+                )
+        return kinks
+
+    def _nudged(self) -> dict[str, Any]:
+        feeds = dict(self.feeds)
+        for blob in self.floats.values():
+            x = feeds[blob.name]
+            feeds[blob.name] = np.asarray(x + NUDGE * scale_of(x) * self.rng.uniform(0.1, 1, x.shape))
+        return feeds
+
+    def blame(self, wrong: _Wrong) -> str:
+        """Check each op alone, at the values that it saw, to name the one at fault."""
+        for op in reversed(self.ops):
+            if found := self._check_alone(op):
+                name = op._schema.input_at(found.position).name
+                return f"{op.type}, input {name}: {found.finding}\n  added at {op.origin}"
+        types = ", ".join(dict.fromkeys(op.type for op in self.ops))
+        return f"the function ({types}), input {wrong.position}: {wrong.finding}"
+
+    def _check_alone(self, op: Op) -> _Wrong | None:
+        present = [blob for blob in op.inputs if blob is not None]
+        values = dict(zip(present, self._fetch(present, self.feeds)))
+        if any(value.dtype.kind == "f" and not np.isfinite(value).all() for value in values.values()):
+            return None  # an earlier op made it
+
+        def alone(*blobs: Any) -> Any:
+            return next(blob for blob in blobs if blob is not None).net.add(op.type, blobs, **op.attrs)
+
+        try:
+            _Check(alone, [values.get(blob) for blob in op.inputs], self.seed, self.device).run()
+        except _Wrong as wrong:
+            return wrong
+        except GradientError:
+            pass  # it has no float input or output, or lacks a gradient that the whole did not need
+        return None
+
+
+def _index(flat: int, shape: Any) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(flat, shape)))
+
+
+def _finding(mismatch: Mismatch, shape: Any) -> str:
+    probe = mismatch.probe
+    return (
+        f"at index {_index(mismatch.index, shape)} the gradient is {probe.analytic:.9g}, "
+        f"but finite differences give {probe.numeric:.9g}"
+    )

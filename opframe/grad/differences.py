@@ -1,0 +1,107 @@
+"""Comparing one input's gradient with central differences, and telling a wrong one from a kink."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from opframe.schema.tensor import Array
+
+MOST_SINGLY = 256  # a larger input is checked along random directions
+DIRECTIONS = 3
+RELATIVE = 2e-6
+# Steps, as shares of the input's scale. The others are tried only where the first disagrees.
+STEPS = (1e-6, 3e-8, 1e-4, 1e-9)
+_EPSILON = float(np.finfo(np.float64).eps)
+
+
+class Probe(NamedTuple):
+    numeric: float
+    analytic: float
+    tolerance: float
+    gap: float  # between the slopes on the two sides
+
+    @property
+    def error(self) -> float:
+        return abs(self.numeric - self.analytic)
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.tolerance
+
+
+class Mismatch(NamedTuple):
+    index: int
+    probe: Probe
+    is_smooth: bool  # if not, the differences are no evidence against the gradient
+
+
+class Differences:
+    """`weighted(x)` gives the outputs, flattened and each times its upstream gradient."""
+
+    def __init__(self, weighted: Callable[[Array], Array], point: Array, analytic: Array) -> None:
+        self.weighted, self.point, self.analytic = weighted, point.ravel(), analytic.ravel()
+        self.centre = weighted(self.point)
+        self.scale = scale_of(self.point)
+        self.floor = 1e-8 * float(np.abs(self.analytic * self.scale).max(initial=0))
+
+    def _probe(self, indices: Array, direction: Array, step: float) -> Probe:
+        shift = step * direction * self.scale[indices]
+        above, below = self.point.copy(), self.point.copy()
+        above[indices] += shift
+        below[indices] -= shift
+        # Subtracting before summing keeps the rounding of unmoved outputs out of the slope.
+        rise, fall = self.weighted(above) - self.centre, self.centre - self.weighted(below)
+        terms = self.analytic[indices] * (above[indices] - below[indices]) / (2 * step)
+        numeric = float((rise + fall).sum()) / (2 * step)
+        moved = self.centre[(rise != 0) | (fall != 0)] if (rise != 0).any() else self.centre
+        typical = np.sqrt(np.mean(self.centre**2)) if self.centre.size else 0
+        rounding = (
+            32 * _EPSILON * (float(np.linalg.norm(moved)) + float(typical) * np.sqrt(moved.size)) / step
+        )
+        tolerance = RELATIVE * float(np.linalg.norm(terms)) + self.floor + rounding
+        return Probe(numeric, float(terms.sum()), tolerance, abs(float((rise - fall).sum())) / step)
+
+    def _disagreement(self, indices: Array, direction: Array) -> list[Probe]:
+        probes = []
+        for step in STEPS:
+            probes.append(self._probe(indices, direction, step))
+            # The smallest step is so noisy that it may only settle what the others could not measure.
+            if probes[-1].agrees and (step != STEPS[-1] or not np.isfinite(probes[1].numeric)):
+                return []
+        return probes
+
+    def at(self, index: int) -> Mismatch | None:
+        if not (probes := self._disagreement(np.array([index]), np.ones(1))):
+            return None
+        first, finer = probes[:2]
+        unsure = max(min(first.gap, finer.gap), abs(first.numeric - finer.numeric))
+        scale = float(self.scale[index])
+        probe = first._replace(numeric=first.numeric / scale, analytic=float(self.analytic[index]))
+        return Mismatch(index, probe, not first.error <= 4 * unsure)
+
+    def mismatches(self, rng: np.random.Generator) -> Iterator[Mismatch]:
+        size = self.point.size
+        if size <= MOST_SINGLY:
+            yield from filter(None, map(self.at, range(size)))
+            return
+        found: set[int] = set()
+        for _ in range(DIRECTIONS):
+            # No component is near 0, so that every element counts.
+            direction = rng.uniform(0.5, 1.5, size) * rng.choice([-1, 1], size)
+            suspects = [np.setdiff1d(np.arange(size), list(found))]
+            while suspects:  # halve a direction that disagrees, down to the elements at fault
+                indices = suspects.pop()
+                if indices.size == 1 and (mismatch := self.at(int(indices[0]))):
+                    found.add(mismatch.index)
+                    yield mismatch
+                elif indices.size > 1 and self._disagreement(indices, direction[indices]):
+                    suspects += np.array_split(indices, 2)[::-1]
+
+
+def scale_of(values: Array) -> Array:
+    """The size against which each element's step is measured."""
+    finite = np.where(np.isfinite(values), np.abs(values), 0)
+    typical = float(np.median(finite[finite > 0])) if finite.any() else 1.0
+    scale: Array = np.maximum(finite, typical)
+    return scale

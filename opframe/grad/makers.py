@@ -1,0 +1,110 @@
+"""One op's backward ops, from its Python gradient maker or the lines of its schema."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from opframe.errors import GradientError, SchemaError, ShapeError
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.rewriting import follow_line, named_inputs
+from opframe.schema import catalog
+from opframe.schema.declaration import OpSchema
+from opframe.schema.tensor import shapes_differ
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def gradient(op: str) -> Callable[[F], F]:
+    """Register `f(op, *dYs, wanted)`, which appends backward ops and gives `{input name: blob}`.
+
+    `wanted` holds the names of the inputs whose gradient is asked for. An output that nothing
+    differentiates has `None` for its `dY`. A variadic input takes a list, and `None` means zero.
+    """
+    schema = catalog.get(op)
+
+    def register(maker: F) -> F:
+        schema.rules.gradient = maker
+        return maker
+
+    return register
+
+
+def zeros_like(blob: Blob) -> Any:
+    return blob.net.add("Expand", [blob.dtype.type(0)], shape=blob.shape)
+
+
+def carries_gradient(schema: OpSchema, position: int) -> bool:
+    """False for an input that is read for its shape, or is declared to have no gradient."""
+    operand = schema.input_at(position)
+    lines = (schema.gradient or {}).items()
+    return not operand.shape_only and not any(operand.name in names and line is None for names, line in lines)
+
+
+def is_written(schema: OpSchema, wanted: set[str]) -> bool:
+    return bool(schema.rules.gradient) or wanted <= {
+        name for names in schema.gradient or () for name in names
+    }
+
+
+def input_gradients(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> list[Blob | None]:
+    """The gradient for each input at `positions`."""
+    schema, net = op._schema, op.outputs[0].net
+    wanted = frozenset(schema.input_at(position).name for position in positions)
+    try:
+        if schema.rules.gradient:
+            made = schema.rules.gradient(op, *upstream, wanted=wanted)
+        else:
+            made = _follow_lines(net, op, upstream, wanted)
+    except ShapeError as error:
+        raise GradientError(f"the gradient of {op.type} is not a valid call: {error}") from None
+    if not isinstance(made, Mapping) or not wanted <= set(made):
+        raise GradientError(
+            f"the gradient maker of {op.type} must give a dict with the keys {sorted(wanted)}, but gave {made!r}"
+        )
+    results = []
+    for position in positions:
+        operand = schema.input_at(position)
+        value = made[operand.name]
+        if operand.variadic and isinstance(value, list | tuple):
+            value = value[position - len(schema.inputs) + 1]
+        results.append(None if value is None else _fitted(op, operand.name, op.inputs[position], value))
+    return results
+
+
+def _follow_lines(
+    net: Net, op: Op, upstream: Sequence[Blob | None], wanted: frozenset[str]
+) -> dict[str, Any]:
+    schema = op._schema
+    tensors = {operand.name: blob for operand, blob in schema.by_output(op.outputs)} | named_inputs(
+        op, op.inputs
+    )
+    for (operand, blob), given in zip(schema.by_output(op.outputs), upstream):
+        if given is not None or blob.dtype.kind == "f":
+            tensors[f"d{operand.name}"] = zeros_like(blob) if given is None else given
+    made: dict[str, Any] = {}
+    for names, line in (schema.gradient or {}).items():
+        if line is not None and not wanted.isdisjoint(names):
+            result = follow_line(line, op, net, tensors)
+            values = result if isinstance(result, tuple) and not schema.inputs[-1].variadic else (result,)
+            if len(values) != len(names):
+                raise SchemaError(
+                    f"{schema.source}: {op.type}: {line.text} gives {len(values)} results, for {names}"
+                )
+            made.update(zip(names, values))
+    return made
+
+
+def _fitted(op: Op, name: str, blob: Blob, value: Any) -> Blob:
+    if (
+        isinstance(value, Blob)
+        and op._schema.rules.pointwise
+        and value.shape != blob.shape
+        and value.dtype == blob.dtype
+    ):
+        value = blob.net.add("SumTo", [value, blob])
+    if not isinstance(value, Blob) or value.dtype != blob.dtype or shapes_differ(value.shape, blob.shape):
+        raise GradientError(
+            f"the gradient of {op.type} for {name} is {getattr(value, 'type', value)!r}, but {name} is {blob.type}"
+            f"\n  added at {op.origin}"
+        )
+    return value

@@ -1,0 +1,81 @@
+"""Binding a net's symbolic sizes to the shapes of its inputs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from opframe.errors import GraphError, ShapeError, suggestion
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.rewriting import Copier
+from opframe.schema.size import Dim, Size, at_least, differ, names_in, substitute, symbol
+from opframe.schema.tensor import Shape, TensorType
+
+
+def check_input_names(inputs: Mapping[str, Any], given: Iterable[str]) -> None:
+    for name in given:
+        if name not in inputs:
+            raise GraphError(f"the net has no input {name!r}{suggestion(name, inputs)}")
+
+
+def bind_sizes(inputs: Mapping[str, Blob], shapes: Mapping[str, Shape]) -> dict[str, Dim]:
+    """The values that these shapes give to the names in the inputs' types."""
+    sizes: dict[str, Dim] = {}
+    sources: dict[str, str] = {}
+
+    def mismatch(name: str) -> ShapeError:
+        used = [n for n in dict.fromkeys(names_in(inputs[name].shape)) if n in sizes]
+        because = "".join(f", and {sources[n]!r} gives {n} = {sizes[n]}" for n in used)
+        return ShapeError(
+            f"the input {name!r} is {inputs[name].type}{because}, but its shape is {shapes[name]}"
+        )
+
+    for name, shape in shapes.items():
+        if len(shape) != inputs[name].ndim:
+            raise mismatch(name)
+    axes = [(name, *pair) for name, shape in shapes.items() for pair in zip(inputs[name].shape, shape)]
+    # Bare names first: a size such as 2*H can then be checked, or solved if nothing else gives H.
+    for name, declared, actual in sorted(axes, key=lambda axis: not str(axis[1]).isidentifier()):
+        if len(unknown := set(names_in(declared)) - set(sizes)) == 1:
+            free = unknown.pop()
+            offset = substitute(declared, {**sizes, free: 0}) if _is_linear(declared, free) else None
+            if offset is not None and (slope := substitute(declared, {**sizes, free: 1}) - offset) != 0:
+                sizes[free], sources[free] = (actual - offset) // slope, name
+    for name, declared, actual in axes:
+        expected = substitute(declared, sizes)
+        if differ(expected, actual) or any(at_least(sizes.get(n, 0), 0) is False for n in names_in(declared)):
+            raise mismatch(name)
+    return sizes
+
+
+def _is_linear(size: Dim, name: str) -> bool:
+    rest = substitute(size, {name: 0}) if "//" not in str(size) else None
+    return rest is not None and size == rest + (substitute(size, {name: 1}) - rest) * symbol(name)
+
+
+def bound_copier(net: Net, shapes: Mapping[str, Shape], ops: Sequence[Op]) -> Copier:
+    """`ops` copied and checked again, with the inputs at `shapes`."""
+    copier = Copier(net, bind_sizes(net._inputs, shapes))
+    for name, shape in shapes.items():
+        copier.counterparts[net._inputs[name]] = copier.target.input(name, shape, net._inputs[name].dtype)
+    for op in ops:
+        copier.copy(op)
+    return copier
+
+
+def infer_shapes(net: Net, given: Mapping[str, Any]) -> dict[str, TensorType]:
+    check_input_names(net._inputs, given)
+    shapes = {}
+    for name, value in given.items():
+        declared = net._inputs[name]
+        tensor = TensorType(getattr(value, "shape", value), getattr(value, "dtype", declared.dtype))
+        if tensor.dtype != declared.dtype:
+            raise ShapeError(f"the input {name!r} is {declared.type}, but is given as {tensor}")
+        shapes[name] = tensor.shape
+    copier = bound_copier(net, shapes, net._ops)
+    return {name: copier[blob].type for name, blob in (*net._blobs.items(), *net._outputs.items())}
+
+
+def unbound_names(net: Net) -> set[str]:
+    values = [blob.shape for blob in net._blobs.values()] + [blob._held for blob in net._blobs.values()]
+    attrs = [value for op in net._ops for value in op.attrs.values() if isinstance(value, tuple | Size)]
+    return set(names_in((*values, *attrs)))

@@ -1,0 +1,295 @@
+"""`Net`: a graph of ops in single-assignment form."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from opframe.errors import GraphError, ShapeError, suggestion
+from opframe.graph.nodes import Blob, Fusion, Op, caller_location
+from opframe.graph.operands import expected_dtype
+from opframe.graph.state import Param, Params, Stored, UnknownName, host_array
+from opframe.schema import catalog
+from opframe.schema.declaration import OpSchema
+from opframe.schema.inference import Typed, call_error, infer
+from opframe.schema.size import Dim, Size
+from opframe.schema.tensor import Array, Shape, TensorType, shapes_differ
+
+
+class _Named(Mapping[str, Blob]):
+    """A read-only, ordered view that suggests a name when it lacks one."""
+
+    def __init__(self, kind: str, blobs: dict[str, Blob]) -> None:
+        self._kind, self._blobs = kind, blobs
+
+    def __getitem__(self, name: str) -> Blob:
+        if name not in self._blobs:
+            raise UnknownName(f"the net has no {self._kind} {name!r}{suggestion(name, self._blobs)}")
+        return self._blobs[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._blobs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._blobs)
+
+    def __len__(self) -> int:
+        return len(self._blobs)
+
+    def __repr__(self) -> str:
+        return repr({name: blob.type for name, blob in self._blobs.items()})
+
+
+class Net:
+    """Inputs, params and the ops on them. Calling `ops.X` on a net's blobs appends to it."""
+
+    def __init__(self, name: str = "net") -> None:
+        self.name = name
+        self.metadata: dict[str, Any] = {}
+        self.params = Params()
+        self._ops: list[Op] = []
+        self._blobs: dict[str, Blob] = {}
+        self._inputs: dict[str, Blob] = {}
+        self._outputs: dict[str, Blob] = {}
+        self._updates: dict[Blob, Blob] = {}
+        self._gradients: dict[Blob, Blob] = {}  # each gradient that of.grad gave for a param, to that param
+        self.blobs: Mapping[str, Blob] = _Named("blob", self._blobs)
+        self.inputs: Mapping[str, Blob] = _Named("input", self._inputs)
+        self.outputs: Mapping[str, Blob] = _Named("output", self._outputs)
+        self._name_counts: Counter[str] = Counter()
+        self._reserved: Container[str] = ()  # names that a fresh one must also avoid
+        self._widens = False  # whether float32 values are kept as float64, for a gradient check
+        self._origin: str | None = None  # while set, the origin of every op that is added
+
+    @property
+    def ops(self) -> Sequence[Op]:
+        """In the order in which they were added, which is an order in which they can run."""
+        return tuple(self._ops)
+
+    def input(self, name: str, shape: Iterable[Dim | str], dtype: npt.DTypeLike = "float32") -> Blob:
+        """A tensor that is fed at each run. A string in `shape` is a symbolic size."""
+        try:
+            tensor = TensorType(shape, dtype)
+        except ShapeError as error:
+            raise ShapeError(f"the input {name!r}: {error}") from None
+        blob = self._inputs[name] = self._new_blob(self._free(name), tensor)
+        return blob
+
+    def param(self, name: str, value: npt.ArrayLike, trainable: bool = True) -> Blob:
+        """A tensor that the net keeps between runs, starting as a copy of `value`."""
+        array = self._own_copy(host_array(value, f"the param {name!r}"))
+        tensor = TensorType(array.shape, array.dtype)
+        return self._add_param(
+            name, Param(Stored(array), tensor, bool(trainable) and array.dtype.kind == "f")
+        )
+
+    def output(self, name: str, blob: Blob) -> Blob:
+        """Return `blob` from each run, under `name`."""
+        self._check_own(blob, f"the output {name!r}")
+        if not isinstance(name, str) or not name or name in self._outputs:
+            raise GraphError(f"an output needs a name that no other output has, but is given {name!r}")
+        self._outputs[name] = blob
+        return blob
+
+    def update(self, param: Blob | str, value: Blob) -> None:
+        """Give `param` this value after each good run. All updates read the old values, and apply together."""
+        target = self._find(param)
+        if not isinstance(target._held, Param):
+            raise GraphError(f"only a param can be updated, and {target.name!r} is not one")
+        self._check_own(value, f"the update of {target.name!r}")
+        if target in self._updates:
+            raise GraphError(f"the param {target.name!r} already has an update")
+        if shapes_differ(target.shape, value.shape) or target.dtype != value.dtype:
+            raise ShapeError(f"the param {target.name!r} is {target.type}, but its update is {value.type}")
+        self._updates[target] = value
+
+    def add(
+        self, op: str, inputs: Sequence[Any] = (), /, *, name: str | Sequence[str] | None = None, **attrs: Any
+    ) -> Any:
+        """Append any op by name, and give its output, or a tuple of several. Scalars and arrays become constants.
+
+        `name` names the output. With several, it is a name for each, or a stem for them all.
+        """
+        schema = catalog.get(op)
+        if not isinstance(inputs, list | tuple):
+            raise GraphError(f"net.add takes the inputs of {op} as a list, but is given {inputs!r:.80}")
+        origin = self._origin or caller_location()
+        values = [self._operand(schema, inputs, position) for position in range(len(inputs))]
+        types = [None if v is None else v.type if isinstance(v, Blob) else v[0] for v in values]
+        labels = [value.name if isinstance(value, Blob) else None for value in values]
+        key = schema.input_index(schema.random) if schema.random else None
+        if key is not None and (key >= len(values) or values[key] is None):
+            types += [None] * (key + 1 - len(types))
+            types[key] = TensorType((), "int64")
+        else:
+            key = None
+        typed = infer(schema, types, attrs, labels, origin)
+        names = self._output_names(schema, len(typed.outputs), name)
+        # Nothing below can fail, so a refused call leaves the net as it was.
+        blobs = [
+            value if value is None or isinstance(value, Blob) else self._constant(*value) for value in values
+        ]
+        blobs += [None] * (len(typed.inputs) - len(blobs))
+        if key is not None:
+            blobs[key] = self._random_key(names[0], set(names))
+        outputs = self._append(schema, typed, blobs, names, origin).outputs
+        if key is not None:
+            self.update(blobs[key], self.add("Add", [blobs[key], 1]))  # type: ignore[arg-type]
+        return outputs if schema.returns_tuple else outputs[0]
+
+    def infer_shapes(self, inputs: Mapping[str, Any] | None = None) -> dict[str, TensorType]:
+        """The type of every blob and output, given shapes (or types, or arrays) of inputs. No kernel runs."""
+        from opframe.graph.binding import infer_shapes
+
+        return infer_shapes(self, inputs or {})
+
+    def extract(self, outputs: Sequence[Blob | str]) -> "Net":
+        """A new net of only what `outputs` need, under the same names. Its params start as copies of these."""
+        from opframe.graph.subnets import extract
+
+        return extract(self, outputs)
+
+    def for_inference(self, outputs: Sequence[Blob | str] | None = None) -> "Net":
+        """A net that shares these params, updates nothing, and runs each op's inference form."""
+        from opframe.graph.subnets import for_inference
+
+        return for_inference(self, list(self._outputs) if outputs is None else outputs)
+
+    def __repr__(self) -> str:
+        return f"<Net {self.name!r}: {len(self._ops)} ops, inputs {list(self._inputs)}, outputs {list(self._outputs)}>"
+
+    # What follows is for the package's own layers.
+
+    def _find(self, wanted: Blob | str) -> Blob:
+        """A blob, or the blob of an output's or a blob's name."""
+        if isinstance(wanted, str):
+            return self._outputs[wanted] if wanted in self._outputs else self.blobs[wanted]
+        return self._check_own(wanted, "the blob")
+
+    def _check_own(self, blob: Any, what: str) -> Blob:
+        if not isinstance(blob, Blob):
+            raise GraphError(f"{what} must be a blob, but is {blob!r:.80}")
+        if self._blobs.get(blob.name) is not blob:
+            raise GraphError(
+                f"{what}, {blob.name!r}, belongs to the net {blob.net.name!r} and not to this one"
+            )
+        return blob
+
+    def _free(self, name: Any) -> str:
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"a blob's name must be a string that is not empty, but is {name!r}")
+        if name in self._blobs:
+            raise GraphError(f"the net {self.name!r} already has a blob named {name!r}")
+        return name
+
+    def _fresh_name(self, stem: str, taken: Any = ()) -> str:
+        while True:
+            self._name_counts[stem] += 1
+            name = f"{stem}_{self._name_counts[stem]}"
+            if all(name not in names for names in (self._blobs, self._outputs, self._reserved, taken)):
+                return name
+
+    def _output_names(self, schema: OpSchema, count: int, given: str | Sequence[str] | None) -> list[str]:
+        if given is None:
+            return [self._fresh_name(schema.name) for _ in range(count)]
+        if isinstance(given, list | tuple):
+            names = [self._free(name) for name in given]
+            if len(set(names)) != count or len(names) != count:
+                raise GraphError(
+                    f"{schema.name} needs {count} different names for its outputs, but is given {given}"
+                )
+            return names
+        suffixes = [
+            str(i) if schema.output_at(i).variadic else schema.outputs[i].name for i in range(1, count)
+        ]
+        return [self._free(given), *(self._free(f"{given}.{suffix}") for suffix in suffixes)]
+
+    def _operand(self, schema: OpSchema, inputs: Sequence[Any], position: int) -> Any:
+        """A blob, `None`, or the type and value of a constant to be."""
+        value, what = inputs[position], f"{schema.name}'s input {schema.input_at(position).name}"
+        if value is None or isinstance(value, Blob):
+            return value if value is None else self._check_own(value, what)
+        dtype = expected_dtype(schema, inputs, position)
+        if isinstance(value, Size):
+            return TensorType((), dtype or "int64"), (value,)
+        try:
+            array = self._own_copy(host_array(value, f"its input {schema.input_at(position).name}", dtype))
+        except ShapeError as error:
+            raise call_error(schema, str(error), (), {}, origin=self._origin or caller_location()) from None
+        return TensorType(array.shape, array.dtype), Stored(array)
+
+    def _own_copy(self, array: Array) -> Array:
+        return np.array(array, "float64" if self._widens and array.dtype == "float32" else None, order="C")
+
+    def _new_blob(self, name: str, tensor: TensorType, held: Param | Stored | Shape | None = None) -> Blob:
+        blob = self._blobs[name] = Blob(self, name, tensor, held)
+        return blob
+
+    def _rename(self, blob: Blob, name: str) -> None:
+        self._blobs[self._free(name)] = self._blobs.pop(blob.name)
+        blob.name = name
+
+    def _constant(self, tensor: TensorType, held: Stored | Shape, name: str | None = None) -> Blob:
+        return self._new_blob(self._free(name) if name else self._fresh_name("constant"), tensor, held)
+
+    def _add_param(self, name: str, cell: Param) -> Blob:
+        blob = self._new_blob(self._free(name), cell.type, cell)
+        self.params._cells[name] = cell
+        return blob
+
+    def _random_key(self, stem: str, taken: set[str]) -> Blob:
+        # Each random op counts up from its own far-apart start, so no two ever draw the same numbers.
+        start = np.int64(len(self.params) % 2**22 + 1) << 40
+        name = f"{stem}.key"
+        return self.param(
+            self._fresh_name(name, taken) if name in self._blobs or name in taken else name, start
+        )
+
+    def _append(
+        self,
+        schema: OpSchema,
+        typed: Typed,
+        inputs: Sequence[Blob | None],
+        names: Sequence[str],
+        origin: str,
+        fusion: Fusion | None = None,
+    ) -> Op:
+        outputs = tuple(self._new_blob(name, tensor) for name, tensor in zip(names, typed.outputs))
+        op = Op(schema, typed, tuple(inputs), outputs, origin, fusion)
+        for blob in outputs:
+            blob._op = op
+        self._ops.append(op)
+        return op
+
+    @contextlib.contextmanager
+    def _added_at(self, origin: str) -> Iterator[None]:
+        """Ops derived from another, such as its gradient, answer to the line that added it."""
+        outer, self._origin = self._origin, origin
+        try:
+            yield
+        finally:
+            self._origin = outer
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """If the block fails, take back what it added."""
+        tables: list[dict[Any, Any]] = [
+            self._blobs,
+            self._inputs,
+            self._outputs,
+            self._updates,
+            self._gradients,
+        ]
+        tables.append(self.params._cells)
+        op_count, lengths = len(self._ops), [len(table) for table in tables]
+        try:
+            yield
+        except BaseException:
+            del self._ops[op_count:]
+            for table, length in zip(tables, lengths):
+                while len(table) > length:
+                    table.popitem()
+            raise

@@ -1,0 +1,139 @@
+"""Blobs, and the records of the ops that make them."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opframe.errors import GraphError
+from opframe.graph.state import Param, Stored
+from opframe.schema.declaration import OpSchema
+from opframe.schema.formula import Formula
+from opframe.schema.inference import Typed
+from opframe.schema.tensor import DType, Shape, TensorType
+
+if TYPE_CHECKING:
+    from opframe.graph.net import Net
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def caller_location() -> str:
+    """The innermost line that is not opframe's own."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _operator(op: str, reflected: bool = False) -> Any:
+    def apply(self: "Blob", other: Any) -> Any:
+        return self.net.add(op, [other, self] if reflected else [self, other])
+
+    return apply
+
+
+class Blob:
+    """A tensor of a net: an input, a param, a constant or an op's output. It has the arithmetic operators."""
+
+    __slots__ = ("_held", "_op", "name", "net", "type")
+    __array_ufunc__ = None  # makes `array + blob` come here
+
+    def __init__(
+        self, net: "Net", name: str, type: TensorType, held: Param | Stored | Shape | None = None
+    ) -> None:
+        self.net, self.name, self.type = net, name, type
+        self._op: Op | None = None
+        self._held = (
+            held  # a param's cell, a constant's value, or the symbolic sizes that are a constant's elements
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    def __repr__(self) -> str:
+        return f"<Blob {self.name!r} {self.type}>"
+
+    def __bool__(self) -> bool:
+        raise GraphError(f"{self} has no value until its net runs; to choose by a condition, use ops.Where")
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise GraphError(
+            f"{self} has no value until its net runs; make it an output and call of.compile(net)"
+        )
+
+    def __neg__(self) -> Any:
+        return self.net.add("Neg", [self])
+
+    def __abs__(self) -> Any:
+        return self.net.add("Abs", [self])
+
+    __add__, __radd__ = _operator("Add"), _operator("Add", True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", True)
+    __pow__, __rpow__ = _operator("Pow"), _operator("Pow", True)
+    __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", True)
+    __lt__, __gt__ = _operator("Less"), _operator("Less", True)
+    __le__, __ge__ = _operator("LessOrEqual"), _operator("LessOrEqual", True)
+
+
+class Fusion(NamedTuple):
+    """What a pass has merged into an op. It exists only in the nets that plans are made from."""
+
+    ops: tuple[str, ...]  # the types of all that the op now does, in order
+    formula: Formula | None = None  # the inputs are its operands: a pointwise op's whole work, or a prologue
+    has_addend: bool = False  # the last input is the epilogue's addend
+    low: float = float("-inf")
+    high: float = float("inf")
+    rule: Formula | None = None
+
+
+class Op:
+    """One op of a net: `type`, `inputs` (`None` where one is absent), `outputs`, `attrs` and `origin`."""
+
+    __slots__ = ("_fusion", "_schema", "_typed", "inputs", "origin", "outputs")
+
+    def __init__(
+        self,
+        schema: OpSchema,
+        typed: Typed,
+        inputs: tuple[Any, ...],
+        outputs: tuple[Blob, ...],
+        origin: str,
+        fusion: Fusion | None = None,
+    ) -> None:
+        self._schema, self._typed, self._fusion = schema, typed, fusion
+        self.inputs, self.outputs, self.origin = inputs, outputs, origin
+
+    @property
+    def type(self) -> str:
+        return self._schema.name
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return self._typed.attrs
+
+    def __repr__(self) -> str:
+        inputs = ", ".join("None" if blob is None else blob.name for blob in self.inputs)
+        return f"<{', '.join(blob.name for blob in self.outputs)} = {self.type}({inputs})>"
+
+
+def data_inputs(op: Op) -> list[Blob]:
+    """The inputs whose values the op reads."""
+    if op._fusion:
+        return [blob for blob in op.inputs if blob is not None]
+    return [
+        blob
+        for operand, blob in op._schema.by_input(op.inputs)
+        if blob is not None and not operand.shape_only
+    ]

@@ -1,0 +1,172 @@
+"""Copying a net op by op, which is how it is pruned, bound to sizes and rewritten."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import SchemaError, ShapeError
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.state import Param, Stored
+from opframe.schema import catalog
+from opframe.schema.inference import infer
+from opframe.schema.lines import Line
+from opframe.schema.size import Dim, Size, substitute
+from opframe.schema.tensor import TensorType, shapes_differ
+
+
+def needed_ops(ops: Sequence[Op], blobs: Iterable[Blob], data_only: bool = False) -> list[Op]:
+    """Those of `ops` that the blobs depend on, in order. `data_only` leaves out what lends only a shape."""
+    live = set(blobs)
+    kept = []
+    for op in reversed(ops):
+        if not live.isdisjoint(op.outputs):
+            kept.append(op)
+            live.update(data_inputs(op) if data_only else op.inputs)
+    return kept[::-1]
+
+
+def results_of(net: Net) -> list[Blob]:
+    return [*net._outputs.values(), *net._updates.values()]
+
+
+def users_of(net: Net) -> dict[Blob, list[Op | None]]:
+    """For each blob, the ops that read its data, once for each read; `None` for an output or an update."""
+    users: dict[Blob, list[Op | None]] = {blob: [] for blob in net._blobs.values()}
+    for op in net._ops:
+        for blob in data_inputs(op):
+            users[blob].append(op)
+    for blob in results_of(net):
+        users[blob].append(None)
+    return users
+
+
+class Copier:
+    """Builds `target` from `source`. `copier[blob]` is a source blob's counterpart; sources come on demand.
+
+    With `sizes`, their names are replaced everywhere, and every op is checked again.
+    """
+
+    def __init__(
+        self, source: Net, sizes: Mapping[str, Dim] | None = None, share_params: bool = True
+    ) -> None:
+        self.source, self.sizes, self.share_params = source, sizes, share_params
+        self.target = Net(source.name)
+        self.target.metadata = source.metadata
+        # New ops must not take the name of a blob that is yet to be copied.
+        self.target._name_counts = source._name_counts.copy()
+        self.target._reserved = source._blobs
+        self.counterparts: dict[Blob, Blob] = {}
+
+    def __getitem__(self, blob: Blob | None) -> Any:
+        if blob is None:
+            return None
+        if blob not in self.counterparts:
+            self.counterparts[blob] = self._copy_source(blob)
+        return self.counterparts[blob]
+
+    def _copy_source(self, blob: Blob) -> Blob:
+        held, target = blob._held, self.target
+        if isinstance(held, Param):
+            return target._add_param(
+                blob.name, held if self.share_params else Param(held.stored, held.type, held.trainable)
+            )
+        held = substitute(held, self.sizes or {})
+        if isinstance(held, tuple) and not any(isinstance(size, Size) for size in held):
+            held = Stored(np.array(held).astype(blob.dtype).reshape(blob.shape))
+        if held is not None:
+            return target._constant(blob.type, held, blob.name)
+        if blob._op is not None:  # its op was left out, because only its shape is read
+            return target._new_blob(blob.name, blob.type)
+        return target.input(blob.name, substitute(blob.shape, self.sizes or {}), blob.dtype)
+
+    def copy(self, op: Op, inputs: Sequence[Blob | None] | None = None) -> tuple[Blob, ...]:
+        """Append the op as it is, to the counterparts of its inputs or to `inputs` of the same types."""
+        blobs = [self[blob] for blob in op.inputs] if inputs is None else inputs
+        typed = op._typed
+        if self.sizes is not None:
+            attrs = {name: substitute(value, self.sizes) for name, value in op.attrs.items()}
+            if op.attrs.get("shape") and "allowzero" in attrs:
+                attrs |= _keep_symbolic_zeros(op, blobs[0].shape, attrs["shape"])  # type: ignore[union-attr]
+            types = tuple(None if blob is None else blob.type for blob in blobs)
+            if types != typed.inputs or attrs != typed.attrs:
+                typed = infer(
+                    op._schema, types, attrs, [None if b is None else b.name for b in blobs], op.origin
+                )
+        names = [blob.name for blob in op.outputs]
+        outputs = self.target._append(op._schema, typed, blobs, names, op.origin, op._fusion).outputs
+        self.counterparts.update(zip(op.outputs, outputs))
+        return outputs
+
+    def replace(self, op: Op, build: Callable[..., Any]) -> None:
+        """Let `build(*counterparts of the inputs)` append what stands for the op, or for its first outputs."""
+        first_new = len(self.target._ops)
+        with self.target._added_at(op.origin):
+            result = build(*(self[blob] for blob in op.inputs))
+        outputs = tuple(result) if isinstance(result, list | tuple) else (result,)
+        fresh = set(self.target._ops[first_new:])
+        for old, new in zip(op.outputs, outputs):
+            check_stands_for(op, old, new)
+            if new._op in fresh and new.name not in self.source._blobs and old.name not in self.target._blobs:
+                self.target._rename(new, old.name)
+            self.counterparts[old] = new
+
+    def finish(self) -> Net:
+        """Carry over the outputs and the updates."""
+        self.target._outputs.update({name: self[blob] for name, blob in self.source._outputs.items()})
+        for param, value in self.source._updates.items():
+            self.target.update(self[param], self[value])
+        self.target._reserved = ()
+        return self.target
+
+
+def _keep_symbolic_zeros(op: Op, source_shape: Sequence[Dim], bound: Sequence[Dim]) -> dict[str, Any]:
+    """A symbolic size that turns out to be 0 is a size, where a written 0 in `shape` copies one."""
+    if op.attrs["allowzero"] or not any(new == 0 != old for old, new in zip(op.attrs["shape"], bound)):
+        return {}
+    pairs = enumerate(zip(op.attrs["shape"], bound))
+    return {
+        "shape": tuple(source_shape[axis] if old == 0 else new for axis, (old, new) in pairs),
+        "allowzero": True,
+    }
+
+
+def check_stands_for(op: Op, old: Blob, new: Any) -> None:
+    if not isinstance(new, Blob) or new.dtype != old.dtype or shapes_differ(new.shape, old.shape):
+        raise SchemaError(
+            f"{op.type}: the ops that stand for it give {getattr(new, 'type', new)!r}, "
+            f"where its schema says {old.type}\n  added at {op.origin}"
+        )
+
+
+def rewrite(net: Net, visit: Callable[[Copier, Op], Any]) -> Net:
+    """A copy without dead ops. `visit(copier, op)` returns true if it has dealt with the op; else that is copied."""
+    copier = Copier(net)
+    for op in needed_ops(net._ops, results_of(net), data_only=True):
+        if not visit(copier, op):
+            copier.copy(op)
+    return copier.finish()
+
+
+def follow_line(line: Line, op: Op, net: Net, tensors: Mapping[str, Any]) -> Any:
+    """Append the ops of a gradient or inference line. Attributes that a callee shares with `op` are passed on."""
+
+    def call(callee: str, inputs: list[Any], attrs: dict[str, Any]) -> Any:
+        shared = {name: op.attrs[name] for name in catalog.get(callee).attrs if name in op.attrs}
+        return net.add(callee, inputs, **(shared | attrs))
+
+    sizes = op._typed.known
+    if unbound := line.names - set(tensors) - set(sizes):
+        raise ShapeError(
+            f"{op.type}: its line {line.text!r} uses {min(unbound)}, which this call does not bind"
+        )
+    return line(tensors, sizes, call)
+
+
+def named_inputs(op: Op, inputs: Sequence[Any]) -> dict[str, Any]:
+    return {operand.name: blob for operand, blob in op._schema.by_input(inputs)}
+
+
+def placeholder(net: Net, tensor: TensorType | None) -> Blob | None:
+    return None if tensor is None else net.input(net._fresh_name("input"), tensor.shape, tensor.dtype)

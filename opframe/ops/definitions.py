@@ -1,0 +1,91 @@
+"""The decorators that give a declared op its Python rules. Each rule gets the attributes that it names."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from opframe.errors import SchemaError, ShapeError
+from opframe.graph.expansion import compose
+from opframe.graph.net import Net
+from opframe.graph.rewriting import placeholder
+from opframe.schema import catalog
+from opframe.schema.declaration import OpSchema
+from opframe.schema.inference import Typed
+from opframe.schema.keywords import rule_keywords
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _registrar(op: str, slot: str, role: str) -> Callable[[F], F]:
+    schema = catalog.get(op)
+
+    def register(rule: F) -> F:
+        rule_keywords(rule, schema, role)
+        setattr(schema.rules, slot, rule)
+        catalog.changed()
+        return rule
+
+    return register
+
+
+def reference(op: str) -> Callable[[F], F]:
+    """Register `f(*arrays, **attrs)`: plain NumPy that returns the outputs, channels first unless it takes `order`.
+
+    The battery holds every kernel to it, and the op runs on it where the CPU has no kernel.
+    """
+    return _registrar(op, "reference", "reference")
+
+
+def shape_rule(op: str) -> Callable[[F], F]:
+    """Register `f(*types, **attrs)`, which gives an `of.TensorType` for each output or raises `of.ShapeError`."""
+    return _registrar(op, "shape", "shape rule")
+
+
+def elementwise(op: str) -> Callable[[F], F]:
+    """Register a scalar rule `f(*scalars, **attrs)`, written with NumPy's operators and functions.
+
+    It is the op's reference, its kernel on every device, its part in fused loops and, unless the schema
+    gives one, its gradient. Inputs broadcast. Use `np.where` in place of `if`.
+    """
+    schema = catalog.get(op)
+    if schema.returns_tuple or schema.is_variadic or any(operand.shape_only for operand in schema.inputs):
+        raise SchemaError(f"{op}: a pointwise op has one output, and no variadic or shape-only input")
+    return _registrar(op, "pointwise", "pointwise rule")
+
+
+def composition(op: str) -> Callable[[F], F]:
+    """Register `f(*blobs, **attrs)`, which spells the op out as others where it lacks a kernel or a gradient.
+
+    It also gives the shapes of the outputs, if neither the schema nor a shape rule does.
+    """
+    schema = catalog.get(op)
+    if schema.rules.shape is None and any(operand.pattern is None for operand in schema.outputs):
+        schema.rules.shape = _shapes_by_composing(schema)
+    return _registrar(op, "composition", "composition")
+
+
+def _shapes_by_composing(schema: OpSchema) -> Callable[..., Any]:
+    def rule(*types: Any, window: Any = None, **attrs: Any) -> Any:
+        net = Net(schema.name)
+        try:
+            outputs = compose(
+                schema, Typed(types, attrs=attrs, window=window), *(placeholder(net, t) for t in types)
+            )
+        except ShapeError as error:
+            raise ShapeError(str(error).partition("\n")[0]) from None
+        return [getattr(blob, "type", blob) for blob in outputs]
+
+    return rule
+
+
+def cases(op: str) -> Callable[[F], F]:
+    """Register `f(rng)`, which gives the battery one valid call, `(inputs, attrs)`, that the schema cannot generate.
+
+    An input is an array, a shape (the battery then picks the dtype and the values) or `None`.
+    """
+    schema = catalog.get(op)
+
+    def register(generate: F) -> F:
+        schema.rules.cases = generate
+        return generate
+
+    return register

@@ -1,0 +1,302 @@
+"""Ops that move data: their references, shape rules, compositions and gradients."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from opframe import ops
+from opframe.errors import ShapeError
+from opframe.grad.makers import gradient
+from opframe.graph.nodes import Blob, Op
+from opframe.ops.definitions import composition, reference, shape_rule
+from opframe.schema.indexing import slice_plan
+from opframe.schema.size import Dim, at_least, differ, minimum
+from opframe.schema.tensor import (
+    Array,
+    Shape,
+    TensorType,
+    broadcast_shapes,
+    channels_first_axes,
+    channels_last_axes,
+    permuted,
+    shapes_differ,
+)
+
+
+def reshaped(x: Any, shape: Any) -> Any:
+    """Every size is itself, even 0."""
+    return x if tuple(shape) == x.shape else ops.Reshape(x, shape=tuple(shape), allowzero=True)
+
+
+def _with_size(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _check_upstream(dY: TensorType, forward: TensorType, op: str) -> None:
+    if shapes_differ(dY.shape, forward.shape):
+        raise ShapeError(f"needs dY to be {forward}, which {op} gives, but it is {dY}")
+
+
+@reference("Identity")
+def identity(X: Array) -> Array:
+    return X.copy()
+
+
+@shape_rule("Transpose")
+def transpose_type(X: TensorType, *, axes: tuple[int, ...]) -> TensorType:
+    return permuted(X, axes)
+
+
+@reference("Transpose")
+def transpose(X: Array, *, axes: tuple[int, ...]) -> Array:
+    return X.transpose(axes)
+
+
+@gradient("Transpose")
+def transpose_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
+    return {"X": ops.Transpose(dY, axes=np.argsort(op.attrs["axes"]).tolist())}
+
+
+@reference("NCHW2NHWC")
+def to_channels_last(X: Array) -> Array:
+    return np.moveaxis(X, 1, -1)
+
+
+@composition("NCHW2NHWC")
+def to_channels_last_ops(X: Blob) -> Any:
+    return ops.Transpose(X, axes=channels_last_axes(X.ndim))
+
+
+@reference("NHWC2NCHW")
+def to_channels_first(X: Array) -> Array:
+    return np.moveaxis(X, -1, 1)
+
+
+@composition("NHWC2NCHW")
+def to_channels_first_ops(X: Blob) -> Any:
+    return ops.Transpose(X, axes=channels_first_axes(X.ndim))
+
+
+@reference("ChannelShuffle")
+def channel_shuffle(X: Array, *, group: int) -> Array:
+    batch, channels, *size = X.shape
+    return X.reshape(batch, group, channels // group, *size).swapaxes(1, 2).reshape(X.shape)
+
+
+@reference("ChannelShuffleGradient")
+def channel_unshuffle(dY: Array, *, group: int) -> Array:
+    batch, channels, *size = dY.shape
+    return dY.reshape(batch, channels // group, group, *size).swapaxes(1, 2).reshape(dY.shape)
+
+
+@shape_rule("Reshape")
+def reshape_type(X: TensorType, *, shape: Shape, allowzero: bool) -> TensorType:
+    if shape.count(-1) > 1:
+        raise ShapeError(f"needs at most one -1, but shape = {shape}")
+    if not allowzero and 0 in shape[X.ndim :]:
+        raise ShapeError(f"needs a size of X for each 0 to copy, but shape = {shape} and X has {X.ndim} axes")
+    sizes = [X.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)]
+    if -1 in sizes:
+        # Copied sizes cancel, so that an empty batch does not make the rest ambiguous.
+        copied = [axis for axis, size in enumerate(shape) if size == 0 and not allowzero]
+        rest = math.prod(size for axis, size in enumerate(sizes) if size != -1 and axis not in copied)
+        if rest == 0:
+            raise ShapeError(f"needs no size of 0 beside a -1, but shape = {shape}")
+        sizes[sizes.index(-1)] = (
+            math.prod(size for axis, size in enumerate(X.shape) if axis not in copied) // rest
+        )
+    if differ(count := math.prod(X.shape), math.prod(sizes)):
+        raise ShapeError(f"needs a shape that holds the {count} elements of X, but shape = {shape}")
+    return TensorType(sizes, X.dtype)
+
+
+@reference("Reshape")
+def reshape(X: Array, *, shape: tuple[int, ...], allowzero: bool) -> Array:
+    copied = [axis for axis, size in enumerate(shape) if size == 0 and not allowzero]
+    stand_in = np.broadcast_to(0, [1 if axis in copied else size for axis, size in enumerate(X.shape)])
+    sizes = [1 if axis in copied else size for axis, size in enumerate(shape)]
+    sizes = list(stand_in.reshape(sizes).shape) if -1 in sizes else sizes
+    return X.reshape([X.shape[axis] if axis in copied else size for axis, size in enumerate(sizes)])
+
+
+@shape_rule("Expand")
+def expand_type(X: TensorType, *, shape: Shape) -> TensorType:
+    return TensorType(broadcast_shapes(X.shape, shape), X.dtype)
+
+
+@reference("Expand")
+def expand(X: Array, *, shape: tuple[int, ...]) -> Array:
+    return np.broadcast_to(X, np.broadcast_shapes(X.shape, shape))
+
+
+@shape_rule("Concat")
+def concat_type(*Xs: TensorType, axis: int) -> TensorType:
+    first = Xs[0]
+    for other in Xs:
+        if other.ndim != first.ndim or shapes_differ(
+            _with_size(first.shape, axis), _with_size(other.shape, axis)
+        ):
+            raise ShapeError(
+                f"needs shapes that differ only on axis {axis}, but has {first.shape} and {other.shape}"
+            )
+    return TensorType(_with_size(first.shape, axis, sum(X.shape[axis] for X in Xs)), first.dtype)
+
+
+@reference("Concat")
+def concat(*Xs: Array, axis: int) -> Array:
+    return np.concatenate(Xs, axis)
+
+
+def _pieces(X: Blob, axis: int, sizes: Any) -> list[Blob]:
+    edges = list(itertools.accumulate(sizes, initial=0))
+    return [ops.Slice(X, starts=start, ends=end, axes=axis) for start, end in itertools.pairwise(edges)]
+
+
+@gradient("Concat")
+def concat_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Any]:
+    axis = op.attrs["axis"]
+    return {"Xs": _pieces(dY, axis, [X.shape[axis] for X in op.inputs])}
+
+
+def _split_sizes(length: Any, split: Any, num_outputs: int | None) -> Any:
+    if (split is None) == (num_outputs is None):
+        raise ShapeError("needs either split or num_outputs")
+    if num_outputs is not None:
+        part = (length + num_outputs - 1) // num_outputs
+        split = [minimum(part * (i + 1), length) - minimum(part * i, length) for i in range(num_outputs)]
+    if not split or differ(sum(split), length):
+        raise ShapeError(f"needs split to sum to the size of the axis, {length}, but split = {split}")
+    return split
+
+
+@shape_rule("Split")
+def split_types(X: TensorType, *, axis: int, split: Any, num_outputs: int | None) -> list[TensorType]:
+    sizes = _split_sizes(X.shape[axis], split, num_outputs)
+    return [TensorType(_with_size(X.shape, axis, size), X.dtype) for size in sizes]
+
+
+@reference("Split")
+def split_reference(X: Array, *, axis: int, split: Any, num_outputs: int | None) -> list[Array]:
+    return np.split(X, np.cumsum(_split_sizes(X.shape[axis], split, num_outputs))[:-1], axis)
+
+
+@composition("Split")
+def split_ops(X: Blob, *, axis: int, split: Any, num_outputs: int | None) -> list[Blob]:
+    return _pieces(X, axis, _split_sizes(X.shape[axis], split, num_outputs))
+
+
+@gradient("Split")
+def split_gradient(op: Op, *dYs: Blob | None, wanted: Any) -> dict[str, Blob]:
+    net, zero = op.inputs[0].net, op.inputs[0].dtype.type(0)
+    parts = [net.add("Expand", [zero], shape=Y.shape) if dY is None else dY for Y, dY in zip(op.outputs, dYs)]
+    return {"X": ops.Concat(*parts, axis=op.attrs["axis"])}
+
+
+@shape_rule("Slice")
+def slice_type(X: TensorType, **attrs: Any) -> TensorType:
+    return TensorType([count for _, _, count in slice_plan(X.shape, attrs)], X.dtype)
+
+
+def _index(shape: tuple[int, ...], starts: Any, ends: Any, axes: Any, steps: Any) -> tuple[slice, ...]:
+    index = [slice(None)] * len(shape)
+    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or itertools.repeat(1)):
+        # Where Python gives nothing for a backward slice that starts before the array, ONNX clamps the start.
+        index[axis] = slice(max(start, -shape[axis]) if shape[axis] else start, end, step)
+    return tuple(index)
+
+
+@reference("Slice")
+def slice_reference(X: Array, **attrs: Any) -> Array:
+    return np.asarray(X[_index(X.shape, **attrs)])
+
+
+@shape_rule("SliceGradient")
+def slice_gradient_type(dY: TensorType, like: TensorType, **attrs: Any) -> TensorType:
+    _check_upstream(dY, slice_type(like, **attrs), "Slice")
+    return like
+
+
+@reference("SliceGradient")
+def slice_gradient(dY: Array, like: Array, **attrs: Any) -> Array:
+    dX = np.zeros(like.shape, dY.dtype)
+    dX[_index(like.shape, **attrs)] = dY
+    return dX
+
+
+@shape_rule("Pad")
+def pad_type(X: TensorType, *, pads: Shape, mode: str, value: float = 0) -> TensorType:
+    if len(pads) != 2 * X.ndim:
+        raise ShapeError(f"needs {2 * X.ndim} pads, a begin and an end for each axis, but pads = {pads}")
+    if X.dtype.kind in "iu" and not (
+        value % 1 == 0 and np.iinfo(X.dtype).min <= value <= np.iinfo(X.dtype).max
+    ):
+        raise ShapeError(f"needs a value that fits {X.dtype}, but value = {value}")
+    ends = list(zip(X.shape, pads, pads[X.ndim :]))
+    for axis, (size, begin, end) in enumerate(ends):
+        kept = size + minimum(begin, 0) + minimum(end, 0)
+        if at_least(kept, 0) is False:
+            raise ShapeError(f"needs to crop no more than the {size} on axis {axis}, but pads = {pads}")
+        if mode != "constant" and kept == 0 and differ(size + begin + end, 0):
+            raise ShapeError(f"needs elements to repeat in the mode {mode}, but axis {axis} has none left")
+    return TensorType([size + begin + end for size, begin, end in ends], X.dtype)
+
+
+@reference("Pad")
+def pad(X: Array, *, pads: tuple[int, ...], mode: Any, value: float = 0) -> Array:
+    for axis, (begin, end) in enumerate(zip(pads, pads[X.ndim :])):
+        kept = np.arange(max(-begin, 0), X.shape[axis] - max(-end, 0))
+        grown = (max(begin, 0), max(end, 0))
+        if mode == "constant":
+            widths = [grown if other == axis else (0, 0) for other in range(X.ndim)]
+            X = np.pad(X.take(kept, axis), widths, constant_values=X.dtype.type(value))
+        else:
+            X = X.take(np.pad(kept, grown, mode), axis)
+    return X
+
+
+@shape_rule("PadGradient")
+def pad_gradient_type(dY: TensorType, like: TensorType, *, pads: Shape, mode: str) -> TensorType:
+    _check_upstream(dY, pad_type(like, pads=pads, mode=mode), "Pad")
+    return like
+
+
+@reference("PadGradient")
+def pad_gradient(dY: Array, like: Array, *, pads: tuple[int, ...], mode: str) -> Array:
+    sources = pad(np.arange(like.size).reshape(like.shape), pads=pads, mode=mode, value=like.size)
+    return np.bincount(sources.ravel(), dY.ravel(), like.size + 1)[:-1].reshape(like.shape).astype(dY.dtype)
+
+
+@composition("PadGradient")
+def pad_gradient_ops(dY: Blob, like: Any, *, pads: tuple[int, ...], mode: str) -> Any:
+    if mode == "constant":
+        return ops.Pad(dY, pads=[-width for width in pads])
+    for axis, (size, begin, end) in enumerate(zip(like.shape, pads, pads[like.ndim :])):
+        if begin or end:
+            target = dY.net.add("Expand", [dY.dtype.type(0)], shape=_with_size(dY.shape, axis, size))
+            dY = ops.GatherGradient(dY, pad(np.arange(size), pads=(begin, end), mode=mode), target, axis=axis)
+    return dY
+
+
+@shape_rule("Gather")
+def gather_type(X: TensorType, indices: TensorType, *, axis: int) -> TensorType:
+    return TensorType(_with_size(X.shape, axis, *indices.shape), X.dtype)
+
+
+@reference("Gather")
+def gather(X: Array, indices: Array, *, axis: int) -> Any:
+    return X[(*[slice(None)] * axis, indices)]
+
+
+@shape_rule("GatherGradient")
+def gather_gradient_type(dY: TensorType, indices: TensorType, like: TensorType, *, axis: int) -> TensorType:
+    _check_upstream(dY, gather_type(like, indices, axis=axis), "Gather")
+    return like
+
+
+@reference("GatherGradient")
+def gather_gradient(dY: Array, indices: Array, like: Array, *, axis: int) -> Array:
+    dX = np.zeros(like.shape, dY.dtype)
+    np.add.at(dX, (*[slice(None)] * axis, indices), dY)
+    return dX

@@ -1,0 +1,147 @@
+"""Scalar rules. Each is its op's reference and its kernel on every device."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from opframe.graph.nodes import Blob
+from opframe.ops.definitions import composition, elementwise, reference
+from opframe.schema.formula import erf
+from opframe.schema.tensor import Array
+
+
+def _unary(function: Any) -> Any:
+    return lambda X: function(X)
+
+
+def _binary(function: Any) -> Any:
+    return lambda A, B: function(A, B)
+
+
+# These are the instructions that every formula is made of.
+for _name, _function in {
+    "Neg": np.negative, "Abs": np.absolute, "Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p,
+    "Sqrt": np.sqrt, "Tanh": np.tanh, "Erf": erf, "Sin": np.sin, "Cos": np.cos, "Floor": np.floor,
+    "Round": np.rint, "Not": np.logical_not,
+}.items():  # fmt: skip
+    elementwise(_name)(_unary(_function))
+
+for _name, _function in {
+    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Max": np.maximum,
+    "Min": np.minimum, "Less": np.less, "LessOrEqual": np.less_equal, "Equal": np.equal, "And": np.logical_and,
+    "Or": np.logical_or,
+}.items():  # fmt: skip
+    elementwise(_name)(_binary(_function))
+
+
+@elementwise("Where")
+def where(condition: Any, A: Any, B: Any) -> Any:
+    return np.where(condition, A, B)
+
+
+@elementwise("Cast")
+def cast(X: Any, *, to: str) -> Any:
+    return X.astype(to)
+
+
+# NumPy leaves the next three undefined, or defines them otherwise, on some integers.
+
+
+@reference("Div")
+def divide(A: Array, B: Array) -> Any:
+    return A / B if A.dtype.kind == "f" else np.where(B == 0, 0, (A - np.fmod(A, B)) // B).astype(A.dtype)
+
+
+@reference("Pow")
+def power(A: Array, B: Array) -> Any:
+    if A.dtype.kind != "i":
+        return A**B
+    return np.where(B < 0, np.where((A == 1) | (A == -1), A ** (B % 2), 0), A ** np.maximum(B, 0)).astype(
+        A.dtype
+    )
+
+
+@reference("Cast")
+def cast_reference(X: Array, *, to: str) -> Any:
+    if X.dtype.kind != "f" or np.dtype(to).kind not in "iu":
+        return X.astype(to)
+    limits, wide = np.iinfo(to), np.nan_to_num(X.astype(np.float64))
+    inside = np.where((wide > limits.min) & (wide < limits.max), wide, 0).astype(to)
+    return np.where(wide >= limits.max, limits.max, np.where(wide <= limits.min, limits.min, inside))
+
+
+@reference("Sum")
+def total(*Xs: Array) -> Any:
+    return functools.reduce(operator.add, Xs)
+
+
+@composition("Sum")
+def total_ops(*Xs: Blob) -> Any:
+    return functools.reduce(operator.add, Xs)
+
+
+@elementwise("Relu")
+def relu(X: Any) -> Any:
+    return np.maximum(X, 0)
+
+
+@elementwise("ReluGradient")
+def relu_gradient(dY: Any, Y: Any) -> Any:
+    return np.where(Y <= 0, 0, dY)
+
+
+@elementwise("LeakyRelu")
+def leaky_relu(X: Any, *, alpha: float) -> Any:
+    return np.where(X > 0, X, alpha * X)
+
+
+@elementwise("PRelu")
+def prelu(X: Any, slope: Any) -> Any:
+    return np.where(X > 0, X, slope * X)
+
+
+@elementwise("Clip")
+def clip(X: Any, min: Any, max: Any) -> Any:
+    raised = X if min is None else np.maximum(X, min)
+    return raised if max is None else np.minimum(raised, max)
+
+
+@elementwise("Sigmoid")
+def sigmoid(X: Any) -> Any:
+    return 1 / (1 + np.exp(-X))
+
+
+@elementwise("Softplus")
+def softplus(X: Any) -> Any:
+    return np.maximum(X, 0) + np.log1p(np.exp(-np.abs(X)))
+
+
+@elementwise("Swish")
+def swish(X: Any, *, alpha: float) -> Any:
+    return X / (1 + np.exp(-alpha * X))
+
+
+@elementwise("Elu")
+def elu(X: Any, *, alpha: float) -> Any:
+    # The minimum keeps the unused branch finite, and so its share of the gradient 0 and not NaN.
+    return np.where(X > 0, X, alpha * np.expm1(np.minimum(X, 0)))
+
+
+@elementwise("HardSigmoid")
+def hard_sigmoid(X: Any, *, alpha: float, beta: float) -> Any:
+    return np.clip(alpha * X + beta, 0, 1)
+
+
+@elementwise("HardSwish")
+def hard_swish(X: Any) -> Any:
+    return X * hard_sigmoid(X, alpha=1 / 6, beta=0.5)
+
+
+@elementwise("Gelu")
+def gelu(X: Any, *, approximate: str) -> Any:
+    if approximate == "tanh":
+        return 0.5 * X * (1 + np.tanh(math.sqrt(2 / math.pi) * (X + 0.044715 * X**3)))
+    return 0.5 * X * (1 + erf(X * math.sqrt(0.5)))

@@ -1,0 +1,158 @@
+"""Reductions, Softmax and the loss."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opframe import ops
+from opframe.errors import ShapeError
+from opframe.grad.makers import gradient
+from opframe.graph.nodes import Blob, Op
+from opframe.ops.definitions import composition, reference, shape_rule
+from opframe.ops.movement import reshaped
+from opframe.schema.size import differ
+from opframe.schema.tensor import Array, TensorType
+
+
+def non_channel_axes(X: Blob, order: str) -> tuple[int, ...]:
+    return (0, *range(2, X.ndim)) if order == "NCHW" else tuple(range(X.ndim - 1))
+
+
+def per_channel(vector: Blob, X: Blob, order: str) -> Any:
+    """`vector` shaped to broadcast along the channels of `X`."""
+    return reshaped(vector, (*vector.shape, *[1] * (X.ndim - 2))) if order == "NCHW" else vector
+
+
+@shape_rule("ReduceSum")
+@shape_rule("ReduceMean")
+@shape_rule("ReduceMax")
+def reduced_type(X: TensorType, *, axes: tuple[int, ...], keepdims: bool) -> TensorType:
+    kept = [1 if axis in axes else size for axis, size in enumerate(X.shape) if keepdims or axis not in axes]
+    return TensorType(kept, X.dtype)
+
+
+def _wide(X: Array) -> Any:
+    return np.float64 if X.dtype.kind == "f" else X.dtype
+
+
+@reference("ReduceSum")
+def reduce_sum(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
+    return X.sum(axes, _wide(X), keepdims=keepdims).astype(X.dtype)
+
+
+@reference("ReduceMean")
+def reduce_mean(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
+    return (X.sum(axes, np.float64, keepdims=keepdims) / math.prod(X.shape[axis] for axis in axes)).astype(
+        X.dtype
+    )
+
+
+@reference("ReduceMax")
+def reduce_max(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
+    lowest = -np.inf if X.dtype.kind == "f" else False if X.dtype.kind == "b" else np.iinfo(X.dtype).min
+    return X.max(axes, keepdims=keepdims, initial=lowest)
+
+
+def _with_kept_axes(op: Op, reduced: Blob) -> Any:
+    return reshaped(reduced, reduced_type(op.inputs[0].type, axes=op.attrs["axes"], keepdims=True).shape)
+
+
+@gradient("ReduceSum")
+def reduce_sum_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
+    return {"X": ops.Expand(_with_kept_axes(op, dY), shape=op.inputs[0].shape)}
+
+
+@gradient("ReduceMean")
+def reduce_mean_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
+    return reduce_sum_gradient(
+        op, dY / math.prod(op.inputs[0].shape[axis] for axis in op.attrs["axes"]), wanted
+    )
+
+
+@gradient("ReduceMax")
+def reduce_max_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
+    (X,) = op.inputs
+    winners = ops.Equal(X, _with_kept_axes(op, op.outputs[0]))
+    ties = ops.ReduceSum(ops.Cast(winners, to=X.dtype), axes=op.attrs["axes"])
+    return {"X": ops.Cast(winners, to=X.dtype) * (_with_kept_axes(op, dY) / ties)}
+
+
+def _summed_axes(shape: Any, like: Any) -> tuple[int, ...]:
+    extra = len(shape) - len(like)
+    return tuple(axis for axis, size in enumerate(shape) if axis < extra or like[axis - extra] != size)
+
+
+@shape_rule("SumTo")
+def sum_to_type(X: TensorType, like: TensorType) -> TensorType:
+    if like.ndim > X.ndim or any(
+        differ(a, b) and differ(b, 1) for a, b in zip(X.shape[::-1], like.shape[::-1])
+    ):
+        raise ShapeError(
+            f"needs the shape of like to broadcast to that of X, but they are {like.shape} and {X.shape}"
+        )
+    return like
+
+
+@reference("SumTo")
+def sum_to(X: Array, like: Array) -> Any:
+    return X.sum(_summed_axes(X.shape, like.shape), _wide(X)).astype(X.dtype).reshape(like.shape)
+
+
+@composition("SumTo")
+def sum_to_ops(X: Blob, like: Blob) -> Any:
+    axes = _summed_axes(X.shape, like.shape)
+    return reshaped(ops.ReduceSum(X, axes=axes) if axes else X, like.shape)
+
+
+@reference("ChannelSum")
+def channel_sum(X: Array) -> Any:
+    return X.sum((0, *range(2, X.ndim)), np.float64).astype(X.dtype)
+
+
+@composition("ChannelSum")
+def channel_sum_ops(X: Blob, *, order: str) -> Any:
+    return ops.ReduceSum(X, axes=non_channel_axes(X, order), keepdims=False)
+
+
+def _log_softmax(X: Array, axis: int) -> Any:
+    shifted = X.astype(np.float64) - X.max(axis, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+@reference("Softmax")
+def softmax(X: Array, *, axis: int) -> Any:
+    return np.exp(_log_softmax(X, axis)).astype(X.dtype)
+
+
+@reference("LogSoftmax")
+def log_softmax(X: Array, *, axis: int) -> Any:
+    return _log_softmax(X, axis).astype(X.dtype)
+
+
+@reference("SoftmaxWithLoss")
+def softmax_with_loss(logits: Array, labels: Array) -> Any:
+    logs = _log_softmax(logits, 1)
+    loss = -logs[np.arange(len(labels)), labels.astype(np.int64)].sum() / len(labels)
+    return np.exp(logs).astype(logits.dtype), loss.astype(logits.dtype)
+
+
+@gradient("SoftmaxWithLoss")
+def softmax_with_loss_gradient(op: Op, dP: Blob | None, dloss: Blob | None, wanted: Any) -> dict[str, Blob]:
+    P, parts = op.outputs[0], []
+    if dloss is not None:
+        parts.append((P - ops.OneHotLike(P, op.inputs[1])) * (dloss / P.shape[0]))
+    if dP is not None:
+        parts.append(P * (dP - ops.ReduceSum(dP * P, axes=1)))
+    return {"logits": sum(parts[1:], parts[0])}
+
+
+@reference("OneHotLike")
+def one_hot_like(like: Array, labels: Array) -> Any:
+    return (labels[:, None] == np.arange(like.shape[1])).astype(like.dtype)
+
+
+@composition("OneHotLike")
+def one_hot_like_ops(like: Any, labels: Blob) -> Any:
+    column = ops.Cast(reshaped(labels, (*labels.shape, 1)), to="int64")
+    return ops.Cast(ops.Equal(column, np.arange(like.shape[1], dtype=np.int64)), to=like.dtype)

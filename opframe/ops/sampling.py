@@ -1,0 +1,129 @@
+"""The spatial transformer's ops: AffineGrid and GridSample."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opframe import ops
+from opframe.graph.nodes import Blob
+from opframe.ops.definitions import composition, reference
+from opframe.ops.movement import reshaped
+from opframe.schema.tensor import Array
+
+_CUBIC = -0.75  # the coefficient of Keys' kernel that PyTorch and ONNX use
+_FAR = 2.0**40  # outside any image, and still an exact integer
+
+
+def _base_points(size: Any, align_corners: bool, dtype: Any) -> Array:
+    """[pixels, rank + 1]: each pixel's coordinates, x first, and then a 1."""
+    axes = [(2 * np.arange(n) - (n - 1)) / max(n - align_corners, 1) for n in size]
+    columns = [*reversed(np.meshgrid(*axes, indexing="ij")), np.ones(size)]
+    return np.stack(columns, -1).reshape(math.prod(size), len(size) + 1).astype(dtype)
+
+
+@reference("AffineGrid")
+def affine_grid(theta: Array, *, size: tuple[int, ...], align_corners: bool) -> Any:
+    points = _base_points(size[2:], align_corners, np.float64) @ theta.swapaxes(1, 2)
+    return points.reshape(size[0], *size[2:], len(size) - 2).astype(theta.dtype)
+
+
+@composition("AffineGrid")
+def affine_grid_ops(theta: Blob, *, size: tuple[int, ...], align_corners: bool) -> Any:
+    points = ops.MatMul(_base_points(size[2:], align_corners, theta.dtype), theta, transpose_b=True)
+    return reshaped(points, (size[0], *size[2:], len(size) - 2))
+
+
+@reference("AffineGridGradient")
+def affine_grid_gradient(dgrid: Array, *, align_corners: bool) -> Any:
+    base = _base_points(dgrid.shape[1:-1], align_corners, np.float64)
+    return (dgrid.reshape(len(dgrid), len(base), dgrid.shape[-1]).swapaxes(1, 2) @ base).astype(dgrid.dtype)
+
+
+@composition("AffineGridGradient")
+def affine_grid_gradient_ops(dgrid: Blob, *, align_corners: bool) -> Any:
+    base = _base_points(dgrid.shape[1:-1], align_corners, dgrid.dtype)
+    return ops.MatMul(reshaped(dgrid, (dgrid.shape[0], len(base), dgrid.shape[-1])), base, transpose_a=True)
+
+
+def _inside(at: Any, size: int, padding_mode: str, align_corners: bool) -> tuple[Any, Any]:
+    """A pixel coordinate brought onto the image by the padding mode, and its slope."""
+    slope = np.ones_like(at)
+    if padding_mode == "reflection":
+        low, span = (0, size - 1) if align_corners else (-0.5, size)
+        turns, rest = np.divmod(np.abs(at - low), span or 1)
+        slope = np.where(at < low, -1.0, 1.0) * np.where(turns % 2, -1, 1)
+        at = np.where(turns % 2, span - rest, rest) + low
+    if padding_mode != "zeros":
+        slope, at = slope * ((at > 0) & (at < size - 1)), np.clip(at, 0, size - 1)
+    return at, slope
+
+
+def _axis_taps(coordinate: Any, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[Any]:
+    """The pixels that one axis reads: each an index, a weight, and the weight's slope by the coordinate."""
+    scale = (size - align_corners) / 2
+    at = np.clip(
+        np.nan_to_num(coordinate.astype(np.float64) * scale + (size - 1) / 2, nan=-_FAR), -_FAR, _FAR
+    )
+    if mode == "cubic":  # each tap is padded by itself, where the other modes pad the point
+        taps = []
+        for offset in (-1, 0, 1, 2):
+            d = np.abs(at - np.floor(at) - offset)
+            near = (
+                ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1,
+                (3 * (_CUBIC + 2) * d - 2 * (_CUBIC + 3)) * d,
+            )
+            far = _CUBIC * (((d - 5) * d + 8) * d - 4), _CUBIC * ((3 * d - 10) * d + 8)
+            weight, slope = near if offset in (0, 1) else far
+            index = _inside(np.floor(at) + offset, size, padding_mode, align_corners)[0]
+            taps.append((index, weight, slope * scale * (1 if offset <= 0 else -1)))
+        return taps
+    at, slope = _inside(at, size, padding_mode, align_corners)
+    if mode == "nearest":
+        return [(np.rint(at), np.ones_like(at), np.zeros_like(at))]
+    low = np.floor(at)
+    return [(low, 1 - (at - low), -slope * scale), (low + 1, at - low, slope * scale)]
+
+
+def _corners(X: Array, grid: Array, attrs: dict[str, Any]) -> Iterator[tuple[Any, Any, list[Any], list[Any]]]:
+    """For each pixel around the points: where it is in X with channels last, if it exists, weights and slopes."""
+    size = X.shape[2:]
+    per_axis = [_axis_taps(grid[..., -1 - axis], n, **attrs) for axis, n in enumerate(size)]
+    batch = np.arange(len(X)).reshape(len(X), *[1] * len(size))
+    for corner in itertools.product(*per_axis):
+        indices, weights, slopes = map(list, zip(*corner))
+        exists = np.all([(index >= 0) & (index < n) for index, n in zip(indices, size)], 0)
+        yield (
+            (batch, *(np.where(exists, index, 0).astype(int) for index in indices)),
+            exists[..., None],
+            weights,
+            slopes,
+        )
+
+
+@reference("GridSample")
+def grid_sample(X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool) -> Any:
+    attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+    pixels = np.moveaxis(X, 1, -1)
+    Y = sum(
+        np.where(exists, pixels[where] * np.prod(weights, 0)[..., None], 0)
+        for where, exists, weights, _ in _corners(X, grid, attrs)
+    )
+    return np.moveaxis(Y, -1, 1).astype(X.dtype)
+
+
+@reference("GridSampleGradient")
+def grid_sample_gradient(
+    dY: Array, X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool
+) -> Any:
+    attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+    pixels, upstream = np.moveaxis(X, 1, -1), np.moveaxis(dY, 1, -1).astype(np.float64)
+    dpixels, dgrid = np.zeros(pixels.shape), np.zeros(grid.shape)
+    for where, exists, weights, slopes in _corners(X, grid, attrs):
+        np.add.at(dpixels, where, np.where(exists, upstream * np.prod(weights, 0)[..., None], 0))
+        pull = np.where(exists, upstream * pixels[where], 0).sum(-1)
+        for axis, slope in enumerate(slopes):
+            dgrid[..., -1 - axis] += pull * slope * np.prod(weights[:axis] + weights[axis + 1 :], 0)
+    return np.moveaxis(dpixels, -1, 1).astype(X.dtype), dgrid.astype(X.dtype)

@@ -1,0 +1,179 @@
+"""Window ops: Im2Col, convolution and pooling. The references go tap by tap, in float64."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opframe import ops
+from opframe.graph.nodes import Blob
+from opframe.ops.definitions import composition, reference
+from opframe.ops.reductions import per_channel
+from opframe.schema.tensor import Array
+from opframe.schema.window import Window
+
+
+def _taps(window: Window) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
+    """For each tap: its number, the windows in which it is not padding, and where it is on the input in those."""
+    for number, tap in enumerate(np.ndindex(*window.kernel)):
+        windows, pixels = [], []
+        for axis, k in enumerate(tap):
+            at = (
+                np.arange(window.output[axis]) * window.stride[axis]
+                + k * window.dilation[axis]
+                - window.pad_begin[axis]
+            )
+            windows.append(np.flatnonzero((at >= 0) & (at < window.size[axis])))
+            pixels.append(at[windows[-1]])
+        yield number, (..., *np.ix_(*windows)), (..., *np.ix_(*pixels))
+
+
+def _unfold(X: Array, window: Window, padding: Any = 0) -> Array:
+    """[N, C, *size] to [N, C, taps, *output]."""
+    columns = np.full((*X.shape[:2], math.prod(window.kernel), *window.output), padding, X.dtype)
+    for tap, windows, pixels in _taps(window):
+        columns[:, :, tap][windows] = X[pixels]
+    return columns
+
+
+def _fold(columns: Array, window: Window) -> Array:
+    X = np.zeros((*columns.shape[:2], *window.size))
+    for tap, windows, pixels in _taps(window):
+        X[pixels] += columns[:, :, tap][windows]
+    return X
+
+
+@reference("Im2Col")
+def im2col(X: Array, *, window: Window, order: str) -> Array:
+    columns = _unfold(X if order == "NCHW" else np.moveaxis(X, -1, 1), window)
+    batch, rows = len(X), math.prod(columns.shape[1:3])
+    if order == "NCHW":
+        return columns.reshape(batch, rows, *window.output)
+    return np.moveaxis(columns, (1, 2), (-1, -2)).reshape(batch, *window.output, rows)
+
+
+@reference("Col2Im")
+def col2im(col: Array, like: Any, *, window: Window, order: str) -> Array:
+    batch, taps = len(col), math.prod(window.kernel)
+    if order == "NCHW":
+        return _fold(col.reshape(batch, col.shape[1] // taps, taps, *window.output), window).astype(col.dtype)
+    columns = np.moveaxis(col.reshape(batch, *window.output, taps, col.shape[-1] // taps), (-1, -2), (1, 2))
+    return np.moveaxis(_fold(columns, window), 1, -1).astype(col.dtype)
+
+
+def _grouped_columns(X: Array, window: Window, group: int) -> Array:
+    rows = X.shape[1] // group * math.prod(window.kernel)
+    return _unfold(X.astype(np.float64), window).reshape(len(X), group, rows, math.prod(window.output))
+
+
+def _grouped_outputs(Y: Array, group: int) -> Array:
+    return Y.astype(np.float64).reshape(len(Y), group, Y.shape[1] // group, math.prod(Y.shape[2:]))
+
+
+def _grouped_weights(W: Array, group: int) -> Array:
+    return W.reshape(group, len(W) // group, math.prod(W.shape[1:]))
+
+
+def _plus_bias(Y: Array, b: Array | None) -> Array:
+    return Y if b is None else Y + b.reshape(len(b), *[1] * (Y.ndim - 2))
+
+
+@reference("Conv")
+def conv(X: Array, W: Array, b: Array | None, *, window: Window, group: int) -> Array:
+    Y = _grouped_weights(W, group) @ _grouped_columns(X, window, group)
+    return _plus_bias(Y.reshape(len(X), len(W), *window.output), b).astype(X.dtype)
+
+
+@reference("ConvInputGradient")
+def conv_input_gradient(dY: Array, W: Array, *, window: Window, group: int) -> Array:
+    columns = _grouped_weights(W, group).swapaxes(1, 2) @ _grouped_outputs(dY, group)
+    shape = (len(dY), W.shape[1] * group, math.prod(window.kernel), *window.output)
+    return _fold(columns.reshape(shape), window).astype(dY.dtype)
+
+
+@reference("ConvWeightGradient")
+def conv_weight_gradient(dY: Array, X: Array, *, window: Window, group: int) -> Array:
+    dW = (_grouped_outputs(dY, group) @ _grouped_columns(X, window, group).swapaxes(2, 3)).sum(0)
+    return np.asarray(dW.reshape(dY.shape[1], X.shape[1] // group, *window.kernel), X.dtype)
+
+
+@reference("ConvTranspose")
+def conv_transpose(X: Array, W: Array, b: Array | None, *, window: Window, group: int) -> Array:
+    return _plus_bias(conv_input_gradient(X, W, window=window, group=group), b)
+
+
+@composition("ConvTranspose")
+def conv_transpose_ops(
+    X: Blob, W: Blob, b: Blob | None, *, window: Window, output_padding: Any, **attrs: Any
+) -> Any:
+    rank = len(window.size)
+    # An output_padding of a whole stride or more makes room for further windows, which hold zeros.
+    spare = [
+        extra // stride
+        for extra, stride in zip(output_padding * (rank // len(output_padding)), window.stride)
+    ]
+    if any(spare):
+        X = ops.Pad(X, pads=[0] * X.ndim + ([0, 0, *spare] if attrs["order"] == "NCHW" else [0, *spare, 0]))
+    Y = ops.ConvInputGradient(X, W, size=window.size, **attrs)
+    return Y if b is None else Y + per_channel(b, Y, attrs["order"])
+
+
+@reference("MaxPool")
+def max_pool(X: Array, *, window: Window) -> Any:
+    return _unfold(X, window, -np.inf if X.dtype.kind == "f" else np.iinfo(X.dtype).min).max(2)
+
+
+@reference("MaxPoolGradient")
+def max_pool_gradient(dY: Array, X: Array, *, window: Window) -> Array:
+    columns, inside = _unfold(X, window, -np.inf), _unfold(np.ones(X.shape, bool), window)
+    best = inside & ((columns == columns.max(2, keepdims=True)) | np.isnan(columns))
+    return _fold(np.where(best & (best.cumsum(2) == 1), dY[:, :, None], 0), window).astype(X.dtype)
+
+
+def _divisors(window: Window, count_include_pad: bool) -> Any:
+    counts = []
+    for axis, size in enumerate(window.size):
+        starts = np.arange(window.output[axis]) * window.stride[axis] - window.pad_begin[axis]
+        at = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
+        counted = at < size + window.pad_end[axis] if count_include_pad else (at >= 0) & (at < size)
+        counts.append(np.maximum(counted.sum(1), 1))
+    return math.prod(np.ix_(*counts))
+
+
+@reference("AveragePool")
+def average_pool(X: Array, *, window: Window, count_include_pad: bool) -> Any:
+    return (_unfold(X, window).sum(2, np.float64) / _divisors(window, count_include_pad)).astype(X.dtype)
+
+
+@reference("AveragePoolGradient")
+def average_pool_gradient(dY: Array, *, window: Window, count_include_pad: bool) -> Array:
+    shares = (dY / _divisors(window, count_include_pad))[:, :, None]
+    return _fold(shares.repeat(math.prod(window.kernel), 2), window).astype(dY.dtype)
+
+
+def _over_space(reduce: Any, X: Blob, order: str) -> Any:
+    axes = range(2, X.ndim) if order == "NCHW" else range(1, X.ndim - 1)
+    return reduce(X, axes=axes) if axes else X
+
+
+@reference("GlobalMaxPool")
+def global_max_pool(X: Array) -> Any:
+    return X.max(tuple(range(2, X.ndim)), keepdims=True, initial=-np.inf)
+
+
+@composition("GlobalMaxPool")
+def global_max_pool_ops(X: Blob, *, order: str) -> Any:
+    return _over_space(ops.ReduceMax, X, order)
+
+
+@reference("GlobalAveragePool")
+def global_average_pool(X: Array) -> Any:
+    return (X.sum(tuple(range(2, X.ndim)), np.float64, keepdims=True) / math.prod(X.shape[2:])).astype(
+        X.dtype
+    )
+
+
+@composition("GlobalAveragePool")
+def global_average_pool_ops(X: Blob, *, order: str) -> Any:
+    return _over_space(ops.ReduceMean, X, order)

@@ -1,0 +1,109 @@
+"""Optimizers. Each appends backward ops, its state and the updates to the net of a loss."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import GradientError, GraphError
+from opframe.grad.backward import backward
+from opframe.graph.nodes import Blob
+from opframe.graph.state import Param
+
+__all__ = ["adam", "sgd"]
+
+
+def sgd(
+    loss: Blob,
+    lr: float | Blob,
+    *,
+    momentum: float = 0.0,
+    weight_decay: float = 0.0,
+    params: Iterable[Blob | str] | None = None,
+) -> None:
+    """Gradient descent: `velocity = momentum * velocity + gradient`, and `param -= lr * velocity`.
+
+    `lr` may be a scalar blob, such as an input. `weight_decay * param` is added to the gradient. `params`
+    defaults to the trainable ones that the loss varies with and that have no update yet.
+    """
+    _check(loss, lr, momentum=(momentum, 1), weight_decay=(weight_decay, math.inf))
+    with loss.net._all_or_nothing():
+        for param, step in _gradients(loss, params, weight_decay):
+            if momentum:
+                velocity = _state(param, "velocity")
+                step = momentum * velocity + step
+                loss.net.update(velocity, step)
+            loss.net.update(param, param - _like(param, lr) * step)
+
+
+def adam(
+    loss: Blob,
+    lr: float | Blob = 1e-3,
+    *,
+    betas: tuple[float, float] = (0.9, 0.999),
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.0,
+    params: Iterable[Blob | str] | None = None,
+) -> None:
+    """Adam, with bias correction. `lr`, `weight_decay` and `params` are as in `sgd`."""
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise GraphError(f"betas must be two numbers, but is {betas!r}")
+    first, second = betas
+    limits = {"betas[0]": (first, 1), "betas[1]": (second, 1), "epsilon": (epsilon, math.inf)}
+    _check(loss, lr, weight_decay=(weight_decay, math.inf), **limits)
+    net = loss.net
+    with net._all_or_nothing():
+        gradients = _gradients(loss, params, weight_decay)
+        steps = net.param(net._fresh_name("adam.steps"), np.float64(0), trainable=False)
+        net.update(steps, count := steps + 1)
+        rate, debias = _like(steps, lr) / (1 - first**count), 1 / net.add("Sqrt", [1 - second**count])
+        for param, gradient in gradients:
+            mean, square = _state(param, "mean"), _state(param, "square")
+            net.update(mean, new_mean := first * mean + (1 - first) * gradient)
+            net.update(square, new_square := second * square + (1 - second) * gradient * gradient)
+            spread = net.add("Sqrt", [new_square]) * _like(param, debias) + epsilon
+            net.update(param, param - _like(param, rate) * new_mean / spread)
+
+
+def _check(loss: Any, lr: Any, **limited: tuple[Any, float]) -> None:
+    if not isinstance(loss, Blob) or any(size != 1 for size in loss.shape):
+        raise GradientError(f"an optimizer needs a scalar blob as its loss, but is given {loss!r:.80}")
+    if not isinstance(lr, Blob):
+        limited["lr"] = lr, math.inf
+    elif loss.net._check_own(lr, "lr").shape != () or lr.dtype.kind != "f":
+        raise GraphError(f"lr must be a float or a scalar float blob, but is {lr.type}")
+    for name, (value, bound) in limited.items():
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < bound:
+            raise GraphError(f"an optimizer needs 0 <= {name} < {bound}, but {name} = {value!r}")
+
+
+def _gradients(
+    loss: Blob, chosen: Iterable[Blob | str] | None, weight_decay: float
+) -> list[tuple[Blob, Blob]]:
+    net = loss.net
+    if chosen is None:
+        trainable = [net._blobs[name] for name, cell in net.params._cells.items() if cell.trainable]
+        params = [blob for blob in trainable if blob not in net._updates]
+    else:
+        params = list(dict.fromkeys(map(net._find, [chosen] if isinstance(chosen, str | Blob) else chosen)))
+        if others := [blob.name for blob in params if not isinstance(blob._held, Param)]:
+            raise GraphError(f"only params can be trained, and {others[0]!r} is not one")
+    found = [(param, g) for param, g in zip(params, backward([loss], params, [None])) if g is not None]
+    if not found:
+        raise GradientError(f"the loss {loss.name!r} does not vary with any param that is left to train")
+    return [
+        (param, gradient + weight_decay * param if weight_decay else gradient) for param, gradient in found
+    ]
+
+
+def _state(param: Blob, role: str) -> Blob:
+    net, name = param.net, f"{param.name}.{role}"
+    zeros = np.zeros_like(net.params[param.name])
+    return net.param(net._fresh_name(name) if name in net._blobs else name, zeros, trainable=False)
+
+
+def _like(param: Blob, scalar: Any) -> Any:
+    differs = isinstance(scalar, Blob) and scalar.dtype != param.dtype
+    return param.net.add("Cast", [scalar], to=param.dtype) if differs else scalar

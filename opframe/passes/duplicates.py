@@ -1,0 +1,40 @@
+"""Compute each value once: merge equal ops and small equal constants, and skip views that change nothing."""
+
+from typing import Any
+
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.rewriting import Copier, rewrite
+from opframe.graph.state import Stored
+
+_MOST_ELEMENTS = 16  # of a constant that is compared by value
+
+
+def merge_duplicates(net: Net) -> Net:
+    first_by_key: dict[Any, Any] = {}
+
+    def representative(blob: Blob | None) -> Any:
+        if (
+            blob is None
+            or not isinstance(blob._held, Stored)
+            or (value := blob._held.on_host()).size > _MOST_ELEMENTS
+        ):
+            return blob
+        return first_by_key.setdefault((blob.type, value.tobytes()), blob)
+
+    def visit(copier: Copier, op: Op) -> bool:
+        inputs = [representative(copier[blob]) for blob in op.inputs]
+        if op._schema.view and inputs[0].type == op.outputs[0].type:
+            copier.counterparts[op.outputs[0]] = inputs[0]
+            return True
+        read = [
+            b.type if b is not None and operand.shape_only else b
+            for operand, b in op._schema.by_input(inputs)
+        ]
+        key = (op._schema, repr(op.attrs), op._fusion, *read)
+        if key not in first_by_key or op._schema.collective:
+            first_by_key[key] = copier.copy(op, inputs)
+        copier.counterparts.update(zip(op.outputs, first_by_key[key]))
+        return True
+
+    return rewrite(net, visit)

@@ -1,0 +1,140 @@
+"""A compiled net: a function of its feeds, with one plan for each set of input shapes."""
+
+import contextlib
+import copy
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import GraphError, ShapeError
+from opframe.graph.binding import bound_copier, check_input_names, unbound_names
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, data_inputs
+from opframe.graph.rewriting import needed_ops
+from opframe.graph.state import Param, Stored, host_array
+from opframe.runtime.derived import SharedArrays
+from opframe.runtime.devices import get_device, is_cuda_array
+from opframe.runtime.direct import contiguous
+from opframe.runtime.memory import Arenas
+from opframe.runtime.plan import Plan
+from opframe.schema import catalog
+from opframe.schema.size import names_in
+
+MOST_PLANS = 16
+
+_everyone: "weakref.WeakSet[Compiled]" = weakref.WeakSet()
+
+
+def _forget_plans() -> None:
+    for compiled in list(_everyone):
+        compiled._plans = {}
+        compiled._shared = SharedArrays()
+
+
+catalog.change_listeners.append(_forget_plans)
+
+
+class Compiled:
+    """What `of.compile` gives. It runs the net as it was then, with the params as they are now."""
+
+    def __init__(self, net: Net, device: str, optimize: bool, check_finite: bool) -> None:
+        if not isinstance(net, Net):
+            raise GraphError(f"of.compile needs a Net, but is given {net!r:.80}")
+        self._net = frozen = copy.copy(net)
+        frozen._ops, frozen._inputs = list(net._ops), dict(net._inputs)
+        frozen._outputs, frozen._updates = dict(net._outputs), dict(net._updates)
+        self._device = get_device(device)
+        # A NaN can be traced to its op only while the ops are as they were written.
+        self._optimize, self._check_finite = optimize and not check_finite, check_finite
+        self._plans: dict[Any, Plan] = {}
+        self._arenas, self._shared = Arenas(), SharedArrays()
+        # Runs that update take turns, so that none of their steps is lost.
+        self._turn: Any = threading.Lock() if net._updates else contextlib.nullcontext()
+        _everyone.add(self)
+
+    def __call__(
+        self, feeds: Mapping[str, Any] | None = None, *, fetch: Sequence[Blob | str] = (), stream: Any = None
+    ) -> dict[str, Any]:
+        """Run once, and give the outputs and the blobs of `fetch` by name. The caller owns them."""
+        device = self._device
+        with device.using(stream):
+            arrays = self._arrays({} if feeds is None else feeds)
+            plan = self._plan_for({name: array.shape for name, array in arrays.items()}, fetch)
+            fed = [contiguous(device, arrays[name]) for name in plan.feed_names]
+            with self._turn:
+                results = plan.run(fed)
+                if plan.updated:
+                    values = results[len(plan.output_names) :]
+                    Param.write(
+                        {p: Stored(v, device.name, device.to_host) for p, v in zip(plan.updated, values)}
+                    )
+        return dict(zip(plan.output_names, results))
+
+    def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(feeds, Mapping):
+            raise GraphError(f"feeds are a dict of arrays by name, with the keys {list(self._net._inputs)}")
+        arrays, inputs = {}, self._net._inputs
+        for name, value in feeds.items():
+            if name not in inputs:
+                check_input_names(inputs, [name])
+            declared, what = inputs[name].type, f"the input {name!r}"
+            if not (type(value) is np.ndarray and value.dtype == declared.dtype) and not is_cuda_array(value):
+                value = host_array(value, what, declared.dtype)
+            arrays[name] = array = self._device.adopt(value, what)
+            if array.dtype != declared.dtype:
+                raise ShapeError(f"{what} is {declared}, but is fed {array.dtype}{list(array.shape)}")
+        return arrays
+
+    def _plan_for(self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str] = ()) -> Plan:
+        fetched = (fetch,) if isinstance(fetch, str | Blob) else tuple(fetch)
+        key = (*shapes.items(), *(item if isinstance(item, str | Blob) else repr(item) for item in fetched))
+        plans = self._plans
+        plan = plans.pop(key, None) or self._build(shapes, fetched)
+        plans[key] = plan  # the most recently used comes last
+        if len(plans) > MOST_PLANS:
+            plans.pop(next(iter(list(plans))), None)
+        return plan
+
+    def _build(self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str]) -> Plan:
+        net = self._net
+        outputs = net._outputs | {
+            item if isinstance(item, str) else net._find(item).name: net._find(item) for item in fetch
+        }
+        results = [*outputs.values(), *net._updates.values()]
+        if not results:
+            raise GraphError(
+                f"the net {net.name!r} has no outputs and no updates; call net.output before of.compile"
+            )
+        # A blob may be fetched that was added after compiling, so this walks the live net's ops.
+        ops = needed_ops(results[0].net._ops, results)
+        read = {
+            *results,
+            *(blob for op in needed_ops(ops, results, data_only=True) for blob in data_inputs(op)),
+        }
+        missing = [
+            name for name, blob in results[0].net._inputs.items() if blob in read and name not in shapes
+        ]
+        if not missing:
+            copier = bound_copier(net, shapes, ops)
+            copier.target._outputs.update({name: copier[blob] for name, blob in outputs.items()})
+            for param, value in net._updates.items():
+                copier.target.update(copier[param], copier[value])
+            if not (unbound := unbound_names(copier.target)):
+                return Plan(
+                    copier.target,
+                    self._device,
+                    self._arenas,
+                    self._shared,
+                    self._optimize,
+                    self._check_finite,
+                )
+            missing = [
+                n for n, b in net._inputs.items() if n not in shapes and unbound & set(names_in(b.shape))
+            ]
+            if not missing:
+                raise ShapeError(f"no input's shape gives a value to the size {min(unbound)}")
+        listed = ", ".join(f"{name!r} {net.inputs[name].type}" for name in missing)
+        raise GraphError(f"the net {net.name!r} is not fed its input{'s' * (len(missing) > 1)} {listed}")

@@ -1,0 +1,130 @@
+"""What the runtime needs of a device. The defaults are those of host memory."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import DeviceError, suggestion
+from opframe.runtime.call import Launch
+from opframe.schema.tensor import Array, ArrayType
+from opframe.schema.values import ValueRange
+
+DEVICES = ("cpu", "cuda")
+KERNEL_PACKAGE = "opframe_kernels"
+ALIGNMENT = 64
+_WORTH_ALIGNING = 1 << 14
+
+
+class Device:
+    """Its arrays have `shape`, `dtype` and `strides` (in bytes), as NumPy's do."""
+
+    name: str
+
+    def using(self, stream: Any) -> AbstractContextManager[Any]:
+        """Within this, work goes on `stream`."""
+        if stream is not None:
+            raise DeviceError(f"the device {self.name!r} has no streams, but is given stream={stream!r}")
+        return contextlib.nullcontext()
+
+    @property
+    def stream(self) -> Any:
+        return None
+
+    def queue(self) -> Hashable:
+        """Identifies the current stream. Memory is reused only within one queue, which keeps work in order."""
+        return None
+
+    def adopt(self, array: Any, what: str) -> Any:
+        """An array of this device for a NumPy array or another library's device array, without a needless copy."""
+        if not isinstance(array, np.ndarray):
+            raise DeviceError(
+                f"{what} is a CUDA array, but this runs on the CPU; call its copy_to_host() first"
+            )
+        # A complex array can be aligned and still have strides that are not whole elements.
+        whole = array.dtype.kind != "c" or not any(stride % array.itemsize for stride in array.strides)
+        return array if array.flags.aligned and whole else array.copy()
+
+    def to_host(self, array: Any) -> Array:
+        host: Array = array
+        return host
+
+    def empty(self, tensor: ArrayType, aligned: bool = False) -> Any:
+        size = tensor.nbytes
+        try:
+            if size < _WORTH_ALIGNING and not aligned:
+                return np.empty(tensor.shape, tensor.dtype)
+            memory = np.empty(size + ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError):
+            raise out_of_memory(self.name, tensor) from None
+        return np.ndarray(tensor.shape, tensor.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+    def view(self, array: Any, tensor: ArrayType, offset: int = 0) -> Any:
+        """The bytes of a contiguous array from `offset` on, as another type."""
+        return np.ndarray(tensor.shape, tensor.dtype, array, offset)
+
+    def is_writable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
+    def can_fill(self, out: Any, others: Sequence[Any]) -> bool:
+        """Whether a kernel can write `out` directly: it is contiguous, aligned, and apart from the others."""
+        flags = out.flags
+        if not (flags.c_contiguous and flags.aligned and out.dtype.isnative):
+            return False
+        return not any(other is not None and np.may_share_memory(out, other) for other in others)
+
+    def assign(self, target: Any, source: Any) -> None:
+        """Copy a contiguous array into one of the same type and any strides."""
+        np.copyto(target, source)
+
+    def range_check(self, values: ValueRange, tensor: ArrayType) -> Launch:
+        """`launch(array)`, which refuses an array whose values are out of range."""
+        return lambda array: values.check(self.to_host(array))
+
+    def sequence(self, launches: Sequence[tuple[Launch, Sequence[int]]]) -> Callable[[list[Any]], None]:
+        """One function of a plan's arrays that runs each launch on the arrays at its slots."""
+        return in_turn(launches)
+
+
+def in_turn(launches: Sequence[tuple[Launch, Sequence[int] | None]]) -> Callable[[list[Any]], None]:
+    def run(arrays: list[Any]) -> None:
+        for launch, slots in launches:
+            launch(*(arrays if slots is None else [arrays[slot] for slot in slots]))
+
+    return run
+
+
+def out_of_memory(device: str, tensor: ArrayType) -> DeviceError:
+    return DeviceError(
+        f"the device {device!r} has no memory for {tensor.dtype.name}{list(tensor.shape)}, {tensor.nbytes / 2**30:,.1f} GiB"
+    )
+
+
+def check_device(name: str) -> str:
+    if name not in DEVICES:
+        raise DeviceError(f"there is no device {name!r}{suggestion(name, DEVICES)}")
+    return name
+
+
+@functools.cache
+def _load(name: str) -> Device:
+    device: Device = importlib.import_module(f"{KERNEL_PACKAGE}.{name}.device").DEVICE
+    return device
+
+
+def get_device(name: str) -> Device:
+    """The first use imports Numba and registers the device's built-in kernels."""
+    return _load(check_device(name))
+
+
+def is_cuda_array(value: Any) -> bool:
+    # The simulator's arrays have only the second mark.
+    return not isinstance(value, np.ndarray) and (
+        getattr(value, "is_cuda", False) is True
+        or hasattr(value, "__cuda_array_interface__")
+        or hasattr(value, "__cuda_ndarray__")
+    )

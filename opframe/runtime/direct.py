@@ -1,0 +1,93 @@
+"""One kernel called on its own, with no net around it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from opframe.runtime.devices import Device
+from opframe.runtime.selection import Planned, Request, array_type, select
+from opframe.schema import catalog
+from opframe.schema.inference import infer
+from opframe.schema.tensor import TensorType, c_strides
+from opframe.schema.values import value_range
+
+
+def element_strides(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """From strides in bytes, with C order's own for an axis whose stride is never used."""
+    plain = c_strides(shape)
+    if 0 in shape:
+        return plain
+    return tuple(
+        stride // dtype.itemsize if size > 1 else c for size, stride, c in zip(shape, strides, plain)
+    )
+
+
+class Direct:
+    def __init__(self, request: Request, planned: Planned, device: Device) -> None:
+        schema, typed = request.schema, request.typed
+        self._device, self._launch, self._extras = device, planned.launch, planned.extras
+        self._types = [array_type(tensor) for tensor in typed.outputs]
+        self._is_empty = not any(tensor.size for tensor in self._types)
+        takes_strides = bool(planned.kernel and planned.kernel.strides)
+        present = [
+            (i, o, array_type(t)) for i, (o, t) in enumerate(schema.by_input(typed.inputs)) if t is not None
+        ]
+        self._unread = [i for i, operand, _ in present if operand.shape_only]
+        self._scattered = [
+            i
+            for i, operand, tensor in present
+            if request.strides and request.strides[i] != c_strides(tensor.shape)
+            if not operand.shape_only and not takes_strides
+        ]
+        self._checks = [
+            (i, device.range_check(value_range(schema.name, operand, typed.known), tensor))
+            for i, operand, tensor in present
+            if operand.values
+        ]
+        self._passed = (
+            [i for i, _, _ in present] if planned.skips_absent and len(present) < len(typed.inputs) else None
+        )
+        self._is_plain = not (self._unread or self._scattered or self._checks or self._passed)
+
+    def run(self, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> Sequence[Any]:
+        """`inputs` has an item for each of the op's inputs. `outs` must be fit to be filled directly."""
+        device = self._device
+        if not self._is_plain:
+            inputs = self._prepared(list(inputs))
+        outputs = outs or [device.empty(tensor) for tensor in self._types]
+        if self._is_empty:
+            return outputs
+        extras = [device.empty(extra.type, True) for extra in self._extras] if self._extras else ()
+        for extra, array in zip(self._extras, extras):
+            if extra.packing:
+                extra.packing.launch(*(inputs[source] for source in extra.packing.sources), array)
+        self._launch(*inputs, *outputs, *extras)
+        return outputs
+
+    def _prepared(self, inputs: list[Any]) -> list[Any]:
+        for i in self._unread:
+            inputs[i] = None
+        for i in self._scattered:
+            inputs[i] = contiguous(self._device, inputs[i])
+        for i, check in self._checks:
+            check(contiguous(self._device, inputs[i]))
+        return inputs if self._passed is None else [inputs[i] for i in self._passed]
+
+
+@functools.lru_cache(maxsize=128)
+def _copier(device: Device, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Direct | None:
+    if (steps := element_strides(shape, dtype, strides)) == c_strides(shape):
+        return None
+    schema = catalog.get("Identity")
+    request = Request(schema, infer(schema, [TensorType(shape, dtype)], {}), device.name, strides=(steps,))
+    planned = select(request)
+    assert planned is not None
+    return Direct(request, planned, device)
+
+
+catalog.change_listeners.append(_copier.cache_clear)
+
+
+def contiguous(device: Device, array: Any) -> Any:
+    copier = _copier(device, array.shape, array.dtype, array.strides)
+    return array if copier is None else copier.run([array])[0]

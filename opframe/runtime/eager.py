@@ -1,0 +1,207 @@
+"""Ops on arrays, run at once. A steady call looks its plan up and does no shape work."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import DeviceError, ShapeError
+from opframe.graph.net import Net
+from opframe.graph.nodes import caller_location
+from opframe.graph.operands import expected_dtype
+from opframe.graph.rewriting import placeholder
+from opframe.graph.state import host_array
+from opframe.runtime.derived import SharedArrays
+from opframe.runtime.devices import Device, get_device, is_cuda_array
+from opframe.runtime.direct import Direct, contiguous, element_strides
+from opframe.runtime.memory import Arenas
+from opframe.runtime.plan import Plan
+from opframe.runtime.selection import Request, select
+from opframe.schema import catalog
+from opframe.schema.declaration import OpSchema
+from opframe.schema.inference import Typed, call_error, infer
+from opframe.schema.tensor import TensorType
+
+MOST_PLANS = 256
+_ARENAS = Arenas(largest_kept=64 << 20)
+
+
+class _ThroughNet:
+    """For an op that has no kernel of its own for the call."""
+
+    def __init__(self, schema: OpSchema, typed: Typed, device: Device) -> None:
+        net = Net(schema.name)
+        blobs = [placeholder(net, tensor) for tensor in typed.inputs]
+        names = [net._fresh_name(schema.name) for _ in typed.outputs]
+        for blob in net._append(schema, typed, blobs, names, caller_location()).outputs:
+            net.output(blob.name, blob)
+        self._plan = Plan(net, device, _ARENAS, SharedArrays(), optimize=True)
+        positions = {blob.name: position for position, blob in enumerate(blobs) if blob is not None}
+        self._fed = [positions[name] for name in self._plan.feed_names]
+
+    def run(self, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> Sequence[Any]:
+        plan = self._plan
+        if outs and any(step.role == "check" for step in plan.schedule.steps):
+            for out, result in zip(
+                outs, self.run(inputs)
+            ):  # a check that fails midway must leave them as they were
+                plan.device.assign(out, result)
+            return outs
+        results = plan.run([contiguous(plan.device, inputs[position]) for position in self._fed], outs)
+        return outs or results
+
+
+class Prepared:
+    """An op planned for inputs of given shapes, dtypes and strides."""
+
+    def __init__(
+        self, schema: OpSchema, inputs: Sequence[Any], attrs: Mapping[str, Any], device_name: str
+    ) -> None:
+        types = [None if array is None else TensorType(array.shape, array.dtype) for array in inputs]
+        self.schema, self.typed = schema, infer(schema, types, attrs, origin=caller_location())
+        self.device = device = get_device(device_name)
+        self._absent = (None,) * (len(self.typed.inputs) - len(inputs))
+        arrays = (*inputs, *self._absent)
+        strides = tuple(() if x is None else element_strides(x.shape, x.dtype, x.strides) for x in arrays)
+        request = Request(schema, self.typed, device_name, strides=strides)
+        planned = None if schema.view else select(request)
+        self._run = (
+            Direct(request, planned, device) if planned else _ThroughNet(schema, self.typed, device)
+        ).run
+        self._returns_tuple = schema.returns_tuple
+
+    def __call__(self, inputs: tuple[Any, ...], out: Any = None) -> Any:
+        if out is None:
+            results = self._run(inputs + self._absent)
+            return tuple(results) if self._returns_tuple else results[0]
+        given = tuple(out) if isinstance(out, list | tuple) else (out,)
+        outs, device = self._checked(given), self.device
+        if all(device.can_fill(array, (*inputs, *outs[:index])) for index, array in enumerate(outs)):
+            self._run(inputs + self._absent, outs)
+        else:
+            for array, result in zip(outs, self._run(inputs + self._absent)):
+                device.assign(array, result)
+        return given if self._returns_tuple else given[0]
+
+    def _checked(self, outs: tuple[Any, ...]) -> list[Any]:
+        name, types, on_cpu = self.schema.name, self.typed.outputs, self.device.name == "cpu"
+        if len(outs) != len(types):
+            raise ShapeError(f"{name} has {len(types)} outputs, but out= has {len(outs)}")
+        arrays = []
+        for out, tensor in zip(outs, types):
+            if not (isinstance(out, np.ndarray) if on_cpu else is_cuda_array(out)):
+                kind = "a NumPy array" if on_cpu else "a CUDA array"
+                raise DeviceError(
+                    f"{name} needs out= to be {kind}, as its inputs are, but it is a {type(out).__name__}"
+                )
+            array = out if on_cpu else self.device.adopt(out, "out=")
+            if array.shape != tensor.shape or array.dtype != tensor.dtype:
+                raise ShapeError(f"{name} gives {tensor}, but out= is {array.dtype}{list(array.shape)}")
+            if not self.device.is_writable(array):
+                raise ShapeError(f"{name} cannot write out=, which is read-only")
+            if (
+                0 in array.strides
+                and any(s == 0 and n > 1 for s, n in zip(array.strides, array.shape))
+                and 0 not in array.shape
+            ):
+                raise ShapeError(f"{name} cannot write out=, a broadcast view whose elements share memory")
+            arrays.append(array)
+        return arrays
+
+
+plans: dict[Any, Prepared] = {}
+catalog.change_listeners.append(plans.clear)
+
+
+def _hashable(value: Any) -> Any:
+    """With its type, since 1, 1.0 and True are equal keys but not equally valid attributes."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return (
+        (*value, *map(type, value))
+        if isinstance(value, list | tuple)
+        else (value or repr(value), type(value))
+    )
+
+
+def plan_key(op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    """`None` unless every input is a plain, aligned NumPy array."""
+    key: list[Any] = [op]
+    for x in inputs:
+        if type(x) is np.ndarray and x.flags.aligned:
+            key += x.shape, x.dtype, x.strides
+        elif x is None:
+            key.append(None)
+        else:
+            return None
+    for name, value in attrs.items():
+        key += name, _hashable(value)
+    return tuple(key)
+
+
+def run(op: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any, stream: Any) -> Any:
+    """The general path: it converts the inputs, picks the device, and plans if it must."""
+    schema = catalog.get(op)
+    on_cuda = [is_cuda_array(x) for x in inputs]
+    arrays = list(inputs)
+    if (
+        schema.random
+        and (*arrays, *[None] * len(schema.inputs))[key := schema.input_index(schema.random)] is None
+    ):
+        arrays += [None] * (key + 1 - len(arrays))
+        arrays[key] = 0
+        on_cuda += [False] * (len(arrays) - len(on_cuda))
+    if not any(on_cuda) and not is_cuda_array(out):
+        if stream is not None:
+            raise DeviceError(f"{op} is given stream=, but its inputs are on the CPU")
+        return _planned_run(schema, _on_host(schema, arrays, on_cuda), attrs, out, "cpu")
+    for (operand, x), there in zip(schema.by_input(arrays), on_cuda):
+        if not there and np.ndim(x) > 0 and not operand.shape_only:
+            raise DeviceError(
+                f"{op} is given CUDA arrays, but {operand.name} is on the CPU; move it to the device"
+            )
+    device = get_device("cuda")
+    with device.using(stream):
+        arrays = [device.adopt(x, f"an input of {op}") if there else x for x, there in zip(arrays, on_cuda)]
+        host = _on_host(schema, arrays, on_cuda)
+        adopted = [
+            x if there or x is None else device.adopt(x, f"an input of {op}")
+            for x, there in zip(host, on_cuda)
+        ]
+        return _planned_run(schema, adopted, attrs, out, "cuda")
+
+
+def _on_host(schema: OpSchema, inputs: list[Any], skipped: list[bool]) -> list[Any]:
+    def converted(position: int, dtype: Any) -> Any:
+        try:
+            array = host_array(inputs[position], f"its input {schema.input_at(position).name}", dtype)
+        except ShapeError as error:
+            raise call_error(schema, str(error), (), {}) from None
+        return Device().adopt(array, "")
+
+    present = [position for position, x in enumerate(inputs) if x is not None and not skipped[position]]
+    for position in present:  # arrays first, since scalars and lists take their dtype
+        if hasattr(inputs[position], "__dlpack__"):
+            inputs[position] = converted(position, None)
+    dtypes = {position: expected_dtype(schema, inputs, position) for position in present}
+    return [
+        converted(i, dtypes[i]) if i in dtypes and type(x) is not np.ndarray else x
+        for i, x in enumerate(inputs)
+    ]
+
+
+def _planned_run(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], out: Any, device: str) -> Any:
+    key = plan_key(schema.name, inputs if device == "cpu" else (), attrs)
+    if device != "cpu":
+        key += (device, *(None if x is None else (x.shape, x.dtype, x.strides) for x in inputs))
+    try:
+        prepared = plans.get(key)
+    except TypeError:  # an attribute that cannot be hashed is of no valid type, which inference reports
+        prepared, key = None, None
+    if prepared is None:
+        prepared = Prepared(schema, inputs, attrs, device)
+        for oldest in list(plans)[:-MOST_PLANS] if len(plans) > 2 * MOST_PLANS else ():
+            plans.pop(oldest, None)
+        if key is not None:
+            plans[key] = prepared
+    return prepared(tuple(inputs), out)

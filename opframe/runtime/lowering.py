@@ -1,0 +1,146 @@
+"""Rewriting a net of concrete types until a device has a kernel for every op."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import DeviceError, SchemaError
+from opframe.graph.expansion import OTHER_ORDER, compose, in_other_order, spell_out
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.rewriting import Copier, rewrite, users_of
+from opframe.runtime.reference import has_reference, reference_launch
+from opframe.runtime.selection import Planned, Request, candidates, select
+from opframe.schema.inference import infer
+from opframe.schema.tensor import channels_first_axes, channels_last_axes, permuted
+
+DEEPEST_COMPOSITION = 32
+
+Expansion = Callable[..., Any]  # (net, op, *inputs) -> outputs
+
+
+def steady_blobs(net: Net, through_ops: bool) -> set[Blob]:
+    """Those that keep their value from run to run, unless somebody assigns a param."""
+    steady = {blob for blob in net._blobs.values() if blob._held is not None and blob not in net._updates}
+    for op in net._ops:
+        if (
+            (through_ops or op._schema.view)
+            and not op._schema.collective
+            and steady.issuperset(data_inputs(op))
+        ):
+            steady.update(op.outputs)
+    return steady
+
+
+def orders_on_offer(op: Op, device: str) -> list[str]:
+    return [order for order in OTHER_ORDER if candidates(op._schema, op._typed, device, order)]
+
+
+def _as_composition(net: Net, op: Op, *inputs: Blob) -> Any:
+    return compose(op._schema, op._typed, *inputs)
+
+
+def _unfused(net: Net, op: Op, *inputs: Blob) -> Any:
+    """For a kernel that turns down what a pass has fused into its op."""
+    fusion = op._fusion
+    assert fusion is not None
+    own = list(inputs[:-1] if fusion.has_addend else inputs)
+    if fusion.formula and op._schema.rules.pointwise:
+        return spell_out(net, fusion.formula, own, op.outputs[0].shape)
+    if fusion.formula:
+        own = [spell_out(net, fusion.formula, own, op._typed.inputs[0].shape)]  # type: ignore[union-attr]
+    result = net.add(op.type, own, **op.attrs)
+    result = result + inputs[-1] if fusion.has_addend else result
+    result = net.add("Max", [result, fusion.low]) if fusion.low > -np.inf else result
+    result = net.add("Min", [result, fusion.high]) if fusion.high < np.inf else result
+    return spell_out(net, fusion.rule, [result], result.shape) if fusion.rule else result
+
+
+def _expanded(net: Net, expansions: dict[Op, Expansion]) -> Net:
+    def visit(copier: Copier, op: Op) -> bool:
+        if op in expansions:
+            copier.replace(op, functools.partial(expansions[op], copier.target, op))
+        return op in expansions
+
+    return rewrite(net, visit)
+
+
+def _endless(ops: Any) -> SchemaError:
+    return SchemaError(
+        f"{next(iter(ops)).type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels"
+    )
+
+
+def expand_compositions(net: Net, device: str, keep: Callable[[Op], bool] = lambda op: False) -> Net:
+    """Spell out the composed ops for which the device has no kernel in either order."""
+    for _ in range(DEEPEST_COMPOSITION):
+        composed = [op for op in net._ops if op._schema.rules.composition and not keep(op)]
+        expansions: dict[Op, Expansion] = {
+            op: _as_composition for op in composed if not orders_on_offer(op, device)
+        }
+        if not expansions:
+            return net
+        net = _expanded(net, expansions)
+    raise _endless(expansions)
+
+
+def lower(net: Net, device: str, folds: bool) -> tuple[Net, dict[Op, Planned]]:
+    """With `folds`, whatever derives from steady params counts as constant."""
+    planned_before: dict[Any, Planned | None] = {}
+
+    def planned(request: Request) -> Planned | None:
+        key = (request.schema, request.typed.inputs, repr(request.typed.attrs), request[2:])
+        if key not in planned_before:
+            planned_before[key] = select(request)
+        return planned_before[key]
+
+    for _ in range(DEEPEST_COMPOSITION):
+        steady, users = steady_blobs(net, folds), users_of(net)
+        kernels: dict[Op, Planned] = {}
+        expansions: dict[Op, Expansion] = {}
+        for op in net._ops:
+            schema = op._schema
+            if schema.view:
+                continue
+            request = _request(op, device, steady, users)
+            if found := planned(request):
+                kernels[op] = found
+            elif op._fusion:
+                expansions[op] = _unfused
+            elif schema.ordered and not schema.order_changes_meaning and planned(_in_other_order(request)):
+                expansions[op] = in_other_order
+            elif schema.rules.composition:
+                expansions[op] = _as_composition
+            elif device == "cpu" and has_reference(schema):
+                kernels[op] = Planned(reference_launch(schema, op._typed))
+            else:
+                types = ", ".join(str(tensor) for tensor in op._typed.inputs if tensor)
+                lacks = "kernel, composition or reference" if device == "cpu" else "kernel or composition"
+                raise DeviceError(
+                    f"{op.type} has no {lacks} for the device {device!r} at {types}\n  added at {op.origin}"
+                )
+        if not expansions:
+            return net, kernels
+        net = _expanded(net, expansions)
+    raise _endless(expansions)
+
+
+def _request(op: Op, device: str, steady: set[Blob], users: dict[Blob, list[Op | None]]) -> Request:
+    wanted = tuple(
+        not operand.optional or bool(users[blob]) for operand, blob in op._schema.by_output(op.outputs)
+    )
+    operands = tuple(blob.type for blob in op.inputs) if op._fusion and op._fusion.formula else ()
+    constant = tuple(blob in steady for blob in op.inputs)
+    return Request(op._schema, op._typed, device, wanted, constant, fusion=op._fusion, operands=operands)
+
+
+def _in_other_order(request: Request) -> Request:
+    schema, order = request.schema, OTHER_ORDER[request.typed.attrs["order"]]
+    axes = channels_last_axes if order == "NHWC" else channels_first_axes
+    inputs = [
+        permuted(tensor, axes(tensor.ndim)) if tensor and operand.name in schema.ordered else tensor
+        for operand, tensor in schema.by_input(request.typed.inputs)
+    ]
+    return request._replace(typed=infer(schema, inputs, {**request.typed.attrs, "order": order}))

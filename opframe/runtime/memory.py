@@ -1,0 +1,157 @@
+"""Placing temporary tensors in one arena, by when they are alive."""
+
+import bisect
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opframe.runtime.devices import Device
+from opframe.runtime.schedule import Block, Step
+from opframe.schema.tensor import ArrayType
+
+_GRANULE = 256  # what CUDA's allocator aligns to, and a multiple of a cache line
+_MOST_FOR_GREEDY = 3000  # greedy placement packs better, but takes quadratic time
+
+
+@dataclass(eq=False, slots=True)
+class _Life:
+    size: int
+    first: int
+    last: int
+
+
+@dataclass
+class Layout:
+    offsets: dict[Block, int]
+    size: int
+    most_alive: int  # no placement can need less
+
+
+def lay_out(steps: Sequence[Step]) -> Layout:
+    lives = _lives(steps)
+    distinct = list(dict.fromkeys(lives.values()))
+    placements = [
+        _in_time_order(distinct),
+        *([_largest_first(distinct)] if len(distinct) <= _MOST_FOR_GREEDY else []),
+    ]
+    ends = [
+        max((offset + life.size for life, offset in placement.items()), default=0) for placement in placements
+    ]
+    best = placements[ends.index(min(ends))]
+    changes = [0] * (len(steps) + 1)
+    for life in distinct:
+        changes[life.first] += life.size
+        changes[life.last + 1] -= life.size
+    most_alive = max(np.cumsum(np.array(changes, object)))
+    return Layout({block: best[life] for block, life in lives.items()}, min(ends), most_alive)
+
+
+def _lives(steps: Sequence[Step]) -> dict[Block, _Life]:
+    last_use = {tensor.block: time for time, step in enumerate(steps) for tensor in step.arrays if tensor}
+    lives: dict[Block, _Life] = {}
+    for time, step in enumerate(steps):
+        for block in step.writes:
+            if block.kind != "temporary":
+                continue
+            dying = [
+                lives[tensor.block]
+                for tensor in (step.arrays if step.in_place and block is step.writes[0] else ())
+                if tensor and tensor.block in lives and lives[tensor.block].last == time
+                if _overwritable(tensor.block, block, step)
+            ]
+            lives[block] = (
+                dying[0] if dying else _Life(-(-block.type.nbytes // _GRANULE) * _GRANULE, time, time)
+            )
+            lives[block].last = last_use[block]
+    return lives
+
+
+def _overwritable(old: Block, new: Block, step: Step) -> bool:
+    """Each element must be read only where it is written, also when the step sees the block twice."""
+    uses = [tensor.type for tensor in step.arrays if tensor and tensor.block is old]
+    return all(use.shape == new.type.shape and use.dtype.itemsize == new.type.dtype.itemsize for use in uses)
+
+
+def _largest_first(lives: list[_Life]) -> dict[_Life, int]:
+    ordered = sorted(lives, key=lambda life: -life.size)
+    firsts, lasts = np.array([life.first for life in ordered]), np.array([life.last for life in ordered])
+    spans: list[tuple[int, int]] = []
+    for count, life in enumerate(ordered):
+        neighbours = np.flatnonzero((firsts[:count] <= life.last) & (lasts[:count] >= life.first))
+        offset = 0
+        for start, end in sorted(spans[index] for index in neighbours.tolist()):
+            if start - offset >= life.size:
+                break
+            offset = max(offset, end)
+        spans.append((offset, offset + life.size))
+    return {life: span[0] for life, span in zip(ordered, spans)}
+
+
+def _in_time_order(lives: list[_Life]) -> dict[_Life, int]:
+    """Best fit, as an allocator would do it."""
+    offsets: dict[_Life, int] = {}
+    holes: list[tuple[int, int]] = []  # by size, then start
+    start_by_end: dict[int, int] = {}
+    end_by_start: dict[int, int] = {}
+    top = 0
+
+    def take(start: int) -> int:
+        end = end_by_start.pop(start)
+        del start_by_end[end], holes[bisect.bisect_left(holes, (end - start, start))]
+        return end
+
+    def release(start: int, end: int) -> None:
+        nonlocal top
+        if start in start_by_end:
+            take(start := start_by_end[start])
+        end = take(end) if end in end_by_start else end
+        if end == top:
+            top = start
+        elif end > start:
+            start_by_end[end], end_by_start[start] = start, end
+            bisect.insort(holes, (end - start, start))
+
+    events = [(life.first, False, life) for life in lives] + [(life.last, True, life) for life in lives]
+    for _, ends, life in sorted(events, key=lambda event: event[:2]):
+        if life.size == 0:
+            offsets[life] = 0
+        elif ends:
+            release(offsets[life], offsets[life] + life.size)
+        elif (index := bisect.bisect_left(holes, (life.size, 0))) < len(holes):
+            offsets[life] = start = holes[index][1]
+            release(start + life.size, take(start))
+        else:
+            offsets[life], top = top, top + life.size
+    return offsets
+
+
+class Arena:
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = size
+        self.memory = device.empty(ArrayType((size,), np.dtype(np.uint8)), aligned=True)
+        self.views: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by plan
+
+
+class Arenas:
+    """The idle arenas of some plans. A run takes one, so runs at the same time never share memory."""
+
+    def __init__(self, largest_kept: float = float("inf")) -> None:
+        self._idle: dict[Hashable, list[Arena]] = {}
+        self._largest_kept = largest_kept
+
+    def take(self, device: Device, size: int) -> Arena:
+        try:
+            arena = self._idle[device.name, device.queue()].pop()
+            if arena.size >= size:
+                return arena
+            del arena  # freed before its successor is allocated
+        except (KeyError, IndexError):
+            pass
+        return Arena(device, size)
+
+    def give_back(self, device: Device, arena: Arena) -> None:
+        if arena.size <= self._largest_kept:
+            self._idle.setdefault((device.name, device.queue()), []).append(arena)

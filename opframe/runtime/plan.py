@@ -1,0 +1,91 @@
+"""A net at concrete types, ready to run: its launches, and the slots of the arrays that they use."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opframe.graph.net import Net
+from opframe.graph.rewriting import rewrite
+from opframe.graph.state import Param
+from opframe.runtime.derived import Holdings, SharedArrays
+from opframe.runtime.devices import Device
+from opframe.runtime.lowering import lower
+from opframe.runtime.memory import Arenas, lay_out
+from opframe.runtime.schedule import Block, Scheduler, Tensor
+
+# `optimiser(net, device name)` gives an equal, faster net. The passes, a layer above, put theirs here.
+optimisers: list[Callable[[Net, str], Net]] = []
+
+
+class Plan:
+    """The arrays of a run are, in order: feeds, holdings, results, views of those, temporaries, and None."""
+
+    def __init__(
+        self,
+        net: Net,
+        device: Device,
+        arenas: Arenas,
+        shared: SharedArrays,
+        optimize: bool,
+        check_finite: bool = False,
+    ) -> None:
+        net = rewrite(net, lambda copier, op: False)
+        for optimiser in optimisers if optimize else ():
+            net = optimiser(net, device.name)
+        self.net, kernels = lower(net, device.name, folds=optimize)
+        self.device, self._arenas = device, arenas
+        self.schedule = schedule = Scheduler(self.net, kernels, device, optimize, check_finite).schedule
+        self.layout = lay_out(schedule.steps)
+        self.output_names = list(self.net._outputs)
+        self.updated: list[Param] = [blob._held for blob in self.net._updates]  # type: ignore[misc]
+
+        used = [tensor for step in schedule.steps for tensor in step.arrays if tensor] + schedule.results
+        tensors = list(dict.fromkeys(used))
+        blocks = list(dict.fromkeys(tensor.block for tensor in tensors))
+
+        def of_kind(*kinds: str) -> list[Block]:
+            return [block for block in blocks if block.kind in kinds]
+
+        self.feed_names: list[str] = [block.source for block in of_kind("feed")]
+        self.holdings = Holdings(of_kind("held", "derived"), schedule.derivations, device, shared)
+        self._fresh = [tensor.block.type for tensor in schedule.results]
+        lasting = [
+            *of_kind("feed"),
+            *of_kind("held", "derived"),
+            *(tensor.block for tensor in schedule.results),
+        ]
+        slots = {Tensor(block, block.type): slot for slot, block in enumerate(lasting)}
+        views = [tensor for tensor in tensors if tensor.block.kind != "temporary" and tensor not in slots]
+        self._views = [(slots[Tensor(tensor.block, tensor.block.type)], tensor.type) for tensor in views]
+        self._temporaries = [tensor for tensor in tensors if tensor.block.kind == "temporary"]
+        slots.update((tensor, slot) for slot, tensor in enumerate([*views, *self._temporaries], len(slots)))
+        self._result_slots = [slots[tensor] for tensor in schedule.results]
+        self.launches = [
+            (step.launch, [len(slots) if tensor is None else slots[tensor] for tensor in step.arrays])
+            for step in schedule.steps
+        ]
+        self._run = device.sequence(self.launches)
+
+    def run(
+        self, feeds: list[Any], outs: Sequence[Any] = (), runner: Callable[[list[Any]], None] | None = None
+    ) -> list[Any]:
+        """The results, for contiguous device arrays in the order of `feed_names`.
+
+        `outs` are arrays to put all the results in. `runner` stands in for running `launches` in turn.
+        """
+        device = self.device
+        fresh = map(device.view, outs, self._fresh) if outs else map(device.empty, self._fresh)
+        arrays = [*feeds, *self.holdings.arrays(), *fresh]
+        for slot, tensor in self._views:
+            arrays.append(device.view(arrays[slot], tensor))
+        arena = self._arenas.take(device, self.layout.size) if self._temporaries else None
+        if arena is not None:
+            if (temporaries := arena.views.get(self)) is None:
+                offsets = self.layout.offsets
+                temporaries = [device.view(arena.memory, t.type, offsets[t.block]) for t in self._temporaries]
+                arena.views[self] = temporaries
+            arrays += temporaries
+        arrays.append(None)
+        (runner or self._run)(arrays)
+        if arena is not None:
+            self._arenas.give_back(device, arena)
+        return [arrays[slot] for slot in self._result_slots]

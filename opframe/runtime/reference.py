@@ -1,0 +1,73 @@
+"""Running an op's NumPy reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import SchemaError
+from opframe.graph.expansion import as_outputs, through_order
+from opframe.runtime.call import Launch
+from opframe.schema.declaration import OpSchema
+from opframe.schema.inference import Typed
+from opframe.schema.keywords import call_rule, sees_channels_first
+from opframe.schema.tensor import Array
+
+
+def has_reference(schema: OpSchema) -> bool:
+    return bool(schema.rules.reference or schema.rules.pointwise)
+
+
+def run_reference(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]) -> tuple[Any, ...]:
+    """What the reference returns, unchecked. A pointwise rule is its own reference."""
+    rule = schema.rules.reference or schema.rules.pointwise
+    assert rule is not None
+    inputs = [
+        np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape) if operand.shape_only and tensor else array  # type: ignore[arg-type]
+        for (operand, array), tensor in zip(schema.by_input(arrays), typed.inputs)
+    ]
+
+    def run(*given: Array | None) -> tuple[Any, ...]:
+        with np.errstate(all="ignore"):
+            results = as_outputs(schema, call_rule(rule, schema, given, typed.keywords), "reference")
+            if rule is schema.rules.pointwise:
+                output = typed.outputs[0]
+                return (np.broadcast_to(results[0], output.shape).astype(output.dtype),)  # type: ignore[arg-type]
+        return tuple(None if result is None else np.asarray(result) for result in results)
+
+    if not sees_channels_first(rule, schema, typed.attrs):
+        return run(*inputs)
+    if schema.order_changes_meaning:
+        raise SchemaError(f"{schema.name}: the order changes its meaning, so its reference must take `order`")
+    return through_order(schema, "NCHW", inputs, run, np.transpose)
+
+
+def reference_launch(schema: OpSchema, typed: Typed) -> Launch:
+    count = len(typed.inputs)
+
+    def launch(*arrays: Any) -> None:
+        inputs = [None if array is None else _read_only(array) for array in arrays[:count]]
+        for (operand, result), output in zip(
+            schema.by_output(run_reference(schema, typed, inputs)), arrays[count:]
+        ):
+            if output is None:
+                continue
+            if (
+                result is None
+                or result.shape != output.shape
+                or not np.can_cast(result.dtype, output.dtype, "same_kind")
+            ):
+                given = None if result is None else f"{result.dtype}{list(result.shape)}"
+                raise SchemaError(
+                    f"{schema.name}: its reference gives {operand.name} as {given}, "
+                    f"where the schema says {output.dtype}{list(output.shape)}"
+                )
+            output[...] = result
+
+    return launch
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,134 @@
+"""The kernel registry: planners by op, device, storage order and dtype."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy.typing as npt
+
+from opframe.errors import SchemaError
+from opframe.runtime.call import Call, Launch
+from opframe.runtime.context import Context
+from opframe.runtime.devices import KERNEL_PACKAGE, check_device, get_device
+from opframe.schema import catalog
+from opframe.schema.keywords import keywords_of
+from opframe.schema.tensor import DTYPE_GROUPS, DType, as_dtype
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+POINTWISE = "<pointwise>"  # in place of an op's name: a planner for any op that has a formula
+_BUILT_IN = f"{KERNEL_PACKAGE}."
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    plan: Callable[[Call], Launch | None]
+    device: str
+    order: str | None = None
+    dtypes: tuple[DType, ...] | None = None
+    priority: int = 0
+    strides: bool = False
+    epilogue: bool = False
+    prologue: bool = False
+    in_place: bool = False
+
+    def serves(self, order: str | None, dtype: DType) -> bool:
+        return self.order in (None, order) and (self.dtypes is None or dtype in self.dtypes)
+
+
+_kernels: dict[tuple[str, str], list[Kernel]] = {}
+
+
+def kernels_for(op: str, device: str) -> list[Kernel]:
+    """In the order to ask them: users' before built-in ones, then by priority, then the latest first."""
+    get_device(device)
+    found = _kernels.get((op, device), [])
+    if op == POINTWISE or catalog.get(op).rules.pointwise is None:
+        return found
+    return found + _kernels.get((POINTWISE, device), [])
+
+
+def _register(
+    op: str, function: Any, plan: Callable[[Call], Launch | None], device: str, **options: Any
+) -> None:
+    order, dtypes = options["order"], options["dtypes"]
+    if op != POINTWISE and order is not None:
+        if order not in ("NCHW", "NHWC"):
+            raise SchemaError(f"{op}: a kernel's order is NCHW or NHWC, but is {order!r}")
+        if not catalog.get(op).ordered:
+            raise SchemaError(
+                f"{op}: a kernel is registered for order {order}, but the schema has no `ordered`"
+            )
+    if dtypes is not None:
+        listed = [dtypes] if isinstance(dtypes, str | type) or not isinstance(dtypes, Iterable) else dtypes
+        options["dtypes"] = tuple(d for item in listed for d in DTYPE_GROUPS.get(item) or [as_dtype(item)])
+    name = f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"
+    new = Kernel(name, plan, check_device(device), **options)
+    # Running a notebook cell again replaces its kernel.
+    kept = [
+        k for k in _kernels.get((op, device), []) if (k.name, k.order, k.dtypes) != (name, order, new.dtypes)
+    ]
+    _kernels[op, device] = sorted([new, *kept], key=lambda k: (k.name.startswith(_BUILT_IN), -k.priority))
+    if not name.startswith(_BUILT_IN):
+        catalog.changed()
+
+
+def planner(
+    op: str,
+    *,
+    device: str = "cpu",
+    order: str | None = None,
+    dtypes: Iterable[npt.DTypeLike] | str | None = None,
+    strides: bool = False,
+    priority: int = 0,
+    epilogue: bool = False,
+    prologue: bool = False,
+    in_place: bool = False,
+) -> Callable[[F], F]:
+    """Register `plan(call)`, which runs once for given types and returns `launch(*arrays)`, or `None` to decline.
+
+    `dtypes` are those of the first input. `strides` takes inputs as they lie in memory. `epilogue` and
+    `prologue` accept `call.epilogue` and `call.formula`. With `in_place`, the output may be the very
+    memory of an input of its shape.
+    """
+    if op != POINTWISE:
+        catalog.get(op)
+    options = {"order": order, "dtypes": dtypes, "strides": strides, "priority": priority}
+
+    def register(plan: F) -> F:
+        _register(op, plan, plan, device, **options, epilogue=epilogue, prologue=prologue, in_place=in_place)
+        return plan
+
+    return register
+
+
+def kernel(
+    op: str,
+    *,
+    device: str = "cpu",
+    order: str | None = None,
+    dtypes: Iterable[npt.DTypeLike] | str | None = None,
+    strides: bool = False,
+) -> Callable[[F], F]:
+    """Register `f(*inputs, *outputs, **the attributes that it names)`, which fills the outputs.
+
+    It may also name `ctx`, and `window` in a window op. In an op with a storage order, a kernel
+    that neither gives `order` here nor names it sees channels first.
+    """
+    schema = catalog.get(op)
+
+    def register(function: F) -> F:
+        arrays = None if schema.is_variadic else len(schema.inputs) + len(schema.outputs)
+        wanted = keywords_of(function, schema, "kernel", arrays, extra=("ctx",))
+
+        def plan(call: Call) -> Launch:
+            offered = {**call.attrs, "window": call.window, "ctx": Context(call.device)}
+            keywords = {name: offered[name] for name in wanted}
+            return lambda *arrays: function(*arrays, **keywords)
+
+        served = "NCHW" if schema.ordered and order is None and "order" not in wanted else order
+        _register(op, function, plan, device, order=served, dtypes=dtypes, strides=strides)
+        return function
+
+    return register

@@ -1,0 +1,176 @@
+"""A lowered net as a list of launches on blocks of memory."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.errors import NonFiniteError
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.rewriting import results_of, users_of
+from opframe.graph.state import Param, Stored
+from opframe.runtime.call import Launch
+from opframe.runtime.devices import Device
+from opframe.runtime.lowering import steady_blobs
+from opframe.runtime.selection import Planned, Request, array_type, select
+from opframe.schema import catalog
+from opframe.schema.inference import infer
+from opframe.schema.tensor import ArrayType, TensorType
+from opframe.schema.values import value_range
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Memory for one tensor, which views may read under other shapes."""
+
+    type: ArrayType
+    kind: str  # feed; held (a param or a constant); derived (from held ones); result; temporary
+    source: Any = None  # a feed's name, or what is held
+
+
+class Tensor(NamedTuple):
+    block: Block
+    type: ArrayType
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    launch: Launch
+    arrays: list[Tensor | None]
+    writes: list[Block]
+    op: Op
+    role: str  # kernel, pack, check or copy
+    identity: Any = None  # equal for steps that compute the same function of their arrays
+    in_place: bool = False
+
+
+@dataclass
+class Schedule:
+    steps: list[Step] = field(default_factory=list)
+    derivations: list[Step] = field(default_factory=list)  # run again only when a param changes
+    results: list[Tensor] = field(default_factory=list)  # the outputs, then the updates
+
+
+def _whole(block: Block) -> Tensor:
+    return Tensor(block, block.type)
+
+
+class Scheduler:
+    def __init__(
+        self, net: Net, kernels: dict[Op, Planned], device: Device, folds: bool, check_finite: bool
+    ) -> None:
+        self.device, self.check_finite = device, check_finite
+        self.schedule = Schedule()
+        self.steady, self.users = steady_blobs(net, folds), users_of(net)
+        self.tensors: dict[Blob, Tensor] = {}
+        for op in net._ops:
+            if op._schema.view:
+                self.tensors[op.outputs[0]] = Tensor(
+                    self._tensor(op.inputs[0]).block, array_type(op.outputs[0])
+                )
+            else:
+                self._add(op, kernels[op])
+        self.schedule.results = [self._result(blob) for blob in results_of(net)]
+
+    def _tensor(self, blob: Blob) -> Tensor:
+        if blob not in self.tensors:
+            held = isinstance(blob._held, Param | Stored)
+            self.tensors[blob] = _whole(
+                Block(array_type(blob), "held" if held else "feed", blob._held or blob.name)
+            )
+        return self.tensors[blob]
+
+    def _add(self, op: Op, planned: Planned) -> None:
+        is_steady = op.outputs[0] in self.steady
+        steps = self.schedule.derivations if is_steady else self.schedule.steps
+        kind = "derived" if is_steady else "temporary"
+        read = set(data_inputs(op))
+        given = [blob for blob in op.inputs if blob is not None or not planned.skips_absent]
+        inputs = [self._tensor(blob) if blob in read else None for blob in given]
+        addend = [inputs.pop()] if op._fusion and op._fusion.has_addend else []
+        outputs: list[Tensor | None] = []
+        for operand, blob in op._schema.by_output(op.outputs):
+            self.tensors[blob] = _whole(Block(array_type(blob), kind))
+            outputs.append(self.tensors[blob] if self.users[blob] or not operand.optional else None)
+        self._add_range_checks(op)
+        if not any(tensor.type.size for tensor in outputs if tensor):
+            return
+        identity = (op.type, op.attrs, planned.kernel and planned.kernel.name)
+        extras = [_whole(Block(extra.type, kind)) for extra in planned.extras]
+        writes = [tensor.block for tensor in outputs if tensor]
+        for index, (extra, tensor) in enumerate(zip(planned.extras, extras)):
+            if (packing := extra.packing) is None:
+                writes.append(tensor.block)
+                continue
+            sources = [inputs[position] for position in packing.sources]
+            once = all(
+                given[position] is None or given[position] in self.steady for position in packing.sources
+            )
+            tensor.block.kind = "derived" if once else kind
+            step = Step(
+                packing.launch,
+                [*sources, tensor],
+                [tensor.block],
+                op,
+                "pack",
+                (identity, index, packing.layout),
+            )
+            (self.schedule.derivations if once else steps).append(step)
+        in_place = bool(planned.kernel and planned.kernel.in_place)
+        arrays = [*inputs, *outputs, *addend, *extras]
+        steps.append(Step(planned.launch, arrays, writes, op, "kernel", (identity, op._fusion), in_place))
+        if self.check_finite:
+            self._add_finite_checks(op, outputs)
+
+    def _add_range_checks(self, op: Op) -> None:
+        if op._fusion and op._fusion.formula:
+            return
+        for operand, blob in op._schema.by_input(op.inputs[: len(op._typed.inputs)]):
+            if blob is not None and operand.values:
+                values = value_range(op.type, operand, op._typed.known, op.origin)
+                tensor = self._tensor(blob)
+                step = Step(self.device.range_check(values, tensor.type), [tensor], [], op, "check")
+                (self.schedule.derivations if blob in self.steady else self.schedule.steps).append(step)
+
+    def _add_finite_checks(self, op: Op, outputs: list[Tensor | None]) -> None:
+        inputs = data_inputs(op)
+        watched = [
+            (blob, tensor) for blob, tensor in zip(op.outputs, outputs) if tensor and blob.dtype.kind in "fc"
+        ]
+
+        def check(*arrays: Any) -> None:
+            for (blob, _), array in zip(watched, arrays):
+                if problem := _first_non_finite(blob, self.device.to_host(array)):
+                    before = [
+                        _first_non_finite(b, self.device.to_host(a))
+                        for b, a in zip(inputs, arrays[len(watched) :])
+                    ]
+                    causes = "".join(f"\n  its input already had {cause}" for cause in before if cause)
+                    raise NonFiniteError(f"{op.type} produced {problem}{causes}\n  added at {op.origin}")
+
+        arrays: list[Tensor | None] = [*(tensor for _, tensor in watched), *map(self._tensor, inputs)]
+        self.schedule.steps.append(Step(check, arrays, [], op, "check"))
+
+    def _result(self, blob: Blob) -> Tensor:
+        """The caller owns each result, so one that shares memory with anything lasting is a copy."""
+        tensor = self._tensor(blob)
+        if tensor.block.kind == "temporary":
+            tensor.block.kind = "result"
+            return tensor
+        copy = _whole(Block(tensor.type, "result"))
+        if tensor.type.size:
+            schema = catalog.get("Identity")
+            typed = infer(schema, [TensorType(*tensor.type)], {})
+            planned = select(Request(schema, typed, self.device.name))
+            assert planned is not None and not planned.extras
+            op = Op(schema, typed, (blob,), (blob,), "")
+            self.schedule.steps.append(Step(planned.launch, [tensor, copy], [copy.block], op, "copy"))
+        return copy
+
+
+def _first_non_finite(blob: Blob, array: Any) -> str | None:
+    if array.dtype.kind not in "fc" or (finite := np.isfinite(array)).all():
+        return None
+    index = [int(i) for i in np.unravel_index(np.argmin(finite), array.shape)]
+    return f'{array[tuple(index)]} in "{blob.name}" at {index}'

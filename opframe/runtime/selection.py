@@ -1,0 +1,86 @@
+"""Choosing and planning the kernel of one call."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opframe.errors import SchemaError
+from opframe.graph.expansion import call_formula
+from opframe.graph.nodes import Fusion
+from opframe.runtime.call import Call, Epilogue, Extra, Launch
+from opframe.runtime.registry import POINTWISE, Kernel, kernels_for
+from opframe.runtime.threads import get_num_threads
+from opframe.schema.declaration import OpSchema
+from opframe.schema.formula import trace
+from opframe.schema.inference import Typed
+from opframe.schema.tensor import ArrayType, TensorType, c_strides
+
+
+class Planned(NamedTuple):
+    launch: Launch
+    kernel: Kernel | None = None  # None for a reference
+    extras: Sequence[Extra] = ()
+    skips_absent: bool = False  # a formula's operands are only the inputs that are present
+
+
+class Request(NamedTuple):
+    """A call at concrete types, and what is known of its surroundings."""
+
+    schema: OpSchema
+    typed: Typed
+    device: str
+    wanted: tuple[bool, ...] = ()  # by output; all, if empty
+    constant: tuple[bool, ...] = ()  # by input; none, if empty
+    strides: tuple[tuple[int, ...], ...] = ()  # by input, in elements; C order, if empty
+    fusion: Fusion | None = None
+    operands: tuple[TensorType, ...] = ()  # of the fusion's formula, which stand in for the op's own inputs
+
+
+def array_type(tensor: Any) -> Any:
+    return None if tensor is None else ArrayType(tensor.shape, tensor.dtype)
+
+
+def candidates(schema: OpSchema, typed: Typed, device: str, order: str | None = None) -> list[Kernel]:
+    """The kernels registered for this call's dtype, and for its order or the given one."""
+    dtype = next((tensor for tensor in typed.inputs if tensor), typed.outputs[0]).dtype
+    order = order or (typed.attrs["order"] if schema.ordered else None)
+    return [kernel for kernel in kernels_for(schema.name, device) if kernel.serves(order, dtype)]
+
+
+def is_generic(kernel: Kernel) -> bool:
+    return any(kernel is generic for generic in kernels_for(POINTWISE, kernel.device))
+
+
+def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned | None:
+    """The first kernel that takes the call."""
+    for kernel in candidates(request.schema, request.typed, request.device) if kernels is None else kernels:
+        if (call := _call_for(kernel, request)) is not None and (launch := kernel.plan(call)) is not None:
+            if not callable(launch):
+                raise SchemaError(f"{call.op}: the planner {kernel.name} must return a function or None")
+            return Planned(launch, kernel, call._extras, is_generic(kernel))
+    return None
+
+
+def _call_for(kernel: Kernel, request: Request) -> Call | None:
+    schema, typed, fusion = request.schema, request.typed, request.fusion or Fusion(())
+    generic = is_generic(kernel)
+    epilogue = Epilogue(None, fusion.low, fusion.high, fusion.rule)
+    if (fusion.has_addend or epilogue != Epilogue()) and not kernel.epilogue:
+        return None
+    if fusion.formula and not (generic or kernel.prologue):
+        return None
+    inputs = [array_type(tensor) for tensor in request.operands or typed.inputs if tensor or not generic]
+    wanted = request.wanted or [True] * len(typed.outputs)
+    outputs = [array_type(tensor) if used else None for tensor, used in zip(typed.outputs, wanted)]
+    call = Call(schema.name, inputs, outputs, typed.keywords, request.device, get_num_threads())
+    call.window = typed.window  # type: ignore[assignment]
+    call.constant = request.constant[: len(inputs)] or (False,) * len(inputs)
+    call.strides = (kernel.strides and request.strides) or [c_strides(t.shape) if t else () for t in inputs]
+    addend = len(inputs) + len(outputs) if fusion.has_addend else None
+    call.epilogue = Epilogue(addend, fusion.low, fusion.high, fusion.rule)
+    if fusion.formula:
+        call.formula = fusion.formula
+    elif generic:
+        call.formula = call_formula(schema, typed)
+    elif kernel.prologue:
+        call.formula = trace(lambda x: x, [inputs[0].dtype])
+    return call

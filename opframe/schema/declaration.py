@@ -1,0 +1,102 @@
+"""An op's declaration as data, and the Python rules that are registered beside it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from opframe.schema.attributes import Attribute
+from opframe.schema.expression import Expression
+from opframe.schema.lines import Line
+from opframe.schema.tensor import DType
+
+T = TypeVar("T")
+
+
+class Dimension(NamedTuple):
+    """One item of a shape pattern. A starred one stands for any number of axes."""
+
+    expression: Expression
+    starred: bool
+    name: str | None  # if the item is a bare name, which the shape then binds
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input or an output."""
+
+    name: str
+    dtype: str  # a type variable, a dtype, or an attribute that holds one
+    pattern: tuple[Dimension, ...] | None  # None allows any shape
+    text: str
+    doc: str = ""
+    optional: bool = False
+    variadic: bool = False
+    shape_only: bool = False
+    values: Mapping[str, Expression] = field(default_factory=dict)  # enforced; by min, max, above, below
+    domain: Mapping[str, Expression] = field(default_factory=dict)  # where the battery draws values
+
+
+class WindowNames(NamedTuple):
+    input: str
+    kernel: str
+    output: str
+    transposed: bool = False
+
+
+@dataclass
+class Rules:
+    shape: Callable[..., Any] | None = None
+    reference: Callable[..., Any] | None = None
+    gradient: Callable[..., Any] | None = None
+    composition: Callable[..., Any] | None = None
+    pointwise: Callable[..., Any] | None = None
+    cases: Callable[..., Any] | None = None
+
+
+@dataclass(eq=False)
+class OpSchema:
+    name: str
+    source: str  # file:line
+    doc: str
+    types: Mapping[str, tuple[DType, ...]]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    attrs: Mapping[str, Attribute]
+    binds: Mapping[str, tuple[Dimension, ...]]  # by attribute: the sizes that its value names
+    ordered: frozenset[str]
+    window: WindowNames | None
+    require: tuple[Expression, ...]
+    # By the inputs that a line serves; a line of None says that they have no gradient. None: not written.
+    gradient: Mapping[tuple[str, ...], Line | None] | None
+    inference: Line | None
+    linear: tuple[str, ...]  # the inputs in which the op is jointly linear while the others are fixed
+    flops: Expression | None
+    view: bool
+    collective: bool
+    order_changes_meaning: bool
+    random: str | None
+    rules: Rules = field(default_factory=Rules)
+
+    @cached_property
+    def is_variadic(self) -> bool:
+        return any(operand.variadic for operand in (*self.inputs, *self.outputs))
+
+    @property
+    def returns_tuple(self) -> bool:
+        return len(self.outputs) > 1 or self.outputs[0].variadic
+
+    def input_at(self, position: int) -> Operand:
+        return self.inputs[min(position, len(self.inputs) - 1)]
+
+    def output_at(self, position: int) -> Operand:
+        return self.outputs[min(position, len(self.outputs) - 1)]
+
+    def by_input(self, values: Sequence[T]) -> list[tuple[Operand, T]]:
+        return [(self.input_at(position), value) for position, value in enumerate(values)]
+
+    def by_output(self, values: Sequence[T]) -> list[tuple[Operand, T]]:
+        return [(self.output_at(position), value) for position, value in enumerate(values)]
+
+    def input_index(self, name: str) -> int:
+        return [operand.name for operand in self.inputs].index(name)

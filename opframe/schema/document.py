@@ -1,0 +1,144 @@
+"""A YAML file as plain data that remembers its lines.
+
+Scalars stay text until the schema says what they are, so `1e-5` can be a float and `no` a string.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from opframe.errors import SchemaError, suggestion
+
+LARGEST_FILE = 8 << 20
+DEEPEST = 32
+MOST_NODES = 1_000_000  # with every alias counted at its full size
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class LocatedError(SchemaError):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+@dataclass
+class Node:
+    line: int
+    value: Any  # str, list[Node] or dict[str, Node]
+    quoted: bool = False
+    size: int = 1
+
+    def fail(self, message: str) -> LocatedError:
+        return LocatedError(self.line, message)
+
+    @property
+    def is_null(self) -> bool:
+        return not self.quoted and self.value in ("", "~", "null", "Null", "NULL")
+
+    def text(self, what: str) -> str:
+        if not isinstance(self.value, str):
+            hint = '; inside { }, put a value with commas or brackets in "quotes"'
+            raise self.fail(f"{what} must be a single value, and not a list or a mapping{hint}")
+        return self.value
+
+    def flag(self, what: str) -> bool:
+        spelt = self.text(what).lower()
+        if spelt not in ("true", "false", "yes", "no", "on", "off"):
+            raise self.fail(f"{what} must be true or false, but is {self.value!r}")
+        return spelt in ("true", "yes", "on")
+
+    def items(self) -> list["Node"]:
+        """A list, or one item standing for a list of it."""
+        return [] if self.is_null else self.value if isinstance(self.value, list) else [self]
+
+    def fields(self, what: str, known: tuple[str, ...] | None = None) -> dict[str, "Node"]:
+        if self.is_null:
+            return {}
+        if not isinstance(self.value, dict):
+            raise self.fail(f"{what} must be a mapping of names to values")
+        for name, node in self.value.items():
+            if known is not None and name not in known:
+                hint = (
+                    '; inside { }, put text with commas in "quotes"'
+                    if node.is_null
+                    else suggestion(name, known)
+                )
+                raise node.fail(f"{what} has no field {name!r}{hint}")
+        return self.value
+
+
+def read(path: Path) -> Node:
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise SchemaError(f"{path} is past the limit of {LARGEST_FILE >> 20} MB for a schema file")
+        data = path.read_bytes()
+    except OSError as error:
+        raise SchemaError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        return _compose(yaml.parse(data, _Loader))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        text = b"".join(data.splitlines()[line : line + 1])
+        hint = "; this line has a tab, and YAML indents with spaces" if b"\t" in text else ""
+        if not hint and "flow" in str(error.context):
+            hint = '; inside { } or [ ], put a value with commas or brackets in "quotes"'
+        raise LocatedError(line + 1, f"{error.problem} {error.context or ''}".strip() + hint) from None
+    except yaml.YAMLError as error:
+        raise LocatedError(1, f"not UTF-8 or UTF-16 text ({' '.join(str(error).split())})") from None
+
+
+def _compose(events: Any) -> Node:
+    # PyYAML's composer recurses in C, and its constructor lets a repeated key win in silence.
+    anchors: dict[str, Node] = {}
+    stack: list[tuple[Any, list[Node]]] = [(None, [])]
+    for event in events:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            if len(stack) > DEEPEST:
+                raise LocatedError(line, f"nesting is past the limit of {DEEPEST} levels")
+            stack.append((event, []))
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            event, children = stack.pop()
+            value = _mapping(children) if isinstance(event, yaml.MappingStartEvent) else children
+            node = Node(event.start_mark.line + 1, value, size=1 + sum(child.size for child in children))
+            if node.size > MOST_NODES:
+                raise node.fail(
+                    f"with its aliases spelled out, this is past the limit of {MOST_NODES} values"
+                )
+        elif isinstance(event, yaml.ScalarEvent):
+            node = Node(line, event.value, quoted=bool(event.style))
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise LocatedError(
+                    line, f'*{event.anchor} names no anchor; put text that starts with * in "quotes"'
+                )
+            node = anchors[str(event.anchor)]
+        else:
+            continue
+        if event.anchor:
+            anchors[event.anchor] = node
+        stack[-1][1].append(node)
+    documents = [document for document in stack[0][1] if not document.is_null]
+    pairs = [
+        (Node(node.line, name), node) for d in documents for name, node in d.fields("a schema file").items()
+    ]
+    return Node(1, _mapping([node for pair in pairs for node in pair]))
+
+
+def _mapping(children: list[Node]) -> dict[str, Node]:
+    merged: dict[str, Node] = {}
+    own: dict[str, Node] = {}
+    for key, value in zip(children[::2], children[1::2]):
+        name = key.text("a key")
+        if name == "<<":
+            for source in value.items():
+                merged = source.fields("what << merges") | merged
+        elif name in own:
+            raise key.fail(f"{name!r} is named twice, here and on line {own[name].line}")
+        else:
+            own[name] = Node(key.line, value.value, value.quoted, value.size)
+    return merged | own

@@ -1,0 +1,209 @@
+"""The expressions of schemas and sizes. They are parsed with `ast` and never evaluated by Python.
+
+Values are numbers, sizes, strings and tuples; tuples combine per axis. A condition on symbolic sizes
+may be `None`: not known yet.
+"""
+
+import ast
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from opframe.errors import SchemaError, ShapeError
+from opframe.schema.size import LONGEST_TEXT, Dim, Size, at_least, differ, maximum, minimum, symbol
+
+DEEPEST = 100
+LARGEST_EXPONENT = 16
+MOST_BITS = 512
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if not isinstance(exponent, int) or not 0 <= exponent <= LARGEST_EXPONENT:
+        raise ShapeError(f"an exponent must be an integer from 0 to {LARGEST_EXPONENT}, but is {exponent}")
+    return math.prod([base] * exponent)
+
+
+OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: _power,
+}
+FUNCTIONS = ("prod", "len", "min", "max")
+_NODES = (
+    *(ast.Constant, ast.Name, ast.Load, ast.Tuple, ast.List, ast.Starred, ast.Subscript, ast.Call),
+    *(ast.BinOp, *OPERATORS, ast.UnaryOp, ast.USub, ast.Not, ast.BoolOp, ast.And, ast.Or),
+    *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
+)
+
+
+def parse_tree(text: str) -> ast.expr:
+    if len(text) > LONGEST_TEXT:
+        raise SchemaError(f"an expression of {len(text)} characters is past the limit of {LONGEST_TEXT}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise SchemaError(
+            f"cannot read the expression {text[:200]!r}: {getattr(error, 'msg', error)}"
+        ) from None
+    level: list[ast.AST] = [tree]
+    for _ in range(DEEPEST):
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return tree
+    raise SchemaError(f"the expression {text[:60]!r}... is nested past the limit of {DEEPEST} levels")
+
+
+class Expression:
+    def __init__(self, source: str | ast.expr) -> None:
+        self.tree = parse_tree(source) if isinstance(source, str) else source
+        names: list[ast.Name] = []
+        callees = set()
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Name) and node not in callees:
+                names.append(node)
+            elif isinstance(node, ast.Call):
+                callees.add(node.func)
+                if getattr(node.func, "id", "") not in FUNCTIONS or not node.args:
+                    raise SchemaError(
+                        f"in {self}, the only functions are {', '.join(FUNCTIONS)}, with arguments"
+                    )
+            elif isinstance(node, ast.Div):
+                raise SchemaError(f"in {self}, sizes are integers: write // for /")
+            elif not isinstance(node, _NODES):
+                raise SchemaError(
+                    f"{self} is too rich for an expression ({type(node).__name__}); use a shape rule"
+                )
+        self.names = tuple(dict.fromkeys(node.id for node in sorted(names, key=lambda node: node.col_offset)))
+
+    def __str__(self) -> str:
+        return ast.unparse(self.tree)
+
+    def __call__(self, known: Mapping[str, Any]) -> Any:
+        try:
+            return _evaluate(self.tree, known)
+        except (ZeroDivisionError, TypeError, IndexError, OverflowError) as error:
+            raise ShapeError(f"cannot work out {self} with {self.values(known)}: {error}") from None
+
+    def values(self, known: Mapping[str, Any]) -> str:
+        """As in "C = 10 and group = 3"."""
+        parts = [f"{name} = {known.get(name)!r}" for name in self.names]
+        return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def _evaluate(node: ast.expr, known: Mapping[str, Any]) -> Any:
+    match node:
+        case ast.Name(name):
+            return known[name]
+        case ast.Constant(value):
+            return value
+        case ast.BinOp(left, op, right):
+            return _per_axis(_arithmetic(type(op)), _evaluate(left, known), _evaluate(right, known))
+        case ast.UnaryOp(ast.USub(), operand):
+            return _per_axis(operator.sub, 0, _evaluate(operand, known))
+        case ast.UnaryOp(_, operand):
+            return _negation(_evaluate(operand, known))
+        case ast.Tuple(items) | ast.List(items):
+            return _items(items, known)
+        case ast.Subscript(sequence, index):
+            return _evaluate(sequence, known)[_evaluate(index, known)]
+        case ast.BoolOp(ast.And(), parts):
+            return _all(_evaluate(part, known) for part in parts)
+        case ast.BoolOp(_, parts):
+            return _negation(_all(_negation(_evaluate(part, known)) for part in parts))
+        case ast.Compare(left, ops, others):
+            sides = [_evaluate(side, known) for side in (left, *others)]
+            return _all(_compare(type(op), a, b) for op, a, b in zip(ops, sides, sides[1:]))
+        case ast.Call(ast.Name(function), arguments):
+            return _call(function, _items(arguments, known))
+    raise TypeError("a star belongs inside a list of sizes")
+
+
+def _arithmetic(op: type) -> Callable[[Any, Any], Any]:
+    def apply(left: Any, right: Any) -> Any:
+        if not (isinstance(left, int | float | Size) and isinstance(right, int | float | Size)):
+            raise TypeError(f"{left!r} and {right!r} are not both numbers")
+        result = OPERATORS[op](left, right)
+        if isinstance(result, int) and result.bit_length() > MOST_BITS:
+            raise OverflowError(f"the result is past the limit of {MOST_BITS} bits")
+        return result
+
+    return apply
+
+
+def _items(nodes: Iterable[ast.expr], known: Mapping[str, Any]) -> tuple[Any, ...]:
+    items: list[Any] = []
+    for node in nodes:
+        items += _evaluate(node.value, known) if isinstance(node, ast.Starred) else [_evaluate(node, known)]
+    return tuple(items)
+
+
+def _call(function: str, arguments: tuple[Any, ...]) -> Any:
+    if function == "len":
+        return len(*arguments)
+    if len(arguments) == 1 and isinstance(arguments[0], tuple):
+        arguments = arguments[0]
+    if function == "prod":
+        return functools.reduce(_arithmetic(ast.Mult), arguments, 1)
+    return functools.reduce(
+        functools.partial(_per_axis, minimum if function == "min" else maximum), arguments
+    )
+
+
+def _per_axis(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    lengths = {len(side) for side in (left, right) if isinstance(side, tuple)}
+    if not lengths:
+        return function(left, right)
+    if len(lengths) > 1:
+        raise TypeError(f"{left} and {right} differ in length")
+    sides = [side if isinstance(side, tuple) else (side,) * max(lengths) for side in (left, right)]
+    return tuple(map(function, *sides))
+
+
+def _negation(truth: Any) -> bool | None:
+    return None if truth is None else not truth
+
+
+def _all(truths: Iterable[Any]) -> bool | None:
+    result: bool | None = True
+    for truth in truths:
+        if truth is None:
+            result = None
+        elif not truth:
+            return False
+    return result
+
+
+def _compare(op: type, left: Any, right: Any) -> bool | None:
+    if op is ast.NotEq:
+        return _negation(_compare(ast.Eq, left, right))
+    if left is None or right is None:
+        return left is right if op is ast.Eq else None
+    if isinstance(left, tuple) or isinstance(right, tuple):
+        if isinstance(left, tuple) and isinstance(right, tuple) and len(left) != len(right):
+            return False
+        return _all(_per_axis(functools.partial(_compare, op), left, right))
+    symbolic = isinstance(left, Size) or isinstance(right, Size)
+    if op is ast.Eq:
+        return True if left == right else False if not symbolic or differ(left, right) else None
+    if op in (ast.Lt, ast.LtE):
+        left, right = right, left
+    strict = op in (ast.Lt, ast.Gt)
+    return at_least(left, right + strict) if symbolic else bool(left > right if strict else left >= right)
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_size(text: str) -> Dim:
+    try:
+        expression = Expression(str(text))
+    except SchemaError as error:
+        raise ShapeError(f"a symbolic size is a name, or integer arithmetic on names; {error}") from None
+    value = expression({name: symbol(name) for name in expression.names})
+    if type(value) is not int and not isinstance(value, Size):
+        raise ShapeError(f"a symbolic size is a name, or integer arithmetic on names; {text!r} is neither")
+    return value

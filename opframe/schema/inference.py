@@ -1,0 +1,340 @@
+"""Checking a call against its schema, and inferring its outputs. Symbolic and concrete calls share this."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opframe.errors import SchemaError, ShapeError, suggestion
+from opframe.schema import window
+from opframe.schema.attributes import REQUIRED
+from opframe.schema.declaration import Dimension, Operand, OpSchema
+from opframe.schema.keywords import call_rule, sees_channels_first
+from opframe.schema.size import Size, differ
+from opframe.schema.tensor import (
+    DTYPES,
+    Shape,
+    TensorType,
+    broadcast_shapes,
+    channels_first_axes,
+    channels_last_axes,
+    permuted,
+    shapes_differ,
+)
+from opframe.schema.window import Window
+
+
+@dataclass(slots=True)
+class Typed:
+    """A valid call."""
+
+    inputs: tuple[TensorType | None, ...]
+    outputs: tuple[TensorType, ...] = ()
+    attrs: dict[str, Any] = field(default_factory=dict)  # complete, and in their stored form
+    known: dict[str, Any] = field(default_factory=dict)  # what expressions can name: sizes, attributes, types
+    window: Window | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """What rules and kernels are offered. They see `auto_pad` resolved into `pad`."""
+        if self.window is None:
+            return self.attrs
+        resolved = {"auto_pad": "NOTSET"} if "auto_pad" in self.attrs else {}
+        if self.attrs.get("auto_pad", "NOTSET") != "NOTSET" and "ceil_mode" in self.attrs:
+            resolved["ceil_mode"] = False  # type: ignore[assignment]
+        return {
+            **self.attrs,
+            **resolved,
+            "pad": self.window.pad_begin + self.window.pad_end,
+            "window": self.window,
+        }
+
+
+def infer(
+    schema: OpSchema,
+    inputs: Sequence[TensorType | None],
+    attrs: Mapping[str, Any],
+    names: Sequence[str | None] = (),
+    origin: str | None = None,
+) -> Typed:
+    """Raises `ShapeError` for what is sure to be wrong. `names` and `origin` are only for that message."""
+    try:
+        return _Inference(schema, inputs, attrs).run()
+    except ShapeError as error:
+        raise call_error(schema, str(error), inputs, attrs, names, origin) from None
+
+
+def call_error(
+    schema: OpSchema,
+    problem: str,
+    inputs: Sequence[Any],
+    attrs: Mapping[str, Any],
+    names: Sequence[str | None] = (),
+    origin: str | None = None,
+) -> ShapeError:
+    shown = [
+        f"{operand.name} = " + (f'"{name}" ' if name else "") + repr(tensor)
+        for (operand, tensor), name in zip(schema.by_input(inputs[:8]), [*names, *[None] * 8])
+        if tensor is not None
+    ]
+    if schema.ordered:
+        shown.append(f"order = {attrs.get('order') or 'NCHW'}")
+    opening = schema.name + (" " if problem.startswith(("needs", "takes", "is ", "does", "has ")) else ": ")
+    lines = [
+        opening + problem,
+        *([", ".join(shown)] if shown else []),
+        *([f"added at {origin}"] if origin else []),
+    ]
+    return ShapeError("\n  ".join(lines))
+
+
+def complete_attributes(schema: OpSchema, given: Mapping[str, Any]) -> dict[str, Any]:
+    if schema.window:
+        given = window.respell(given)
+    for name in given:
+        if name not in schema.attrs:
+            if any(name == operand.name for operand in schema.inputs):
+                raise ShapeError(f"takes its input {name} by position, and not as a keyword")
+            raise ShapeError(f"has no attribute {name!r}{suggestion(name, schema.attrs)}")
+    attrs = {}
+    for name, attribute in schema.attrs.items():
+        value = given.get(name)
+        if value is None and attribute.default is REQUIRED:
+            raise ShapeError(f"needs the attribute {name}")
+        attrs[name] = attribute.default if value is None else attribute.convert(value)
+    return attrs
+
+
+def complete_inputs(schema: OpSchema, given: Sequence[Any]) -> tuple[Any, ...]:
+    """With `None` for the optional inputs that were left off the end."""
+    if len(given) > len(schema.inputs) and not schema.inputs[-1].variadic:
+        listed = ", ".join(operand.name for operand in schema.inputs)
+        raise ShapeError(f"takes the inputs ({listed}), but is given {len(given)}; attributes are keywords")
+    return (*given, *[None] * (len(schema.inputs) - len(given)))
+
+
+class _Inference:
+    def __init__(
+        self, schema: OpSchema, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]
+    ) -> None:
+        self.schema = schema
+        self.typed = Typed(complete_inputs(schema, inputs), attrs=complete_attributes(schema, attrs))
+        self.attrs, self.known = self.typed.attrs, self.typed.known
+        self.channels_last = bool(schema.ordered) and self.attrs["order"] == "NHWC"
+        self.sources: dict[str, str] = {}  # what bound each name
+        self.derived: list[tuple[str, Dimension, Any]] = []  # sizes to compare once their names are bound
+
+    def run(self) -> Typed:
+        schema, typed = self.schema, self.typed
+        for operand, tensor in schema.by_input(typed.inputs):
+            if tensor is not None:
+                self._bind_dtype(operand, tensor)
+            elif not operand.optional:
+                raise ShapeError(f"needs the input {operand.name}")
+        self._resolve_axes()
+        self.known.update(self.attrs)
+        for name, pattern in schema.binds.items():
+            if self.attrs[name] is not None:
+                self._bind_shape(name, f"{name} to be ({_spell(pattern)})", pattern, self.attrs[name])
+        present = [
+            (operand, tensor) for operand, tensor in schema.by_input(typed.inputs) if tensor is not None
+        ]
+        # A pattern with two stars can be matched only after another input has bound one of them.
+        for operand, tensor in sorted(
+            present, key=lambda pair: sum(d.starred for d in pair[0].pattern or ()) > 1
+        ):
+            if operand.pattern is not None:
+                shape = self._as_declared(operand, tensor).shape
+                self._bind_shape(
+                    operand.name, f"{operand.name} to be {self._shown(operand)}", operand.pattern, shape
+                )
+        for operand, tensor in present:
+            self.known.setdefault(operand.name, self._as_declared(operand, tensor).shape)
+        if schema.window:
+            self._resolve_window_attributes()
+        waiting = [requirement for requirement in schema.require if not self._holds(requirement)]
+        if schema.window:
+            self._slide()
+        for owner, dimension, actual in self.derived:
+            self._compare_derived(owner, dimension, actual)
+        for requirement in waiting:
+            self._holds(requirement)
+        typed.outputs = self._outputs()
+        return typed
+
+    def _as_declared(self, operand: Operand, tensor: TensorType) -> TensorType:
+        moved = self.channels_last and operand.name in self.schema.ordered
+        return permuted(tensor, channels_first_axes(tensor.ndim)) if moved else tensor
+
+    def _as_stored(self, operand: Operand, tensor: TensorType) -> TensorType:
+        moved = self.channels_last and operand.name in self.schema.ordered
+        return permuted(tensor, channels_last_axes(tensor.ndim)) if moved else tensor
+
+    def _shown(self, operand: Operand) -> str:
+        pattern = list(operand.pattern or ())
+        if self.channels_last and operand.name in self.schema.ordered and len(pattern) > 2:
+            pattern.append(pattern.pop(1))
+        return f"[{_spell(pattern)}]"
+
+    def _bind_dtype(self, operand: Operand, tensor: TensorType) -> None:
+        allowed = self.schema.types.get(operand.dtype) or (DTYPES[operand.dtype],)
+        if tensor.dtype not in allowed:
+            listed = " or ".join(dtype.name for dtype in allowed)
+            raise ShapeError(f"needs {operand.name} to be {listed}, but it is {tensor.dtype.name}")
+        first = self.sources.setdefault(operand.dtype, operand.name)
+        if self.known.setdefault(operand.dtype, tensor.dtype) != tensor.dtype:
+            raise ShapeError(
+                f"needs {first} and {operand.name} to have one dtype, but they are "
+                f"{self.known[operand.dtype].name} and {tensor.dtype.name}; Cast one of them"
+            )
+
+    def _resolve_axes(self) -> None:
+        for name, attribute in self.schema.attrs.items():
+            if attribute.kind in ("axis", "axes") and self.attrs[name] is not None:
+                tensor = self.typed.inputs[self.schema.input_index(attribute.of) if attribute.of else 0]
+                self.attrs[name] = attribute.resolve_axes(self.attrs[name], tensor.ndim if tensor else 0)
+
+    def _bind_shape(self, owner: str, wanted: str, pattern: tuple[Dimension, ...], shape: Shape) -> None:
+        stars = [d for d in pattern if d.starred]
+        spare = len(shape) - (len(pattern) - len(stars))
+        lengths = {}
+        if len(stars) == 2:
+            settled = next((d for d in stars if all(name in self.known for name in d.expression.names)), None)
+            if settled is None:
+                raise SchemaError(
+                    f"{self.schema.source}: {self.schema.name}: nothing binds either star of {owner}"
+                )
+            lengths[settled] = len(settled.expression(self.known))
+            spare -= lengths[settled]
+        if spare < 0 or (spare > 0 and not stars):
+            rank = len(shape) - spare
+            raise ShapeError(
+                f"needs {wanted}, of {rank}{' or more' if stars else ''} sizes, but it has {len(shape)}"
+            )
+        position = 0
+        for dimension in pattern:
+            length = lengths.get(dimension, spare) if dimension.starred else 1
+            actual = shape[position : position + length] if dimension.starred else shape[position]
+            position += length
+            if dimension.name is None:
+                self.derived.append((owner, dimension, actual))
+            else:
+                self._bind(dimension.name, actual, owner)
+
+    def _bind(self, name: str, value: Any, owner: str) -> None:
+        earlier = self.known.get(name)
+        if earlier is not None and _unequal(earlier, value):
+            source = self.sources.get(name, "its attribute")
+            raise ShapeError(
+                f"needs one value of {name}, but {source} gives {earlier} and {owner} gives {value}"
+            )
+        if earlier is None or (isinstance(earlier, Size) and isinstance(value, int)):
+            self.known[name], self.sources[name] = value, owner
+
+    def _require_bound(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.known:
+                patterns = {**{o.name: o.pattern or () for o in self.schema.inputs}, **self.schema.binds}
+                givers = [
+                    owner for owner, pattern in patterns.items() if any(d.name == name for d in pattern)
+                ]
+                raise ShapeError(f"needs {' or '.join(givers) or name}, to know {name}")
+
+    def _compare_derived(self, owner: str, dimension: Dimension, actual: Any) -> None:
+        expression = dimension.expression
+        self._require_bound(expression.names)
+        if _unequal(expected := expression(self.known), actual):
+            because = f" ({expression} with {expression.values(self.known)})" if expression.names else ""
+            raise ShapeError(f"needs {owner} to have a size of {expected}{because}, but it has {actual}")
+
+    def _holds(self, requirement: Any) -> bool:
+        """False while a name is unbound: that of an absent input never is, and the rule then does not apply."""
+        if any(name not in self.known for name in requirement.names):
+            return False
+        if (truth := requirement(self.known)) is not None and not truth:
+            raise ShapeError(f"needs {requirement}, but {requirement.values(self.known)}")
+        return True
+
+    def _resolve_window_attributes(self) -> None:
+        names = self.schema.window
+        assert names is not None
+        self._require_bound([names.input])
+        rank = len(self.known[names.input])
+        if rank == 0:
+            raise ShapeError("needs at least one spatial axis")
+        if self.attrs["kernel"] is None:
+            if names.kernel not in self.known:
+                raise ShapeError("needs the attribute kernel")
+            self.attrs["kernel"] = window.ATTRIBUTES["kernel"].convert(self.known[names.kernel])
+        if len(self.known.get(names.kernel, [0] * rank)) != rank:
+            raise ShapeError(f"needs a kernel of {rank} spatial axes, but has {self.known[names.kernel]}")
+        for name in window.ATTRIBUTES:
+            self.known[name] = self.attrs[name] = window.per_axis(name, self.attrs[name], rank)
+        self._bind(names.kernel, self.attrs["kernel"], "kernel")
+
+    def _slide(self) -> None:
+        names = self.schema.window
+        assert names is not None
+        geometry = (window.slide_back if names.transposed else window.slide)(
+            self.known[names.input], self.attrs
+        )
+        self._bind(names.output, geometry.size if names.transposed else geometry.output, "the window")
+        self.typed.window = geometry
+
+    def _outputs(self) -> tuple[TensorType, ...]:
+        schema, rule = self.schema, self.schema.rules.shape
+        if rule is None:
+            return tuple(self._declared_output(operand) for operand in schema.outputs)
+        inputs, transposed = self.typed.inputs, sees_channels_first(rule, schema, self.attrs)
+        if transposed:
+            inputs = tuple(
+                tensor and self._as_declared(operand, tensor) for operand, tensor in schema.by_input(inputs)
+            )
+        result = call_rule(rule, schema, inputs, self.typed.keywords)
+        outputs = tuple(result) if isinstance(result, list | tuple) else (result,)
+        counted = len(outputs) == len(schema.outputs) or (schema.outputs[-1].variadic and outputs)
+        if not counted or not all(isinstance(output, TensorType) for output in outputs):
+            raise SchemaError(
+                f"{schema.name}: its shape rule must give an of.TensorType for each output, but gave {result!r}"
+            )
+        return tuple(self._as_stored(*pair) for pair in schema.by_output(outputs)) if transposed else outputs
+
+    def _declared_output(self, operand: Operand) -> TensorType:
+        schema = self.schema
+        if operand.dtype not in DTYPES:
+            self._require_bound([operand.dtype])
+        dtype = self.known.get(operand.dtype, operand.dtype)
+        if operand.pattern is None and schema.rules.pointwise:
+            return TensorType(
+                broadcast_shapes(*(tensor.shape for tensor in self.typed.inputs if tensor)), dtype
+            )
+        if operand.pattern is None or operand.variadic:
+            raise SchemaError(
+                f"{schema.source}: {schema.name}: nothing gives the shape of {operand.name}; "
+                f"write it, as in {operand.dtype}[N, C], or register an of.shape_rule"
+            )
+        shape: list[Any] = []
+        for dimension in operand.pattern:
+            self._require_bound(dimension.expression.names)
+            value = dimension.expression(self.known)
+            shape += value if dimension.starred and isinstance(value, tuple) else [value]
+        return self._as_stored(operand, TensorType(shape, dtype))
+
+
+def _unequal(first: Any, second: Any) -> bool:
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return shapes_differ(first, second)
+    return not (isinstance(first, int | Size) and isinstance(second, int | Size)) or differ(first, second)
+
+
+def _spell(pattern: Sequence[Dimension]) -> str:
+    return ", ".join("*" * dimension.starred + str(dimension.expression) for dimension in pattern)
+
+
+def flops(schema: OpSchema, typed: Typed) -> Any:
+    """What the schema declares; for a pointwise op, one an element; else 0."""
+    if schema.flops is None:
+        return math.prod(typed.outputs[0].shape) if schema.rules.pointwise else 0
+    outputs = {operand.name: tensor.shape for operand, tensor in schema.by_output(typed.outputs)}
+    known = outputs | typed.known
+    return schema.flops(known) if all(name in known for name in schema.flops.names) else 0

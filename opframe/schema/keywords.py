@@ -1,0 +1,63 @@
+"""A rule or kernel is given only the keywords that it names."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opframe.errors import SchemaError, suggestion
+from opframe.schema.declaration import OpSchema
+
+_Parameter = inspect.Parameter
+
+
+@functools.lru_cache(maxsize=4096)
+def keywords_of(
+    function: Callable[..., Any], schema: OpSchema, role: str, arrays: int | None, extra: Sequence[str] = ()
+) -> tuple[str, ...]:
+    """What to pass `function` by keyword after `arrays` positional arguments (`None`: any number)."""
+    if not callable(function):
+        raise SchemaError(f"{schema.name}: a {role} must be a function, but is {function!r:.80}")
+    offered = [*schema.attrs, *(["window"] if schema.window else []), *extra]
+    parameters = list(inspect.signature(getattr(function, "py_func", function)).parameters.values())
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [
+        p for p in parameters if p.kind in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    named = [p for p in parameters if p.kind is _Parameter.KEYWORD_ONLY]
+    if arrays is not None and _Parameter.VAR_POSITIONAL not in kinds:
+        if len(positional) < arrays or any(p.name in offered for p in positional[:arrays]):
+            operands = [*schema.inputs, *schema.outputs][:arrays]
+            raise SchemaError(
+                f"{schema.name}: its {role} is called with ({', '.join(operand.name for operand in operands)}), "
+                f"but takes ({', '.join(p.name for p in positional)})"
+            )
+        named = positional[arrays:] + named
+    for parameter in named:
+        if parameter.name not in offered and parameter.default is _Parameter.empty:
+            hint = suggestion(parameter.name, offered)
+            raise SchemaError(
+                f"{schema.name}: its {role} takes {parameter.name!r}, which is not an attribute{hint}"
+            )
+    wanted = [parameter.name for parameter in named if parameter.name in offered]
+    return tuple(dict.fromkeys([*wanted, *(schema.attrs if _Parameter.VAR_KEYWORD in kinds else ())]))
+
+
+def rule_keywords(function: Callable[..., Any], schema: OpSchema, role: str = "rule") -> tuple[str, ...]:
+    """The same for a function of the inputs alone."""
+    return keywords_of(function, schema, role, None if schema.inputs[-1].variadic else len(schema.inputs))
+
+
+def call_rule(
+    function: Callable[..., Any], schema: OpSchema, inputs: Sequence[Any], offered: Mapping[str, Any]
+) -> Any:
+    return function(*inputs, **{name: offered[name] for name in rule_keywords(function, schema)})
+
+
+def sees_channels_first(function: Callable[..., Any], schema: OpSchema, attrs: Mapping[str, Any]) -> bool:
+    """Whether an NHWC call must be transposed for this rule, which does not take `order`."""
+    return (
+        attrs.get("order") == "NHWC"
+        and bool(schema.ordered)
+        and "order" not in rule_keywords(function, schema)
+    )

@@ -1,0 +1,80 @@
+"""Gradient and inference lines: op calls and arithmetic on a forward op's tensors, such as `dY * Exp(X)`."""
+
+import ast
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opframe.errors import SchemaError
+from opframe.schema.expression import FUNCTIONS, Expression, parse_tree
+
+_ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div"}
+_ON_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": lambda a, b: a / b if b else float("inf") * a,
+}
+
+
+class Line:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.tree = parse_tree(text)
+        self.names: set[str] = set()
+        self.callees: list[str] = []
+        self._expressions: dict[ast.expr, Expression] = {}
+        self._check(self.tree)
+
+    def _check(self, node: ast.expr) -> None:
+        match node:
+            case ast.Call(ast.Name(callee), arguments, keywords) if callee not in FUNCTIONS:
+                self.callees.append(callee)
+                for argument in arguments:
+                    self._check(argument)
+                for keyword in keywords:
+                    if keyword.arg is None:
+                        raise SchemaError(f"in {self.text!r}, attributes are written name=value")
+                    self._add_expression(keyword.value)
+            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+                self._check(left)
+                self._check(right)
+            case ast.UnaryOp(ast.USub(), operand):
+                self._check(operand)
+            case _:
+                self._add_expression(node)
+
+    def _add_expression(self, node: ast.expr) -> None:
+        self._expressions[node] = Expression(node)
+        self.names.update(self._expressions[node].names)
+
+    def __call__(
+        self,
+        tensors: Mapping[str, Any],
+        sizes: Mapping[str, Any],
+        call: Callable[[str, list[Any], dict[str, Any]], Any],
+    ) -> Any:
+        """`call(op, inputs, attrs)` appends an op. `sizes` also holds the attributes and type variables."""
+
+        def value_of(node: ast.expr) -> Any:
+            match node:
+                case ast.Name(name) if name in tensors:
+                    return tensors[name]
+                case _ if node in self._expressions:
+                    return self._expressions[node](sizes)
+                case ast.Call(ast.Name(callee), arguments, keywords):
+                    attrs = {
+                        str(keyword.arg): self._expressions[keyword.value](sizes) for keyword in keywords
+                    }
+                    return call(callee, [value_of(argument) for argument in arguments], attrs)
+                case ast.BinOp(left, op, right):
+                    name, both = _ARITHMETIC[type(op)], [value_of(left), value_of(right)]
+                    return call(name, both, {}) if any(map(_is_tensor, both)) else _ON_NUMBERS[name](*both)
+            assert isinstance(node, ast.UnaryOp)
+            operand = value_of(node.operand)
+            return call("Neg", [operand], {}) if _is_tensor(operand) else -operand
+
+        return value_of(self.tree)
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "shape")

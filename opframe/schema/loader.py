@@ -1,0 +1,320 @@
+"""From a YAML block to an `OpSchema`, with every fault reported by line."""
+
+import ast
+import contextlib
+import keyword
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from opframe.errors import Error, SchemaError, suggestion
+from opframe.schema import document, window
+from opframe.schema.attributes import AXES_DEFAULTS, LIST_KINDS, SCALAR_KINDS, Attribute
+from opframe.schema.declaration import Dimension, Operand, OpSchema, WindowNames
+from opframe.schema.document import LocatedError, Node
+from opframe.schema.expression import Expression, parse_tree
+from opframe.schema.lines import Line
+from opframe.schema.tensor import DTYPE_GROUPS, DTYPES, DType
+
+_FLAGS = ("view", "collective", "order_changes_meaning")
+_OP_FIELDS = (
+    *("doc", "types", "inputs", "outputs", "ordered", "attrs", "window", "require", "gradient", "inference"),
+    *("linear", "flops", "random", *_FLAGS),
+)
+_OUTPUT_FIELDS = ("type", "doc", "optional", "variadic")
+_INPUT_FIELDS = (*_OUTPUT_FIELDS, "shape_only", "values", "domain")
+_ATTRIBUTE_FIELDS = ("type", "default", "optional", "min", "max", "choices", "doc", "of", "binds")
+_BOUNDS = ("min", "max", "above", "below")
+_RESERVED = ("out", "name", "stream", "ctx", "window")  # keywords of op functions and kernels
+_ORDER = Attribute(
+    "order", "str", "NCHW", choices=("NCHW", "NHWC"), doc="Channels first or last, at any rank."
+)
+
+
+def read_schemas(path: Path) -> list[OpSchema]:
+    op = ""
+    try:
+        schemas = []
+        for name, block in document.read(path).fields("a schema file").items():
+            op = f"{name}: "
+            schemas.append(_Block(name, block).schema(f"{path}:{block.line}"))
+        return schemas
+    except LocatedError as error:
+        raise SchemaError(f"{path}:{error.line}: {op}{error}") from None
+
+
+@contextlib.contextmanager
+def _at(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except LocatedError:
+        raise
+    except Error as error:
+        raise node.fail(str(error)) from None
+
+
+def _identifier(name: str, node: Node, what: str) -> str:
+    if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
+        raise node.fail(f"{what} must be a name that Python allows, with no leading _, but is {name!r}")
+    return name
+
+
+def _one_of(node: Node, what: str, known: Iterable[str]) -> str:
+    if (name := node.text(what)) not in known:
+        raise node.fail(f"{what} names {name!r}, which is not known{suggestion(name, known)}")
+    return name
+
+
+def _pattern(items: Iterable[ast.expr]) -> tuple[Dimension, ...]:
+    dimensions = []
+    for item in items:
+        inner = item.value if isinstance(item, ast.Starred) else item
+        name = inner.id if isinstance(inner, ast.Name) else None
+        dimensions.append(Dimension(Expression(inner), inner is not item, name))
+    return tuple(dimensions)
+
+
+def _parse_pattern(text: str, node: Node) -> tuple[Dimension, ...]:
+    with _at(node):
+        tree = parse_tree(text)
+        if not isinstance(tree, ast.List):
+            raise node.fail(f"a shape is written as in T[N, C, *S], but this is {node.value!r}")
+        return _pattern(tree.elts)
+
+
+def _number(node: Node, what: str) -> Any:
+    text = node.text(what)
+    for convert in (int, float):
+        with contextlib.suppress(ValueError):
+            return convert(text.lower().replace(".inf", "inf").replace(".nan", "nan"))
+    raise node.fail(f"{what} must be a number, but is {text!r}")
+
+
+def _attribute_value(kind: str, node: Node, what: str) -> Any:
+    if kind in LIST_KINDS:
+        return [_attribute_value(LIST_KINDS[kind], item, what) for item in node.items()]
+    if kind == "bool":
+        return node.flag(what)
+    return node.text(what) if kind in ("str", "dtype") else _number(node, what)
+
+
+class _Block:
+    def __init__(self, name: str, node: Node) -> None:
+        self.name = _identifier(name, node, "an op's name")
+        self.node = node
+        self.fields = node.fields("an op", _OP_FIELDS)
+        self.binds: dict[str, tuple[Dimension, ...]] = {}
+        self.types = {name: self._dtypes(node) for name, node in self["types"].fields("types").items()}
+        self.window = self._window()
+        self.attrs = self._attributes()
+        self.inputs = self._operands("inputs", _INPUT_FIELDS)
+        self.outputs = self._operands("outputs", _OUTPUT_FIELDS)
+        self.input_names = [operand.name for operand in self.inputs]
+        self.tensor_names = self.input_names + [operand.name for operand in self.outputs]
+        patterns = [*self.binds.values(), *(operand.pattern or () for operand in self.inputs)]
+        self.bound = {d.name for pattern in patterns for d in pattern if d.name} | set(self.attrs)
+        self._check_window_input()
+        self.bound |= set(self.window[1:3] if self.window else ())
+
+    def __getitem__(self, field: str) -> Node:
+        return self.fields.get(field) or Node(self.node.line, "")
+
+    def schema(self, source: str) -> OpSchema:
+        self._check_operands()
+        return OpSchema(
+            name=self.name,
+            source=source,
+            doc=self["doc"].text("doc").strip(),
+            types=self.types,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            attrs=self.attrs,
+            binds=self.binds,
+            ordered=frozenset(
+                _one_of(item, "ordered", self.tensor_names) for item in self["ordered"].items()
+            ),
+            window=self.window,
+            require=tuple(
+                self._expression(item, "a requirement", self.input_names) for item in self["require"].items()
+            ),
+            gradient=self._gradient(),
+            inference=None if self["inference"].is_null else self._line(self["inference"], self.input_names),
+            linear=self._linear(),
+            flops=None
+            if self["flops"].is_null
+            else self._expression(self["flops"], "flops", self.tensor_names),
+            random=None if self["random"].is_null else _one_of(self["random"], "random", self.input_names),
+            **{flag: flag in self.fields and self[flag].flag(flag) for flag in _FLAGS},  # type: ignore[arg-type]
+        )
+
+    def _dtypes(self, node: Node) -> tuple[DType, ...]:
+        names = [_one_of(item, "a type", [*DTYPE_GROUPS, *DTYPES]) for item in node.items()]
+        if not names:
+            raise node.fail("a type variable needs at least one dtype")
+        return tuple(dict.fromkeys(d for name in names for d in DTYPE_GROUPS.get(name) or [DTYPES[name]]))
+
+    def _window(self) -> WindowNames | None:
+        if not (fields := self["window"].fields("window", WindowNames._fields)):
+            return None
+        if missing := [name for name in WindowNames._fields[:3] if name not in fields]:
+            raise self["window"].fail(f"window needs input, kernel and output, but lacks {missing[0]}")
+        first, kernel, last = (fields[name].text(name) for name in WindowNames._fields[:3])
+        return WindowNames(
+            first, kernel, last, "transposed" in fields and fields["transposed"].flag("transposed")
+        )
+
+    def _check_window_input(self) -> None:
+        patterns = [*self.binds.values(), *(operand.pattern or () for operand in self.inputs)]
+        if self.window and not any(d.starred and d.name == self.window.input for p in patterns for d in p):
+            raise self["window"].fail(
+                f"the window's input is {self.window.input}, but nothing binds *{self.window.input}"
+            )
+
+    def _attributes(self) -> dict[str, Attribute]:
+        added = dict(window.ATTRIBUTES) if self.window else {}
+        last = {"order": _ORDER} if self["ordered"].items() else {}
+        declared = {}
+        for name, node in self["attrs"].fields("attrs").items():
+            if name in (*_RESERVED, *added, *last) or (self.window and name in window.OTHER_SPELLINGS):
+                raise node.fail(
+                    f"an attribute cannot be called {name!r}: opframe gives that keyword a meaning"
+                )
+            with _at(node):
+                declared[name] = self._attribute(_identifier(name, node, "an attribute's name"), node)
+        return added | declared | last
+
+    def _attribute(self, name: str, node: Node) -> Attribute:
+        what = f"the attribute {name}"
+        fields = {"type": node} if isinstance(node.value, str) else node.fields(what, _ATTRIBUTE_FIELDS)
+        if "type" not in fields:
+            raise node.fail(f"{what} needs a type")
+        kind = _one_of(fields["type"], f"the type of {name}", [*SCALAR_KINDS, *LIST_KINDS])
+        limits = [
+            _number(fields[end], f"{end} of {name}") if end in fields else None for end in ("min", "max")
+        ]
+        if kind in ("str", "dtype", "bool") and limits != [None, None]:
+            raise node.fail(f"{what} is a {kind}, which has no min or max")
+        attribute = Attribute(name, kind, minimum=limits[0], maximum=limits[1])
+        if "doc" in fields:
+            attribute = replace(attribute, doc=fields["doc"].text("doc").strip())
+        if "of" in fields:
+            attribute = replace(attribute, of=_one_of(fields["of"], "of", self["inputs"].fields("inputs")))
+        if "choices" in fields:
+            item = Attribute(name, LIST_KINDS.get(kind, kind))
+            choices = [
+                item.convert(_attribute_value(item.kind, c, "a choice")) for c in fields["choices"].items()
+            ]
+            attribute = replace(attribute, choices=tuple(choices))
+        if "binds" in fields:
+            if kind not in ("ints", "sizes"):
+                raise node.fail(f"{what} binds sizes, so its type must be ints or sizes")
+            self.binds[name] = _parse_pattern(f"[{fields['binds'].text('binds')}]", fields["binds"])
+        default = fields.get("default")
+        if default is None or default.is_null:
+            optional = default is not None or ("optional" in fields and fields["optional"].flag("optional"))
+            return replace(attribute, default=None) if optional else attribute
+        if kind == "axes" and default.value in AXES_DEFAULTS:
+            return replace(attribute, default=default.value)
+        return replace(
+            attribute, default=attribute.convert(_attribute_value(kind, default, f"the default of {name}"))
+        )
+
+    def _operands(self, side: str, known: tuple[str, ...]) -> tuple[Operand, ...]:
+        operands = []
+        for name, node in self[side].fields(side).items():
+            what = f"the {side[:-1]} {name}"
+            fields = node.fields(what, known) if isinstance(node.value, dict) else {"type": node}
+            if "type" not in fields or fields["type"].is_null:
+                raise node.fail(f"{what} needs a type, such as T[N, C]")
+            text = fields["type"].text(f"the type of {name}").strip()
+            dtype, bracket, shape = text.partition("[")
+            dtype_attrs = [a.name for a in self.attrs.values() if a.kind == "dtype" and side == "outputs"]
+            options: dict[str, Any] = {
+                f: fields[f].flag(f) for f in ("optional", "variadic", "shape_only") if f in fields
+            }
+            for field in {"values", "domain"} & set(fields):
+                with _at(fields[field]):
+                    options[field] = {
+                        k: Expression(v.text(k)) for k, v in fields[field].fields(field, _BOUNDS).items()
+                    }
+            operands.append(
+                Operand(
+                    _identifier(name, node, f"the name of an {side[:-1]}"),
+                    _one_of(
+                        Node(node.line, dtype.strip()),
+                        f"the type of {name}",
+                        [*self.types, *dtype_attrs, *DTYPES],
+                    ),
+                    _parse_pattern(bracket + shape, fields["type"]) if bracket else None,
+                    text,
+                    fields["doc"].text("doc").strip() if "doc" in fields else "",
+                    **options,
+                )
+            )
+        return tuple(operands)
+
+    def _check_operands(self) -> None:
+        if not self.inputs or not self.outputs:
+            raise self.node.fail("an op needs at least one input and one output")
+        taken = set(self.attrs) | set(_RESERVED)
+        for side, operands in (("inputs", self.inputs), ("outputs", self.outputs)):
+            for operand in operands:
+                node = self[side].value[operand.name]
+                # Outputs are never keywords of an op function, so one may be called `out`.
+                if operand.name in taken and (side == "inputs" or operand.name not in _RESERVED):
+                    raise node.fail(f"{operand.name!r} is named twice, or is a keyword of every op")
+                taken.add(operand.name)
+                if operand.variadic and operand is not operands[-1]:
+                    raise node.fail(f"only the last of the {side} can be variadic")
+                if operand.dtype in self.types and all(operand.dtype != other.dtype for other in self.inputs):
+                    raise node.fail(f"{operand.name} has the type {operand.dtype}, which no input binds")
+                expressions = [d.expression for d in operand.pattern or ()]
+                for expression in (*expressions, *operand.values.values(), *operand.domain.values()):
+                    self._check_names(
+                        expression.names, node, f"{operand.name}: {operand.text}", self.input_names
+                    )
+                if side == "inputs" and sum(d.starred for d in operand.pattern or ()) > 2:
+                    raise node.fail(f"{operand.name} has more than two starred sizes, which is ambiguous")
+
+    def _check_names(self, names: Iterable[str], node: Node, what: str, also: Iterable[str] = ()) -> None:
+        known = self.bound.union(also)
+        if unknown := sorted(set(names) - known):
+            hint = suggestion(unknown[0], sorted(known))
+            raise node.fail(f"{what} uses {unknown[0]}, which no input or attribute binds{hint}")
+
+    def _expression(self, node: Node, what: str, tensors: Iterable[str]) -> Expression:
+        with _at(node):
+            expression = Expression(node.text(what))
+        self._check_names(expression.names, node, f"{what}, {expression},", tensors)
+        return expression
+
+    def _line(self, node: Node, tensors: Iterable[str]) -> Line:
+        with _at(node):
+            line = Line(node.text("a line of op calls"))
+        self._check_names(line.names, node, line.text, [*tensors, *self.types])
+        return line
+
+    def _gradient(self) -> dict[tuple[str, ...], Line | None] | None:
+        node = self["gradient"]
+        if node.is_null:
+            return None
+        if str(node.value).lower() == "none":
+            return {(name,): None for name in self.input_names}
+        tensors = self.tensor_names + [f"d{operand.name}" for operand in self.outputs]
+        lines: dict[tuple[str, ...], Line | None] = {}
+        for key, line in node.fields("gradient, unless it is `none`,").items():
+            names = tuple(
+                _one_of(Node(line.line, n.strip()), "gradient", self.input_names) for n in key.split(",")
+            )
+            if repeated := [name for name in names if names.count(name) > 1 or any(name in k for k in lines)]:
+                raise line.fail(f"the gradient of {repeated[0]} is given twice")
+            lines[names] = None if str(line.value).lower() == "none" else self._line(line, tensors)
+        return lines
+
+    def _linear(self) -> tuple[str, ...]:
+        node = self["linear"]
+        if isinstance(node.value, list):
+            return tuple(_one_of(item, "linear", self.input_names) for item in node.items())
+        whole = not node.is_null and node.flag("linear, unless it is a list of inputs,")
+        return tuple(operand.name for operand in self.inputs if whole and not operand.shape_only)

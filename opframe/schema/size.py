@@ -1,0 +1,300 @@
+"""Symbolic sizes: polynomials over names, floor quotients, minima and maxima, kept in a normal form."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from opframe.errors import ShapeError
+
+MOST_TERMS = 1000
+LONGEST_TEXT = 20_000
+
+
+class _Atom(NamedTuple):
+    text: str  # identifies the atom, and so orders it
+    kind: str  # name, //, min or max
+    operands: tuple["Dim", ...] = ()
+
+
+_Terms: TypeAlias = dict[tuple[_Atom, ...], int]
+
+
+class Size:
+    """An immutable integer expression such as `Size("(H - 1)//2 + 1")`. Names stand for sizes of 0 or more.
+
+    It has `+ - * // %`. Sizes with the same normal form are equal, and a result without names is an `int`.
+    """
+
+    __slots__ = ("_terms", "_text")
+    _terms: _Terms
+    _text: str
+
+    def __new__(cls, text: str) -> Any:
+        from opframe.schema.expression import parse_size  # which is built on this class
+
+        return parse_size(text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (self._text,)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self._text == other._text
+
+    def __neg__(self) -> "Dim":
+        return _multiply(self, -1)
+
+    def __add__(self, other: "Dim") -> "Dim":
+        return _apply(_add, self, other)
+
+    def __sub__(self, other: "Dim") -> "Dim":
+        return _apply(_subtract, self, other)
+
+    def __rsub__(self, other: "Dim") -> "Dim":
+        return _apply(_subtract, other, self)
+
+    def __mul__(self, other: "Dim") -> "Dim":
+        return _apply(_multiply, self, other)
+
+    def __floordiv__(self, other: "Dim") -> "Dim":
+        return _apply(_floor_divide, self, other)
+
+    def __rfloordiv__(self, other: "Dim") -> "Dim":
+        return _apply(_floor_divide, other, self)
+
+    def __mod__(self, other: "Dim") -> "Dim":
+        return self - self // other * other
+
+    def __rmod__(self, other: "Dim") -> "Dim":
+        return other - other // self * self
+
+    def __radd__(self, other: "Dim") -> "Dim":
+        return self + other
+
+    def __rmul__(self, other: "Dim") -> "Dim":
+        return self * other
+
+    def min(self, other: "Dim") -> "Dim":
+        return minimum(self, other)
+
+    def max(self, other: "Dim") -> "Dim":
+        return maximum(self, other)
+
+
+Dim: TypeAlias = int | Size
+
+
+def symbol(name: str) -> Dim:
+    return _from_atom(_Atom(name, "name"))
+
+
+def _apply(function: Any, left: Any, right: Any) -> Any:
+    if not all(isinstance(side, Size) or hasattr(side, "__index__") for side in (left, right)):
+        return NotImplemented
+    return function(left, right)
+
+
+def _terms(value: Dim) -> _Terms:
+    return value._terms if isinstance(value, Size) else {(): operator.index(value)}
+
+
+def _from_atom(atom: _Atom) -> Dim:
+    return _from_terms({(atom,): 1})
+
+
+def _rank(factors: tuple[_Atom, ...]) -> tuple[int, list[str]]:
+    return -len(factors), [atom.text for atom in factors]
+
+
+def _from_terms(terms: _Terms) -> Dim:
+    terms = {factors: terms[factors] for factors in sorted(terms, key=_rank) if terms[factors]}
+    if not any(terms):
+        return terms.get((), 0)
+    size = object.__new__(Size)
+    size._terms, size._text = terms, _spell(terms)
+    if len(size._text) > LONGEST_TEXT:
+        raise ShapeError(f"a symbolic size is longer than the limit of {LONGEST_TEXT} characters")
+    return size
+
+
+def _spell(terms: _Terms) -> str:
+    text = ""
+    for factors, coefficient in sorted(terms.items(), key=lambda term: term[1] < 0):
+        alone = len(factors) == 1 and (coefficient == 1 or (coefficient == -1 and bool(text)))
+        parts = [f"({atom.text})" if atom.kind == "//" and not alone else atom.text for atom in factors]
+        term = "*".join(parts if abs(coefficient) == 1 and parts else [str(abs(coefficient)), *parts])
+        text += (" - " if text else "-") + term if coefficient < 0 else (" + " if text else "") + term
+    return text
+
+
+def _add(left: Dim, right: Dim) -> Dim:
+    terms = dict(_terms(left))
+    for factors, coefficient in _terms(right).items():
+        terms[factors] = terms.get(factors, 0) + coefficient
+    return _from_terms(terms)
+
+
+def _subtract(left: Dim, right: Dim) -> Dim:
+    return _add(left, -right)
+
+
+def _multiply(left: Dim, right: Dim) -> Dim:
+    if len(_terms(left)) * len(_terms(right)) > MOST_TERMS:
+        raise ShapeError(f"a symbolic size has more than the limit of {MOST_TERMS} terms")
+    terms: _Terms = {}
+    for first, a in _terms(left).items():
+        for second, b in _terms(right).items():
+            factors = tuple(sorted(first + second, key=lambda atom: atom.text))
+            terms[factors] = terms.get(factors, 0) + a * b
+    return _from_terms(terms)
+
+
+def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+    if isinstance(divisor, Size):
+        exact = _exact_quotient(dividend, divisor)
+        return _quotient_atom(dividend, divisor) if exact is None else exact
+    divisor = operator.index(divisor)
+    if divisor == 0:
+        raise ShapeError(f"the size {dividend} is divided by 0")
+    if not isinstance(dividend, Size):
+        return dividend // divisor
+    if divisor < 0:
+        return _floor_divide(-dividend, -divisor)
+    # What stays under the division has coefficients in [0, divisor) and a constant in (-divisor, 0].
+    whole = {f: c // divisor if f else -(-c // divisor) for f, c in dividend._terms.items()}
+    outside = _from_terms(whole)
+    inside = dividend - outside * divisor
+    if not isinstance(inside, Size):
+        return outside + inside // divisor
+    common = math.gcd(divisor, *(c for f, c in inside._terms.items() if f))
+    if common > 1:
+        return outside + _from_terms({f: c // common for f, c in inside._terms.items()}) // (
+            divisor // common
+        )
+    for factors, coefficient in inside._terms.items():
+        if coefficient == 1 and len(factors) == 1 and factors[0].kind == "//":
+            inner, inner_divisor = factors[0].operands
+            if isinstance(inner_divisor, int):
+                rest = inside - _from_atom(factors[0])
+                return outside + (inner + rest * inner_divisor) // (inner_divisor * divisor)
+    return outside + _quotient_atom(inside, divisor)
+
+
+def _quotient_atom(dividend: Dim, divisor: Dim) -> Dim:
+    texts = [
+        text if text.isidentifier() or text.isdigit() else f"({text})"
+        for text in map(str, (dividend, divisor))
+    ]
+    return _from_atom(_Atom("//".join(texts), "//", (dividend, divisor)))
+
+
+def _exact_quotient(dividend: Dim, divisor: Size) -> Dim | None:
+    leading, scale = next(iter(divisor._terms.items()))
+    quotient: Dim = 0
+    for _ in range(MOST_TERMS):
+        if dividend == 0:
+            return quotient
+        factors, coefficient = next(iter(_terms(dividend).items()))
+        remaining = list(factors)
+        for atom in leading:
+            if atom not in remaining:
+                return None
+            remaining.remove(atom)
+        if coefficient % scale:
+            return None
+        term = _from_terms({tuple(remaining): coefficient // scale})
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return None
+
+
+def _extreme(kind: str, smaller: bool, left: Dim, right: Dim) -> Dim:
+    if at_least(left, right):
+        return right if smaller else left
+    if at_least(right, left):
+        return left if smaller else right
+    operands = tuple(sorted((left, right), key=str))
+    return _from_atom(_Atom(f"{kind}({operands[0]}, {operands[1]})", kind, operands))
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    return _extreme("min", True, left, right)
+
+
+def maximum(left: Dim, right: Dim) -> Dim:
+    return _extreme("max", False, left, right)
+
+
+def _bounds(value: Dim) -> tuple[float, float]:
+    low: float = 0
+    high: float = 0
+    for factors, coefficient in _terms(value).items():
+        ends: list[float] = [coefficient]
+        for atom in factors:
+            products = [a * b if a and b else 0 for a in ends for b in _atom_bounds(atom)]
+            ends = [min(products), max(products)]
+        low, high = low + ends[0], high + ends[-1]
+    return low, high
+
+
+def _atom_bounds(atom: _Atom) -> tuple[float, float]:
+    if atom.kind == "name":
+        return 0, math.inf
+    (low, high), (other_low, other_high) = map(_bounds, atom.operands)
+    if atom.kind != "//":
+        pick = min if atom.kind == "min" else max
+        return pick(low, other_low), pick(high, other_high)
+    if other_low == other_high > 0:
+        return (low if math.isinf(low) else low // other_low), (
+            high if math.isinf(high) else high // other_low
+        )
+    return (0 if low >= 0 and other_low >= 0 else -math.inf), math.inf
+
+
+def at_least(left: Dim, right: Dim) -> bool | None:
+    """Whether `left >= right` for all values of the names, for none, or (`None`) it cannot be told yet."""
+    difference = left - right
+    if not isinstance(difference, Size):
+        return difference >= 0
+    low, high = _bounds(difference)
+    return True if low >= 0 else False if high < 0 else None
+
+
+def differ(left: Dim, right: Dim) -> bool:
+    """Whether two sizes are sure to be unequal."""
+    return left != right and (at_least(left, right) is False or at_least(right, left) is False)
+
+
+def names_in(value: Any) -> Iterator[str]:
+    """The names in a size, or in a tuple of them."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from names_in(item)
+    elif isinstance(value, Size):
+        for factors in value._terms:
+            for atom in factors:
+                yield from [atom.text] if atom.kind == "name" else names_in(atom.operands)
+
+
+def substitute(value: Any, known: Mapping[str, Dim]) -> Any:
+    """A size, or a tuple of them, with the known names replaced. Anything else comes back as it is."""
+    if type(value) is tuple:
+        return tuple(substitute(item, known) for item in value)
+    if not isinstance(value, Size):
+        return value
+    total: Dim = 0
+    for factors, coefficient in value._terms.items():
+        term: Dim = coefficient
+        for atom in factors:
+            if atom.kind == "name":
+                term *= known[atom.text] if atom.text in known else _from_atom(atom)
+            else:
+                combine = {"//": _floor_divide, "min": minimum, "max": maximum}[atom.kind]
+                term *= combine(*substitute(atom.operands, known))
+        total += term
+    return total

@@ -1,0 +1,180 @@
+"""The geometry of a sliding window, shared by convolution, pooling, Im2Col and Col2Im."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opframe.errors import ShapeError
+from opframe.schema.attributes import Attribute
+from opframe.schema.size import Dim, at_least, maximum, minimum
+from opframe.schema.tensor import as_dim
+
+LARGEST_WINDOW = 2**31 - 1
+
+ATTRIBUTES = {
+    name: Attribute(name, kind, default, minimum=least, maximum=LARGEST_WINDOW, doc=doc)
+    for name, kind, default, least, doc in [
+        ("kernel", "sizes", None, 1, "The window's size: one for all axes, or one per axis."),
+        ("stride", "ints", (1,), 1, "The step between windows: one for all axes, or one per axis."),
+        ("dilation", "ints", (1,), 1, "The step inside a window: one for all axes, or one per axis."),
+        ("pad", "ints", (0,), 0, "One for all, one per axis, or all begins and then all ends."),
+    ]
+}
+_PLURALS = {"kernels": "kernel", "kernel_shape": "kernel"} | {
+    f"{n}s": n for n in ("stride", "dilation", "pad")
+}
+_BY_AXIS = {name: (f"{name}_h", f"{name}_w") for name in ("kernel", "stride", "dilation")}
+_BY_AXIS["pad"] = ("pad_t", "pad_l", "pad_b", "pad_r")
+OTHER_SPELLINGS = frozenset(_PLURALS).union(*_BY_AXIS.values())
+
+
+def respell(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes with Caffe2's other spellings (`kernels`, `kernel_h`, `pad_t`, ...) merged."""
+    result = {name: value for name, value in attrs.items() if name not in OTHER_SPELLINGS}
+    for name, parts in _BY_AXIS.items():
+        whole = [key for key, value in attrs.items() if _PLURALS.get(key, key) == name and value is not None]
+        by_axis = [part for part in parts if part in attrs]
+        if len(whole) + bool(by_axis) > 1:
+            raise ShapeError(f"is given {name} twice: as {' and as '.join(whole + by_axis[:1])}")
+        if by_axis and name == "kernel" and len(by_axis) < len(parts):
+            raise ShapeError(f"needs both kernel_h and kernel_w, but is given only {by_axis[0]}")
+        if by_axis:
+            result[name] = tuple(attrs.get(part, 0 if name == "pad" else 1) for part in parts)
+        elif whole:
+            result[name] = attrs[whole[0]]
+    return result
+
+
+def per_axis(name: str, values: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+    wanted = 2 * rank if name == "pad" else rank
+    if len(values) not in (1, rank, wanted):
+        counts = " or ".join(map(str, sorted({1, rank, wanted})))
+        raise ShapeError(f"needs {counts} values in {name} for {rank} spatial axes, but {name} = {values}")
+    return values * (wanted // len(values))
+
+
+@dataclass(frozen=True)
+class Window:
+    """Per spatial axis. Window `o` has its tap `k` on the input at `o * stride + k * dilation - pad_begin`.
+
+    Kernels see only ints. With `ceil_mode`, the last window may reach past `size + pad_end`.
+    """
+
+    size: tuple[Any, ...]
+    kernel: tuple[Any, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    pad_begin: tuple[Any, ...]
+    pad_end: tuple[Any, ...]
+    output: tuple[Any, ...]
+
+
+def slide(size: Sequence[Dim], attrs: Mapping[str, Any]) -> Window:
+    """The windows over `size`. `attrs` has the four window attributes per axis, and maybe the two modes."""
+    kernel, stride, dilation, pad = (attrs[name] for name in ATTRIBUTES)
+    begins, ends, output = list(pad[: len(size)]), list(pad[len(size) :]), []
+    auto_pad = attrs.get("auto_pad", "NOTSET")
+    if auto_pad != "NOTSET" and any(pad):
+        raise ShapeError(f"takes pad or auto_pad, but is given both: pad = {pad} and auto_pad = {auto_pad}")
+    for axis, (length, step) in enumerate(zip(size, stride)):
+        span = (kernel[axis] - 1) * dilation[axis] + 1
+        if auto_pad.startswith("SAME"):
+            count = (length + step - 1) // step
+            total = maximum((count - 1) * step + span - length, 0)
+            begins[axis] = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            ends[axis] = total - begins[axis]
+        padded = length + begins[axis] + ends[axis]
+        rounds_up = attrs.get("ceil_mode") and auto_pad == "NOTSET"
+        slack = padded - span + (step - 1 if rounds_up else 0)
+        if at_least(slack, 0) is False:
+            raise ShapeError(
+                f"needs its window to fit, but on spatial axis {axis} a kernel of {kernel[axis]} with dilation "
+                f"{dilation[axis]} spans {span}, and the size {length} is {padded} with its padding"
+            )
+        if rounds_up:  # a window that would start in the end padding is dropped
+            output.append(minimum(slack // step, (length + begins[axis] - 1) // step) + 1)
+        else:
+            output.append(count if auto_pad.startswith("SAME") else slack // step + 1)
+    return Window(tuple(size), kernel, stride, dilation, tuple(begins), tuple(ends), tuple(output))
+
+
+def slide_back(output: Sequence[Dim], attrs: Mapping[str, Any]) -> Window:
+    """The geometry of a transposed window op: that of the forward op which gives `output`."""
+    kernel, stride, dilation, pad = (attrs[name] for name in ATTRIBUTES)
+    rank = len(output)
+    extra = per_axis("output_padding", attrs.get("output_padding", (0,)), rank)
+    if any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation)):
+        raise ShapeError(
+            f"needs output_padding below stride or dilation, but they are {extra}, {stride} and {dilation}"
+        )
+    size = tuple(
+        (output[i] - 1) * stride[i] + (kernel[i] - 1) * dilation[i] + 1 - pad[i] - pad[rank + i] + extra[i]
+        for i in range(rank)
+    )
+    if any(at_least(length, 1) is False for length in (*size, *output)):
+        raise ShapeError(
+            f"needs spatial sizes of 1 or more, but {tuple(output)} with pad = {pad} gives {size}"
+        )
+    return Window(size, kernel, stride, dilation, pad[:rank], pad[rank:], tuple(output))
+
+
+@dataclass(frozen=True)
+class ConvGeometry:
+    """Everything about a convolution but its data, for any number of spatial axes.
+
+    `kernel`, `stride` and `dilation` are an int or one per axis; `pad` may also be all begins, then all ends.
+    """
+
+    batch: Any
+    in_channels: Any
+    out_channels: Any
+    size: Any
+    kernel: Any
+    stride: Any = 1
+    dilation: Any = 1
+    pad: Any = 0
+    group: int = 1
+    output_size: tuple[Any, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        try:
+            for name, value in self._checked().items():
+                object.__setattr__(self, name, value)
+        except ShapeError as error:
+            raise ShapeError(f"ConvGeometry {error}") from None
+
+    def _checked(self) -> dict[str, Any]:
+        counts = ("batch", "in_channels", "out_channels")
+        values = {name: Attribute(name, "size", minimum=0).convert(getattr(self, name)) for name in counts}
+        values["size"] = Attribute("size", "sizes", minimum=0).convert(self.size)
+        values["group"] = group = Attribute("group", "int", minimum=1).convert(self.group)
+        for name, attribute in ATTRIBUTES.items():
+            values[name] = per_axis(name, attribute.convert(getattr(self, name)), len(values["size"]))
+        for name in counts[1:]:
+            if isinstance(channels := as_dim(values[name]), int) and channels % group:
+                raise ShapeError(f"needs {name} % group == 0, but {name} = {channels} and group = {group}")
+        return values | {"output_size": slide(values["size"], values).output}
+
+    @property
+    def padded_size(self) -> tuple[Any, ...]:
+        return tuple(sum(parts) for parts in zip(self.size, self.pad, self.pad[len(self.size) :]))
+
+    @property
+    def flops(self) -> Any:
+        """Two for each multiply-add, padding included."""
+        outputs = self.batch * self.out_channels * math.prod(self.output_size)
+        return 2 * outputs * (self.in_channels // self.group) * math.prod(self.kernel)
+
+    def __str__(self) -> str:
+        rank = len(self.size)
+        axes = "THW"[3 - rank :] if rank <= 3 else list(map(str, range(rank)))
+
+        def labelled(prefix: str, values: Sequence[Any]) -> list[str]:
+            return [f"{prefix}{axis}:{value}" for axis, value in zip(axes, values)]
+
+        parts = [f"MB:{self.batch}", f"IC:{self.in_channels}", f"OC:{self.out_channels}"]
+        parts += [*labelled("I", self.size), f"G:{self.group}", *labelled("K", self.kernel)]
+        parts += labelled("S", self.stride) + labelled("D", self.dilation)
+        parts += labelled("P", [f"{begin}+{end}" for begin, end in zip(self.pad, self.pad[rank:])])
+        return ", ".join(parts)
