@@ -1,7 +1,7 @@
 """Depthwise convolution and its input gradient, channels last.
 
-Packed weights lie as [vector of channels][tap][lane]. The last vector holds the last channels, and so
-may repeat some of the one before.
+Packed weights lie as [vector of channels][tap][lane]. A vector that would pass the last channel is
+moved back, and repeats some of the one before.
 """
 
 import functools
@@ -14,14 +14,14 @@ from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 from opframe.schema.window import Window
 
-from .depthwise_rows import plan_rows, row_convolver, slides
+from .depthwise_rows import plan_rows, row_convolver, row_spreader, slides
 from .native import host
 from .native.frontend import inlined
 from .native.simd import at_least, at_most, call_native, fma, load, store, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
 from .pointwise import block_routine
-from .walk import Reach, Reduction, backward, channel_lanes, forward, plan_walk, walker
+from .walk import Reach, Reduction, Tile, backward, forward, plan_walk, tile_for, walker
 
 FLOATS = ("float32", "float64")
 
@@ -74,9 +74,7 @@ def _ends(lanes: int) -> tuple[Callable[..., Any], Callable[..., None]]:
 
 
 @functools.cache
-def _sliding_task(side: int, stride: int, lanes: int) -> Task:
-    convolve = row_convolver(side, stride, lanes, *_ends(lanes))
-
+def _rows_task(convolve: Callable[..., None]) -> Task:
     @task
     def depthwise_rows(begin: int, end: int, rows: Any, data: Any) -> None:
         length = rows.output_width * rows.channels
@@ -89,7 +87,8 @@ def _sliding_task(side: int, stride: int, lanes: int) -> Task:
 
 
 @functools.cache
-def _walking_task(lanes: int) -> Task:
+def _walking_task(tile: Tile) -> Task:
+    lanes = tile.lanes
     bias_at, put = _ends(lanes)
 
     @inlined
@@ -105,7 +104,7 @@ def _walking_task(lanes: int) -> Task:
     def finish(total: Any, data: Any, place: Any) -> None:
         put(total, data, place.target + place.channel)
 
-    visit = walker(Reduction(start, fold, finish), lanes)
+    visit = walker(Reduction(start, fold, finish), tile)
 
     @task
     def depthwise_pixels(begin: int, end: int, walk: Any, data: Any, at_once: int) -> None:
@@ -123,12 +122,11 @@ def is_depthwise(call: Call, weights: Any) -> bool:
     return bool(weights.shape[0] == call.attrs["group"] and weights.shape[-1] == 1)
 
 
-def _operands(call: Call, flip: bool) -> Operands:
+def _operands(call: Call, tile: Tile, flip: bool) -> Operands:
     """Of Conv, or with `flip` of its input gradient."""
     weights, epilogue = call.inputs[1], call.epilogue
     channels, taps, dtype = weights.shape[0], math.prod(call.window.kernel), weights.dtype
-    lanes = channel_lanes(channels, dtype)
-    vectors = -(-channels // lanes)
+    lanes, vectors = tile.lanes, tile.covering(channels)
     arrays, size = (Buffer(0, dtype), Buffer(1, dtype)), vectors * taps * lanes
     pack = Step(_pack_task(lanes), vectors, *arrays, channels, taps, int(flip), bytes=12 * size)
     packed = call.packed([1], size, dtype, Program([pack], call.threads), ("depthwise", flip))
@@ -156,37 +154,47 @@ def work(call: Call) -> dict[str, float]:
     return {"bytes": moved, "flops": 2 * planes * math.prod(w.output) * math.prod(w.kernel)}
 
 
-def _convolve(
-    call: Call, data: Operands, sliding: Window | None, reaches: Callable[[Window], list[Reach]]
-) -> Program:
+def _by_rows(call: Call, data: Operands, window: Window, convolve: Callable[..., None]) -> Program:
+    (output,) = call.outputs
+    rows = plan_rows(window, output.shape[-1], output.dtype)
+    step = Step(_rows_task(convolve), output.shape[0] * rows.output_height, rows, data, **work(call))
+    return Program([step], call.threads)
+
+
+def _by_pixels(call: Call, data: Operands, reaches: list[Reach], tile: Tile) -> Program:
     (output,) = call.outputs
     channels, pixels = output.shape[-1], math.prod(output.shape[:-1])
-    lanes, cost = channel_lanes(channels, output.dtype), work(call)
-    if pixels == 0:
-        return Program([], call.threads)
-    if sliding and slides(sliding):
-        rows = plan_rows(sliding, channels, output.dtype)
-        slide = _sliding_task(sliding.kernel[1], sliding.stride[1], lanes)
-        return Program([Step(slide, pixels // rows.output_width, rows, data, **cost)], call.threads)
-    walk = plan_walk(call, reaches(call.window), channels, call.window.kernel)
+    walk = plan_walk(call, reaches, channels, call.window.kernel)
     # A rule meets its block while that is still in the cache.
     at_once = max(host.L1_BYTES // 2 // (channels * output.dtype.itemsize), 1) if data.rule else pixels
-    return Program([Step(_walking_task(lanes), pixels, walk, data, at_once, **cost)], call.threads)
+    return Program([Step(_walking_task(tile), pixels, walk, data, at_once, **work(call))], call.threads)
 
 
 @planner("Conv", device="cpu", order="NHWC", dtypes=FLOATS, priority=1, epilogue=True)
 def plan_depthwise(call: Call) -> Program | None:
-    if not is_depthwise(call, call.inputs[1]):
+    weights, w = call.inputs[1], call.window
+    if not is_depthwise(call, weights):
         return None
-    return _convolve(call, _operands(call, flip=False), call.window, forward)
+    tile = tile_for(weights.shape[0], weights.dtype)
+    data = _operands(call, tile, flip=False)
+    if slides(w):
+        return _by_rows(
+            call, data, w, row_convolver(w.kernel[1], w.stride[1], tile.lanes, *_ends(tile.lanes))
+        )
+    return _by_pixels(call, data, forward(w), tile)
 
 
 @planner("ConvInputGradient", device="cpu", order="NHWC", dtypes=FLOATS, priority=1)
 def plan_depthwise_input_gradient(call: Call) -> Program | None:
-    if not is_depthwise(call, call.inputs[1]):
+    weights, w = call.inputs[1], call.window
+    if not is_depthwise(call, weights):
         return None
-    w, mirrored = call.window, None
-    if set(w.stride) == {1}:  # then it is a convolution with the flipped kernel
-        pads = tuple((k - 1) * d - pad for k, d, pad in zip(w.kernel, w.dilation, w.pad_begin))
-        mirrored = replace(w, size=w.output, output=w.size, pad_begin=pads)
-    return _convolve(call, _operands(call, flip=True), mirrored, backward)
+    tile = tile_for(weights.shape[0], weights.dtype)
+    data = _operands(call, tile, flip=True)
+    pads = tuple((k - 1) * d - pad for k, d, pad in zip(w.kernel, w.dilation, w.pad_begin))
+    mirrored = replace(w, size=w.output, output=w.size, pad_begin=pads)
+    if slides(mirrored) and w.stride == (1, 1):
+        return _by_rows(call, data, mirrored, row_convolver(w.kernel[1], 1, tile.lanes, *_ends(tile.lanes)))
+    if slides(mirrored) and w.stride == (2, 2) and w.dilation == (1, 1):
+        return _by_rows(call, data, mirrored, row_spreader(w.kernel[1], tile.lanes))
+    return _by_pixels(call, data, backward(w), tile)

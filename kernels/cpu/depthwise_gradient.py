@@ -19,7 +19,7 @@ from .native.frontend import inlined
 from .native.simd import fma, lane, load, store, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
-from .walk import Reduction, channel_lanes, forward, plan_walk, walker
+from .walk import Reduction, Tile, forward, plan_walk, tile_for, walker
 
 # Clearing and adding a part's sums costs about as much as a few pixels do.
 FEWEST_PIXELS, USUAL_PIXELS, MOST_PARTS = 24, 256, 256
@@ -45,7 +45,9 @@ def _by_rows(side: int, stride: int, lanes: int) -> Callable[..., None]:
 
 
 @functools.cache
-def _by_pixels(lanes: int) -> Callable[..., None]:
+def _by_pixels(tile: Tile) -> Callable[..., None]:
+    lanes = tile.lanes
+
     @inlined
     def start(data: Any, place: Any) -> Any:
         return load(data.dy + place.target + place.channel, lanes)
@@ -60,7 +62,7 @@ def _by_pixels(lanes: int) -> Callable[..., None]:
     def finish(upstream: Any, data: Any, place: Any) -> None:
         pass
 
-    return walker(Reduction(start, fold, finish), lanes)
+    return walker(Reduction(start, fold, finish), tile)
 
 
 @functools.cache
@@ -102,7 +104,8 @@ def plan_depthwise_weight_gradient(call: Call) -> Program | None:
     if not is_depthwise(call, gradient):
         return None
     channels, taps, dtype = gradient.shape[0], math.prod(window.kernel), gradient.dtype
-    pixels, lanes = math.prod(upstream.shape[:-1]), channel_lanes(channels, dtype)
+    pixels, tile = math.prod(upstream.shape[:-1]), tile_for(channels, dtype)
+    lanes, vectors = tile.lanes, tile.covering(channels)
     dy, x, dw = (Buffer(slot, dtype) for slot in range(3))
     if pixels == 0:
         return Program(fill_steps(dw, [channels * taps], [1], 0), call.threads)
@@ -111,11 +114,10 @@ def plan_depthwise_weight_gradient(call: Call) -> Program | None:
         visit, items = _by_rows(window.kernel[1], window.stride[1], lanes), pixels // window.output[1]
         geometry = plan_rows(window, channels, dtype)
     else:
-        visit, items = _by_pixels(lanes), pixels
+        visit, items = _by_pixels(tile), pixels
         geometry = plan_walk(call, forward(window), channels, window.kernel)
     wanted = max(min(pixels // FEWEST_PIXELS, 4), min(pixels // USUAL_PIXELS, MOST_PARTS), 1)
     parts = 1 << (min(wanted, items).bit_length() - 1)
-    vectors = -(-channels // lanes)
     part_size = vectors * taps * lanes
     sums = Buffer(call.workspace(parts * part_size, dtype), dtype)
     data, sizes = Correlation(dy, x, sums, taps), (channels, taps, parts, part_size)

@@ -50,6 +50,13 @@ def plan_rows(window: Window, channels: int, dtype: npt.DTypeLike) -> Rows:
 
 
 @inlined
+def _shift(values: Any, count: int, last: Any) -> None:
+    """By swapping, since LLVM turns a loop of copies into memmove, which takes `values` out of the registers."""
+    for i in range(count - 1, -1, -1):
+        values[i], last = last, values[i]
+
+
+@inlined
 def _find_lines(lines: Any, side: int, x: Any, rows: Any, row: int) -> Any:
     """Points `lines` at the input rows under an output row. Gives the first input row after them."""
     image, position = divmod(row, rows.output_height)
@@ -97,9 +104,7 @@ def row_convolver(
                 if column >= 0:
                     put(totals[0], data, target)
                 target += channels
-                for w in range(open_windows - 1):
-                    totals[w] = totals[w + 1]
-                totals[open_windows - 1] = bias
+                _shift(totals, open_windows, bias)
                 # A pass strides over the row, which the hardware does not follow from memory.
                 for part in range(0, stride * stride * lanes, 2 * lanes):
                     prefetch(upcoming + part)
@@ -109,8 +114,56 @@ def row_convolver(
 
 
 @functools.cache
+def row_spreader(side: int, lanes: int) -> Callable[..., None]:
+    """`spread(row, rows, data)`: a row of the input gradient at stride 2, from dY in `data.x` into `data.y`.
+
+    `rows` is of the mirrored window, over dY with a zero between each two pixels. A step takes in one
+    column of dY, and completes two columns of the result.
+    """
+    taps, most_lines, open_columns = side * side, (side + 1) // 2, side + 1
+    line_taps = most_lines * side
+
+    @inlined
+    def spread(row: int, rows: Any, data: Any) -> None:
+        channels, pitch, length = rows.channels, rows.width * rows.channels, rows.output_width * rows.channels
+        image, position = divmod(row, rows.output_height)
+        first_tap = (rows.top - position) & 1
+        first_line, zero = (position + first_tap - rows.top) >> 1, zeros(data.x, lanes)
+        dy, dx = data.x + (image * rows.height + first_line) * pitch, data.y + row * length
+        lowest, stop = max(-first_line, 0), min((side + 1 - first_tap) >> 1, rows.height - first_line)
+        held, totals, upcoming = local(zero, line_taps), local(zero, open_columns), dx + length
+        # dY's column 0 is under the last tap of this column of the result.
+        leftmost = rows.left - (side - 1)
+        for slot in range(0, channels, lanes):
+            channel, weights = min(slot, channels - lanes), data.weights + slot * taps
+            for r in range(most_lines):
+                for tap in range(side):
+                    at = min(first_tap + 2 * r, side - 1) * side + side - 1 - tap
+                    held[r * side + tap] = load(weights + at * lanes, lanes)
+            for w in range(open_columns):
+                totals[w] = zero
+            source, target = channel, leftmost * channels + channel
+            while target < length:
+                for r in range(most_lines):
+                    if lowest <= r < stop and source < pitch:
+                        value = load(dy + r * pitch + source, lanes)
+                        for tap in range(side):
+                            totals[tap] = fma(value, held[r * side + tap], totals[tap])
+                source += channels
+                for _ in range(2):
+                    if np.uint64(target) < np.uint64(length):
+                        store(dx + target, totals[0])
+                    target += channels
+                    _shift(totals, open_columns, zero)
+                prefetch(upcoming)
+                upcoming += 2 * lanes
+
+    return spread
+
+
+@functools.cache
 def row_correlator(side: int, stride: int, lanes: int) -> Callable[..., None]:
-    """`correlate(row, rows, data)`, which adds an output row's share of the weight gradient to `data.sums`."""
+    """`correlate(row, rows, data)`, which adds a row's share of the weight gradient to `data.sums`."""
     taps, open_windows = side * side, (side - 1) // stride + 1
     at_once = side if taps + open_windows < host.VECTOR_REGISTERS else 1
 
@@ -130,11 +183,11 @@ def row_correlator(side: int, stride: int, lanes: int) -> Callable[..., None]:
                     upstream[w] = zero
                 source = (side - open_windows * stride - rows.left) * channels + channel
                 for newest in range(rows.output_width + open_windows - 1):
-                    for w in range(open_windows - 1):
-                        upstream[w] = upstream[w + 1]
                     inside = newest < rows.output_width
-                    upstream[open_windows - 1] = (
-                        load(dy + newest * channels + channel, lanes) if inside else zero
+                    _shift(
+                        upstream,
+                        open_windows,
+                        load(dy + newest * channels + channel, lanes) if inside else zero,
                     )
                     for tap in range(side - stride, side):
                         if np.uint64(source) < np.uint64(pitch):

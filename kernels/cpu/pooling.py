@@ -12,11 +12,12 @@ import numpy.typing as npt
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 
+from .native import host
 from .native.frontend import inlined
-from .native.simd import absolute, at_least, convert, load, select, splat, store, zeros
-from .native.tasks import Buffer, Step
+from .native.simd import absolute, at_least, load, local, select, splat, store, zeros
+from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
-from .walk import Reach, Reduction, backward, channel_lanes, forward, mean_taps, plan_walk, walk_task
+from .walk import Reach, Reduction, Tile, backward, forward, mean_taps, plan_walk, tile_for, walk_task, walker
 
 FLOATS = ("float32", "float64")
 
@@ -24,8 +25,19 @@ FLOATS = ("float32", "float64")
 class Arrays(NamedTuple):
     source: Any
     target: Any
-    winners: Any  # for each output, the offset of the pixel that won; only the gradient of a maximum has any
     lowest: Any
+
+
+class Band(NamedTuple):
+    """The part of dX from the offset `low` up to `high`, which one thread owns."""
+
+    x: Any
+    dy: Any
+    dx: Any
+    low: int
+    high: int
+    lowest: Any
+    no_offset: Any  # zero, of a type that holds any offset into one image
 
 
 @functools.cache
@@ -67,33 +79,50 @@ def _float_maximum(lanes: int) -> Reduction:
 
 
 @functools.cache
-def _find_winners(lanes: int) -> Reduction:
+def _add_to_winners(lanes: int) -> Reduction:
     @inlined
-    def start(data: Any, place: Any) -> Any:
-        return splat(data.lowest, lanes), convert(splat(place.first, lanes), data.winners)
+    def start(band: Any, place: Any) -> Any:
+        return splat(band.lowest, lanes), splat(band.no_offset, lanes)
 
     @inlined
-    def fold(total: Any, data: Any, place: Any, source: int, tap: int) -> Any:
+    def fold(total: Any, band: Any, place: Any, source: int, tap: int) -> Any:
         best, winner = total
-        value = load(data.source + place.channel + source, lanes)
+        value = load(band.x + place.channel + source, lanes)
         wins = (value <= best) ^ (best == best)  # larger or NaN, unless a NaN has won already
-        return select(wins, value, best), select(wins, source, winner)
+        return select(wins, value, best), select(wins, source - place.first, winner)
 
     @inlined
-    def finish(total: Any, data: Any, place: Any) -> None:
-        store(data.winners + place.target + place.channel, total[1])
+    def finish(total: Any, band: Any, place: Any) -> None:
+        winners, dy, dx = local(band.no_offset, lanes), band.dy + place.target, band.dx + place.first
+        store(winners, total[1])
+        channel = place.slot
+        while channel < place.channel + lanes:  # not the lanes that the vector before had too
+            winner = winners[channel - place.channel]
+            if np.uint64(place.first - band.low + winner) < np.uint64(band.high - band.low):
+                dx[winner + channel] += dy[channel]
+            channel += 1
 
     return Reduction(start, fold, finish)
 
 
 @functools.cache
-def _sum_where_won(lanes: int) -> Reduction:
-    @inlined
-    def fold(total: Any, data: Any, place: Any, source: int, tap: int) -> Any:
-        won = load(data.winners + place.channel + source, lanes) == place.target
-        return total + select(won, load(data.source + place.channel + source, lanes), 0)
+def _max_gradient_task(tile: Tile) -> Task:
+    """An item clears a band of one image and visits its windows in order, so bands do not change a sum."""
+    visit, lanes = walker(_add_to_winners(tile.lanes), tile), tile.lanes
 
-    return _scaled_sum(lanes)._replace(fold=fold)
+    @task
+    def max_pool_gradient(
+        begin: int, end: int, walk: Any, data: Any, bands: Any, count: int, outputs: int
+    ) -> None:
+        for item in range(begin, end):
+            image, band = item // count, bands + item % count * 4
+            low, high = image * walk.image_size + band[0], image * walk.image_size + band[1]
+            for at in range(low, high, lanes):
+                store(data.dx + min(at, high - lanes), zeros(data.dx, lanes))
+            own = Band(data.x, data.dy, data.dx, low, high, data.lowest, data.no_offset)
+            visit(image * outputs + band[2], image * outputs + band[3], walk, own)
+
+    return max_pool_gradient
 
 
 @functools.cache
@@ -119,7 +148,6 @@ def _steps(
     reaches: Sequence[Reach],
     source: int,
     target: int,
-    winners: Buffer | None = None,
     scales: Sequence[npt.NDArray[np.float64]] = (),
 ) -> list[Step]:
     """`source` and `target` are slots."""
@@ -127,12 +155,12 @@ def _steps(
     pixels = batch * math.prod(len(reach.count) for reach in reaches)
     if pixels * channels == 0:
         return []
-    lanes = channel_lanes(channels, dtype)
+    tile = tile_for(channels, dtype)
     lowest = dtype.type(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min)
-    arrays = Arrays(Buffer(source, dtype), Buffer(target, dtype), winners or 0, lowest)
+    arrays = Arrays(Buffer(source, dtype), Buffer(target, dtype), lowest)
     walk = plan_walk(call, reaches, channels, scales=scales)
     moved = pixels * channels * dtype.itemsize * (1 + mean_taps(reaches) / 2)
-    return [Step(walk_task(reduction(lanes), lanes), pixels, walk, arrays, bytes=moved)]
+    return [Step(walk_task(reduction(tile.lanes), tile), pixels, walk, arrays, bytes=moved)]
 
 
 def _shares(call: Call) -> list[npt.NDArray[np.float64]]:
@@ -150,15 +178,36 @@ def plan_max_pool(call: Call) -> Program:
     return Program(_steps(call, reduction, forward(call.window), 0, 1), call.threads)
 
 
+def _bands(call: Call, features: Any) -> npt.NDArray[np.int64]:
+    """Cuts the first spatial axis. A row a band: its range of elements, and that of the windows which meet it."""
+    w, batch = call.window, features.shape[0]
+    span, row = (w.kernel[0] - 1) * w.dilation[0] + 1, math.prod(features.shape[2:])
+    cached = w.size[0] * row * features.dtype.itemsize // (host.L2_BYTES // 4)
+    # Windows across a cut are searched twice, so bands stay several windows high.
+    count = max(min(max(-(-2 * call.threads // batch), cached), w.size[0] // (4 * span)), 1)
+    cuts = np.arange(count + 1) * w.size[0] // count
+    first = -((span - 1 - w.pad_begin[0] - cuts[:-1]) // w.stride[0])
+    stop = (cuts[1:] - 1 + w.pad_begin[0]) // w.stride[0] + 1
+    windows = [np.clip(bound, 0, w.output[0]) * math.prod(w.output[1:]) for bound in (first, stop)]
+    return np.stack([cuts[:-1] * row, cuts[1:] * row, *windows], axis=1)
+
+
 @planner("MaxPoolGradient", device="cpu", order="NHWC", dtypes=FLOATS)
 def plan_max_pool_gradient(call: Call) -> Program:
     upstream, features = call.inputs
-    # Offsets may wrap around, as long as no two of one image become equal.
-    narrow = features.dtype.itemsize == 4 and math.prod(features.shape[1:]) <= 2**32
-    offset_type = np.int32 if narrow else np.int64
-    winners = Buffer(call.workspace(upstream.shape, offset_type), offset_type)
-    find = _steps(call, _find_winners, forward(call.window), 1, 2, winners)
-    return Program(find + _steps(call, _sum_where_won, backward(call.window), 0, 2, winners), call.threads)
+    (batch, *_, channels), dtype = features.shape, features.dtype
+    if 0 in features.shape:
+        return Program([], call.threads)
+    narrow = dtype.itemsize == 4 and math.prod(features.shape[1:]) < 2**31
+    dy, x, dx = (Buffer(slot, dtype) for slot in range(3))
+    data = Band(x, dy, dx, 0, 0, dtype.type(-np.inf), np.int32(0) if narrow else np.int64(0))
+    reaches, bands = forward(call.window), _bands(call, features)
+    moved = (
+        math.prod(features.shape) + math.prod(upstream.shape) * (4 + mean_taps(reaches))
+    ) * dtype.itemsize
+    arguments = plan_walk(call, reaches, channels), data, bands, len(bands), math.prod(call.window.output)
+    step = Step(_max_gradient_task(tile_for(channels, dtype)), batch * len(bands), *arguments, bytes=moved)
+    return Program([step], call.threads)
 
 
 @planner("AveragePool", device="cpu", order="NHWC", dtypes=FLOATS)

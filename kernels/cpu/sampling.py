@@ -13,31 +13,28 @@ from opframe.runtime.registry import planner
 from .copying import contiguous_strides, fill_steps
 from .native import host
 from .native.frontend import inlined
-from .native.simd import fma, load, local, store, zeros
+from .native.simd import address_of, fma, load, local, pointer_to, prefetch, store, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
-from .sampling_blocks import Jobs, across_channels, across_points
+from .sampling_blocks import Jobs, across_channels, across_few_channels, across_points
 from .sampling_points import PADDINGS, Geometry, Taps, Variant, locator, spaced
 
 FLOATS = ("float32", "float64")
+PACE = 4  # pixels prefetched for each point
 LOCATE_BYTES = 64  # locating a point takes as long as moving these
 
 
 @functools.cache
 def _sample_task(variant: Variant, sample: Callable[..., None]) -> Task:
-    rank, block, size, locate = (
-        variant.rank,
-        variant.block,
-        variant.taps * variant.block,
-        locator(variant, False),
-    )
+    rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
+    locate, room = locator(variant, False), 2 * size // lanes
 
     @task
     def grid_sample(begin: int, end: int, x: Any, grid: Any, y: Any, g: Any) -> None:
-        weights = local(grid[0], size)
-        tables = Taps(local(g.sizes[0], size), local(g.sizes[0], size), weights, weights)
+        tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
         for item in range(begin, end):
             image, first, count = _block_of(item, block, g)
+            _fetch(x, image, first // block, g)
             locate(grid + (image * g.points + first) * rank, count, g, tables)
             sample(x + image * g.channels * g.pixels, _at_point(y, image, first, g), count, g, tables)
 
@@ -47,15 +44,16 @@ def _sample_task(variant: Variant, sample: Callable[..., None]) -> Task:
 @functools.cache
 def _grid_gradient_task(variant: Variant, correlate: Callable[..., None]) -> Task:
     rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
-    locate, store_spaced, slopes_size = locator(variant, True), spaced(lanes)[1], rank * size
+    locate, store_spaced, room = locator(variant, True), spaced(lanes)[1], (1 + rank) * size // lanes
 
     @task
     def grid_gradient(begin: int, end: int, dy: Any, x: Any, grid: Any, dgrid: Any, g: Any) -> None:
-        dots, slopes = local(grid[0], size), local(grid[0], slopes_size)
-        tables = Taps(local(g.sizes[0], size), local(g.sizes[0], size), dots, slopes)
+        tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
+        dots, slopes = tables.weights, tables.slopes
         for item in range(begin, end):
             image, first, count = _block_of(item, block, g)
             start = (image * g.points + first) * rank
+            _fetch(x, image, first // block, g)
             locate(grid + start, count, g, tables)
             correlate(
                 x + image * g.channels * g.pixels, _at_point(dy, image, first, g), count, g, tables, dots
@@ -77,7 +75,7 @@ def _image_gradient_task(variant: Variant, scatter: Callable[..., None]) -> Task
     So each sum has one order, however many bands there are.
     """
     rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
-    locate = locator(variant, False)
+    locate, room = locator(variant, False), 2 * size // lanes
 
     @inlined
     def clear(target: Any, count: int) -> None:
@@ -88,8 +86,7 @@ def _image_gradient_task(variant: Variant, scatter: Callable[..., None]) -> Task
 
     @task
     def image_gradient(begin: int, end: int, dy: Any, grid: Any, dx: Any, g: Any, bands: int) -> None:
-        weights = local(grid[0], size)
-        tables = Taps(local(g.sizes[0], size), local(g.sizes[0], size), weights, weights)
+        tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
         for item in range(begin, end):
             image, band = divmod(item, bands)
             target = dx + image * g.channels * g.pixels
@@ -103,6 +100,23 @@ def _image_gradient_task(variant: Variant, scatter: Callable[..., None]) -> Task
                 scatter(target, _at_point(dy, image, first, g), count, g, tables, low, extent)
 
     return image_gradient
+
+
+@inlined
+def _taps_in(integers: Any, floats: Any, size: int, grid: Any, g: Any) -> Any:
+    """The room comes as vectors, which keeps the tables aligned."""
+    offsets, weights = pointer_to(integers, g.sizes), pointer_to(floats, grid)
+    return Taps(offsets, offsets + size, weights, weights + size)
+
+
+@inlined
+def _fetch(x: Any, image: int, block: int, g: Any) -> None:
+    """The first blocks read the image in order: the hardware cannot foresee a slanted path through it."""
+    size = g.channels * g.pixels
+    at = x + (image * size + min(block * g.fetched, size))
+    stop = x + (image * size + min((block + 1) * g.fetched, size))
+    for line in range(address_of(at), address_of(stop), host.CACHE_LINE):
+        prefetch(pointer_to(line, x))
 
 
 @inlined
@@ -127,12 +141,20 @@ def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geome
     sizes = np.array(size[::-1], index_type)
     steps = np.array(contiguous_strides(size)[::-1], index_type) * strides[1]
     padding, aligned = PADDINGS.index(call.attrs["padding_mode"]), int(call.attrs["align_corners"])
-    variant = Variant(len(size), call.attrs["mode"], host.lanes(features.dtype))
-    jobs = across_channels if last and channels >= variant.lanes else across_points
+    mode, lanes = call.attrs["mode"], host.lanes(features.dtype)
+    variant = Variant(len(size), mode, lanes, mode == "linear" and strides[1] == 1 and size[-1] > 1)
+    worth_fetching = channels < lanes and pixels <= min(PACE * points, host.L3_BYTES // host.CACHE_LINE)
+    fetched = PACE * channels * variant.block if worth_fetching else 0
+    if strides[1] <= 1:
+        jobs = across_points(variant)
+    elif channels >= lanes:
+        jobs = across_channels(variant)
+    else:
+        jobs = across_few_channels(variant, 4 if channels <= 4 else lanes)
     return (
         variant,
-        jobs(variant),
-        Geometry(sizes, steps, padding, aligned, channels, pixels, points, *strides),
+        jobs,
+        Geometry(sizes, steps, padding, aligned, channels, pixels, points, *strides, fetched),
     )
 
 

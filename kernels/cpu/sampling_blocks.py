@@ -1,7 +1,7 @@
-"""GridSample's three jobs on one block of located points, each in two forms.
+"""GridSample's three jobs on one block of located points, each in a few forms.
 
-`across_points` works with any strides and has a point in each lane. `across_channels` needs a vector's
-worth of adjacent channels.
+`across_points` works with any strides and has a point in each lane. `across_channels` needs the channels
+to be adjacent.
 """
 
 import functools
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .native import host
 from .native.frontend import inlined
-from .native.simd import fma, load, load_first, local, select, store, sum_lanes, zeros
+from .native.simd import fma, load, load_first, local, select, shuffler, store, store_first, sum_lanes, zeros
 from .sampling_points import Variant, spaced
 
 AT_ONCE = 4  # planes, or vectors of channels, that share one reading of the tables
@@ -25,33 +26,55 @@ class Jobs(NamedTuple):
     scatter: Callable[..., None]  # also takes the first offset and the extent of the part of dX to add to
 
 
-@functools.cache
-def across_points(variant: Variant) -> Jobs:
-    lanes, taps, block = variant.lanes, variant.taps, variant.block
-    load_spaced, store_spaced = spaced(lanes)
+def _gatherer(lanes: int, paired: bool) -> Callable[..., None]:
+    """`gather(plane, offsets, found)`, for one tap or a pair. Plain loads beat the gather instruction."""
+    # Pairs are put where one shuffle inside the 16-byte parts of two registers can separate them.
+    part = lanes * 16 // host.VECTOR_BYTES
+    places = tuple(2 * i % part + 2 * i // part % 2 * lanes + i // part * part for i in range(lanes))
+    lefts, rights, both = shuffler(places), shuffler([place + 1 for place in places]), 2 * lanes
 
     @inlined
-    def gather(plane: Any, offsets: Any) -> Any:
-        """Lane by lane, which is faster than the gather instruction on most hosts."""
+    def gather_pairs(plane: Any, offsets: Any, found: Any) -> None:
+        values = local(plane[0], both)
+        for i in range(lanes):
+            store(values + places[i], load(plane + offsets[i], 2))
+        first, second = load(values, lanes), load(values + lanes, lanes)
+        found[0], found[1] = lefts(first, second), rights(first, second)
+
+    @inlined
+    def gather(plane: Any, offsets: Any, found: Any) -> None:
         values = local(plane[0], lanes)
         for i in range(lanes):
             values[i] = plane[offsets[i]]
-        return load(values, lanes)
+        found[0] = load(values, lanes)
+
+    return gather_pairs if paired else gather
+
+
+@functools.cache
+def across_points(variant: Variant) -> Jobs:
+    lanes, taps, block, run = variant.lanes, variant.taps, variant.block, 1 + variant.paired
+    (load_spaced, store_spaced), gather = spaced(lanes), _gatherer(lanes, variant.paired)
 
     @inlined
     def sample(x: Any, y: Any, count: int, g: Any, tables: Any) -> None:
-        totals = local(zeros(x, lanes), AT_ONCE)
+        totals, found = local(zeros(x, lanes), AT_ONCE), local(zeros(x, lanes), run)
         for first in range(0, g.channels, AT_ONCE):
             planes, left = x + first * g.image_plane, g.channels - first
             for point in range(0, count, lanes):
                 for c in range(AT_ONCE):
                     totals[c] = zeros(x, lanes)
-                for at in range(point, taps * block, block):
-                    inside, weight = load(tables.offsets + at, lanes) >= 0, load(tables.weights + at, lanes)
+                for at in range(point, taps * block, run * block):
                     for c in range(AT_ONCE):
                         if c < left:
-                            values = gather(planes + c * g.image_plane, tables.readable + at)
-                            totals[c] = fma(select(inside, values, 0), weight, totals[c])
+                            gather(planes + c * g.image_plane, tables.readable + at, found)
+                            for k in range(run):
+                                value = select(
+                                    load(tables.offsets + (at + k * block), lanes) >= 0, found[k], 0
+                                )
+                                totals[c] = fma(
+                                    value, load(tables.weights + (at + k * block), lanes), totals[c]
+                                )
                 for c in range(AT_ONCE):
                     if c < left:
                         target = y + ((first + c) * g.output_plane + point * g.output_pitch)
@@ -59,7 +82,8 @@ def across_points(variant: Variant) -> Jobs:
 
     @inlined
     def correlate(x: Any, dy: Any, count: int, g: Any, tables: Any, dots: Any) -> None:
-        upstream = local(zeros(x, lanes), AT_ONCE)
+        zero = zeros(x, lanes)
+        upstream, found, totals = local(zero, AT_ONCE), local(zero, run), local(zero, run)
         for first in range(0, g.channels, AT_ONCE):
             planes, left = x + first * g.image_plane, g.channels - first
             for point in range(0, count, lanes):
@@ -67,13 +91,17 @@ def across_points(variant: Variant) -> Jobs:
                     if c < left:
                         source = dy + ((first + c) * g.output_plane + point * g.output_pitch)
                         upstream[c] = load_spaced(source, g.output_pitch, count - point)
-                for at in range(point, taps * block, block):
-                    total = load(dots + at, lanes) if first else zeros(x, lanes)
+                for at in range(point, taps * block, run * block):
+                    for k in range(run):
+                        totals[k] = load(dots + (at + k * block), lanes) if first else zero
                     for c in range(AT_ONCE):
                         if c < left:
-                            values = gather(planes + c * g.image_plane, tables.readable + at)
-                            total = fma(values, upstream[c], total)
-                    store(dots + at, select(load(tables.offsets + at, lanes) >= 0, total, 0))
+                            gather(planes + c * g.image_plane, tables.readable + at, found)
+                            for k in range(run):
+                                totals[k] = fma(found[k], upstream[c], totals[k])
+                    for k in range(run):
+                        inside = load(tables.offsets + (at + k * block), lanes) >= 0
+                        store(dots + (at + k * block), select(inside, totals[k], 0))
 
     @inlined
     def scatter(dx: Any, dy: Any, count: int, g: Any, tables: Any, low: int, extent: int) -> None:
@@ -95,6 +123,7 @@ def across_points(variant: Variant) -> Jobs:
 
 @functools.cache
 def across_channels(variant: Variant) -> Jobs:
+    """For a vector of channels or more."""
     lanes, taps, block = variant.lanes, variant.taps, variant.block
 
     @inlined
@@ -154,3 +183,24 @@ def across_channels(variant: Variant) -> Jobs:
                     store(target + last, ending)
 
     return Jobs(sample, correlate, scatter)
+
+
+@functools.cache
+def across_few_channels(variant: Variant, lanes: int) -> Jobs:
+    """For fewer than `lanes` channels."""
+    taps, block = variant.taps, variant.block
+
+    @inlined
+    def sample(x: Any, y: Any, count: int, g: Any, tables: Any) -> None:
+        for point in range(count):
+            total = zeros(x, lanes)
+            for tap in range(taps):
+                offset, weight = tables.offsets[tap * block + point], tables.weights[tap * block + point]
+                if offset >= 0:
+                    total = fma(load_first(x + offset, g.channels, lanes), weight, total)
+            if (count - point) * g.channels >= lanes:  # the next points overwrite the spare lanes
+                store(y + point * g.channels, total)
+            else:
+                store_first(y + point * g.channels, g.channels, total)
+
+    return across_points(variant)._replace(sample=sample)

@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     rank: int
     mode: str
     lanes: int
+    paired: bool  # whether the two taps along x are adjacent in memory, and read at once
 
     @property
     def side(self) -> int:
@@ -60,13 +61,14 @@ class Geometry(NamedTuple):
     image_pitch: int
     output_plane: int
     output_pitch: int
+    fetched: int  # how many elements of an image to prefetch with each block
 
 
 class Taps(NamedTuple):
     """Tables of [tap][point of the block]. Points past its end are safe to read."""
 
     offsets: Any  # into an image, or -1 outside it
-    readable: Any  # the same, with 0 outside
+    readable: Any  # where to read it all the same, or the pair that it begins
     weights: Any
     slopes: Any  # a table an axis: the derivative of each weight
 
@@ -152,10 +154,22 @@ def _cubic(x: Any, slope: Any, size: int, g: Any, positions: Any, weights: Any, 
             slopes[k] = ((3 * a * d - 10 * a) * d + 8 * a) * outward
 
 
+@inlined
+def _keep_pair_inside(left: Any, size: int, offsets: Any, weights: Any, slopes: Any) -> None:
+    """A pair that straddles an edge moves in by a pixel, so its inner tap changes sides."""
+    start = at_most(at_least(left, 0), size - 2)
+    stays = start == left
+    offsets[0] = select(stays | (left == -1), start, -1)
+    offsets[1] = select(stays | (left == size - 1), start + 1, -1)
+    weights[0], weights[1] = select(stays, weights[0], weights[1]), select(stays, weights[1], weights[0])
+    slopes[0], slopes[1] = select(stays, slopes[0], slopes[1]), select(stays, slopes[1], slopes[0])
+
+
 @functools.cache
 def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
     """`locate(grid, count, geometry, taps)`, which leaves out the slopes unless they are asked for."""
     rank, lanes, side, taps, block = variant.rank, variant.lanes, variant.side, variant.taps, variant.block
+    paired = variant.paired
     interpolate = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}[variant.mode]
     load_spaced, shift, entries = spaced(lanes)[0], int(math.log2(side)), rank * side
 
@@ -169,6 +183,9 @@ def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
         interpolate(
             x, zeros(x, lanes) + half, size, g, positions, weights + axis * side, slopes + axis * side
         )
+        if paired and axis == 0:
+            _keep_pair_inside(convert(positions[0], g.sizes), size, offsets, weights, slopes)
+            return
         for k in range(side):
             index = convert(positions[k], g.sizes)
             offsets[axis * side + k] = select((index >= 0) & (index < size), index * step, -1)
@@ -188,8 +205,14 @@ def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
                     k = axis * side + (tap >> axis * shift & (side - 1))
                     offset, signs, weight = offset + offsets[k], signs | offsets[k], weight * weights[k]
                 at = tap * block + point
-                store(tables.offsets + at, select(signs < 0, -1, offset))
-                store(tables.readable + at, select(signs < 0, 0, offset))
+                offset = select(signs < 0, -1, offset)
+                store(tables.offsets + at, offset)
+                store(tables.readable + at, at_least(offset, 0))
+                if paired and tap & 1:
+                    store(
+                        tables.readable + (at - block),
+                        at_least(load(tables.readable + (at - block), lanes), offset - 1),
+                    )
                 store(tables.weights + at, weight)
                 for moving in range(rank if with_slopes else 0):
                     slope = zeros(grid, lanes) + 1

@@ -1,7 +1,7 @@
 """The walk over windows that pooling and depthwise convolution share, channels last.
 
 Each target pixel reduces some source pixels, a vector of channels at a time. Forward, those are its
-window. Backward, they are the windows that hold it, so a gradient is gathered and needs no atomics.
+window. Backward, they are the windows that hold it, so a gradient can be gathered without atomics.
 Tables are per axis and list only taps inside the source: padding costs neither memory nor time.
 """
 
@@ -23,7 +23,6 @@ from .native.simd import local
 from .native.tasks import Buffer, Task, task
 
 Integers = npt.NDArray[np.int64]
-VECTORS_AT_ONCE = 4
 
 
 class Reach(NamedTuple):
@@ -67,9 +66,20 @@ def _axes(w: Window) -> list[tuple[int, ...]]:
     return list(zip(w.size, w.kernel, w.stride, w.dilation, w.pad_begin, w.output))
 
 
-def channel_lanes(channels: int, dtype: npt.DTypeLike) -> int:
-    """The widest vector that the channels fill. The last one of a pixel overlaps the one before."""
-    return min(host.lanes(dtype), 1 << (channels.bit_length() - 1))
+class Tile(NamedTuple):
+    """The channels that are reduced together. A vector that would pass the last one is moved back."""
+
+    lanes: int
+    vectors: int
+
+    def covering(self, channels: int) -> int:
+        """How many vectors the tiles of a pixel have."""
+        return -(-channels // (self.lanes * self.vectors)) * self.vectors
+
+
+def tile_for(channels: int, dtype: npt.DTypeLike) -> Tile:
+    lanes = min(host.lanes(dtype), 1 << (channels.bit_length() - 1))
+    return Tile(lanes, 2 if channels <= 2 * lanes else 4)
 
 
 class Walk(NamedTuple):
@@ -109,16 +119,16 @@ def plan_walk(
 
 
 def mean_taps(reaches: Sequence[Reach]) -> float:
-    return math.prod(float(reach.count.mean()) for reach in reaches)
+    return math.prod(int(reach.count.sum()) / max(len(reach.count), 1) for reach in reaches)
 
 
 class Place(NamedTuple):
     """One vector of one target pixel."""
 
     target: int  # the pixel's offset
-    first: int  # the offset of its first source, if it has one
+    first: int  # the offset of its first source, or -1
     channel: int
-    slot: int  # the channel, were the last vector not moved back to overlap
+    slot: int  # the channel, had the vector not been moved back
     scale: float
 
 
@@ -150,66 +160,55 @@ def _list_lines(walk: Any, row: int) -> tuple[int, float]:
     return listed, scale
 
 
-def _vectors_reducer(reduction: Reduction, lanes: int, vectors: int) -> Callable[..., None]:
-    start, fold, finish = reduction
+@functools.cache
+def walker(reduction: Reduction, tile: Tile) -> Callable[..., None]:
+    """`visit(begin, end, walk, data)`, which reduces into those target pixels of the whole batch."""
+    (start, fold, finish), (lanes, vectors) = reduction, tile
 
     @inlined
-    def moved(place: Any, vector: int) -> Any:
-        by = vector * lanes
-        return Place(place.target, place.first, place.channel + by, place.slot + by, place.scale)
-
-    @inlined
-    def reduce(data: Any, place: Any, lines: Any, listed: int, run: tuple[int, ...]) -> None:
-        first, count, first_tap, step, tap_step = run
-        totals = local(start(data, place), vectors)
+    def reduce(data: Any, places: Any, lines: Any, listed: int, run: tuple[int, ...]) -> None:
+        first, length, first_tap, step, tap_step = run
+        totals = local(start(data, places[0]), vectors)
         for v in range(vectors):
-            totals[v] = start(data, moved(place, v))
+            totals[v] = start(data, places[v])
         for line in range(listed):
             source, tap = lines[2 * line] + first, lines[2 * line + 1] + first_tap
-            for _ in range(count):
+            stop = source + length
+            while source != stop:  # a counted loop would be unrolled, at a loss for so few taps
                 for v in range(vectors):
-                    totals[v] = fold(totals[v], data, moved(place, v), source, tap)
+                    totals[v] = fold(totals[v], data, places[v], source, tap)
                 source += step
                 tap += tap_step
         for v in range(vectors):
-            finish(totals[v], data, moved(place, v))
-
-    return reduce
-
-
-@functools.cache
-def walker(reduction: Reduction, lanes: int) -> Callable[..., None]:
-    """`visit(begin, end, walk, data)`, which reduces into those target pixels of the whole batch."""
-    several, one = (_vectors_reducer(reduction, lanes, vectors) for vectors in (VECTORS_AT_ONCE, 1))
+            finish(totals[v], data, places[v])
 
     @inlined
     def visit(begin: int, end: int, walk: Any, data: Any) -> None:
         axis, channels = walk.axes + 4 * (walk.rank - 1), walk.channels
         width, step, tap_step = axis[0], axis[2], axis[3]
         reaches, scales = walk.reaches + 3 * axis[1], walk.scales + axis[1]
-        whole = channels - channels % (VECTORS_AT_ONCE * lanes)
+        places = local(Place(begin, begin, begin, begin, scales[0]), vectors)
         for row in range(begin // width, (end + width - 1) // width):
             listed, row_scale = _list_lines(walk, row)
             for column in range(max(begin - row * width, 0), min(end - row * width, width)):
                 reach = reaches + 3 * column
-                run = (reach[0], reach[1], reach[2], step, tap_step)
-                target, first = (row * width + column) * channels, walk.lines[0] + reach[0]
+                run = (reach[0], reach[1] * step, reach[2], step, tap_step)
+                target = (row * width + column) * channels
+                first = walk.lines[0] + reach[0] if listed and reach[1] else -1
                 scale, slot = row_scale * scales[column], 0
-                while slot < whole:
-                    several(data, Place(target, first, slot, slot, scale), walk.lines, listed, run)
-                    slot += VECTORS_AT_ONCE * lanes
                 while slot < channels:
-                    place = Place(target, first, min(slot, channels - lanes), slot, scale)
-                    one(data, place, walk.lines, listed, run)
-                    slot += lanes
+                    for v in range(vectors):
+                        places[v] = Place(target, first, min(slot, channels - lanes), slot, scale)
+                        slot += lanes
+                    reduce(data, places, walk.lines, listed, run)
 
     return visit
 
 
 @functools.cache
-def walk_task(reduction: Reduction, lanes: int) -> Task:
+def walk_task(reduction: Reduction, tile: Tile) -> Task:
     """A task of `(walk, data)` whose items are the target pixels."""
-    visit = walker(reduction, lanes)
+    visit = walker(reduction, tile)
 
     @task
     def walk_windows(begin: int, end: int, walk: Any, data: Any) -> None:

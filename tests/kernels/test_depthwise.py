@@ -70,6 +70,7 @@ def test_usual_windows_with_any_pads(side, stride):
             ),
             LANES + 3,
         )
+        compare(window_of(size, side, stride, pad=rng.integers(0, side + 2, 4)), LANES + 3)
     for size in range(1, 9):
         compare(window_of((size, size), side, stride, pad=side // 2), 2 * LANES)
 

@@ -143,12 +143,19 @@ def test_huge_kernel_and_pad():
     np.testing.assert_allclose(mean_gradient - dy.mean(**space), 0, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "attrs", [{"kernel": 3, "pad": 1}, {"kernel": 2, "stride": 3, "dilation": 2, "pad": 5}]
+)
+def test_tall_images(attrs):
+    compare(window_of((50, 3), **attrs), LANES + 1)
+
+
 def test_empty_image_with_padding():
     compare(window_of((0, 3), 2, pad=1), LANES)
 
 
 def test_threads_do_not_change_results():
-    window = window_of((31, 30), 3, 2, pad=1)
+    window = window_of((61, 30), 3, 2, pad=1)
     arguments = (*operands(window, 5 * LANES + 1), window, False)
     for alone, shared in zip(all_four(*arguments, threads=1), all_four(*arguments, threads=3)):
         np.testing.assert_array_equal(alone, shared)
