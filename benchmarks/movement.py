@@ -27,7 +27,7 @@ import opframe as of
 from opframe import ops
 
 ORDERS = ("NCHW", "NHWC")
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = of.get_num_threads()
 LARGE_BYTES = 200 << 20
 # (channels, side, group) in ShuffleNet v1 with 3, 4 and 8 groups, and in v2.
 SHUFFLES = [(60, 56, 3), (240, 28, 3), (960, 7, 3), (544, 14, 4), (384, 28, 8), (116, 28, 2), (464, 7, 2)]
@@ -230,7 +230,6 @@ def main() -> None:
     listing = Path(os.environ.get("SHARED", "../shared"), "transpose_cases.json")
     if "transpose" in options.only and not listing.is_file():
         parser.error(f"{listing} is missing: set SHARED to its folder, or choose other parts with --only")
-    of.set_num_threads(THREADS)
     torch.set_num_threads(THREADS)
     print(machine(THREADS))
 

@@ -62,7 +62,7 @@ def _origin(grid: Grid, index: int) -> tuple[int, int]:
 
 @inlined
 def _prefetch_line(cursor: Any, source: Any, reads: Runs) -> None:
-    """The next line of a box. `cursor` holds the next run's number, and a position and its end in this one."""
+    """The next line of a box. `cursor` holds the next run's number, and the place and end in this one."""
     if cursor[1] >= cursor[2]:
         if cursor[0] >= reads.number:
             return

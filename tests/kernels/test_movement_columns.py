@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import numpy as np
@@ -119,7 +120,8 @@ def test_an_empty_image_gives_columns_of_padding(order):
 
 
 @pytest.mark.parametrize("order", ["NCHW", "NHWC"])
-def test_col2im_gives_the_same_bits_on_any_number_of_threads(order):
+def test_col2im_gives_the_same_bits_on_any_number_of_threads(order, request):
+    request.addfinalizer(functools.partial(of.set_num_threads, of.get_num_threads()))
     like = np.empty((1, 3, 90, 70) if order == "NCHW" else (1, 90, 70, 3), np.float32)
     window = {"kernel": 5, "pad": 2, "order": order}
     col = np.random.default_rng(0).standard_normal(ops.Im2Col(like, **window).shape, np.float32)
