@@ -1,5 +1,8 @@
 """Define a tensor operator once, in YAML and Python; get shapes, gradients, kernels and tests."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from opframe import ops, optim
 from opframe.compiler import compile
 from opframe.errors import (
@@ -25,6 +28,10 @@ from opframe.schema.size import Size
 from opframe.schema.tensor import TensorType
 from opframe.schema.window import ConvGeometry
 
+if TYPE_CHECKING:
+    from opframe.battery.checking import check
+    from opframe.interop.loading import load
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -42,6 +49,7 @@ __all__ = [
     "Size",
     "TensorType",
     "cases",
+    "check",
     "compile",
     "composition",
     "elementwise",
@@ -50,6 +58,7 @@ __all__ = [
     "gradcheck",
     "gradient",
     "kernel",
+    "load",
     "load_ops",
     "ops",
     "optim",
@@ -58,3 +67,11 @@ __all__ = [
     "set_num_threads",
     "shape_rule",
 ]
+
+_ON_FIRST_USE = {"check": "opframe.battery.checking", "load": "opframe.interop.loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'opframe' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)

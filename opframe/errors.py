@@ -46,6 +46,4 @@ def suggestion(wrong: object, known: Iterable[str]) -> str:
 
 
 def missing_extra(feature: str, extra: str) -> Error:
-    return Error(
-        f"{feature} needs the '{extra}' extra: in opframe's checkout, run pip install \".[{extra}]\""
-    )
+    return Error(f"{feature} needs the '{extra}' extra: in opframe's checkout, run pip install \".[{extra}]\"")

@@ -79,9 +79,7 @@ def _check(loss: Any, lr: Any, **limited: tuple[Any, float]) -> None:
             raise GraphError(f"an optimizer needs 0 <= {name} < {bound}, but {name} = {value!r}")
 
 
-def _gradients(
-    loss: Blob, chosen: Iterable[Blob | str] | None, weight_decay: float
-) -> list[tuple[Blob, Blob]]:
+def _gradients(loss: Blob, chosen: Iterable[Blob | str] | None, weight_decay: float) -> list[tuple[Blob, Blob]]:
     net = loss.net
     if chosen is None:
         trainable = [net._blobs[name] for name, cell in net.params._cells.items() if cell.trainable]
@@ -93,9 +91,7 @@ def _gradients(
     found = [(param, g) for param, g in zip(params, backward([loss], params, [None])) if g is not None]
     if not found:
         raise GradientError(f"the loss {loss.name!r} does not vary with any param that is left to train")
-    return [
-        (param, gradient + weight_decay * param if weight_decay else gradient) for param, gradient in found
-    ]
+    return [(param, gradient + weight_decay * param if weight_decay else gradient) for param, gradient in found]
 
 
 def _state(param: Blob, role: str) -> Blob:

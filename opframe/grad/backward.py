@@ -23,9 +23,7 @@ def grad(outputs: Blob | Sequence[Blob], inputs: Blob | Sequence[Blob], seed: An
     """
     several = isinstance(outputs, list | tuple)
     ys: list[Any] = list(outputs) if several else [outputs]  # type: ignore[arg-type]
-    xs: list[Any] = (
-        [inputs] if isinstance(inputs, Blob | str) or not hasattr(inputs, "__iter__") else list(inputs)
-    )
+    xs: list[Any] = [inputs] if isinstance(inputs, Blob | str) or not hasattr(inputs, "__iter__") else list(inputs)
     seeds = [None] * len(ys) if seed is None else seed if several else [seed]
     if not several and isinstance(seed, list | tuple) and len(seed) == 1 and isinstance(seed[0], Blob):
         seeds = seed
@@ -33,9 +31,7 @@ def grad(outputs: Blob | Sequence[Blob], inputs: Blob | Sequence[Blob], seed: An
         raise GradientError(f"of.grad differentiates blobs of a net, but is given {outputs!r:.80}")
     if not isinstance(seeds, list | tuple) or len(seeds) != len(ys):
         raise GradientError(f"of.grad needs a list of {len(ys)} seeds, one for each output")
-    gradients = tuple(
-        zeros_like(x) if found is None else found for x, found in zip(xs, backward(ys, xs, seeds))
-    )
+    gradients = tuple(zeros_like(x) if found is None else found for x, found in zip(xs, backward(ys, xs, seeds)))
     return gradients[0] if isinstance(inputs, Blob) else gradients
 
 
@@ -54,9 +50,7 @@ def backward(ys: Sequence[Blob], xs: Sequence[Blob], seeds: Sequence[Any]) -> li
         sweep.run(needed_ops(net._ops, ys))
         gradients = [sweep.total(x) for x in xs]
         _drop_unused(net, first_op, first_blob, [blob for blob in gradients if blob is not None])
-    net._gradients.update(
-        (g, x) for x, g in zip(xs, gradients) if g is not None and isinstance(x._held, Param)
-    )
+    net._gradients.update((g, x) for x, g in zip(xs, gradients) if g is not None and isinstance(x._held, Param))
     return gradients
 
 
@@ -86,9 +80,7 @@ class _Sweep:
         return parts[0] if parts else None
 
     def _varying_inputs(self, op: Op) -> list[int]:
-        return [
-            i for i, blob in enumerate(op.inputs) if blob in self.varying and carries_gradient(op._schema, i)
-        ]
+        return [i for i, blob in enumerate(op.inputs) if blob in self.varying and carries_gradient(op._schema, i)]
 
     def _mark(self, ops: Sequence[Op], depth: int) -> list[tuple[Op, int]]:
         reached = []
@@ -114,21 +106,15 @@ class _Sweep:
                 else:
                     pending += self._mark(self._expand(op, upstream, positions, depth), depth + 1)
 
-    def _expand(
-        self, op: Op, upstream: Sequence[Blob | None], positions: Sequence[int], depth: int
-    ) -> list[Op]:
+    def _expand(self, op: Op, upstream: Sequence[Blob | None], positions: Sequence[int], depth: int) -> list[Op]:
         """Spell the op out again, and seed what stands for its outputs."""
         first = len(self.net._ops)
         if depth >= DEEPEST_COMPOSITION:
-            raise GradientError(
-                f"{op.type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels"
-            )
+            raise GradientError(f"{op.type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels")
         if op._schema.rules.composition:
             outputs = compose(op._schema, op._typed, *op.inputs)
         elif formula := formula_of(op):
-            outputs = (
-                spell_out(self.net, formula, [b for b in op.inputs if b is not None], op.outputs[0].shape),
-            )
+            outputs = (spell_out(self.net, formula, [b for b in op.inputs if b is not None], op.outputs[0].shape),)
         else:
             names = ", ".join(dict.fromkeys(op._schema.input_at(position).name for position in positions))
             raise GradientError(

@@ -39,9 +39,7 @@ class _Wrong(GradientError):
         self.position, self.finding = position, finding
 
 
-def gradcheck(
-    function: Callable[..., Any], *inputs: Any, seed: int = 0, device: str = "cpu"
-) -> GradientReport:
+def gradcheck(function: Callable[..., Any], *inputs: Any, seed: int = 0, device: str = "cpu") -> GradientReport:
     """Check the gradient of `function(*blobs)` for every float input, or raise `GradientError`.
 
     The upstream gradient is random, so every element of every output counts. Float32 values are widened.
@@ -56,20 +54,14 @@ def gradcheck(
 
 
 class _Check:
-    def __init__(
-        self, function: Callable[..., Any], arrays: Sequence[Array | None], seed: int, device: str
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], arrays: Sequence[Array | None], seed: int, device: str) -> None:
         self.seed, self.device = seed, device
         self.rng = np.random.default_rng([seed, 0x6F70])  # never the stream that made the caller's data
         self.net = net = Net("gradcheck")
         net._widens = True
-        self.blobs = [
-            None if x is None else net.input(f"input {i}", x.shape, x.dtype) for i, x in enumerate(arrays)
-        ]
+        self.blobs = [None if x is None else net.input(f"input {i}", x.shape, x.dtype) for i, x in enumerate(arrays)]
         self.feeds = {blob.name: array for blob, array in zip(self.blobs, arrays) if blob is not None}
-        self.floats = {
-            i: blob for i, blob in enumerate(self.blobs) if blob is not None and blob.dtype.kind == "f"
-        }
+        self.floats = {i: blob for i, blob in enumerate(self.blobs) if blob is not None and blob.dtype.kind == "f"}
         result = function(*self.blobs)
         listed = result if isinstance(result, list | tuple) else [result]
         self.outputs = [blob for blob in listed if isinstance(blob, Blob) and blob.dtype.kind == "f"]
@@ -78,9 +70,7 @@ class _Check:
         net._updates.clear()  # every run must see the same params and random keys
         self.ops = needed_ops(net._ops, self.outputs)
         self.upstream = [self._weights(blob.shape).astype(blob.dtype) for blob in self.outputs]
-        self.gradients = dict(
-            zip(self.floats, grad(self.outputs, list(self.floats.values()), seed=self.upstream))
-        )
+        self.gradients = dict(zip(self.floats, grad(self.outputs, list(self.floats.values()), seed=self.upstream)))
         self.compiled = Compiled(net, device, optimize=False, check_finite=False)
 
     def _weights(self, shape: Any) -> Any:
@@ -95,9 +85,7 @@ class _Check:
 
         def weighted(flat: Array) -> Array:
             values = self._fetch(self.outputs, feeds | {blob.name: flat.reshape(feeds[blob.name].shape)})
-            return np.concatenate(
-                [(value * weights).ravel() for value, weights in zip(values, self.upstream)]
-            )
+            return np.concatenate([(value * weights).ravel() for value, weights in zip(values, self.upstream)])
 
         (analytic,) = self._fetch([self.gradients[position]], feeds)
         for what, values in [
@@ -133,9 +121,7 @@ class _Check:
         # A wrong gradient must not hide behind kinks, so all is checked again where there are none.
         for count, mismatch in enumerate(nearby.mismatches(self.rng) if nearby else (), 1):
             if mismatch.is_smooth:
-                raise _Wrong(
-                    position, _finding(mismatch, shape) + ", at a point just off the given one's kinks"
-                )
+                raise _Wrong(position, _finding(mismatch, shape) + ", at a point just off the given one's kinks")
             if count > min(size // 4, 4 * MOST_KINKS_SOUGHT):
                 raise _Wrong(
                     position,

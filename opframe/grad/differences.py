@@ -56,9 +56,7 @@ class Differences:
         numeric = float((rise + fall).sum()) / (2 * step)
         moved = self.centre[(rise != 0) | (fall != 0)] if (rise != 0).any() else self.centre
         typical = np.sqrt(np.mean(self.centre**2)) if self.centre.size else 0
-        rounding = (
-            32 * _EPSILON * (float(np.linalg.norm(moved)) + float(typical) * np.sqrt(moved.size)) / step
-        )
+        rounding = 32 * _EPSILON * (float(np.linalg.norm(moved)) + float(typical) * np.sqrt(moved.size)) / step
         tolerance = RELATIVE * float(np.linalg.norm(terms)) + self.floor + rounding
         return Probe(numeric, float(terms.sum()), tolerance, abs(float((rise - fall).sum())) / step)
 

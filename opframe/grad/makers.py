@@ -41,9 +41,7 @@ def carries_gradient(schema: OpSchema, position: int) -> bool:
 
 
 def is_written(schema: OpSchema, wanted: set[str]) -> bool:
-    return bool(schema.rules.gradient) or wanted <= {
-        name for names in schema.gradient or () for name in names
-    }
+    return bool(schema.rules.gradient) or wanted <= {name for names in schema.gradient or () for name in names}
 
 
 def input_gradients(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> list[Blob | None]:
@@ -71,13 +69,9 @@ def input_gradients(op: Op, upstream: Sequence[Blob | None], positions: Sequence
     return results
 
 
-def _follow_lines(
-    net: Net, op: Op, upstream: Sequence[Blob | None], wanted: frozenset[str]
-) -> dict[str, Any]:
+def _follow_lines(net: Net, op: Op, upstream: Sequence[Blob | None], wanted: frozenset[str]) -> dict[str, Any]:
     schema = op._schema
-    tensors = {operand.name: blob for operand, blob in schema.by_output(op.outputs)} | named_inputs(
-        op, op.inputs
-    )
+    tensors = {operand.name: blob for operand, blob in schema.by_output(op.outputs)} | named_inputs(op, op.inputs)
     for (operand, blob), given in zip(schema.by_output(op.outputs), upstream):
         if given is not None or blob.dtype.kind == "f":
             tensors[f"d{operand.name}"] = zeros_like(blob) if given is None else given
@@ -87,9 +81,7 @@ def _follow_lines(
             result = follow_line(line, op, net, tensors)
             values = result if isinstance(result, tuple) and not schema.inputs[-1].variadic else (result,)
             if len(values) != len(names):
-                raise SchemaError(
-                    f"{schema.source}: {op.type}: {line.text} gives {len(values)} results, for {names}"
-                )
+                raise SchemaError(f"{schema.source}: {op.type}: {line.text} gives {len(values)} results, for {names}")
             made.update(zip(names, values))
     return made
 

@@ -25,9 +25,7 @@ def bind_sizes(inputs: Mapping[str, Blob], shapes: Mapping[str, Shape]) -> dict[
     def mismatch(name: str) -> ShapeError:
         used = [n for n in dict.fromkeys(names_in(inputs[name].shape)) if n in sizes]
         because = "".join(f", and {sources[n]!r} gives {n} = {sizes[n]}" for n in used)
-        return ShapeError(
-            f"the input {name!r} is {inputs[name].type}{because}, but its shape is {shapes[name]}"
-        )
+        return ShapeError(f"the input {name!r} is {inputs[name].type}{because}, but its shape is {shapes[name]}")
 
     for name, shape in shapes.items():
         if len(shape) != inputs[name].ndim:

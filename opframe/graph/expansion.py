@@ -19,9 +19,7 @@ OTHER_ORDER = {"NCHW": "NHWC", "NHWC": "NCHW"}
 def as_outputs(schema: OpSchema, result: Any, role: str) -> tuple[Any, ...]:
     outputs = tuple(result) if isinstance(result, list | tuple) else (result,)
     if len(outputs) != len(schema.outputs) and not schema.outputs[-1].variadic:
-        raise SchemaError(
-            f"{schema.name}: its {role} gives {len(outputs)} results, for {len(schema.outputs)} outputs"
-        )
+        raise SchemaError(f"{schema.name}: its {role} gives {len(outputs)} results, for {len(schema.outputs)} outputs")
     return outputs
 
 
@@ -43,9 +41,7 @@ def through_order(
             for o, value in pairs
         )
 
-    return moved(
-        schema.by_output(as_outputs(schema, run(*moved(schema.by_input(inputs), there)), "rule")), back
-    )
+    return moved(schema.by_output(as_outputs(schema, run(*moved(schema.by_input(inputs), there)), "rule")), back)
 
 
 def transpose_blob(blob: Blob, axes: Sequence[int]) -> Any:
@@ -70,9 +66,7 @@ def compose(schema: OpSchema, typed: Typed, *inputs: Blob | None) -> tuple[Blob,
         count = len(params)
         result = call_rule(rule, schema, blobs, typed.keywords)
         if len(params) != count:  # each expansion would get its own, and backward would not match forward
-            raise SchemaError(
-                f"{schema.name}: its composition adds a param or a random key; take it as an input"
-            )
+            raise SchemaError(f"{schema.name}: its composition adds a param or a random key; take it as an input")
         return result
 
     if sees_channels_first(rule, schema, typed.attrs):
@@ -94,14 +88,10 @@ def call_formula(schema: OpSchema, typed: Typed) -> Formula:
 
 
 @functools.lru_cache(maxsize=4096)
-def _traced(
-    schema: OpSchema, rule: Any, dtypes: tuple[Any, ...], result: Any, attrs: Any, _spelling: str
-) -> Formula:
+def _traced(schema: OpSchema, rule: Any, dtypes: tuple[Any, ...], result: Any, attrs: Any, _spelling: str) -> Formula:
     def on_present(*terms: Any) -> Any:
         given = iter(terms)
-        return call_rule(
-            rule, schema, [None if dtype is None else next(given) for dtype in dtypes], dict(attrs)
-        )
+        return call_rule(rule, schema, [None if dtype is None else next(given) for dtype in dtypes], dict(attrs))
 
     try:
         return trace(on_present, [dtype for dtype in dtypes if dtype is not None], result)

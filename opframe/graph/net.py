@@ -1,6 +1,7 @@
 """`Net`: a graph of ops in single-assignment form."""
 
 import contextlib
+import os
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -82,9 +83,7 @@ class Net:
         """A tensor that the net keeps between runs, starting as a copy of `value`."""
         array = self._own_copy(host_array(value, f"the param {name!r}"))
         tensor = TensorType(array.shape, array.dtype)
-        return self._add_param(
-            name, Param(Stored(array), tensor, bool(trainable) and array.dtype.kind == "f")
-        )
+        return self._add_param(name, Param(Stored(array), tensor, bool(trainable) and array.dtype.kind == "f"))
 
     def output(self, name: str, blob: Blob) -> Blob:
         """Return `blob` from each run, under `name`."""
@@ -129,9 +128,7 @@ class Net:
         typed = infer(schema, types, attrs, labels, origin)
         names = self._output_names(schema, len(typed.outputs), name)
         # Nothing below can fail, so a refused call leaves the net as it was.
-        blobs = [
-            value if value is None or isinstance(value, Blob) else self._constant(*value) for value in values
-        ]
+        blobs = [value if value is None or isinstance(value, Blob) else self._constant(*value) for value in values]
         blobs += [None] * (len(typed.inputs) - len(blobs))
         if key is not None:
             blobs[key] = self._random_key(names[0], set(names))
@@ -158,6 +155,35 @@ class Net:
 
         return for_inference(self, list(self._outputs) if outputs is None else outputs)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph, the params and `metadata` to one safetensors file, atomically. `of.load` reads it."""
+        from opframe.graph.saving import save
+
+        save(self, path)
+
+    def to_dot(self) -> str:
+        """The net as Graphviz DOT."""
+        from opframe.graph.drawing import to_dot
+
+        return to_dot(self)
+
+    def to_svg(self) -> str:
+        """The net drawn by Graphviz, which must be installed."""
+        from opframe.graph.drawing import to_svg
+
+        return to_svg(self)
+
+    def _repr_svg_(self) -> str | None:
+        from opframe.graph.drawing import notebook_svg
+
+        return notebook_svg(self)
+
+    def __str__(self) -> str:
+        """A table of the ops, with their shapes, parameters and FLOPs."""
+        from opframe.graph.printing import table
+
+        return table(self)
+
     def __repr__(self) -> str:
         return f"<Net {self.name!r}: {len(self._ops)} ops, inputs {list(self._inputs)}, outputs {list(self._outputs)}>"
 
@@ -173,9 +199,7 @@ class Net:
         if not isinstance(blob, Blob):
             raise GraphError(f"{what} must be a blob, but is {blob!r:.80}")
         if self._blobs.get(blob.name) is not blob:
-            raise GraphError(
-                f"{what}, {blob.name!r}, belongs to the net {blob.net.name!r} and not to this one"
-            )
+            raise GraphError(f"{what}, {blob.name!r}, belongs to the net {blob.net.name!r} and not to this one")
         return blob
 
     def _free(self, name: Any) -> str:
@@ -198,13 +222,9 @@ class Net:
         if isinstance(given, list | tuple):
             names = [self._free(name) for name in given]
             if len(set(names)) != count or len(names) != count:
-                raise GraphError(
-                    f"{schema.name} needs {count} different names for its outputs, but is given {given}"
-                )
+                raise GraphError(f"{schema.name} needs {count} different names for its outputs, but is given {given}")
             return names
-        suffixes = [
-            str(i) if schema.output_at(i).variadic else schema.outputs[i].name for i in range(1, count)
-        ]
+        suffixes = [str(i) if schema.output_at(i).variadic else schema.outputs[i].name for i in range(1, count)]
         return [self._free(given), *(self._free(f"{given}.{suffix}") for suffix in suffixes)]
 
     def _operand(self, schema: OpSchema, inputs: Sequence[Any], position: int) -> Any:
@@ -244,9 +264,7 @@ class Net:
         # Each random op counts up from its own far-apart start, so no two ever draw the same numbers.
         start = np.int64(len(self.params) % 2**22 + 1) << 40
         name = f"{stem}.key"
-        return self.param(
-            self._fresh_name(name, taken) if name in self._blobs or name in taken else name, start
-        )
+        return self.param(self._fresh_name(name, taken) if name in self._blobs or name in taken else name, start)
 
     def _append(
         self,

@@ -39,14 +39,10 @@ class Blob:
     __slots__ = ("_held", "_op", "name", "net", "type")
     __array_ufunc__ = None  # makes `array + blob` come here
 
-    def __init__(
-        self, net: "Net", name: str, type: TensorType, held: Param | Stored | Shape | None = None
-    ) -> None:
+    def __init__(self, net: "Net", name: str, type: TensorType, held: Param | Stored | Shape | None = None) -> None:
         self.net, self.name, self.type = net, name, type
         self._op: Op | None = None
-        self._held = (
-            held  # a param's cell, a constant's value, or the symbolic sizes that are a constant's elements
-        )
+        self._held = held  # a param's cell, a constant's value, or the symbolic sizes that are a constant's elements
 
     @property
     def shape(self) -> Shape:
@@ -67,9 +63,7 @@ class Blob:
         raise GraphError(f"{self} has no value until its net runs; to choose by a condition, use ops.Where")
 
     def __array__(self, *_: Any, **__: Any) -> Any:
-        raise GraphError(
-            f"{self} has no value until its net runs; make it an output and call of.compile(net)"
-        )
+        raise GraphError(f"{self} has no value until its net runs; make it an output and call of.compile(net)")
 
     def __neg__(self) -> Any:
         return self.net.add("Neg", [self])
@@ -132,8 +126,4 @@ def data_inputs(op: Op) -> list[Blob]:
     """The inputs whose values the op reads."""
     if op._fusion:
         return [blob for blob in op.inputs if blob is not None]
-    return [
-        blob
-        for operand, blob in op._schema.by_input(op.inputs)
-        if blob is not None and not operand.shape_only
-    ]
+    return [blob for operand, blob in op._schema.by_input(op.inputs) if blob is not None and not operand.shape_only]

@@ -48,9 +48,7 @@ class Copier:
     With `sizes`, their names are replaced everywhere, and every op is checked again.
     """
 
-    def __init__(
-        self, source: Net, sizes: Mapping[str, Dim] | None = None, share_params: bool = True
-    ) -> None:
+    def __init__(self, source: Net, sizes: Mapping[str, Dim] | None = None, share_params: bool = True) -> None:
         self.source, self.sizes, self.share_params = source, sizes, share_params
         self.target = Net(source.name)
         self.target.metadata = source.metadata
@@ -91,9 +89,7 @@ class Copier:
                 attrs |= _keep_symbolic_zeros(op, blobs[0].shape, attrs["shape"])  # type: ignore[union-attr]
             types = tuple(None if blob is None else blob.type for blob in blobs)
             if types != typed.inputs or attrs != typed.attrs:
-                typed = infer(
-                    op._schema, types, attrs, [None if b is None else b.name for b in blobs], op.origin
-                )
+                typed = infer(op._schema, types, attrs, [None if b is None else b.name for b in blobs], op.origin)
         names = [blob.name for blob in op.outputs]
         outputs = self.target._append(op._schema, typed, blobs, names, op.origin, op._fusion).outputs
         self.counterparts.update(zip(op.outputs, outputs))
@@ -158,9 +154,7 @@ def follow_line(line: Line, op: Op, net: Net, tensors: Mapping[str, Any]) -> Any
 
     sizes = op._typed.known
     if unbound := line.names - set(tensors) - set(sizes):
-        raise ShapeError(
-            f"{op.type}: its line {line.text!r} uses {min(unbound)}, which this call does not bind"
-        )
+        raise ShapeError(f"{op.type}: its line {line.text!r} uses {min(unbound)}, which this call does not bind")
     return line(tensors, sizes, call)
 
 

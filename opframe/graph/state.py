@@ -18,9 +18,7 @@ class Stored:
     __slots__ = ("__weakref__", "copies", "download", "serial")
     _serials = itertools.count()
 
-    def __init__(
-        self, array: Any, device: str = "cpu", download: Callable[[Any], Array] | None = None
-    ) -> None:
+    def __init__(self, array: Any, device: str = "cpu", download: Callable[[Any], Array] | None = None) -> None:
         self.copies = {device: array}
         self.download = download
         self.serial = next(self._serials)

@@ -58,9 +58,7 @@ def extract(net: Net, outputs: Sequence[Blob | str]) -> Net:
         assert isinstance(param._held, Param)
         if param not in read or param._held.trainable or value._op is None:
             return False
-        return value._op in ops or all(
-            b is param or b is None or b._held is not None for b in value._op.inputs
-        )
+        return value._op in ops or all(b is param or b is None or b._held is not None for b in value._op.inputs)
 
     updates = {param: value for param, value in net._updates.items() if belongs(param, value)}
     return _subnet(net, named, updates, share_params=False)

@@ -67,9 +67,7 @@ def _shapes_by_composing(schema: OpSchema) -> Callable[..., Any]:
     def rule(*types: Any, window: Any = None, **attrs: Any) -> Any:
         net = Net(schema.name)
         try:
-            outputs = compose(
-                schema, Typed(types, attrs=attrs, window=window), *(placeholder(net, t) for t in types)
-            )
+            outputs = compose(schema, Typed(types, attrs=attrs, window=window), *(placeholder(net, t) for t in types))
         except ShapeError as error:
             raise ShapeError(str(error).partition("\n")[0]) from None
         return [getattr(blob, "type", blob) for blob in outputs]

@@ -29,19 +29,13 @@ def op_function(schema: OpSchema) -> Callable[..., Any]:
             prepared = None
         if prepared is not None:
             return prepared(inputs, out)
-        if (
-            schema.inputs[-1].variadic
-            and len(inputs) == len(schema.inputs)
-            and isinstance(inputs[-1], list | tuple)
-        ):
-            if any(hasattr(item, "shape") for item in inputs[-1]):
-                raise ShapeError(f"{op} takes its tensors one by one, not in a list: write {op}(*tensors)")
+        listed = inputs[-1] if schema.inputs[-1].variadic and len(inputs) == len(schema.inputs) else None
+        if isinstance(listed, list | tuple) and any(hasattr(item, "shape") for item in listed):
+            raise ShapeError(f"{op} takes its tensors one by one, not in a list: write {op}(*tensors)")
         for value in inputs:
             if isinstance(value, Blob):
                 if out is not None or stream is not None:
-                    raise GraphError(
-                        f"{op} takes out= and stream= only on arrays; on blobs it appends to their net"
-                    )
+                    raise GraphError(f"{op} takes out= and stream= only on arrays; on blobs it appends to their net")
                 return value.net.add(op, inputs, name=name, **attrs)
             if isinstance(value, Term):
                 return _inside_rule(schema, inputs, attrs)
@@ -84,9 +78,7 @@ def signature(schema: OpSchema) -> inspect.Signature:
 
 
 def describe_operand(operand: Operand) -> str:
-    flags = [
-        flag.replace("_", " ") for flag in ("optional", "variadic", "shape_only") if getattr(operand, flag)
-    ]
+    flags = [flag.replace("_", " ") for flag in ("optional", "variadic", "shape_only") if getattr(operand, flag)]
     bounds = [f"{end} {bound}" for end, bound in operand.values.items()]
     return ", ".join([operand.text, *flags, *bounds]) + (f". {operand.doc}" if operand.doc else "")
 
@@ -98,27 +90,17 @@ def describe_attribute(attribute: Attribute) -> str:
         "required" if default is REQUIRED else "optional" if default is None else f"default {default}",
     ]
     facts += [f"one of {', '.join(map(str, attribute.choices))}"] if attribute.choices else []
-    facts += [
-        f"{end} {v}" for end, v in (("min", attribute.minimum), ("max", attribute.maximum)) if v is not None
-    ]
+    facts += [f"{end} {v}" for end, v in (("min", attribute.minimum), ("max", attribute.maximum)) if v is not None]
     return ", ".join(facts) + (f". {attribute.doc}" if attribute.doc else "")
 
 
 def docstring(schema: OpSchema) -> str:
     sections = {
         "Inputs": [f"{operand.name}: {describe_operand(operand)}" for operand in schema.inputs],
-        "Attributes": [
-            f"{name}: {describe_attribute(attribute)}" for name, attribute in schema.attrs.items()
-        ],
+        "Attributes": [f"{name}: {describe_attribute(attribute)}" for name, attribute in schema.attrs.items()],
         "Outputs": [f"{operand.name}: {describe_operand(operand)}" for operand in schema.outputs],
-        "Types": [
-            f"{name}: {', '.join(dtype.name for dtype in dtypes)}" for name, dtypes in schema.types.items()
-        ],
+        "Types": [f"{name}: {', '.join(dtype.name for dtype in dtypes)}" for name, dtypes in schema.types.items()],
         "Requires": list(map(str, schema.require)),
     }
-    blocks = [
-        f"{title}:\n" + "\n".join(f"    {line}" for line in lines)
-        for title, lines in sections.items()
-        if lines
-    ]
+    blocks = [f"{title}:\n" + "\n".join(f"    {line}" for line in lines) for title, lines in sections.items() if lines]
     return "\n\n".join([schema.doc or schema.name, *blocks])

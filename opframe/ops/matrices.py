@@ -36,9 +36,7 @@ def matmul_type(A: TensorType, B: TensorType, *, transpose_a: bool, transpose_b:
 @reference("MatMul")
 def matmul(A: Array, B: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
     wide = np.float64 if A.dtype.kind == "f" else A.dtype
-    return np.asarray((A.mT if transpose_a else A).astype(wide) @ (B.mT if transpose_b else B)).astype(
-        A.dtype
-    )
+    return np.asarray((A.mT if transpose_a else A).astype(wide) @ (B.mT if transpose_b else B)).astype(A.dtype)
 
 
 def _as_matrices(A: Blob, B: Blob) -> tuple[Any, Any]:
@@ -66,9 +64,7 @@ def matmul_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
         dB = ops.MatMul(right, left, transpose_a=True, transpose_b=flip_a)
     else:
         dB = ops.MatMul(left, right, transpose_a=not flip_a)
-    summed = [
-        partial if partial.shape == x.shape else ops.SumTo(partial, x) for partial, x in ((dA, A), (dB, B))
-    ]
+    summed = [partial if partial.shape == x.shape else ops.SumTo(partial, x) for partial, x in ((dA, A), (dB, B))]
     return {name: reshaped(partial, x.shape) for name, partial, x in zip("AB", summed, op.inputs)}
 
 

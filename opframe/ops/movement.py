@@ -104,9 +104,7 @@ def reshape_type(X: TensorType, *, shape: Shape, allowzero: bool) -> TensorType:
         rest = math.prod(size for axis, size in enumerate(sizes) if size != -1 and axis not in copied)
         if rest == 0:
             raise ShapeError(f"needs no size of 0 beside a -1, but shape = {shape}")
-        sizes[sizes.index(-1)] = (
-            math.prod(size for axis, size in enumerate(X.shape) if axis not in copied) // rest
-        )
+        sizes[sizes.index(-1)] = math.prod(size for axis, size in enumerate(X.shape) if axis not in copied) // rest
     if differ(count := math.prod(X.shape), math.prod(sizes)):
         raise ShapeError(f"needs a shape that holds the {count} elements of X, but shape = {shape}")
     return TensorType(sizes, X.dtype)
@@ -135,12 +133,8 @@ def expand(X: Array, *, shape: tuple[int, ...]) -> Array:
 def concat_type(*Xs: TensorType, axis: int) -> TensorType:
     first = Xs[0]
     for other in Xs:
-        if other.ndim != first.ndim or shapes_differ(
-            _with_size(first.shape, axis), _with_size(other.shape, axis)
-        ):
-            raise ShapeError(
-                f"needs shapes that differ only on axis {axis}, but has {first.shape} and {other.shape}"
-            )
+        if other.ndim != first.ndim or shapes_differ(_with_size(first.shape, axis), _with_size(other.shape, axis)):
+            raise ShapeError(f"needs shapes that differ only on axis {axis}, but has {first.shape} and {other.shape}")
     return TensorType(_with_size(first.shape, axis, sum(X.shape[axis] for X in Xs)), first.dtype)
 
 
@@ -229,9 +223,7 @@ def slice_gradient(dY: Array, like: Array, **attrs: Any) -> Array:
 def pad_type(X: TensorType, *, pads: Shape, mode: str, value: float = 0) -> TensorType:
     if len(pads) != 2 * X.ndim:
         raise ShapeError(f"needs {2 * X.ndim} pads, a begin and an end for each axis, but pads = {pads}")
-    if X.dtype.kind in "iu" and not (
-        value % 1 == 0 and np.iinfo(X.dtype).min <= value <= np.iinfo(X.dtype).max
-    ):
+    if X.dtype.kind in "iu" and not (value % 1 == 0 and np.iinfo(X.dtype).min <= value <= np.iinfo(X.dtype).max):
         raise ShapeError(f"needs a value that fits {X.dtype}, but value = {value}")
     ends = list(zip(X.shape, pads, pads[X.ndim :]))
     for axis, (size, begin, end) in enumerate(ends):

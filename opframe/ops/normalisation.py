@@ -19,15 +19,13 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 @reference("SpatialBN")
 def spatial_bn(X: Array, scale: Array, bias: Array, mean: Array, var: Array, *, epsilon: float) -> Any:
     pixels = np.moveaxis(X, 1, -1).astype(np.float64)
-    return np.moveaxis(
-        (pixels - mean) / np.sqrt(var.astype(np.float64) + epsilon) * scale + bias, -1, 1
-    ).astype(X.dtype)
+    return np.moveaxis((pixels - mean) / np.sqrt(var.astype(np.float64) + epsilon) * scale + bias, -1, 1).astype(
+        X.dtype
+    )
 
 
 @composition("SpatialBN")
-def spatial_bn_ops(
-    X: Blob, scale: Blob, bias: Blob, mean: Blob, var: Blob, *, epsilon: float, order: str
-) -> Any:
+def spatial_bn_ops(X: Blob, scale: Blob, bias: Blob, mean: Blob, var: Blob, *, epsilon: float, order: str) -> Any:
     gain = scale / ops.Sqrt(var + epsilon)
     return (X - per_channel(mean, X, order)) * per_channel(gain, X, order) + per_channel(bias, X, order)
 

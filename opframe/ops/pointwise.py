@@ -59,9 +59,7 @@ def divide(A: Array, B: Array) -> Any:
 def power(A: Array, B: Array) -> Any:
     if A.dtype.kind != "i":
         return A**B
-    return np.where(B < 0, np.where((A == 1) | (A == -1), A ** (B % 2), 0), A ** np.maximum(B, 0)).astype(
-        A.dtype
-    )
+    return np.where(B < 0, np.where((A == 1) | (A == -1), A ** (B % 2), 0), A ** np.maximum(B, 0)).astype(A.dtype)
 
 
 @reference("Cast")

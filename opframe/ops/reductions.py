@@ -43,9 +43,7 @@ def reduce_sum(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
 
 @reference("ReduceMean")
 def reduce_mean(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
-    return (X.sum(axes, np.float64, keepdims=keepdims) / math.prod(X.shape[axis] for axis in axes)).astype(
-        X.dtype
-    )
+    return (X.sum(axes, np.float64, keepdims=keepdims) / math.prod(X.shape[axis] for axis in axes)).astype(X.dtype)
 
 
 @reference("ReduceMax")
@@ -65,9 +63,7 @@ def reduce_sum_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
 
 @gradient("ReduceMean")
 def reduce_mean_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
-    return reduce_sum_gradient(
-        op, dY / math.prod(op.inputs[0].shape[axis] for axis in op.attrs["axes"]), wanted
-    )
+    return reduce_sum_gradient(op, dY / math.prod(op.inputs[0].shape[axis] for axis in op.attrs["axes"]), wanted)
 
 
 @gradient("ReduceMax")
@@ -85,12 +81,8 @@ def _summed_axes(shape: Any, like: Any) -> tuple[int, ...]:
 
 @shape_rule("SumTo")
 def sum_to_type(X: TensorType, like: TensorType) -> TensorType:
-    if like.ndim > X.ndim or any(
-        differ(a, b) and differ(b, 1) for a, b in zip(X.shape[::-1], like.shape[::-1])
-    ):
-        raise ShapeError(
-            f"needs the shape of like to broadcast to that of X, but they are {like.shape} and {X.shape}"
-        )
+    if like.ndim > X.ndim or any(differ(a, b) and differ(b, 1) for a, b in zip(X.shape[::-1], like.shape[::-1])):
+        raise ShapeError(f"needs the shape of like to broadcast to that of X, but they are {like.shape} and {X.shape}")
     return like
 
 

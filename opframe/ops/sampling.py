@@ -64,9 +64,7 @@ def _inside(at: Any, size: int, padding_mode: str, align_corners: bool) -> tuple
 def _axis_taps(coordinate: Any, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[Any]:
     """The pixels that one axis reads: each an index, a weight, and the weight's slope by the coordinate."""
     scale = (size - align_corners) / 2
-    at = np.clip(
-        np.nan_to_num(coordinate.astype(np.float64) * scale + (size - 1) / 2, nan=-_FAR), -_FAR, _FAR
-    )
+    at = np.clip(np.nan_to_num(coordinate.astype(np.float64) * scale + (size - 1) / 2, nan=-_FAR), -_FAR, _FAR)
     if mode == "cubic":  # each tap is padded by itself, where the other modes pad the point
         taps = []
         for offset in (-1, 0, 1, 2):
@@ -115,9 +113,7 @@ def grid_sample(X: Array, grid: Array, *, mode: str, padding_mode: str, align_co
 
 
 @reference("GridSampleGradient")
-def grid_sample_gradient(
-    dY: Array, X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool
-) -> Any:
+def grid_sample_gradient(dY: Array, X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool) -> Any:
     attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
     pixels, upstream = np.moveaxis(X, 1, -1), np.moveaxis(dY, 1, -1).astype(np.float64)
     dpixels, dgrid = np.zeros(pixels.shape), np.zeros(grid.shape)

@@ -104,15 +104,10 @@ def conv_transpose(X: Array, W: Array, b: Array | None, *, window: Window, group
 
 
 @composition("ConvTranspose")
-def conv_transpose_ops(
-    X: Blob, W: Blob, b: Blob | None, *, window: Window, output_padding: Any, **attrs: Any
-) -> Any:
+def conv_transpose_ops(X: Blob, W: Blob, b: Blob | None, *, window: Window, output_padding: Any, **attrs: Any) -> Any:
     rank = len(window.size)
     # An output_padding of a whole stride or more makes room for further windows, which hold zeros.
-    spare = [
-        extra // stride
-        for extra, stride in zip(output_padding * (rank // len(output_padding)), window.stride)
-    ]
+    spare = [extra // stride for extra, stride in zip(output_padding * (rank // len(output_padding)), window.stride)]
     if any(spare):
         X = ops.Pad(X, pads=[0] * X.ndim + ([0, 0, *spare] if attrs["order"] == "NCHW" else [0, *spare, 0]))
     Y = ops.ConvInputGradient(X, W, size=window.size, **attrs)
@@ -169,9 +164,7 @@ def global_max_pool_ops(X: Blob, *, order: str) -> Any:
 
 @reference("GlobalAveragePool")
 def global_average_pool(X: Array) -> Any:
-    return (X.sum(tuple(range(2, X.ndim)), np.float64, keepdims=True) / math.prod(X.shape[2:])).astype(
-        X.dtype
-    )
+    return (X.sum(tuple(range(2, X.ndim)), np.float64, keepdims=True) / math.prod(X.shape[2:])).astype(X.dtype)
 
 
 @composition("GlobalAveragePool")

@@ -14,11 +14,7 @@ def merge_duplicates(net: Net) -> Net:
     first_by_key: dict[Any, Any] = {}
 
     def representative(blob: Blob | None) -> Any:
-        if (
-            blob is None
-            or not isinstance(blob._held, Stored)
-            or (value := blob._held.on_host()).size > _MOST_ELEMENTS
-        ):
+        if blob is None or not isinstance(blob._held, Stored) or (value := blob._held.on_host()).size > _MOST_ELEMENTS:
             return blob
         return first_by_key.setdefault((blob.type, value.tobytes()), blob)
 
@@ -27,10 +23,7 @@ def merge_duplicates(net: Net) -> Net:
         if op._schema.view and inputs[0].type == op.outputs[0].type:
             copier.counterparts[op.outputs[0]] = inputs[0]
             return True
-        read = [
-            b.type if b is not None and operand.shape_only else b
-            for operand, b in op._schema.by_input(inputs)
-        ]
+        read = [b.type if b is not None and operand.shape_only else b for operand, b in op._schema.by_input(inputs)]
         key = (op._schema, repr(op.attrs), op._fusion, *read)
         if key not in first_by_key or op._schema.collective:
             first_by_key[key] = copier.copy(op, inputs)

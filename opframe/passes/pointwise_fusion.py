@@ -28,9 +28,7 @@ class _Group:
 
     @property
     def elements(self) -> Any:
-        return math.prod(
-            (self.root.outputs if self.root._schema.rules.pointwise else self.root.inputs)[0].shape
-        )
+        return math.prod((self.root.outputs if self.root._schema.rules.pointwise else self.root.inputs)[0].shape)
 
 
 def _first_kernel(op: Op, device: str) -> Any:
@@ -83,9 +81,7 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
 
 def _fused(group: _Group) -> tuple[list[Blob], Fusion]:
     members = group.members[::-1]
-    operands = list(
-        dict.fromkeys(blob for op in members for blob in data_inputs(op) if blob in group.operands)
-    )
+    operands = list(dict.fromkeys(blob for op in members for blob in data_inputs(op) if blob in group.operands))
 
     def rule(*terms: Any) -> Any:
         values = dict(zip(operands, terms))

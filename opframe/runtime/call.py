@@ -86,6 +86,4 @@ class Call:
     def _append(self, shape: int | Sequence[int], dtype: npt.DTypeLike, packing: Packing | None) -> int:
         sizes = tuple(map(int, shape)) if isinstance(shape, Sequence) else (int(shape),)
         self._extras.append(Extra(ArrayType(sizes, np.dtype(dtype)), packing))
-        return (
-            len(self.inputs) + len(self.outputs) + (self.epilogue.addend is not None) + len(self._extras) - 1
-        )
+        return len(self.inputs) + len(self.outputs) + (self.epilogue.addend is not None) + len(self._extras) - 1

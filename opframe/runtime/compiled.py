@@ -68,9 +68,7 @@ class Compiled:
                 results = plan.run(fed)
                 if plan.updated:
                     values = results[len(plan.output_names) :]
-                    Param.write(
-                        {p: Stored(v, device.name, device.to_host) for p, v in zip(plan.updated, values)}
-                    )
+                    Param.write({p: Stored(v, device.name, device.to_host) for p, v in zip(plan.updated, values)})
         return dict(zip(plan.output_names, results))
 
     def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,18 +103,14 @@ class Compiled:
         }
         results = [*outputs.values(), *net._updates.values()]
         if not results:
-            raise GraphError(
-                f"the net {net.name!r} has no outputs and no updates; call net.output before of.compile"
-            )
+            raise GraphError(f"the net {net.name!r} has no outputs and no updates; call net.output before of.compile")
         # A blob may be fetched that was added after compiling, so this walks the live net's ops.
         ops = needed_ops(results[0].net._ops, results)
         read = {
             *results,
             *(blob for op in needed_ops(ops, results, data_only=True) for blob in data_inputs(op)),
         }
-        missing = [
-            name for name, blob in results[0].net._inputs.items() if blob in read and name not in shapes
-        ]
+        missing = [name for name, blob in results[0].net._inputs.items() if blob in read and name not in shapes]
         if not missing:
             copier = bound_copier(net, shapes, ops)
             copier.target._outputs.update({name: copier[blob] for name, blob in outputs.items()})
@@ -131,9 +125,7 @@ class Compiled:
                     self._optimize,
                     self._check_finite,
                 )
-            missing = [
-                n for n, b in net._inputs.items() if n not in shapes and unbound & set(names_in(b.shape))
-            ]
+            missing = [n for n, b in net._inputs.items() if n not in shapes and unbound & set(names_in(b.shape))]
             if not missing:
                 raise ShapeError(f"no input's shape gives a value to the size {min(unbound)}")
         listed = ", ".join(f"{name!r} {net.inputs[name].type}" for name in missing)

@@ -66,9 +66,7 @@ class Holdings:
         for block in self._roots:
             # Compositions make their small constants anew for each plan, so those go by value.
             by_value = isinstance(block.source, Stored) and block.type.nbytes <= _SMALL_BYTES
-            recipes[block] = (
-                b"=" + values[block].on_host().tobytes() if by_value else b"#%d" % values[block].serial
-            )
+            recipes[block] = b"=" + values[block].on_host().tobytes() if by_value else b"#%d" % values[block].serial
         for step in self._derivations:
             operands = [tensor and (recipes.get(tensor.block), tensor.type) for tensor in step.arrays]
             digest = hashlib.sha256(repr((step.identity, operands)).encode()).digest()
@@ -77,9 +75,7 @@ class Holdings:
 
     def _derive(self, values: dict[Block, Stored]) -> dict[Block, Stored]:
         device, recipes, shared = self._device, self._recipes(values), self._shared.by_recipe
-        ready = {
-            block: stored for block, recipe in recipes.items() if (stored := shared.get(recipe))
-        } | values
+        ready = {block: stored for block, recipe in recipes.items() if (stored := shared.get(recipe))} | values
         kept = {block for block in self._blocks if block.kind == "derived"}
         needed, steps = set(kept), []
         for step in reversed(self._derivations):
@@ -96,9 +92,7 @@ class Holdings:
         for step in reversed(steps):
             for block in step.writes:
                 ready.pop(block, None)  # another plan may be reading the shared one
-            step.launch(
-                *(t and device.view(on_device(stored_of(t.block), device), t.type) for t in step.arrays)
-            )
+            step.launch(*(t and device.view(on_device(stored_of(t.block), device), t.type) for t in step.arrays))
             for tensor in step.arrays:
                 if tensor and last_use[tensor.block] is step and tensor.block not in kept:
                     ready.pop(tensor.block, None)

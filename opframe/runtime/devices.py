@@ -42,9 +42,7 @@ class Device:
     def adopt(self, array: Any, what: str) -> Any:
         """An array of this device for a NumPy array or another library's device array, without a needless copy."""
         if not isinstance(array, np.ndarray):
-            raise DeviceError(
-                f"{what} is a CUDA array, but this runs on the CPU; call its copy_to_host() first"
-            )
+            raise DeviceError(f"{what} is a CUDA array, but this runs on the CPU; call its copy_to_host() first")
         # A complex array can be aligned and still have strides that are not whole elements.
         whole = array.dtype.kind != "c" or not any(stride % array.itemsize for stride in array.strides)
         return array if array.flags.aligned and whole else array.copy()

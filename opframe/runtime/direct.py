@@ -17,9 +17,7 @@ def element_strides(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]
     plain = c_strides(shape)
     if 0 in shape:
         return plain
-    return tuple(
-        stride // dtype.itemsize if size > 1 else c for size, stride, c in zip(shape, strides, plain)
-    )
+    return tuple(stride // dtype.itemsize if size > 1 else c for size, stride, c in zip(shape, strides, plain))
 
 
 class Direct:
@@ -29,9 +27,7 @@ class Direct:
         self._types = [array_type(tensor) for tensor in typed.outputs]
         self._is_empty = not any(tensor.size for tensor in self._types)
         takes_strides = bool(planned.kernel and planned.kernel.strides)
-        present = [
-            (i, o, array_type(t)) for i, (o, t) in enumerate(schema.by_input(typed.inputs)) if t is not None
-        ]
+        present = [(i, o, array_type(t)) for i, (o, t) in enumerate(schema.by_input(typed.inputs)) if t is not None]
         self._unread = [i for i, operand, _ in present if operand.shape_only]
         self._scattered = [
             i
@@ -44,9 +40,7 @@ class Direct:
             for i, operand, tensor in present
             if operand.values
         ]
-        self._passed = (
-            [i for i, _, _ in present] if planned.skips_absent and len(present) < len(typed.inputs) else None
-        )
+        self._passed = [i for i, _, _ in present] if planned.skips_absent and len(present) < len(typed.inputs) else None
         self._is_plain = not (self._unread or self._scattered or self._checks or self._passed)
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> Sequence[Any]:

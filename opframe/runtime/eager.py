@@ -42,9 +42,7 @@ class _ThroughNet:
     def run(self, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> Sequence[Any]:
         plan = self._plan
         if outs and any(step.role == "check" for step in plan.schedule.steps):
-            for out, result in zip(
-                outs, self.run(inputs)
-            ):  # a check that fails midway must leave them as they were
+            for out, result in zip(outs, self.run(inputs)):  # a check that fails midway must leave them as they were
                 plan.device.assign(out, result)
             return outs
         results = plan.run([contiguous(plan.device, inputs[position]) for position in self._fed], outs)
@@ -54,9 +52,7 @@ class _ThroughNet:
 class Prepared:
     """An op planned for inputs of given shapes, dtypes and strides."""
 
-    def __init__(
-        self, schema: OpSchema, inputs: Sequence[Any], attrs: Mapping[str, Any], device_name: str
-    ) -> None:
+    def __init__(self, schema: OpSchema, inputs: Sequence[Any], attrs: Mapping[str, Any], device_name: str) -> None:
         types = [None if array is None else TensorType(array.shape, array.dtype) for array in inputs]
         self.schema, self.typed = schema, infer(schema, types, attrs, origin=caller_location())
         self.device = device = get_device(device_name)
@@ -65,9 +61,7 @@ class Prepared:
         strides = tuple(() if x is None else element_strides(x.shape, x.dtype, x.strides) for x in arrays)
         request = Request(schema, self.typed, device_name, strides=strides)
         planned = None if schema.view else select(request)
-        self._run = (
-            Direct(request, planned, device) if planned else _ThroughNet(schema, self.typed, device)
-        ).run
+        self._run = (Direct(request, planned, device) if planned else _ThroughNet(schema, self.typed, device)).run
         self._returns_tuple = schema.returns_tuple
 
     def __call__(self, inputs: tuple[Any, ...], out: Any = None) -> Any:
@@ -117,11 +111,7 @@ def _hashable(value: Any) -> Any:
     """With its type, since 1, 1.0 and True are equal keys but not equally valid attributes."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    return (
-        (*value, *map(type, value))
-        if isinstance(value, list | tuple)
-        else (value or repr(value), type(value))
-    )
+    return (*value, *map(type, value)) if isinstance(value, list | tuple) else (value or repr(value), type(value))
 
 
 def plan_key(op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
@@ -144,10 +134,7 @@ def run(op: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any, st
     schema = catalog.get(op)
     on_cuda = [is_cuda_array(x) for x in inputs]
     arrays = list(inputs)
-    if (
-        schema.random
-        and (*arrays, *[None] * len(schema.inputs))[key := schema.input_index(schema.random)] is None
-    ):
+    if schema.random and (*arrays, *[None] * len(schema.inputs))[key := schema.input_index(schema.random)] is None:
         arrays += [None] * (key + 1 - len(arrays))
         arrays[key] = 0
         on_cuda += [False] * (len(arrays) - len(on_cuda))
@@ -157,17 +144,12 @@ def run(op: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any, st
         return _planned_run(schema, _on_host(schema, arrays, on_cuda), attrs, out, "cpu")
     for (operand, x), there in zip(schema.by_input(arrays), on_cuda):
         if not there and np.ndim(x) > 0 and not operand.shape_only:
-            raise DeviceError(
-                f"{op} is given CUDA arrays, but {operand.name} is on the CPU; move it to the device"
-            )
+            raise DeviceError(f"{op} is given CUDA arrays, but {operand.name} is on the CPU; move it to the device")
     device = get_device("cuda")
     with device.using(stream):
         arrays = [device.adopt(x, f"an input of {op}") if there else x for x, there in zip(arrays, on_cuda)]
         host = _on_host(schema, arrays, on_cuda)
-        adopted = [
-            x if there or x is None else device.adopt(x, f"an input of {op}")
-            for x, there in zip(host, on_cuda)
-        ]
+        adopted = [x if there or x is None else device.adopt(x, f"an input of {op}") for x, there in zip(host, on_cuda)]
         return _planned_run(schema, adopted, attrs, out, "cuda")
 
 
@@ -184,10 +166,7 @@ def _on_host(schema: OpSchema, inputs: list[Any], skipped: list[bool]) -> list[A
         if hasattr(inputs[position], "__dlpack__"):
             inputs[position] = converted(position, None)
     dtypes = {position: expected_dtype(schema, inputs, position) for position in present}
-    return [
-        converted(i, dtypes[i]) if i in dtypes and type(x) is not np.ndarray else x
-        for i, x in enumerate(inputs)
-    ]
+    return [converted(i, dtypes[i]) if i in dtypes and type(x) is not np.ndarray else x for i, x in enumerate(inputs)]
 
 
 def _planned_run(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], out: Any, device: str) -> Any:

@@ -25,11 +25,7 @@ def steady_blobs(net: Net, through_ops: bool) -> set[Blob]:
     """Those that keep their value from run to run, unless somebody assigns a param."""
     steady = {blob for blob in net._blobs.values() if blob._held is not None and blob not in net._updates}
     for op in net._ops:
-        if (
-            (through_ops or op._schema.view)
-            and not op._schema.collective
-            and steady.issuperset(data_inputs(op))
-        ):
+        if (through_ops or op._schema.view) and not op._schema.collective and steady.issuperset(data_inputs(op)):
             steady.update(op.outputs)
     return steady
 
@@ -68,18 +64,14 @@ def _expanded(net: Net, expansions: dict[Op, Expansion]) -> Net:
 
 
 def _endless(ops: Any) -> SchemaError:
-    return SchemaError(
-        f"{next(iter(ops)).type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels"
-    )
+    return SchemaError(f"{next(iter(ops)).type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels")
 
 
 def expand_compositions(net: Net, device: str, keep: Callable[[Op], bool] = lambda op: False) -> Net:
     """Spell out the composed ops for which the device has no kernel in either order."""
     for _ in range(DEEPEST_COMPOSITION):
         composed = [op for op in net._ops if op._schema.rules.composition and not keep(op)]
-        expansions: dict[Op, Expansion] = {
-            op: _as_composition for op in composed if not orders_on_offer(op, device)
-        }
+        expansions: dict[Op, Expansion] = {op: _as_composition for op in composed if not orders_on_offer(op, device)}
         if not expansions:
             return net
         net = _expanded(net, expansions)
@@ -128,9 +120,7 @@ def lower(net: Net, device: str, folds: bool) -> tuple[Net, dict[Op, Planned]]:
 
 
 def _request(op: Op, device: str, steady: set[Blob], users: dict[Blob, list[Op | None]]) -> Request:
-    wanted = tuple(
-        not operand.optional or bool(users[blob]) for operand, blob in op._schema.by_output(op.outputs)
-    )
+    wanted = tuple(not operand.optional or bool(users[blob]) for operand, blob in op._schema.by_output(op.outputs))
     operands = tuple(blob.type for blob in op.inputs) if op._fusion and op._fusion.formula else ()
     constant = tuple(blob in steady for blob in op.inputs)
     return Request(op._schema, op._typed, device, wanted, constant, fusion=op._fusion, operands=operands)

@@ -37,9 +37,7 @@ def lay_out(steps: Sequence[Step]) -> Layout:
         _in_time_order(distinct),
         *([_largest_first(distinct)] if len(distinct) <= _MOST_FOR_GREEDY else []),
     ]
-    ends = [
-        max((offset + life.size for life, offset in placement.items()), default=0) for placement in placements
-    ]
+    ends = [max((offset + life.size for life, offset in placement.items()), default=0) for placement in placements]
     best = placements[ends.index(min(ends))]
     changes = [0] * (len(steps) + 1)
     for life in distinct:
@@ -62,9 +60,7 @@ def _lives(steps: Sequence[Step]) -> dict[Block, _Life]:
                 if tensor and tensor.block in lives and lives[tensor.block].last == time
                 if _overwritable(tensor.block, block, step)
             ]
-            lives[block] = (
-                dying[0] if dying else _Life(-(-block.type.nbytes // _GRANULE) * _GRANULE, time, time)
-            )
+            lives[block] = dying[0] if dying else _Life(-(-block.type.nbytes // _GRANULE) * _GRANULE, time, time)
             lives[block].last = last_use[block]
     return lives
 

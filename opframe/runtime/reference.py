@@ -47,9 +47,7 @@ def reference_launch(schema: OpSchema, typed: Typed) -> Launch:
 
     def launch(*arrays: Any) -> None:
         inputs = [None if array is None else _read_only(array) for array in arrays[:count]]
-        for (operand, result), output in zip(
-            schema.by_output(run_reference(schema, typed, inputs)), arrays[count:]
-        ):
+        for (operand, result), output in zip(schema.by_output(run_reference(schema, typed, inputs)), arrays[count:]):
             if output is None:
                 continue
             if (

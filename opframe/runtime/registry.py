@@ -49,26 +49,20 @@ def kernels_for(op: str, device: str) -> list[Kernel]:
     return found + _kernels.get((POINTWISE, device), [])
 
 
-def _register(
-    op: str, function: Any, plan: Callable[[Call], Launch | None], device: str, **options: Any
-) -> None:
+def _register(op: str, function: Any, plan: Callable[[Call], Launch | None], device: str, **options: Any) -> None:
     order, dtypes = options["order"], options["dtypes"]
     if op != POINTWISE and order is not None:
         if order not in ("NCHW", "NHWC"):
             raise SchemaError(f"{op}: a kernel's order is NCHW or NHWC, but is {order!r}")
         if not catalog.get(op).ordered:
-            raise SchemaError(
-                f"{op}: a kernel is registered for order {order}, but the schema has no `ordered`"
-            )
+            raise SchemaError(f"{op}: a kernel is registered for order {order}, but the schema has no `ordered`")
     if dtypes is not None:
         listed = [dtypes] if isinstance(dtypes, str | type) or not isinstance(dtypes, Iterable) else dtypes
         options["dtypes"] = tuple(d for item in listed for d in DTYPE_GROUPS.get(item) or [as_dtype(item)])
     name = f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"
     new = Kernel(name, plan, check_device(device), **options)
     # Running a notebook cell again replaces its kernel.
-    kept = [
-        k for k in _kernels.get((op, device), []) if (k.name, k.order, k.dtypes) != (name, order, new.dtypes)
-    ]
+    kept = [k for k in _kernels.get((op, device), []) if (k.name, k.order, k.dtypes) != (name, order, new.dtypes)]
     _kernels[op, device] = sorted([new, *kept], key=lambda k: (k.name.startswith(_BUILT_IN), -k.priority))
     if not name.startswith(_BUILT_IN):
         catalog.changed()

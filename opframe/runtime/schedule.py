@@ -57,18 +57,14 @@ def _whole(block: Block) -> Tensor:
 
 
 class Scheduler:
-    def __init__(
-        self, net: Net, kernels: dict[Op, Planned], device: Device, folds: bool, check_finite: bool
-    ) -> None:
+    def __init__(self, net: Net, kernels: dict[Op, Planned], device: Device, folds: bool, check_finite: bool) -> None:
         self.device, self.check_finite = device, check_finite
         self.schedule = Schedule()
         self.steady, self.users = steady_blobs(net, folds), users_of(net)
         self.tensors: dict[Blob, Tensor] = {}
         for op in net._ops:
             if op._schema.view:
-                self.tensors[op.outputs[0]] = Tensor(
-                    self._tensor(op.inputs[0]).block, array_type(op.outputs[0])
-                )
+                self.tensors[op.outputs[0]] = Tensor(self._tensor(op.inputs[0]).block, array_type(op.outputs[0]))
             else:
                 self._add(op, kernels[op])
         self.schedule.results = [self._result(blob) for blob in results_of(net)]
@@ -76,9 +72,7 @@ class Scheduler:
     def _tensor(self, blob: Blob) -> Tensor:
         if blob not in self.tensors:
             held = isinstance(blob._held, Param | Stored)
-            self.tensors[blob] = _whole(
-                Block(array_type(blob), "held" if held else "feed", blob._held or blob.name)
-            )
+            self.tensors[blob] = _whole(Block(array_type(blob), "held" if held else "feed", blob._held or blob.name))
         return self.tensors[blob]
 
     def _add(self, op: Op, planned: Planned) -> None:
@@ -104,9 +98,7 @@ class Scheduler:
                 writes.append(tensor.block)
                 continue
             sources = [inputs[position] for position in packing.sources]
-            once = all(
-                given[position] is None or given[position] in self.steady for position in packing.sources
-            )
+            once = all(given[position] is None or given[position] in self.steady for position in packing.sources)
             tensor.block.kind = "derived" if once else kind
             step = Step(
                 packing.launch,
@@ -135,16 +127,13 @@ class Scheduler:
 
     def _add_finite_checks(self, op: Op, outputs: list[Tensor | None]) -> None:
         inputs = data_inputs(op)
-        watched = [
-            (blob, tensor) for blob, tensor in zip(op.outputs, outputs) if tensor and blob.dtype.kind in "fc"
-        ]
+        watched = [(blob, tensor) for blob, tensor in zip(op.outputs, outputs) if tensor and blob.dtype.kind in "fc"]
 
         def check(*arrays: Any) -> None:
             for (blob, _), array in zip(watched, arrays):
                 if problem := _first_non_finite(blob, self.device.to_host(array)):
                     before = [
-                        _first_non_finite(b, self.device.to_host(a))
-                        for b, a in zip(inputs, arrays[len(watched) :])
+                        _first_non_finite(b, self.device.to_host(a)) for b, a in zip(inputs, arrays[len(watched) :])
                     ]
                     causes = "".join(f"\n  its input already had {cause}" for cause in before if cause)
                     raise NonFiniteError(f"{op.type} produced {problem}{causes}\n  added at {op.origin}")

@@ -8,9 +8,7 @@ from opframe.schema import catalog
 
 MOST_THREADS = 256
 
-_threads = min(
-    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MOST_THREADS
-)
+_threads = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MOST_THREADS)
 
 
 def get_num_threads() -> int:

@@ -15,11 +15,7 @@ REQUIRED: Any = type("Required", (), {"__repr__": lambda self: "required"})()
 
 
 def _integer(value: Any) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not -(2**63) <= int(value) < 2**63
-    ):
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not -(2**63) <= int(value) < 2**63:
         raise TypeError
     return int(value)
 
@@ -77,9 +73,7 @@ class Attribute:
         is_list = self.kind in LIST_KINDS
         convert_item, description = SCALAR_KINDS[LIST_KINDS.get(self.kind, self.kind)]
         try:
-            items = tuple(
-                map(convert_item, value if is_list and isinstance(value, list | tuple | range) else [value])
-            )
+            items = tuple(map(convert_item, value if is_list and isinstance(value, list | tuple | range) else [value]))
         except (TypeError, OverflowError):
             wanted = f"a list, each item {description}" if is_list else description
             raise ShapeError(f"needs {self.name} to be {wanted}, but {self.name} = {value!r:.200}") from None
@@ -106,9 +100,7 @@ class Attribute:
             return tuple(reversed(range(rank)))
         given = value if self.kind == "axes" else (value,)
         if any(not -rank <= axis < rank for axis in given):
-            raise ShapeError(
-                f"needs {-rank} <= {self.name} < {rank} at rank {rank}, but {self.name} = {value}"
-            )
+            raise ShapeError(f"needs {-rank} <= {self.name} < {rank} at rank {rank}, but {self.name} = {value}")
         axes = tuple(axis % rank for axis in given)
         if len(set(axes)) < len(axes):
             raise ShapeError(f"needs each axis once, but {self.name} = {value} repeats one at rank {rank}")

@@ -60,9 +60,7 @@ def load_installed_plugins() -> None:
         try:
             entry.load()
         except Exception as error:
-            raise SchemaError(
-                f"the installed plugin {entry.name} ({entry.value}) failed to load: {error!r}"
-            ) from error
+            raise SchemaError(f"the installed plugin {entry.name} ({entry.value}) failed to load: {error!r}") from error
 
 
 def find(name: str) -> OpSchema | None:

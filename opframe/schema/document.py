@@ -61,11 +61,7 @@ class Node:
             raise self.fail(f"{what} must be a mapping of names to values")
         for name, node in self.value.items():
             if known is not None and name not in known:
-                hint = (
-                    '; inside { }, put text with commas in "quotes"'
-                    if node.is_null
-                    else suggestion(name, known)
-                )
+                hint = '; inside { }, put text with commas in "quotes"' if node.is_null else suggestion(name, known)
                 raise node.fail(f"{what} has no field {name!r}{hint}")
         return self.value
 
@@ -106,16 +102,12 @@ def _compose(events: Any) -> Node:
             value = _mapping(children) if isinstance(event, yaml.MappingStartEvent) else children
             node = Node(event.start_mark.line + 1, value, size=1 + sum(child.size for child in children))
             if node.size > MOST_NODES:
-                raise node.fail(
-                    f"with its aliases spelled out, this is past the limit of {MOST_NODES} values"
-                )
+                raise node.fail(f"with its aliases spelled out, this is past the limit of {MOST_NODES} values")
         elif isinstance(event, yaml.ScalarEvent):
             node = Node(line, event.value, quoted=bool(event.style))
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
-                raise LocatedError(
-                    line, f'*{event.anchor} names no anchor; put text that starts with * in "quotes"'
-                )
+                raise LocatedError(line, f'*{event.anchor} names no anchor; put text that starts with * in "quotes"')
             node = anchors[str(event.anchor)]
         else:
             continue
@@ -123,9 +115,7 @@ def _compose(events: Any) -> Node:
             anchors[event.anchor] = node
         stack[-1][1].append(node)
     documents = [document for document in stack[0][1] if not document.is_null]
-    pairs = [
-        (Node(node.line, name), node) for d in documents for name, node in d.fields("a schema file").items()
-    ]
+    pairs = [(Node(node.line, name), node) for d in documents for name, node in d.fields("a schema file").items()]
     return Node(1, _mapping([node for pair in pairs for node in pair]))
 
 

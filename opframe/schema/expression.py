@@ -49,9 +49,7 @@ def parse_tree(text: str) -> ast.expr:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise SchemaError(
-            f"cannot read the expression {text[:200]!r}: {getattr(error, 'msg', error)}"
-        ) from None
+        raise SchemaError(f"cannot read the expression {text[:200]!r}: {getattr(error, 'msg', error)}") from None
     level: list[ast.AST] = [tree]
     for _ in range(DEEPEST):
         if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
@@ -70,15 +68,11 @@ class Expression:
             elif isinstance(node, ast.Call):
                 callees.add(node.func)
                 if getattr(node.func, "id", "") not in FUNCTIONS or not node.args:
-                    raise SchemaError(
-                        f"in {self}, the only functions are {', '.join(FUNCTIONS)}, with arguments"
-                    )
+                    raise SchemaError(f"in {self}, the only functions are {', '.join(FUNCTIONS)}, with arguments")
             elif isinstance(node, ast.Div):
                 raise SchemaError(f"in {self}, sizes are integers: write // for /")
             elif not isinstance(node, _NODES):
-                raise SchemaError(
-                    f"{self} is too rich for an expression ({type(node).__name__}); use a shape rule"
-                )
+                raise SchemaError(f"{self} is too rich for an expression ({type(node).__name__}); use a shape rule")
         self.names = tuple(dict.fromkeys(node.id for node in sorted(names, key=lambda node: node.col_offset)))
 
     def __str__(self) -> str:
@@ -150,9 +144,7 @@ def _call(function: str, arguments: tuple[Any, ...]) -> Any:
         arguments = arguments[0]
     if function == "prod":
         return functools.reduce(_arithmetic(ast.Mult), arguments, 1)
-    return functools.reduce(
-        functools.partial(_per_axis, minimum if function == "min" else maximum), arguments
-    )
+    return functools.reduce(functools.partial(_per_axis, minimum if function == "min" else maximum), arguments)
 
 
 def _per_axis(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:

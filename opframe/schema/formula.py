@@ -50,9 +50,7 @@ class Formula(NamedTuple):
         values: list[Any] = []
         for step in self.instructions:
             is_operand = step.op == "Operand"
-            values.append(
-                operands[step.value] if is_operand else apply(step, *(values[i] for i in step.operands))
-            )
+            values.append(operands[step.value] if is_operand else apply(step, *(values[i] for i in step.operands)))
         return values[-1]
 
     def __call__(self, *operands: "Term") -> "Term":
@@ -77,9 +75,7 @@ class Tape:
         if isinstance(value, Term):
             return value.astype(dtype)
         if np.ndim(value) != 0:
-            raise SchemaError(
-                f"a pointwise rule works on scalars, but uses an array of shape {np.shape(value)}"
-            )
+            raise SchemaError(f"a pointwise rule works on scalars, but uses an array of shape {np.shape(value)}")
         with np.errstate(over="ignore"):
             return self.append(Instruction("Constant", (), dtype, np.asarray(value).astype(dtype).tobytes()))
 
@@ -181,15 +177,11 @@ def erf(x: Any) -> Any:
     return x.tape.apply("Erf", x) if isinstance(x, Term) else np.vectorize(math.erf, otypes=[float])(x)
 
 
-def trace(
-    rule: Callable[..., Any], dtypes: Sequence[npt.DTypeLike], result: npt.DTypeLike | None = None
-) -> Formula:
+def trace(rule: Callable[..., Any], dtypes: Sequence[npt.DTypeLike], result: npt.DTypeLike | None = None) -> Formula:
     """The formula of `rule(*operands)`, without the instructions that its result does not need."""
     tape = Tape()
     operand_dtypes = tuple(np.dtype(dtype) for dtype in dtypes)
-    value = rule(
-        *(tape.append(Instruction("Operand", (), dtype, i)) for i, dtype in enumerate(operand_dtypes))
-    )
+    value = rule(*(tape.append(Instruction("Operand", (), dtype, i)) for i, dtype in enumerate(operand_dtypes)))
     last = tape.term(value, value.dtype if result is None else np.dtype(result)).index
     recorded = list(tape.indices)
     needed = {last}
@@ -197,7 +189,5 @@ def trace(
         if index in needed:
             needed.update(recorded[index].operands)
     renumbered = {old: new for new, old in enumerate(sorted(needed))}
-    kept = [
-        recorded[i]._replace(operands=tuple(renumbered[j] for j in recorded[i].operands)) for i in renumbered
-    ]
+    kept = [recorded[i]._replace(operands=tuple(renumbered[j] for j in recorded[i].operands)) for i in renumbered]
     return Formula(tuple(kept), operand_dtypes)

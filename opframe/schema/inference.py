@@ -114,9 +114,7 @@ def complete_inputs(schema: OpSchema, given: Sequence[Any]) -> tuple[Any, ...]:
 
 
 class _Inference:
-    def __init__(
-        self, schema: OpSchema, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, schema: OpSchema, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]) -> None:
         self.schema = schema
         self.typed = Typed(complete_inputs(schema, inputs), attrs=complete_attributes(schema, attrs))
         self.attrs, self.known = self.typed.attrs, self.typed.known
@@ -136,18 +134,12 @@ class _Inference:
         for name, pattern in schema.binds.items():
             if self.attrs[name] is not None:
                 self._bind_shape(name, f"{name} to be ({_spell(pattern)})", pattern, self.attrs[name])
-        present = [
-            (operand, tensor) for operand, tensor in schema.by_input(typed.inputs) if tensor is not None
-        ]
+        present = [(operand, tensor) for operand, tensor in schema.by_input(typed.inputs) if tensor is not None]
         # A pattern with two stars can be matched only after another input has bound one of them.
-        for operand, tensor in sorted(
-            present, key=lambda pair: sum(d.starred for d in pair[0].pattern or ()) > 1
-        ):
+        for operand, tensor in sorted(present, key=lambda pair: sum(d.starred for d in pair[0].pattern or ()) > 1):
             if operand.pattern is not None:
                 shape = self._as_declared(operand, tensor).shape
-                self._bind_shape(
-                    operand.name, f"{operand.name} to be {self._shown(operand)}", operand.pattern, shape
-                )
+                self._bind_shape(operand.name, f"{operand.name} to be {self._shown(operand)}", operand.pattern, shape)
         for operand, tensor in present:
             self.known.setdefault(operand.name, self._as_declared(operand, tensor).shape)
         if schema.window:
@@ -201,16 +193,12 @@ class _Inference:
         if len(stars) == 2:
             settled = next((d for d in stars if all(name in self.known for name in d.expression.names)), None)
             if settled is None:
-                raise SchemaError(
-                    f"{self.schema.source}: {self.schema.name}: nothing binds either star of {owner}"
-                )
+                raise SchemaError(f"{self.schema.source}: {self.schema.name}: nothing binds either star of {owner}")
             lengths[settled] = len(settled.expression(self.known))
             spare -= lengths[settled]
         if spare < 0 or (spare > 0 and not stars):
             rank = len(shape) - spare
-            raise ShapeError(
-                f"needs {wanted}, of {rank}{' or more' if stars else ''} sizes, but it has {len(shape)}"
-            )
+            raise ShapeError(f"needs {wanted}, of {rank}{' or more' if stars else ''} sizes, but it has {len(shape)}")
         position = 0
         for dimension in pattern:
             length = lengths.get(dimension, spare) if dimension.starred else 1
@@ -225,9 +213,7 @@ class _Inference:
         earlier = self.known.get(name)
         if earlier is not None and _unequal(earlier, value):
             source = self.sources.get(name, "its attribute")
-            raise ShapeError(
-                f"needs one value of {name}, but {source} gives {earlier} and {owner} gives {value}"
-            )
+            raise ShapeError(f"needs one value of {name}, but {source} gives {earlier} and {owner} gives {value}")
         if earlier is None or (isinstance(earlier, Size) and isinstance(value, int)):
             self.known[name], self.sources[name] = value, owner
 
@@ -235,9 +221,7 @@ class _Inference:
         for name in names:
             if name not in self.known:
                 patterns = {**{o.name: o.pattern or () for o in self.schema.inputs}, **self.schema.binds}
-                givers = [
-                    owner for owner, pattern in patterns.items() if any(d.name == name for d in pattern)
-                ]
+                givers = [owner for owner, pattern in patterns.items() if any(d.name == name for d in pattern)]
                 raise ShapeError(f"needs {' or '.join(givers) or name}, to know {name}")
 
     def _compare_derived(self, owner: str, dimension: Dimension, actual: Any) -> None:
@@ -275,9 +259,7 @@ class _Inference:
     def _slide(self) -> None:
         names = self.schema.window
         assert names is not None
-        geometry = (window.slide_back if names.transposed else window.slide)(
-            self.known[names.input], self.attrs
-        )
+        geometry = (window.slide_back if names.transposed else window.slide)(self.known[names.input], self.attrs)
         self._bind(names.output, geometry.size if names.transposed else geometry.output, "the window")
         self.typed.window = geometry
 
@@ -287,9 +269,7 @@ class _Inference:
             return tuple(self._declared_output(operand) for operand in schema.outputs)
         inputs, transposed = self.typed.inputs, sees_channels_first(rule, schema, self.attrs)
         if transposed:
-            inputs = tuple(
-                tensor and self._as_declared(operand, tensor) for operand, tensor in schema.by_input(inputs)
-            )
+            inputs = tuple(tensor and self._as_declared(operand, tensor) for operand, tensor in schema.by_input(inputs))
         result = call_rule(rule, schema, inputs, self.typed.keywords)
         outputs = tuple(result) if isinstance(result, list | tuple) else (result,)
         counted = len(outputs) == len(schema.outputs) or (schema.outputs[-1].variadic and outputs)
@@ -305,9 +285,7 @@ class _Inference:
             self._require_bound([operand.dtype])
         dtype = self.known.get(operand.dtype, operand.dtype)
         if operand.pattern is None and schema.rules.pointwise:
-            return TensorType(
-                broadcast_shapes(*(tensor.shape for tensor in self.typed.inputs if tensor)), dtype
-            )
+            return TensorType(broadcast_shapes(*(tensor.shape for tensor in self.typed.inputs if tensor)), dtype)
         if operand.pattern is None or operand.variadic:
             raise SchemaError(
                 f"{schema.source}: {schema.name}: nothing gives the shape of {operand.name}; "

@@ -21,9 +21,7 @@ def keywords_of(
     offered = [*schema.attrs, *(["window"] if schema.window else []), *extra]
     parameters = list(inspect.signature(getattr(function, "py_func", function)).parameters.values())
     kinds = {parameter.kind for parameter in parameters}
-    positional = [
-        p for p in parameters if p.kind in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
-    ]
+    positional = [p for p in parameters if p.kind in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)]
     named = [p for p in parameters if p.kind is _Parameter.KEYWORD_ONLY]
     if arrays is not None and _Parameter.VAR_POSITIONAL not in kinds:
         if len(positional) < arrays or any(p.name in offered for p in positional[:arrays]):
@@ -36,9 +34,7 @@ def keywords_of(
     for parameter in named:
         if parameter.name not in offered and parameter.default is _Parameter.empty:
             hint = suggestion(parameter.name, offered)
-            raise SchemaError(
-                f"{schema.name}: its {role} takes {parameter.name!r}, which is not an attribute{hint}"
-            )
+            raise SchemaError(f"{schema.name}: its {role} takes {parameter.name!r}, which is not an attribute{hint}")
     wanted = [parameter.name for parameter in named if parameter.name in offered]
     return tuple(dict.fromkeys([*wanted, *(schema.attrs if _Parameter.VAR_KEYWORD in kinds else ())]))
 
@@ -48,16 +44,10 @@ def rule_keywords(function: Callable[..., Any], schema: OpSchema, role: str = "r
     return keywords_of(function, schema, role, None if schema.inputs[-1].variadic else len(schema.inputs))
 
 
-def call_rule(
-    function: Callable[..., Any], schema: OpSchema, inputs: Sequence[Any], offered: Mapping[str, Any]
-) -> Any:
+def call_rule(function: Callable[..., Any], schema: OpSchema, inputs: Sequence[Any], offered: Mapping[str, Any]) -> Any:
     return function(*inputs, **{name: offered[name] for name in rule_keywords(function, schema)})
 
 
 def sees_channels_first(function: Callable[..., Any], schema: OpSchema, attrs: Mapping[str, Any]) -> bool:
     """Whether an NHWC call must be transposed for this rule, which does not take `order`."""
-    return (
-        attrs.get("order") == "NHWC"
-        and bool(schema.ordered)
-        and "order" not in rule_keywords(function, schema)
-    )
+    return attrs.get("order") == "NHWC" and bool(schema.ordered) and "order" not in rule_keywords(function, schema)

@@ -62,9 +62,7 @@ class Line:
                 case _ if node in self._expressions:
                     return self._expressions[node](sizes)
                 case ast.Call(ast.Name(callee), arguments, keywords):
-                    attrs = {
-                        str(keyword.arg): self._expressions[keyword.value](sizes) for keyword in keywords
-                    }
+                    attrs = {str(keyword.arg): self._expressions[keyword.value](sizes) for keyword in keywords}
                     return call(callee, [value_of(argument) for argument in arguments], attrs)
                 case ast.BinOp(left, op, right):
                     name, both = _ARITHMETIC[type(op)], [value_of(left), value_of(right)]

@@ -27,9 +27,7 @@ _INPUT_FIELDS = (*_OUTPUT_FIELDS, "shape_only", "values", "domain")
 _ATTRIBUTE_FIELDS = ("type", "default", "optional", "min", "max", "choices", "doc", "of", "binds")
 _BOUNDS = ("min", "max", "above", "below")
 _RESERVED = ("out", "name", "stream", "ctx", "window")  # keywords of op functions and kernels
-_ORDER = Attribute(
-    "order", "str", "NCHW", choices=("NCHW", "NHWC"), doc="Channels first or last, at any rank."
-)
+_ORDER = Attribute("order", "str", "NCHW", choices=("NCHW", "NHWC"), doc="Channels first or last, at any rank.")
 
 
 def read_schemas(path: Path) -> list[OpSchema]:
@@ -131,9 +129,7 @@ class _Block:
             outputs=self.outputs,
             attrs=self.attrs,
             binds=self.binds,
-            ordered=frozenset(
-                _one_of(item, "ordered", self.tensor_names) for item in self["ordered"].items()
-            ),
+            ordered=frozenset(_one_of(item, "ordered", self.tensor_names) for item in self["ordered"].items()),
             window=self.window,
             require=tuple(
                 self._expression(item, "a requirement", self.input_names) for item in self["require"].items()
@@ -141,9 +137,7 @@ class _Block:
             gradient=self._gradient(),
             inference=None if self["inference"].is_null else self._line(self["inference"], self.input_names),
             linear=self._linear(),
-            flops=None
-            if self["flops"].is_null
-            else self._expression(self["flops"], "flops", self.tensor_names),
+            flops=None if self["flops"].is_null else self._expression(self["flops"], "flops", self.tensor_names),
             random=None if self["random"].is_null else _one_of(self["random"], "random", self.input_names),
             **{flag: flag in self.fields and self[flag].flag(flag) for flag in _FLAGS},  # type: ignore[arg-type]
         )
@@ -160,9 +154,7 @@ class _Block:
         if missing := [name for name in WindowNames._fields[:3] if name not in fields]:
             raise self["window"].fail(f"window needs input, kernel and output, but lacks {missing[0]}")
         first, kernel, last = (fields[name].text(name) for name in WindowNames._fields[:3])
-        return WindowNames(
-            first, kernel, last, "transposed" in fields and fields["transposed"].flag("transposed")
-        )
+        return WindowNames(first, kernel, last, "transposed" in fields and fields["transposed"].flag("transposed"))
 
     def _check_window_input(self) -> None:
         patterns = [*self.binds.values(), *(operand.pattern or () for operand in self.inputs)]
@@ -177,9 +169,7 @@ class _Block:
         declared = {}
         for name, node in self["attrs"].fields("attrs").items():
             if name in (*_RESERVED, *added, *last) or (self.window and name in window.OTHER_SPELLINGS):
-                raise node.fail(
-                    f"an attribute cannot be called {name!r}: opframe gives that keyword a meaning"
-                )
+                raise node.fail(f"an attribute cannot be called {name!r}: opframe gives that keyword a meaning")
             with _at(node):
                 declared[name] = self._attribute(_identifier(name, node, "an attribute's name"), node)
         return added | declared | last
@@ -190,9 +180,7 @@ class _Block:
         if "type" not in fields:
             raise node.fail(f"{what} needs a type")
         kind = _one_of(fields["type"], f"the type of {name}", [*SCALAR_KINDS, *LIST_KINDS])
-        limits = [
-            _number(fields[end], f"{end} of {name}") if end in fields else None for end in ("min", "max")
-        ]
+        limits = [_number(fields[end], f"{end} of {name}") if end in fields else None for end in ("min", "max")]
         if kind in ("str", "dtype", "bool") and limits != [None, None]:
             raise node.fail(f"{what} is a {kind}, which has no min or max")
         attribute = Attribute(name, kind, minimum=limits[0], maximum=limits[1])
@@ -202,9 +190,7 @@ class _Block:
             attribute = replace(attribute, of=_one_of(fields["of"], "of", self["inputs"].fields("inputs")))
         if "choices" in fields:
             item = Attribute(name, LIST_KINDS.get(kind, kind))
-            choices = [
-                item.convert(_attribute_value(item.kind, c, "a choice")) for c in fields["choices"].items()
-            ]
+            choices = [item.convert(_attribute_value(item.kind, c, "a choice")) for c in fields["choices"].items()]
             attribute = replace(attribute, choices=tuple(choices))
         if "binds" in fields:
             if kind not in ("ints", "sizes"):
@@ -216,9 +202,7 @@ class _Block:
             return replace(attribute, default=None) if optional else attribute
         if kind == "axes" and default.value in AXES_DEFAULTS:
             return replace(attribute, default=default.value)
-        return replace(
-            attribute, default=attribute.convert(_attribute_value(kind, default, f"the default of {name}"))
-        )
+        return replace(attribute, default=attribute.convert(_attribute_value(kind, default, f"the default of {name}")))
 
     def _operands(self, side: str, known: tuple[str, ...]) -> tuple[Operand, ...]:
         operands = []
@@ -235,9 +219,7 @@ class _Block:
             }
             for field in {"values", "domain"} & set(fields):
                 with _at(fields[field]):
-                    options[field] = {
-                        k: Expression(v.text(k)) for k, v in fields[field].fields(field, _BOUNDS).items()
-                    }
+                    options[field] = {k: Expression(v.text(k)) for k, v in fields[field].fields(field, _BOUNDS).items()}
             operands.append(
                 Operand(
                     _identifier(name, node, f"the name of an {side[:-1]}"),
@@ -271,9 +253,7 @@ class _Block:
                     raise node.fail(f"{operand.name} has the type {operand.dtype}, which no input binds")
                 expressions = [d.expression for d in operand.pattern or ()]
                 for expression in (*expressions, *operand.values.values(), *operand.domain.values()):
-                    self._check_names(
-                        expression.names, node, f"{operand.name}: {operand.text}", self.input_names
-                    )
+                    self._check_names(expression.names, node, f"{operand.name}: {operand.text}", self.input_names)
                 if side == "inputs" and sum(d.starred for d in operand.pattern or ()) > 2:
                     raise node.fail(f"{operand.name} has more than two starred sizes, which is ambiguous")
 
@@ -304,9 +284,7 @@ class _Block:
         tensors = self.tensor_names + [f"d{operand.name}" for operand in self.outputs]
         lines: dict[tuple[str, ...], Line | None] = {}
         for key, line in node.fields("gradient, unless it is `none`,").items():
-            names = tuple(
-                _one_of(Node(line.line, n.strip()), "gradient", self.input_names) for n in key.split(",")
-            )
+            names = tuple(_one_of(Node(line.line, n.strip()), "gradient", self.input_names) for n in key.split(","))
             if repeated := [name for name in names if names.count(name) > 1 or any(name in k for k in lines)]:
                 raise line.fail(f"the gradient of {repeated[0]} is given twice")
             lines[names] = None if str(line.value).lower() == "none" else self._line(line, tensors)

@@ -174,9 +174,7 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
         return outside + inside // divisor
     common = math.gcd(divisor, *(c for f, c in inside._terms.items() if f))
     if common > 1:
-        return outside + _from_terms({f: c // common for f, c in inside._terms.items()}) // (
-            divisor // common
-        )
+        return outside + _from_terms({f: c // common for f, c in inside._terms.items()}) // (divisor // common)
     for factors, coefficient in inside._terms.items():
         if coefficient == 1 and len(factors) == 1 and factors[0].kind == "//":
             inner, inner_divisor = factors[0].operands
@@ -187,10 +185,7 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def _quotient_atom(dividend: Dim, divisor: Dim) -> Dim:
-    texts = [
-        text if text.isidentifier() or text.isdigit() else f"({text})"
-        for text in map(str, (dividend, divisor))
-    ]
+    texts = [text if text.isidentifier() or text.isdigit() else f"({text})" for text in map(str, (dividend, divisor))]
     return _from_atom(_Atom("//".join(texts), "//", (dividend, divisor)))
 
 
@@ -250,9 +245,7 @@ def _atom_bounds(atom: _Atom) -> tuple[float, float]:
         pick = min if atom.kind == "min" else max
         return pick(low, other_low), pick(high, other_high)
     if other_low == other_high > 0:
-        return (low if math.isinf(low) else low // other_low), (
-            high if math.isinf(high) else high // other_low
-        )
+        return (low if math.isinf(low) else low // other_low), (high if math.isinf(high) else high // other_low)
     return (0 if low >= 0 and other_low >= 0 else -math.inf), math.inf
 
 

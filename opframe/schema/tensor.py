@@ -71,9 +71,7 @@ class TensorType:
         known = 1
         for size in sizes:
             if size < 0 if isinstance(size, int) else at_least(size, 0) is False:
-                raise ShapeError(
-                    f"the shape {sizes} has a negative size; an unknown one is a name, such as 'N'"
-                )
+                raise ShapeError(f"the shape {sizes} has a negative size; an unknown one is a name, such as 'N'")
             known *= size if isinstance(size, int) and size else 1
         if known > LARGEST_SIZE:
             raise ShapeError(f"the shape {sizes} is past the limit of 2**62 elements")
@@ -126,9 +124,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 continue
             if other != 1 and isinstance(size, int) and isinstance(other, int):
                 listed = " and ".join(map(str, shapes))
-                raise ShapeError(
-                    f"needs shapes that broadcast, but {listed} have {other} and {size} on one axis"
-                )
+                raise ShapeError(f"needs shapes that broadcast, but {listed} have {other} and {size} on one axis")
             if other == 1 or isinstance(size, int):
                 result[axis] = size
             elif not isinstance(other, int):

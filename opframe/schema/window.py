@@ -21,9 +21,7 @@ ATTRIBUTES = {
         ("pad", "ints", (0,), 0, "One for all, one per axis, or all begins and then all ends."),
     ]
 }
-_PLURALS = {"kernels": "kernel", "kernel_shape": "kernel"} | {
-    f"{n}s": n for n in ("stride", "dilation", "pad")
-}
+_PLURALS = {"kernels": "kernel", "kernel_shape": "kernel"} | {f"{n}s": n for n in ("stride", "dilation", "pad")}
 _BY_AXIS = {name: (f"{name}_h", f"{name}_w") for name in ("kernel", "stride", "dilation")}
 _BY_AXIS["pad"] = ("pad_t", "pad_l", "pad_b", "pad_r")
 OTHER_SPELLINGS = frozenset(_PLURALS).union(*_BY_AXIS.values())
@@ -113,9 +111,7 @@ def slide_back(output: Sequence[Dim], attrs: Mapping[str, Any]) -> Window:
         for i in range(rank)
     )
     if any(at_least(length, 1) is False for length in (*size, *output)):
-        raise ShapeError(
-            f"needs spatial sizes of 1 or more, but {tuple(output)} with pad = {pad} gives {size}"
-        )
+        raise ShapeError(f"needs spatial sizes of 1 or more, but {tuple(output)} with pad = {pad} gives {size}")
     return Window(size, kernel, stride, dilation, pad[:rank], pad[rank:], tuple(output))
 
 

@@ -1,0 +1,1 @@
+"""The test battery that a schema implies."""

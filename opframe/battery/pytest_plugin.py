@@ -1,0 +1,1 @@
+"""One pytest test for each op and property."""
