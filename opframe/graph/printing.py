@@ -1,0 +1,90 @@
+"""A net as a table of ops, shapes, parameters and FLOPs."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from opframe.errors import ShapeError
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.state import Param
+from opframe.schema.inference import flops
+from opframe.schema.size import Dim
+
+_WIDEST_COLUMN = 64  # a longer cell pushes out its own row only, so the table's length stays linear
+
+
+class Cost(NamedTuple):
+    op: Op
+    parameters: int  # elements of the params that no earlier op reads
+    flops: Dim | None  # None for a symbolic count past the limits of a size
+
+
+def printable(text: str) -> str:
+    """With control characters, and others that cannot be seen, spelt as in Python."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def costs(net: Net) -> list[Cost]:
+    counted: set[Blob] = set()
+    rows = []
+    for op in net._ops:
+        params = {blob for blob in op.inputs if blob is not None and isinstance(blob._held, Param)} - counted
+        counted |= params
+        try:
+            work = flops(op._schema, op._typed)
+        except ShapeError:
+            work = None
+        rows.append(Cost(op, _elements(params), work))
+    return rows
+
+
+def total_flops(rows: Iterable[Cost]) -> Dim | None:
+    counts = Counter(row.flops for row in rows)
+    try:
+        return None if None in counts else sum(work * count for work, count in counts.items() if work is not None)
+    except ShapeError:
+        return None
+
+
+def total_parameters(net: Net, only_trainable: bool = False) -> int:
+    return _elements(
+        net.blobs[name] for name, cell in net.params._cells.items() if cell.trainable or not only_trainable
+    )
+
+
+def table(net: Net) -> str:
+    rows = costs(net)
+    lines = [("op", "name", "shape", "parameters", "FLOPs")]
+    lines += [("input", name, str(blob.type), "", "") for name, blob in net.inputs.items()]
+    for op, parameters, work in rows:
+        first, *others = op.outputs
+        lines.append(
+            (op.type, first.name, str(first.type), _count(parameters or ""), _count("" if work == 0 else work))
+        )
+        lines += [("", blob.name, str(blob.type), "", "") for blob in others]
+    lines += [("output", name, str(blob.type), "", "") for name, blob in net.outputs.items()]
+    parameters, trainable = total_parameters(net), total_parameters(net, only_trainable=True)
+    totals = [
+        f"{len(rows):,} op{'s' * (len(rows) != 1)}",
+        f"{parameters:,} parameters" + (f" ({trainable:,} trainable)" if trainable != parameters else ""),
+        f"{_count(total_flops(rows))} FLOPs",
+    ]
+    return "\n".join([*_aligned(lines, numeric=(3, 4)), f"{printable(str(net.name))}: {', '.join(totals)}"])
+
+
+def _elements(blobs: Iterable[Blob]) -> int:
+    return sum(math.prod(blob.shape) for blob in blobs)  # type: ignore[misc]
+
+
+def _count(value: object) -> str:
+    return "?" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _aligned(lines: Sequence[Sequence[str]], numeric: Sequence[int]) -> list[str]:
+    cells = [[printable(cell) for cell in line] for line in lines]
+    widths = [max(len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN) for column in zip(*cells)]
+    cells.insert(1, ["-" * width for width in widths])
+    pads = [str.rjust if column in numeric else str.ljust for column in range(len(widths))]
+    return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths)).rstrip() for line in cells]
