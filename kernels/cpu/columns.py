@@ -101,13 +101,13 @@ def _pieces(walk: Walk, count: int) -> tuple[int, int]:
 
 
 class _Rows(NamedTuple):
-    """Consecutive segments, with `count` samples each."""
+    """Consecutive segments, each with `inside` samples that are not padding."""
 
     number: int
     rows: Any
     row_bytes: int
     segment: int
-    count: int
+    inside: int
 
 
 @inlined
@@ -115,7 +115,7 @@ def _sample_pixels(source: Any, target: Any, batch: _Rows, walk: Walk) -> None:
     for minor in range(batch.number):
         if batch.rows[minor] >= 0:
             read, written = source + batch.rows[minor] * batch.row_bytes, target + minor * batch.segment
-            pieces, length = _pieces(walk, batch.count)
+            pieces, length = _pieces(walk, batch.inside)
             for i in range(pieces):
                 copy_run(read + i * walk.step * length, written + i * length, length)
 
@@ -131,7 +131,7 @@ def _sampler(width: int, step: int, lanes: int) -> Callable[..., None]:
 
     @inlined
     def sample(source: Any, target: Any, batch: _Rows, walk: Walk) -> None:
-        last, scale = batch.count * walk.pixel - moved, step if step else walk.step
+        last, scale = batch.inside * walk.pixel - moved, step if step else walk.step
         if last < 0:
             narrower(source, target, batch, walk)
             return
@@ -170,18 +170,16 @@ def _drain(stage: Any, filled: int, target: Any, skipped: int) -> int:
 def _unfolder(sample: Callable[..., None], streamed: bool) -> Task:
     @outlined
     def fill(source: Any, target: Any, batch: _Rows, walk: Walk, low: int, shifts: int) -> None:
-        padded = batch.count < walk.samples
+        padded = batch.inside < walk.samples
         for minor in range(batch.number):
             padded |= batch.rows[minor] < 0
         size = batch.number * batch.segment
-        if (
-            padded and batch.segment < runs.LONG_RUN
-        ):  # one long clear is cheaper than two short ones a segment
+        if padded and batch.segment < runs.LONG_RUN:  # one long clear is cheaper than two short ones a segment
             clear_run(target, shifts * size)
         elif padded:
             for i in range(shifts * batch.number):
                 place = target + i * batch.segment
-                end = (low + batch.count) * walk.pixel if batch.rows[i % batch.number] >= 0 else 0
+                end = (low + batch.inside) * walk.pixel if batch.rows[i % batch.number] >= 0 else 0
                 clear_run(place, min(low * walk.pixel, end))
                 clear_run(place + end, batch.segment - end)
         for shift in range(shifts):
@@ -245,9 +243,7 @@ def plan_im2col(call: Call) -> Program:
     elif walk.pixel not in (1, 2, 4, 8):
         sample = _sample_pixels
     else:
-        sample = (
-            _sampler(walk.pixel, 2, VECTOR // walk.pixel) if walk.step == 2 else _sampler(walk.pixel, 0, 1)
-        )
+        sample = _sampler(walk.pixel, 2, VECTOR // walk.pixel) if walk.step == 2 else _sampler(walk.pixel, 0, 1)
     streamed = col.nbytes >= runs.STREAM_BYTES and walk.samples * walk.pixel <= STAGE_BYTES
     items = images * walk.majors * walk.shifts
     # The furthest that a major reads is where the image is first wanted from memory.
@@ -266,9 +262,7 @@ def _folder(lanes: int, spread: int) -> Task:
     add = run_adder(lanes, spread) if spread else add_each
 
     @task
-    def fold(
-        begin: int, end: int, col: Any, x: Any, walk: Walk, band: int, width: int, streamed: int
-    ) -> None:
+    def fold(begin: int, end: int, col: Any, x: Any, walk: Walk, band: int, width: int, streamed: int) -> None:
         """An item is `band` rows of an image. Terms are added in the columns' order, whatever the band."""
         segment, row_size = walk.samples * walk.pixel, walk.width * walk.pixel
         bands = -(-walk.height // band)
@@ -315,11 +309,7 @@ def plan_col2im(call: Call) -> Program:
     # Every band scans the table of rows, so a tall image takes few bands; but each thread needs some.
     bands = max(min(-(-walk.height * row_bytes // BAND_BYTES), 64), -(-4 * call.threads // images))
     band = -(-walk.height // bands)
-    streamed = (
-        col.nbytes >= runs.STREAM_BYTES
-        and band * row_bytes <= STAGE_BYTES
-        and 4 * x.nbytes >= runs.STREAM_BYTES
-    )
+    streamed = col.nbytes >= runs.STREAM_BYTES and band * row_bytes <= STAGE_BYTES and 4 * x.nbytes >= runs.STREAM_BYTES
     spread = 1 if walk.step == 1 or walk.pixel > 1 else 2 if walk.step == 2 else 0
     arrays = Buffer(0, x.dtype), Buffer(len(call.inputs), x.dtype)
     fold, items = _folder(host.lanes(x.dtype), spread), images * -(-walk.height // band)

@@ -177,7 +177,8 @@ def _offsets(axes: Sequence[tuple[int, int]]) -> Any:
 
 def _runs(width: int, axes: Sequence[tuple[int, int]]) -> Runs:
     """The runs of a box with these (size, stride) axes. Those shorter than a line are not worth listing."""
-    length, outer = width, []
+    length = width
+    outer: list[tuple[int, int]] = []
     for size, stride in sorted(axes, key=lambda axis: abs(axis[1])):
         if stride == length and not outer:
             length *= size
