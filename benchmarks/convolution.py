@@ -52,12 +52,8 @@ def with_opframe(direction: str, layer: of.ConvGeometry, arrays: dict[str, Any])
     return lambda: list(run(feeds).values())
 
 
-def with_torch(
-    direction: str, layer: of.ConvGeometry, arrays: dict[str, Any], layout: torch.memory_format
-) -> Results:
-    x, w, dy = (
-        torch.from_numpy(arrays[name]).movedim(-1, 1).clone(memory_format=layout) for name in ("x", "w", "dy")
-    )
+def with_torch(direction: str, layer: of.ConvGeometry, arrays: dict[str, Any], layout: torch.memory_format) -> Results:
+    x, w, dy = (torch.from_numpy(arrays[name]).movedim(-1, 1).clone(memory_format=layout) for name in ("x", "w", "dy"))
     b, window = torch.from_numpy(arrays["b"]), (layer.stride, layer.pad[:2], layer.dilation)
     if direction == "forward":
         return lambda: [torch.conv2d(x, w, b, *window, layer.group)]
@@ -72,9 +68,7 @@ def measure(direction: str, layer: of.ConvGeometry, rounds: int) -> tuple[float,
     peers = {name: with_torch(direction, layer, arrays, layout) for name, layout in FORMATS.items()}
     for actual, peer in zip(ours(), peers["last"](), strict=True):
         expected = peer.movedim(1, -1).numpy()
-        assert np.abs(actual - expected).max() < 1e-4 * np.abs(expected).max(), (
-            f"{direction} differs on {layer}"
-        )
+        assert np.abs(actual - expected).max() < 1e-4 * np.abs(expected).max(), f"{direction} differs on {layer}"
     seconds = best_seconds({"opframe": ours, **peers}, rounds)
     return seconds.pop("opframe"), min(seconds.values())
 

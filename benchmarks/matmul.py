@@ -34,18 +34,12 @@ def contenders(family: str, case: Case) -> dict[str, Callable[[], Any]]:
     batch, rows, depth, columns, transpose_b = case
     rng = np.random.default_rng(0)
     a = rng.standard_normal((*batch, rows, depth), np.float32)
-    stored = rng.standard_normal(
-        (*batch, columns, depth) if transpose_b else (*batch, depth, columns), np.float32
-    )
+    stored = rng.standard_normal((*batch, columns, depth) if transpose_b else (*batch, depth, columns), np.float32)
     b, out = stored.swapaxes(-1, -2) if transpose_b else stored, np.empty((*batch, rows, columns), np.float32)
     torch_a, torch_b, torch_out = map(torch.from_numpy, (a, b, out))
 
     def ours() -> Any:
-        return (
-            ops.FC(a, stored, out=out)
-            if family == "FC"
-            else ops.MatMul(a, stored, transpose_b=transpose_b, out=out)
-        )
+        return ops.FC(a, stored, out=out) if family == "FC" else ops.MatMul(a, stored, transpose_b=transpose_b, out=out)
 
     np.testing.assert_allclose(ours(), a @ b, atol=1e-4 * depth**0.5)
     return {

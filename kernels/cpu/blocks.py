@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .microkernel import STAGED_ROWS, UNROLL, Strip, invoke
+from .microkernel import AHEAD_BYTES, STAGED_ROWS, UNROLL, Strip, invoke
 from .native.frontend import inlined, outlined
-from .native.host import CACHE_LINE
 from .native.simd import call_native, convert, iota, load, load_first, local, pointer_to, store, store_first
 from .native.tasks import task
 from .panels import COLUMNS, FIRST_COLUMN, HEIGHT, PANEL_WORDS, ROUTINE, STAGED_LANES, WIDTH, Block, Stage
@@ -85,9 +84,7 @@ class Right(NamedTuple):
 
 
 @inlined
-def pack_block(
-    source: Any, right: Right, rows: Any, depth: int, begin: int, end: int, packed: Any, pitch: int
-) -> None:
+def pack_block(source: Any, right: Right, rows: Any, depth: int, begin: int, end: int, packed: Any, pitch: int) -> None:
     block = Block(source, rows, depth, right.column_step, right.panels, packed, pitch)
     invoke(right.packing_routine, begin, end, block)
 
@@ -164,7 +161,7 @@ def share(total: int, shares: int, index: int) -> int:
 @inlined
 def prefetch_step(panel: Any, rows: int, itemsize: int) -> int:
     """The pace at which the passes of `rows` over a panel fetch as much again, skipping no cache line."""
-    return min(UNROLL * panel[WIDTH] * panel[HEIGHT] * itemsize // rows + 1, CACHE_LINE)
+    return min(UNROLL * panel[WIDTH] * panel[HEIGHT] * itemsize // rows + 1, AHEAD_BYTES)
 
 
 @inlined
@@ -266,11 +263,7 @@ def multiply_blocks(
                     later_pitch = panel[COLUMNS]
                 elif cut.packed:
                     following, row = (
-                        (index + 1, done)
-                        if index < last
-                        else (last + 1, 0)
-                        if closing
-                        else (first, done + depth)
+                        (index + 1, done) if index < last else (last + 1, 0) if closing else (first, done + depth)
                     )
                     ahead = pointer_to(_packed_at(matrix, right, following, row), np.uint8)
                     ahead_step = prefetch_step(panel, rows, cut.itemsize)

@@ -26,9 +26,7 @@ def _dot_task(lanes: int) -> Task:
         for r in range(height):
             lefts[r] = load(rows[r] + k, lanes) if length == lanes else load_first(rows[r] + k, length, lanes)
         for c in range(WIDE):
-            right = (
-                load(columns[c] + k, lanes) if length == lanes else load_first(columns[c] + k, length, lanes)
-            )
+            right = load(columns[c] + k, lanes) if length == lanes else load_first(columns[c] + k, length, lanes)
             for r in range(height):
                 sums[r * WIDE + c] = fma(lefts[r], right, sums[r * WIDE + c])
 

@@ -46,9 +46,7 @@ def _describe(call: Call) -> Product | None:
     )
 
 
-def _plan(
-    call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None
-) -> Program:
+def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None) -> Program:
     methods = [
         partial(
             product_steps,

@@ -37,6 +37,8 @@ from .native.tasks import Step, task
 MOST_HEIGHT = 8  # each row of a tile holds a pointer, and x86 has few registers for them
 STAGED_ROWS = 6  # a transposed left operand is copied into strips of this many interleaved rows
 UNROLL = 4
+AHEAD_LINES = host.VECTOR_BYTES // 16  # prefetched in each turn of the inner loop
+AHEAD_BYTES = AHEAD_LINES * host.CACHE_LINE
 CHAINS_IN_FLIGHT = 8  # two FMA units with a latency of four: a smaller tile is no faster
 
 
@@ -95,9 +97,7 @@ class Strip(NamedTuple):
 @primitive
 def opaque(word: Any) -> tuple[Any, Emitter]:
     """The same integer or pointer, hidden from LLVM, which would unroll the inner loop and spill its rows."""
-    return word, lambda e, w: e.builder.asm(
-        ir.FunctionType(w.type, [w.type]), "", "=r,0", [w], side_effect=False
-    )
+    return word, lambda e, w: e.builder.asm(ir.FunctionType(w.type, [w.type]), "", "=r,0", [w], side_effect=False)
 
 
 @inlined
@@ -146,7 +146,8 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
             at = s.runs[run]
             end = at + (s.run_length & -UNROLL) * step
             while at != end:
-                prefetch(ahead)
+                for i in range(AHEAD_LINES):
+                    prefetch(ahead + i * host.CACHE_LINE)
                 for k in range(UNROLL):
                     add_product(sums, height, rows, at + k * step, panel + k * width)
                 at, panel = opaque(at + UNROLL * step), opaque(panel + UNROLL * width)

@@ -145,9 +145,7 @@ def product_steps(
     return [*steps, multiply_step(call, product, (left, right, result), bias, epilogue, packed=packed)]
 
 
-def long_product_steps(
-    call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer
-) -> list[Step]:
+def long_product_steps(call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer) -> list[Step]:
     """For a depth that is one run, and may be far larger than the result, which must be dense."""
     if product.is_empty:
         return []
@@ -228,7 +226,7 @@ def _stream_step(product: Product) -> int:
     """The bytes to prefetch in each turn of the inner loop, so that one row's work fetches another."""
     passes = count(product.batch) * float((1 / product.panels[:, HEIGHT]).sum())
     turns = passes * max(count(product.depth) // microkernel.UNROLL, 1)
-    return min(int(_row_bytes(product, "left") / turns) + 1, host.CACHE_LINE)
+    return min(int(_row_bytes(product, "left") / turns) + 1, microkernel.AHEAD_BYTES)
 
 
 def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int) -> Cut:

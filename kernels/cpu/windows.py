@@ -37,9 +37,7 @@ def _fill(target: Any, count: int, value: Any) -> None:
 
 
 @task
-def _pad_lines(
-    begin: int, end: int, x: Any, padded: Any, sources: Any, sizes: tuple[int, ...], value: Any
-) -> None:
+def _pad_lines(begin: int, end: int, x: Any, padded: Any, sources: Any, sizes: tuple[int, ...], value: Any) -> None:
     """`sources` has the offset in its image of each padded line, or -1 for one that is all padding."""
     lines, image_size, before, length, after = sizes
     image, line = divmod(begin, lines)

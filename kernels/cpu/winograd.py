@@ -83,11 +83,7 @@ class Layer(NamedTuple):
 def _forward_layer(call: Call, batch: int, weights_shape: tuple[int, ...]) -> Layer | None:
     window, filters, channels = call.window, weights_shape[0], weights_shape[-1]
     geometry = tuple(map(tuple, (window.kernel, window.stride, window.dilation)))
-    if (
-        geometry != ((3, 3), (1, 1), (1, 1))
-        or call.attrs["group"] != 1
-        or min(filters, channels) < LEAST_CHANNELS
-    ):
+    if geometry != ((3, 3), (1, 1), (1, 1)) or call.attrs["group"] != 1 or min(filters, channels) < LEAST_CHANNELS:
         return None
     layer = Layer(batch, window.size, window.output, window.pad_begin, channels, filters)
     return layer if layer.tiles(2) else None
@@ -132,9 +128,7 @@ class Plan(NamedTuple):
 
 
 @task
-def _convolve(
-    begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: Any, p: Plan, finish: Finish
-) -> None:
+def _convolve(begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: Any, p: Plan, finish: Finish) -> None:
     """An item takes some tiles through all three stages, a panel of filters at a time, within the caches."""
     x, weights, y, bias, addend = arrays
     channels, nothing = p.source.pixel_pitch, pointer_to(0, y)
@@ -191,9 +185,7 @@ def _convolve(
             invoke(p.output_routine, first, last, outputs)
 
 
-def _filter_steps(
-    product: Product, side: int, source: Buffer, panels: Buffer, transformed: Buffer
-) -> list[Step]:
+def _filter_steps(product: Product, side: int, source: Buffer, panels: Buffer, transformed: Buffer) -> list[Step]:
     """Packs the filters, and transforms each panel as one 3 x 3 image with very many channels."""
     steps = [pack_step(product, source, panels)]
     channels, points = product.depth[-1].size, (side + 2) ** 2
@@ -281,10 +273,7 @@ def _cheapest(call: Call, layer: Layer, constant: bool, methods: Mapping[int, Me
 
 
 def _correlations(layer: Layer, filters: Product, offset: int) -> dict[int, Method]:
-    return {
-        side: partial(_plan_correlation, layer=layer, side=side, product=filters, offset=offset)
-        for side in SIDES
-    }
+    return {side: partial(_plan_correlation, layer=layer, side=side, product=filters, offset=offset) for side in SIDES}
 
 
 @planner("Conv", device="cpu", order="NHWC", dtypes=("float32",), epilogue=True, priority=1)
@@ -294,9 +283,7 @@ def plan_conv(call: Call) -> Program | None:
         return None
     depth = (Axis(9, right=layer.channels), Axis(layer.channels, right=1))
     filters = Product(FLOAT, (), (), depth, Axis(layer.filters, right=9 * layer.channels))
-    return _cheapest(
-        call, layer, call.constant[1], {0: convolution.plan_conv, **_correlations(layer, filters, 0)}
-    )
+    return _cheapest(call, layer, call.constant[1], {0: convolution.plan_conv, **_correlations(layer, filters, 0)})
 
 
 @planner("ConvInputGradient", device="cpu", order="NHWC", dtypes=("float32",), priority=1)
@@ -344,14 +331,10 @@ def _plan_adjoint(call: Call, layer: Layer) -> Program:
             columns=Axis(channels, right=1),
         )
         so_far = Epilogue(addend=sums.data.slot) if first else None
-        steps.append(
-            multiply_step(call, product, (left.data, right.data, sums.data), None, so_far, packed=False)
-        )
+        steps.append(multiply_step(call, product, (left.data, right.data, sums.data), None, so_far, packed=False))
     arguments = (Buffer(2, FLOAT), Tiling(3, 3, channels), sums, zeros, np.array([-np.inf, np.inf], FLOAT))
     steps.append(
-        Step(
-            _transform_from_planes, filters, final_routine, *arguments, bytes=8 * points * filters * channels
-        )
+        Step(_transform_from_planes, filters, final_routine, *arguments, bytes=8 * points * filters * channels)
     )
     return Program(steps, call.threads)
 

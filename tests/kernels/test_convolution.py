@@ -24,12 +24,8 @@ def operands(window, batch, channels, filters, group=1, dtype="float32"):
 
 
 def from_torch(window, x, w, b, dy, group=1):
-    x, w, dy = (
-        torch.tensor(np.moveaxis(a, -1, 1), dtype=torch.float64, requires_grad=True) for a in (x, w, dy)
-    )
-    padded = torch.nn.functional.pad(
-        x, [p for pair in zip(window.pad_begin[::-1], window.pad_end[::-1]) for p in pair]
-    )
+    x, w, dy = (torch.tensor(np.moveaxis(a, -1, 1), dtype=torch.float64, requires_grad=True) for a in (x, w, dy))
+    padded = torch.nn.functional.pad(x, [p for pair in zip(window.pad_begin[::-1], window.pad_end[::-1]) for p in pair])
     convolve = getattr(torch, f"conv{len(window.size)}d")
     y = convolve(padded, w, torch.tensor(b).double(), window.stride, 0, window.dilation, group)
     return [channels_last(result.detach()) for result in (y, *torch.autograd.grad(y, (x, w), dy))]
@@ -61,9 +57,7 @@ def compare_random_layers(rank, dtype, count):
         )
         window = window_of(size.tolist(), kernel, stride, dilation, pad)
         channels, filters = rng.choice([1, 1, 2, 3, 8, 17, 34], 2).tolist()
-        compare(
-            DIRECT, window, 1 + index % 3, channels, filters, int(rng.integers(1, 4)), dtype, index % 2 == 0
-        )
+        compare(DIRECT, window, 1 + index % 3, channels, filters, int(rng.integers(1, 4)), dtype, index % 2 == 0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -79,9 +73,7 @@ def test_four_spatial_axes():
     padded = np.pad(x, [(0, 0), *zip(window.pad_begin, window.pad_end), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, window.kernel, (1, 2, 3, 4))
     assert_close(y, np.einsum("n...cijkl,mijklc->n...m", windows, w))
-    np.testing.assert_allclose(
-        [np.vdot(dx, x), np.vdot(dw, w)], np.vdot(y, dy), rtol=1e-4
-    )  # both are adjoints
+    np.testing.assert_allclose([np.vdot(dx, x), np.vdot(dw, w)], np.vdot(y, dy), rtol=1e-4)  # both are adjoints
 
 
 LARGE_LAYERS = {
@@ -109,18 +101,14 @@ def test_many_blocks_give_the_same_bits_on_any_threads(name, constant):
 def test_epilogue(channels, filters, group):
     window = window_of((9, 14), 3, (1, 2), pad=1)
     x, w, b, dy = operands(window, 2, channels, filters, group)
-    check_epilogue(
-        plan_conv, [x, w, b], from_torch(window, x, w, b, dy, group)[0], window=window, group=group
-    )
+    check_epilogue(plan_conv, [x, w, b], from_torch(window, x, w, b, dy, group)[0], window=window, group=group)
 
 
 @pytest.mark.parametrize("planners", [DIRECT, WINOGRAD])
 def test_an_empty_batch_has_a_zero_weight_gradient(planners):
     window = window_of((5, 5), 3, pad=1)
     x, w, _, dy = operands(window, 0, 16, 16)
-    assert not run(
-        lambda call: planners[2](call) or DIRECT[2](call), [dy, x], w.shape, window=window, group=1
-    ).any()
+    assert not run(lambda call: planners[2](call) or DIRECT[2](call), [dy, x], w.shape, window=window, group=1).any()
 
 
 def test_no_channels_or_no_filters():

@@ -22,9 +22,7 @@ DEEP = 2 * blocks.MOST_DEPTH + 3  # several blocks on any host
 
 def multiply(a, b, transpose_a=False, transpose_b=False, planner=plan_matmul, **options):
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    stored = [
-        x.swapaxes(-1, -2) if transposed else x for x, transposed in ((a, transpose_a), (b, transpose_b))
-    ]
+    stored = [x.swapaxes(-1, -2) if transposed else x for x, transposed in ((a, transpose_a), (b, transpose_b))]
     return run(planner, stored, shape, transpose_a=transpose_a, transpose_b=transpose_b, **options)
 
 
@@ -67,9 +65,7 @@ def test_the_tiles_of_other_hosts(name, dtype, monkeypatch):
         check(101, DEEP, 150, *transposes, dtype=dtype)
 
 
-@pytest.mark.parametrize(
-    "sizes", [(50, DEEP, 70), (3 * blocks.MOST_ROWS + 1, 70, 41), (19, 33, 3001), (530, 600, 500)]
-)
+@pytest.mark.parametrize("sizes", [(50, DEEP, 70), (3 * blocks.MOST_ROWS + 1, 70, 41), (19, 33, 3001), (530, 600, 500)])
 def test_many_blocks_give_the_same_bits_on_any_threads(sizes):
     a, b = randoms(sizes[:2], sizes[1:])
     for *transposes, constant in itertools.product(BOTH, repeat=3):
@@ -122,11 +118,7 @@ def test_nan_stays_in_its_row_and_survives_the_bounds(rows):
 def test_another_size_compiles_nothing():
     def plan(rows, columns):
         plan_fc(make_call([*randoms((rows, 80), (columns, 80)), None], (rows, columns)))
-        plan_matmul(
-            make_call(
-                randoms((rows, 80), (rows, columns)), (80, columns), transpose_a=True, transpose_b=False
-            )
-        )
+        plan_matmul(make_call(randoms((rows, 80), (rows, columns)), (80, columns), transpose_a=True, transpose_b=False))
 
     plan(1, 48)
     loaded = len(cache._addresses)
