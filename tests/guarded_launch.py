@@ -43,8 +43,6 @@ def launch(plan, inputs, outputs, window=None, threads=2, epilogue=None, addend=
     for extra, array in zip(call._extras, extras):
         if extra.packing:
             extra.packing.launch(*(given[i] for i in extra.packing.sources), array)
-    program(
-        *given, *results, *([] if addend is None else [guarded(addend.shape, addend.dtype, addend)]), *extras
-    )
+    program(*given, *results, *([] if addend is None else [guarded(addend.shape, addend.dtype, addend)]), *extras)
     assert all(part.tobytes() == before for part, before in bands), "an input or a guard band was written"
     return results[0] if len(results) == 1 else results

@@ -32,9 +32,9 @@ class Operands(NamedTuple):
     taps: int
     y: Any
     bias: Any
-    has_bias: int
+    has_bias: bool
     addend: Any
-    has_addend: int
+    has_addend: bool
     low: Any
     high: Any
     rule: int  # the address of a block routine, or 0
@@ -43,9 +43,7 @@ class Operands(NamedTuple):
 @functools.cache
 def _pack_task(lanes: int) -> Task:
     @task
-    def pack_depthwise(
-        begin: int, end: int, w: Any, packed: Any, channels: int, taps: int, flip: int
-    ) -> None:
+    def pack_depthwise(begin: int, end: int, w: Any, packed: Any, channels: int, taps: int, flip: bool) -> None:
         for vector in range(begin, end):
             source = w + min(vector * lanes, channels - lanes) * taps
             for tap in range(taps):
@@ -128,7 +126,7 @@ def _operands(call: Call, tile: Tile, flip: bool) -> Operands:
     channels, taps, dtype = weights.shape[0], math.prod(call.window.kernel), weights.dtype
     lanes, vectors = tile.lanes, tile.covering(channels)
     arrays, size = (Buffer(0, dtype), Buffer(1, dtype)), vectors * taps * lanes
-    pack = Step(_pack_task(lanes), vectors, *arrays, channels, taps, int(flip), bytes=12 * size)
+    pack = Step(_pack_task(lanes), vectors, *arrays, channels, taps, flip, bytes=12 * size)
     packed = call.packed([1], size, dtype, Program([pack], call.threads), ("depthwise", flip))
     y, has_bias = Buffer(len(call.inputs), dtype), not flip and call.inputs[2] is not None
     addend = y if epilogue.addend is None else Buffer(epilogue.addend, dtype)
@@ -138,9 +136,9 @@ def _operands(call: Call, tile: Tile, flip: bool) -> Operands:
         taps=taps,
         y=y,
         bias=Buffer(2, dtype),
-        has_bias=int(has_bias),
+        has_bias=has_bias,
         addend=addend,
-        has_addend=int(epilogue.addend is not None),
+        has_addend=epilogue.addend is not None,
         low=dtype.type(epilogue.low),
         high=dtype.type(epilogue.high),
         rule=0 if epilogue.rule is None else block_routine(epilogue.rule, dtype),
@@ -178,9 +176,7 @@ def plan_depthwise(call: Call) -> Program | None:
     tile = tile_for(weights.shape[0], weights.dtype)
     data = _operands(call, tile, flip=False)
     if slides(w):
-        return _by_rows(
-            call, data, w, row_convolver(w.kernel[1], w.stride[1], tile.lanes, *_ends(tile.lanes))
-        )
+        return _by_rows(call, data, w, row_convolver(w.kernel[1], w.stride[1], tile.lanes, *_ends(tile.lanes)))
     return _by_pixels(call, data, forward(w), tile)
 
 

@@ -51,7 +51,7 @@ def plan_rows(window: Window, channels: int, dtype: npt.DTypeLike) -> Rows:
 
 @inlined
 def _shift(values: Any, count: int, last: Any) -> None:
-    """By swapping, since LLVM turns a loop of copies into memmove, which takes `values` out of the registers."""
+    """By swapping: LLVM turns a loop of copies into memmove, which takes `values` out of the registers."""
     for i in range(count - 1, -1, -1):
         values[i], last = last, values[i]
 

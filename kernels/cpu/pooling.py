@@ -14,7 +14,7 @@ from opframe.runtime.registry import planner
 
 from .native import host
 from .native.frontend import inlined
-from .native.simd import absolute, at_least, load, local, select, splat, store, zeros
+from .native.simd import absolute, at_least, convert, iota, load, local, select, splat, store, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
 from .walk import Reach, Reduction, Tile, backward, forward, mean_taps, plan_walk, tile_for, walk_task, walker
@@ -37,7 +37,7 @@ class Band(NamedTuple):
     low: int
     high: int
     lowest: Any
-    no_offset: Any  # zero, of a type that holds any offset into one image
+    offset_like: Any  # of a type in which no two offsets into one image are equal
 
 
 @functools.cache
@@ -79,47 +79,54 @@ def _float_maximum(lanes: int) -> Reduction:
 
 
 @functools.cache
-def _add_to_winners(lanes: int) -> Reduction:
+def _add_to_winners(tile: Tile) -> Reduction:
+    """A total is the best value, the offset of its pixel, and dY."""
+    lanes, vectors = tile
+
     @inlined
     def start(band: Any, place: Any) -> Any:
-        return splat(band.lowest, lanes), splat(band.no_offset, lanes)
+        # Lanes before the tile's first slot were added by the tile before.
+        fresh = iota(lanes) >= place.slot - place.slot % (lanes * vectors) - place.channel
+        upstream = select(fresh, load(band.dy + place.target + place.channel, lanes), 0)
+        return splat(band.lowest, lanes), convert(splat(place.first, lanes), band.offset_like), upstream
 
     @inlined
     def fold(total: Any, band: Any, place: Any, source: int, tap: int) -> Any:
-        best, winner = total
+        best, winner, upstream = total
         value = load(band.x + place.channel + source, lanes)
         wins = (value <= best) ^ (best == best)  # larger or NaN, unless a NaN has won already
-        return select(wins, value, best), select(wins, source - place.first, winner)
+        return select(wins, value, best), select(wins, source, winner), upstream
 
     @inlined
     def finish(total: Any, band: Any, place: Any) -> None:
-        winners, dy, dx = local(band.no_offset, lanes), band.dy + place.target, band.dx + place.first
-        store(winners, total[1])
-        channel = place.slot
-        while channel < place.channel + lanes:  # not the lanes that the vector before had too
-            winner = winners[channel - place.channel]
-            if np.uint64(place.first - band.low + winner) < np.uint64(band.high - band.low):
-                dx[winner + channel] += dy[channel]
-            channel += 1
+        pass
 
-    return Reduction(start, fold, finish)
+    @inlined
+    def revisit(totals: Any, band: Any, places: Any, source: int) -> None:
+        if band.low <= source < band.high:
+            sums, dx = local(totals[0][0], vectors), band.dx + source
+            for v in range(vectors):  # all are read before any is written, since they may overlap
+                _, winner, upstream = totals[v]
+                sums[v] = load(dx + places[v].channel, lanes) + select(winner == source, upstream, 0)
+            for v in range(vectors):
+                store(dx + places[v].channel, sums[v])
+
+    return Reduction(start, fold, finish, revisit)
 
 
 @functools.cache
 def _max_gradient_task(tile: Tile) -> Task:
     """An item clears a band of one image and visits its windows in order, so bands do not change a sum."""
-    visit, lanes = walker(_add_to_winners(tile.lanes), tile), tile.lanes
+    visit, lanes = walker(_add_to_winners(tile), tile), tile.lanes
 
     @task
-    def max_pool_gradient(
-        begin: int, end: int, walk: Any, data: Any, bands: Any, count: int, outputs: int
-    ) -> None:
+    def max_pool_gradient(begin: int, end: int, walk: Any, data: Any, bands: Any, count: int, outputs: int) -> None:
         for item in range(begin, end):
             image, band = item // count, bands + item % count * 4
             low, high = image * walk.image_size + band[0], image * walk.image_size + band[1]
             for at in range(low, high, lanes):
                 store(data.dx + min(at, high - lanes), zeros(data.dx, lanes))
-            own = Band(data.x, data.dy, data.dx, low, high, data.lowest, data.no_offset)
+            own = Band(data.x, data.dy, data.dx, low, high, data.lowest, data.offset_like)
             visit(image * outputs + band[2], image * outputs + band[3], walk, own)
 
     return max_pool_gradient
@@ -179,7 +186,7 @@ def plan_max_pool(call: Call) -> Program:
 
 
 def _bands(call: Call, features: Any) -> npt.NDArray[np.int64]:
-    """Cuts the first spatial axis. A row a band: its range of elements, and that of the windows which meet it."""
+    """Cuts the first spatial axis. A row a band: its range of elements, and of the windows that meet it."""
     w, batch = call.window, features.shape[0]
     span, row = (w.kernel[0] - 1) * w.dilation[0] + 1, math.prod(features.shape[2:])
     cached = w.size[0] * row * features.dtype.itemsize // (host.L2_BYTES // 4)
@@ -202,9 +209,7 @@ def plan_max_pool_gradient(call: Call) -> Program:
     dy, x, dx = (Buffer(slot, dtype) for slot in range(3))
     data = Band(x, dy, dx, 0, 0, dtype.type(-np.inf), np.int32(0) if narrow else np.int64(0))
     reaches, bands = forward(call.window), _bands(call, features)
-    moved = (
-        math.prod(features.shape) + math.prod(upstream.shape) * (4 + mean_taps(reaches))
-    ) * dtype.itemsize
+    moved = (math.prod(features.shape) + math.prod(upstream.shape) * (4 + mean_taps(reaches))) * dtype.itemsize
     arguments = plan_walk(call, reaches, channels), data, bands, len(bands), math.prod(call.window.output)
     step = Step(_max_gradient_task(tile_for(channels, dtype)), batch * len(bands), *arguments, bytes=moved)
     return Program([step], call.threads)
@@ -222,8 +227,6 @@ def plan_average_pool_gradient(call: Call) -> Program:
         scales = [np.full(size, axis[0]) for size, axis in zip(call.window.size, shares)]
         return Program(_steps(call, _scaled_sum, reaches, 0, 1, scales=scales), call.threads)
     scaled = call.workspace(upstream.shape, upstream.dtype)
-    in_place = [
-        Reach(n, np.arange(n), np.ones(n, np.int64), np.zeros(n, np.int64)) for n in call.window.output
-    ]
+    in_place = [Reach(n, np.arange(n), np.ones(n, np.int64), np.zeros(n, np.int64)) for n in call.window.output]
     scale = _steps(call, _scaled_sum, in_place, 0, scaled, scales=shares)
     return Program(scale + _steps(call, _scaled_sum, reaches, scaled, 1), call.threads)

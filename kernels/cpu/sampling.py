@@ -55,9 +55,7 @@ def _grid_gradient_task(variant: Variant, correlate: Callable[..., None]) -> Tas
             start = (image * g.points + first) * rank
             _fetch(x, image, first // block, g)
             locate(grid + start, count, g, tables)
-            correlate(
-                x + image * g.channels * g.pixels, _at_point(dy, image, first, g), count, g, tables, dots
-            )
+            correlate(x + image * g.channels * g.pixels, _at_point(dy, image, first, g), count, g, tables, dots)
             for point in range(0, count, lanes):
                 for axis in range(rank):
                     total = zeros(grid, lanes)
@@ -132,15 +130,13 @@ def _at_point(output: Any, image: int, point: int, g: Any) -> Any:
 
 def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geometry]:
     last = call.attrs["order"] == "NHWC"
-    channels, size = (
-        (features.shape[-1], features.shape[1:-1]) if last else (features.shape[1], features.shape[2:])
-    )
+    channels, size = (features.shape[-1], features.shape[1:-1]) if last else (features.shape[1], features.shape[2:])
     pixels, points = math.prod(size), math.prod(grid.shape[1:-1])
     strides = (1, channels, 1, channels) if last else (pixels, 1, points, 1)
     index_type = np.int32 if channels * pixels < 2**30 else np.int64
     sizes = np.array(size[::-1], index_type)
     steps = np.array(contiguous_strides(size)[::-1], index_type) * strides[1]
-    padding, aligned = PADDINGS.index(call.attrs["padding_mode"]), int(call.attrs["align_corners"])
+    padding, aligned = PADDINGS.index(call.attrs["padding_mode"]), call.attrs["align_corners"]
     mode, lanes = call.attrs["mode"], host.lanes(features.dtype)
     variant = Variant(len(size), mode, lanes, mode == "linear" and strides[1] == 1 and size[-1] > 1)
     worth_fetching = channels < lanes and pixels <= min(PACE * points, host.L3_BYTES // host.CACHE_LINE)

@@ -1,7 +1,6 @@
 """GridSample's three jobs on one block of located points, each in a few forms.
 
-`across_points` works with any strides and has a point in each lane. `across_channels` needs the channels
-to be adjacent.
+`across_points` works with any strides and has a point in each lane. The others need adjacent channels.
 """
 
 import functools
@@ -69,12 +68,8 @@ def across_points(variant: Variant) -> Jobs:
                         if c < left:
                             gather(planes + c * g.image_plane, tables.readable + at, found)
                             for k in range(run):
-                                value = select(
-                                    load(tables.offsets + (at + k * block), lanes) >= 0, found[k], 0
-                                )
-                                totals[c] = fma(
-                                    value, load(tables.weights + (at + k * block), lanes), totals[c]
-                                )
+                                value = select(load(tables.offsets + (at + k * block), lanes) >= 0, found[k], 0)
+                                totals[c] = fma(value, load(tables.weights + (at + k * block), lanes), totals[c])
                 for c in range(AT_ONCE):
                     if c < left:
                         target = y + ((first + c) * g.output_plane + point * g.output_pitch)

@@ -52,7 +52,7 @@ class Geometry(NamedTuple):
     sizes: Any  # x first. Its integer type is wide enough for any offset into an image.
     steps: Any  # of those axes, in elements
     padding: int
-    align_corners: int
+    align_corners: bool
     channels: int
     pixels: int
     points: int  # of one image
@@ -180,9 +180,7 @@ def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
         # Three pixels out, every tap has left the image. A NaN goes to the lower limit.
         low, high = (-FAR, FAR) if g.padding == REFLECTION else (-3.0, size + 2.0)
         x = at_most(at_least(zeros(coordinate, lanes) + low, (coordinate + 1) * half - origin), high)
-        interpolate(
-            x, zeros(x, lanes) + half, size, g, positions, weights + axis * side, slopes + axis * side
-        )
+        interpolate(x, zeros(x, lanes) + half, size, g, positions, weights + axis * side, slopes + axis * side)
         if paired and axis == 0:
             _keep_pair_inside(convert(positions[0], g.sizes), size, offsets, weights, slopes)
             return

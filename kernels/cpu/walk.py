@@ -110,9 +110,7 @@ def plan_walk(
         rows.append(np.stack([reach.first * stride, reach.count, reach.tap * tap_stride], axis=1))
         targets += len(reach.count)
     # The spare words keep two threads off one cache line.
-    words = (
-        2 * math.prod(int(reach.count.max(initial=1)) for reach in reaches[:-1]) + 2 * host.CACHE_LINE // 8
-    )
+    words = 2 * math.prod(int(reach.count.max(initial=1)) for reach in reaches[:-1]) + 2 * host.CACHE_LINE // 8
     lines = Buffer(call.workspace(call.threads * words, np.int64), np.int64, per_thread=words)
     table = np.concatenate(scales) if scales else np.ones(targets)
     return Walk(channels, math.prod(shape), len(axes), np.array(axes), np.concatenate(rows), table, lines)
@@ -126,7 +124,7 @@ class Place(NamedTuple):
     """One vector of one target pixel."""
 
     target: int  # the pixel's offset
-    first: int  # the offset of its first source, or -1
+    first: int  # the offset of its first source, if it has one
     channel: int
     slot: int  # the channel, had the vector not been moved back
     scale: float
@@ -138,6 +136,8 @@ class Reduction(NamedTuple):
     start: Callable[..., Any]  # (data, place) gives a total
     fold: Callable[..., Any]  # (total, data, place, source offset, tap) gives the next total
     finish: Callable[..., None]  # (total, data, place)
+    # If given, a second round over the sources: (totals, data, places, source offset), for a whole tile.
+    revisit: Callable[..., None] | None = None
 
 
 @inlined
@@ -160,10 +160,16 @@ def _list_lines(walk: Any, row: int) -> tuple[int, float]:
     return listed, scale
 
 
+@inlined
+def _nothing(totals: Any, data: Any, places: Any, source: int) -> None:
+    pass
+
+
 @functools.cache
 def walker(reduction: Reduction, tile: Tile) -> Callable[..., None]:
     """`visit(begin, end, walk, data)`, which reduces into those target pixels of the whole batch."""
-    (start, fold, finish), (lanes, vectors) = reduction, tile
+    (start, fold, finish, revisit), (lanes, vectors) = reduction, tile
+    revisits, revisit = revisit is not None, revisit or _nothing
 
     @inlined
     def reduce(data: Any, places: Any, lines: Any, listed: int, run: tuple[int, ...]) -> None:
@@ -181,6 +187,12 @@ def walker(reduction: Reduction, tile: Tile) -> Callable[..., None]:
                 tap += tap_step
         for v in range(vectors):
             finish(totals[v], data, places[v])
+        for line in range(listed if revisits else 0):
+            source = lines[2 * line] + first
+            stop = source + length
+            while source != stop:
+                revisit(totals, data, places, source)
+                source += step
 
     @inlined
     def visit(begin: int, end: int, walk: Any, data: Any) -> None:
@@ -194,7 +206,7 @@ def walker(reduction: Reduction, tile: Tile) -> Callable[..., None]:
                 reach = reaches + 3 * column
                 run = (reach[0], reach[1] * step, reach[2], step, tap_step)
                 target = (row * width + column) * channels
-                first = walk.lines[0] + reach[0] if listed and reach[1] else -1
+                first = walk.lines[0] + reach[0]
                 scale, slot = row_scale * scales[column], 0
                 while slot < channels:
                     for v in range(vectors):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from guarded_launch import channels_last, launch, window_of
 
+from opframe import ops
 from opframe.runtime.call import Call, Epilogue
 from opframe.schema.formula import trace
 from opframe.schema.tensor import ArrayType
@@ -35,9 +36,7 @@ def operands(window, channels, batch=2, dtype="float32"):
 
 def compare(window, channels, batch=2, dtype="float32"):
     x, w, b, dy = operands(window, channels, batch, dtype)
-    tx, tw, tdy = (
-        torch.tensor(np.moveaxis(a, -1, 1), dtype=torch.float64, requires_grad=True) for a in (x, w, dy)
-    )
+    tx, tw, tdy = (torch.tensor(np.moveaxis(a, -1, 1), dtype=torch.float64, requires_grad=True) for a in (x, w, dy))
     pads = [pad for pair in zip(window.pad_begin[::-1], window.pad_end[::-1]) for pad in pair]
     conv = getattr(torch.nn.functional, f"conv{len(window.size)}d")
     y = conv(
@@ -51,9 +50,7 @@ def compare(window, channels, batch=2, dtype="float32"):
     )
     tolerance = 1e-4 if dtype == "float32" else 1e-12
     for got, want in zip(all_three(x, w, b, dy, window), (y, *torch.autograd.grad(y, (tx, tw), tdy))):
-        np.testing.assert_allclose(
-            got, channels_last(want.detach()), tolerance, tolerance, err_msg=str(window)
-        )
+        np.testing.assert_allclose(got, channels_last(want.detach()), tolerance, tolerance, err_msg=str(window))
 
 
 @pytest.mark.parametrize(
@@ -65,9 +62,7 @@ def test_usual_windows_with_any_pads(side, stride):
     for _ in range(12):
         size = rng.integers(side + 6, side + 12, 2).tolist()
         compare(
-            window_of(
-                size, side, (rng.integers(1, 4), stride), (1 + (side == 3), 1), rng.integers(0, side + 2, 4)
-            ),
+            window_of(size, side, (rng.integers(1, 4), stride), (1 + (side == 3), 1), rng.integers(0, side + 2, 4)),
             LANES + 3,
         )
         compare(window_of(size, side, stride, pad=rng.integers(0, side + 2, 4)), LANES + 3)
@@ -147,7 +142,11 @@ def test_same_padding_with_dilation(auto_pad, expected):
 
 @pytest.mark.parametrize(("weights", "channels"), [((8, 3, 1), 4), ((4, 3, 2), 8)])
 def test_other_groupings_are_declined(weights, channels):
-    x, w, y = (
-        ArrayType(shape, np.dtype("float32")) for shape in [(1, 5, channels), weights, (1, 3, weights[0])]
-    )
+    x, w, y = (ArrayType(shape, np.dtype("float32")) for shape in [(1, 5, channels), weights, (1, 3, weights[0])])
     assert plan_depthwise(Call("Conv", [x, w, None], [y], {"group": 4}, "cpu", 1, window_of((5,), 3))) is None
+
+
+def test_channels_first_through_the_ops():
+    x, w, b, _ = (np.moveaxis(a, -1, min(a.ndim - 1, 1)) for a in operands(window_of((6, 7), 3), LANES))
+    want = torch.nn.functional.conv2d(*map(torch.tensor, (x, w, b)), padding=1, groups=LANES)
+    np.testing.assert_allclose(ops.Conv(x, w, b, pad=1, group=LANES), want, 1e-5, 1e-5)

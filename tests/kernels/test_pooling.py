@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from guarded_launch import channels_last, launch, window_of
 
+import opframe as of
+from opframe import ops
 from opframe_kernels.cpu import pooling
 from opframe_kernels.cpu.native import host
 
@@ -37,8 +39,7 @@ def by_definition(x, dy, w, count_include_pad):
     top, mean, top_gradient, mean_gradient = np.full_like(dy, -inf), *map(np.zeros_like, (dy, x, x))
     for output in np.ndindex(*w.output):
         axes = [
-            o * s - p + d * np.arange(k)
-            for o, s, p, d, k in zip(output, w.stride, w.pad_begin, w.dilation, w.kernel)
+            o * s - p + d * np.arange(k) for o, s, p, d, k in zip(output, w.stride, w.pad_begin, w.dilation, w.kernel)
         ]
         inside = list(itertools.product(*(a[(a >= 0) & (a < size)] for a, size in zip(axes, w.size))))
         padded = np.prod([(a < size + end).sum() for a, size, end in zip(axes, w.size, w.pad_end)])
@@ -80,12 +81,8 @@ def test_random_windows(rank):
     for turn in range(60 // rank**2):
         kernel, stride, dilation = rng.integers(1, 5, (3, rank))
         pad = rng.integers(0, 7 - rank, 2 * rank)
-        size = np.maximum((kernel - 1) * dilation + 1 - pad[:rank] - pad[rank:], 1) + rng.integers(
-            0, 7 - rank, rank
-        )
-        compare(
-            window_of(size.tolist(), kernel, stride, dilation, pad, ceil_mode=turn & 1), LANES + 1, turn & 2
-        )
+        size = np.maximum((kernel - 1) * dilation + 1 - pad[:rank] - pad[rank:], 1) + rng.integers(0, 7 - rank, rank)
+        compare(window_of(size.tolist(), kernel, stride, dilation, pad, ceil_mode=turn & 1), LANES + 1, turn & 2)
 
 
 def test_every_remainder_of_the_vector():
@@ -143,9 +140,7 @@ def test_huge_kernel_and_pad():
     np.testing.assert_allclose(mean_gradient - dy.mean(**space), 0, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "attrs", [{"kernel": 3, "pad": 1}, {"kernel": 2, "stride": 3, "dilation": 2, "pad": 5}]
-)
+@pytest.mark.parametrize("attrs", [{"kernel": 3, "pad": 1}, {"kernel": 2, "stride": 3, "dilation": 2, "pad": 5}])
 def test_tall_images(attrs):
     compare(window_of((50, 3), **attrs), LANES + 1)
 
@@ -159,3 +154,17 @@ def test_threads_do_not_change_results():
     arguments = (*operands(window, 5 * LANES + 1), window, False)
     for alone, shared in zip(all_four(*arguments, threads=1), all_four(*arguments, threads=3)):
         np.testing.assert_array_equal(alone, shared)
+
+
+@pytest.mark.parametrize(("op", "first"), [("MaxPool", 0), ("AveragePool", 2)])
+def test_channels_first_in_a_net(op, first):
+    window = window_of((7, 6), 3, 2, pad=1)
+    arrays = operands(window, 4 * LANES)
+    feeds = {name: np.moveaxis(array, -1, 1) for name, array in zip(("x", "dy"), arrays)}
+    net = of.Net("pool")
+    x, dy = (net.input(name, array.shape, "float32") for name, array in feeds.items())
+    y = getattr(ops, op)(x, kernel=3, stride=2, pad=1)
+    net.output("y", y)
+    net.output("dx", *of.grad(y, [x], seed=dy))
+    for got, want in zip(of.compile(net)(feeds).values(), by_definition(*arrays, window, False)[first:]):
+        np.testing.assert_allclose(channels_last(got), want, 1e-5, 1e-5)

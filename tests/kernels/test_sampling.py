@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from guarded_launch import channels_last, launch
 
+import opframe as of
+from opframe import ops
 from opframe_kernels.cpu.native import host
 from opframe_kernels.cpu.sampling import plan_grid_sample, plan_grid_sample_gradient
 
@@ -109,9 +111,7 @@ def test_infinite_pixels_do_not_leak_outside(order):
 @pytest.mark.parametrize(("padding", "expected"), [("zeros", [2.5, 0]), ("border", [2.5, 3])])
 def test_huge_coordinate(padding, expected):
     x, grid = np.float32([[[[1, 2], [3, 4]]]]), np.float32([[[[0, 0], [1e30, 0]]]])
-    assert (
-        run(x, grid, np.ones((1, 1, 1, 2), "float32"), padding_mode=padding)[0].ravel().tolist() == expected
-    )
+    assert run(x, grid, np.ones((1, 1, 1, 2), "float32"), padding_mode=padding)[0].ravel().tolist() == expected
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -126,3 +126,13 @@ def test_empty_upstream_gives_zero_gradients(order, channels, points):
     _, dx, dgrid = run(*operands(channels, (3, 3), points), order)
     assert not dx.any()
     assert not dgrid.any()
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_one_gradient_in_a_net_with_a_permuted_grid(wanted):
+    x, grid, dy = operands(3, (5, 6), (4, 7))
+    feeds = {"x": x, "grid": np.asfortranarray(grid), "dy": dy}
+    net = of.Net("sample")
+    *inputs, seed = (net.input(name, array.shape, "float32") for name, array in feeds.items())
+    net.output("gradient", *of.grad(ops.GridSample(*inputs), [inputs[wanted]], seed=seed))
+    np.testing.assert_array_equal(of.compile(net)(feeds)["gradient"], run(x, grid, dy)[1 + wanted])
