@@ -1,0 +1,175 @@
+"""A net as JSON values and tensors, and back. Reading trusts nothing: it builds the net as a user would."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opframe.errors import FormatError, ShapeError, suggestion
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.state import Param, Stored
+from opframe.schema import catalog
+from opframe.schema.attributes import Attribute
+from opframe.schema.size import Size, names_in
+from opframe.schema.tensor import DTYPES, Array, TensorType
+
+T = TypeVar("T")
+
+_NOT_FINITE = ("nan", "inf", "-inf")  # JSON has no numbers for them
+_ELEMENTS = Attribute("sizes", "sizes")
+
+
+def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
+    with Param.lock:  # all of one step, even while another thread trains
+        params = {name: cell.stored for name, cell in net.params._cells.items()}
+    tensors: dict[str, Array] = {}
+
+    def stored(blob: Blob, value: Stored) -> dict[str, Any]:
+        key = blob.name if blob.name.isprintable() and blob.name != "__metadata__" else ascii(blob.name)
+        while key in tensors or (key != blob.name and key in net._blobs):
+            key += "_"
+        array = np.asarray(value.on_host(), order="C")
+        tensors[key] = array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+        return {"dtype": blob.dtype.name, "tensor": key}
+
+    def record(node: Blob | Op) -> dict[str, Any]:
+        if isinstance(node, Op):
+            return {
+                "kind": "op",
+                "type": node.type,
+                "inputs": [None if blob is None else blob.name for blob in node.inputs],
+                "outputs": [blob.name for blob in node.outputs],
+                "attrs": {name: _spelt(value) for name, value in node.attrs.items() if value is not None},
+                "origin": node.origin,
+            }
+        held = node._held
+        if isinstance(held, Param):
+            return {"kind": "param", "name": node.name, **stored(node, params[node.name]), "trainable": held.trainable}
+        if isinstance(held, Stored):
+            return {"kind": "constant", "name": node.name, **stored(node, held)}
+        typed = {"name": node.name, "dtype": node.dtype.name, "shape": _spelt(node.shape)}
+        return {"kind": "input", **typed} if held is None else {"kind": "sizes", **typed, "sizes": _spelt(held)}
+
+    graph = {
+        "name": str(net.name),
+        "nodes": [record(node) for node in _in_order(net)],
+        "outputs": {name: blob.name for name, blob in net._outputs.items()},
+        "updates": {param.name: value.name for param, value in net._updates.items()},
+        "gradients": {gradient.name: param.name for gradient, param in net._gradients.items()},
+    }
+    return graph, tensors
+
+
+def _in_order(net: Net) -> Iterator[Blob | Op]:
+    """Sources and ops, in the order of `net.blobs` as far as each op can follow its inputs."""
+    seen: set[Blob] = set()
+    ops = iter(net._ops)
+    for blob in net._blobs.values():
+        while blob._op is not None and blob not in seen:
+            op = next(ops)
+            yield from (source for source in dict.fromkeys(op.inputs) if source is not None and source not in seen)
+            seen.update(op.inputs, op.outputs)
+            yield op
+        if blob not in seen:
+            seen.add(blob)
+            yield blob
+
+
+def _spelt(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_spelt(item) for item in value]
+    if isinstance(value, Size):
+        # Parsing it now refuses to write what could not be read.
+        if not set(names_in(Size(str(value)))) <= set(names_in(value)):
+            raise FormatError(f"the size {value} has a name that is not an identifier")
+        return str(value)
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def from_records(graph: dict[str, Any], take: Callable[[str], Array]) -> Net:
+    """`take(key)` gives a tensor of the file, which the net then owns."""
+    net = Net(_field(graph, "name", str))
+    nodes = _field(graph, "nodes", list)
+    types = {_field(node, "type", str) for node in nodes if _field(node, "kind", str) == "op"}
+    if missing := sorted(op for op in types if catalog.find(op) is None):
+        raise FormatError(
+            f"it uses ops that are not declared: {', '.join(missing):.2000}. "
+            "Import the plugin that defines them first, or give it with --plugin"
+        )
+    for node in nodes:
+        _add_node(net, node, take)
+    for name, blob in _field(graph, "outputs", dict).items():
+        net.output(name, _blob(net, blob))
+    for param, value in _field(graph, "updates", dict).items():
+        net.update(_blob(net, param), _blob(net, value))
+    for gradient, param in _field(graph, "gradients", dict).items():
+        net._gradients[_blob(net, gradient)] = _blob(net, param)
+    return net
+
+
+def _field(record: Any, name: str, kind: type[T]) -> T:
+    value = record.get(name) if isinstance(record, dict) else None
+    if not isinstance(value, kind):
+        raise FormatError(f"{name!r} must be a {kind.__name__} in {record!r:.200}")
+    return value
+
+
+def _blob(net: Net, name: Any) -> Blob:
+    if not isinstance(name, str) or name not in net._blobs:
+        raise FormatError(f"the blob {name!r:.80} is used before anything makes it")
+    return net._blobs[name]
+
+
+def _add_node(net: Net, node: dict[str, Any], take: Callable[[str], Array]) -> None:
+    kind = node["kind"]
+    if kind == "op":
+        return _add_op(net, node)
+    name = net._free(_field(node, "name", str))
+    if (dtype := DTYPES.get(_field(node, "dtype", str))) is None:
+        raise FormatError(f"{name!r:.80} has the dtype {node['dtype']!r:.80}, which is not supported")
+    if kind == "input":
+        net.input(name, _field(node, "shape", list), dtype)
+    elif kind == "sizes":
+        tensor, sizes = TensorType(_field(node, "shape", list), dtype), _ELEMENTS.convert(_field(node, "sizes", list))
+        if any(names_in(tensor.shape)) or math.prod(tensor.shape) != len(sizes):
+            raise FormatError(f"the constant {name!r:.80} is {tensor}, but has {len(sizes)} elements")
+        net._constant(tensor, sizes, name)
+    elif kind in ("param", "constant"):
+        array = _as_declared(take(_field(node, "tensor", str)), dtype, name)
+        tensor = TensorType(array.shape, dtype)
+        if kind == "constant":
+            net._constant(tensor, Stored(array), name)
+        else:
+            net._add_param(name, Param(Stored(array), tensor, _field(node, "trainable", bool) and dtype.kind == "f"))
+    else:
+        raise FormatError(f"a node has the kind {kind!r:.80}, which is not known")
+
+
+def _as_declared(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+    if dtype.kind == "c" and array.shape[-1:] == (2,) and array.dtype == np.finfo(dtype).dtype:
+        array = array.view(dtype)[..., 0]
+    if array.dtype != dtype:
+        raise FormatError(f"{name!r:.80} is {dtype.name}, but its tensor is {array.dtype.name}{list(array.shape)}")
+    if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        raise FormatError(f"{name!r:.80} is bool, but holds a byte that is neither 0 nor 1")
+    return np.require(array, requirements="CA")
+
+
+def _add_op(net: Net, node: dict[str, Any]) -> None:
+    schema = catalog.get(node["type"])
+    attrs = {}
+    for name, value in _field(node, "attrs", dict).items():
+        if name not in schema.attrs:
+            raise ShapeError(f"{schema.name} has no attribute {name!r:.80}{suggestion(name, schema.attrs)}")
+        attrs[name] = _with_floats(value) if schema.attrs[name].kind in ("float", "floats") else value
+    inputs = [None if name is None else _blob(net, name) for name in _field(node, "inputs", list)]
+    with net._added_at(_field(node, "origin", str)):
+        net.add(schema.name, inputs, name=_field(node, "outputs", list), **attrs)
+
+
+def _with_floats(value: Any) -> Any:
+    if isinstance(value, list):
+        return [float(item) if item in _NOT_FINITE else item for item in value]
+    return float(value) if value in _NOT_FINITE else value

@@ -1,0 +1,138 @@
+"""The saved format: one safetensors file, with the graph in its metadata. docs/formats.md describes it."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from opframe.errors import Error, FormatError
+from opframe.graph.net import Net
+from opframe.graph.records import from_records, to_records
+from opframe.schema.tensor import Array
+
+VERSION = 1
+_VERSION_KEY, _GRAPH_KEY, _METADATA_KEY = "opframe.version", "opframe.graph", "opframe.metadata"
+_STORED_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64))}
+
+
+def save(net: Net, path: str | os.PathLike[str]) -> None:
+    file = _as_path(path)
+    try:
+        graph, tensors = to_records(net)
+        header = {
+            _VERSION_KEY: str(VERSION),
+            _GRAPH_KEY: json.dumps(graph, separators=(",", ":"), allow_nan=False),
+            _METADATA_KEY: json.dumps(_plain(net.metadata, "net.metadata")),
+        }
+        if not isinstance(net.metadata, dict):
+            raise FormatError(f"net.metadata must be a dict, but is {net.metadata!r:.80}")
+        with _replacing(file) as draft:
+            safetensors.numpy.save_file(tensors, draft, header)
+    except RecursionError:
+        raise FormatError(f"cannot save {file}: net.metadata holds itself, or is nested too deeply") from None
+    except (Error, OSError, ValueError, safetensors.SafetensorError) as error:
+        raise FormatError(f"cannot save {file}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read_net(path: str | os.PathLike[str]) -> Net:
+    file = _as_path(path)
+    try:
+        if not file.is_file():
+            raise FormatError("it is not a file" if file.exists() else "there is no such file")
+        with safetensors.safe_open(file, framework="numpy") as opened:
+            header = opened.metadata() or {}
+            _check_version(header)
+            unread = set(opened.keys())
+
+            def take(key: str) -> Array:
+                if key not in unread:
+                    raise FormatError(f"the tensor {key!r:.80} is missing, or is used twice")
+                unread.remove(key)
+                if (dtype := opened.get_slice(key).get_dtype()) not in _STORED_DTYPES:
+                    raise FormatError(f"the tensor {key!r:.80} has the dtype {dtype}, which is not supported")
+                try:
+                    return np.asarray(opened.get_tensor(key))
+                except (ValueError, OverflowError) as error:
+                    raise FormatError(f"the tensor {key!r:.80} has a shape that NumPy refuses: {error}") from None
+
+            net = from_records(_json_object(header, _GRAPH_KEY), take)
+        net.metadata = _json_object(header, _METADATA_KEY)
+        return net
+    except safetensors.SafetensorError as error:
+        raise FormatError(f"cannot load {file}: it is cut short, damaged or not safetensors ({error})") from None
+    except MemoryError:
+        raise FormatError(f"cannot load {file}: it does not fit in memory") from None
+    except (Error, OSError) as error:
+        raise FormatError(f"cannot load {file}: {error}") from None
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise FormatError(f"a path is needed, but {path!r:.80} is not one")
+    return Path(path)
+
+
+def _check_version(header: dict[str, str]) -> None:
+    if (version := header.get(_VERSION_KEY)) is None:
+        raise FormatError("it holds tensors but no net; to give a model these weights, pass them as params=")
+    if version != str(VERSION):
+        hint = "; upgrade opframe" if version.isdecimal() and version != "0" else ""
+        raise FormatError(f"it has format version {version:.40}, and this opframe reads version {VERSION}{hint}")
+
+
+def _json_object(header: dict[str, str], key: str) -> dict[str, Any]:
+    try:
+        value = json.loads(header.get(key, "null"))
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"its {key} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"its {key} is missing, or is not a JSON object")
+    return value
+
+
+def _plain(value: Any, where: str) -> Any:
+    """As JSON can hold it. A key that is not a string is refused, because JSON would quietly make it one."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, dict):
+        if wrong := [key for key in value if not isinstance(key, str)]:
+            raise FormatError(f"the keys of {where} must be strings, but one is {wrong[0]!r:.80}")
+        return {key: _plain(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, f"{where}[{index}]") for index, item in enumerate(value)]
+    if value is not None and not isinstance(value, str | int | float):
+        raise FormatError(f"{where} is a {type(value).__name__}, which JSON cannot hold")
+    return value
+
+
+@contextlib.contextmanager
+def _replacing(file: Path) -> Iterator[Path]:
+    """A path to write, which takes the place of `file` only once it is whole and on the disk."""
+    target = Path(os.path.realpath(file))  # a link stays a link
+    if target.exists() and not target.is_file():
+        raise FormatError("it exists and is not a file")
+    with tempfile.TemporaryDirectory(prefix=".opframe-saving-", dir=target.parent) as folder:
+        draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
+        fresh.touch()  # has the permissions of any new file, whatever safetensors gives its own
+        yield draft
+        _sync(draft)
+        shutil.copymode(target if target.exists() else fresh, draft)
+        draft.replace(target)
+    with contextlib.suppress(OSError):  # not every file system can sync a folder
+        _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
