@@ -26,6 +26,7 @@ from .native.simd import (
     load,
     load_first,
     local,
+    pointer_to,
     prefetch,
     primitive,
     store,
@@ -130,6 +131,19 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
         return load(row + column_of(vector, columns), lanes)
 
     @inlined
+    def store_part(row: Any, columns: int, vector: Any) -> None:
+        if lanes > 8:
+            return store_first(row, columns, vector)
+        # Without AVX-512's masks, two overlapping stores are several times faster than a masked one.
+        spilled = pointer_to(local(vector, 1), row)
+        store(spilled, vector)
+        if lanes > 4 and columns >= 4:
+            store(row, load(spilled, 4))
+            store(row + (columns - 4), load(spilled + (columns - 4), 4))
+        else:
+            row[0], row[columns // 2], row[columns - 1] = spilled[0], spilled[columns // 2], spilled[columns - 1]
+
+    @inlined
     def add_product(sums: Any, height: int, rows: Any, at: int, panel_row: Any) -> None:
         weights = local(zeros(panel_row, lanes), vectors)
         for v in range(vectors):
@@ -174,7 +188,7 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
         for r in range(height):
             for v in range(vectors):
                 if masked:
-                    store_first(s.result + places[r], s.columns, sums[r])
+                    store_part(s.result + places[r], s.columns, sums[r])
                 else:
                     store(s.result + (places[r] + column_of(v, s.columns)), sums[r * vectors + v])
 

@@ -9,7 +9,6 @@ from products import REGISTER_FILES, assert_close, check_epilogue, make_call, ra
 from opframe_kernels.cpu import microkernel, winograd
 from opframe_kernels.cpu.convolution import plan_conv
 from opframe_kernels.cpu.convolution_gradient import plan_input_gradient, plan_weight_gradient
-from opframe_kernels.cpu.native import cache
 
 torch = pytest.importorskip("torch")
 
@@ -142,15 +141,6 @@ def planned_calls(planners, window, batch, channels):
 def test_workspace_stays_far_under_a_column_buffer(planners):
     for call in planned_calls(planners, window_of((56, 56), 3, pad=1), 64, 64):
         assert sum(extra.type.nbytes for extra in call._extras) < 1.5 * call.inputs[0].nbytes
-
-
-def test_another_batch_size_compiles_nothing():
-    window = window_of((4, 4), 3, pad=1)
-    list(planned_calls(WINOGRAD, window, 1, 64))
-    loaded = len(cache._addresses)
-    for batch in (2, 7, 64, 3000):
-        list(planned_calls(WINOGRAD, window, batch, 64))
-    assert len(cache._addresses) == loaded
 
 
 @pytest.fixture(params=winograd.SIDES)

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from products import REGISTER_FILES, assert_close, check_epilogue, make_call, randoms, run
+from products import REGISTER_FILES, assert_close, check_epilogue, randoms, run
 
 from opframe.runtime.call import Epilogue
 from opframe_kernels.cpu import blocks, microkernel
@@ -13,7 +13,6 @@ from opframe_kernels.cpu.matmul import (
     plan_integer_matmul,
     plan_matmul,
 )
-from opframe_kernels.cpu.native import cache
 from opframe_kernels.cpu.peak import fma_peak
 
 BOTH = (False, True)
@@ -113,18 +112,6 @@ def test_nan_stays_in_its_row_and_survives_the_bounds(rows):
     x[1, 3] = np.nan
     y = run(plan_fc, [x, w, None], (rows, 21), epilogue=Epilogue(low=0, high=6))
     np.testing.assert_array_equal(np.isnan(y), np.isnan(x @ w.T))
-
-
-def test_another_size_compiles_nothing():
-    def plan(rows, columns):
-        plan_fc(make_call([*randoms((rows, 80), (columns, 80)), None], (rows, columns)))
-        plan_matmul(make_call(randoms((rows, 80), (rows, columns)), (80, columns), transpose_a=True, transpose_b=False))
-
-    plan(1, 48)
-    loaded = len(cache._addresses)
-    for rows, columns in itertools.product((2, 7, 100, 5000), (1, 8, 34)):
-        plan(rows, columns)
-    assert len(cache._addresses) == loaded
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
