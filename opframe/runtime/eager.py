@@ -1,6 +1,6 @@
 """Ops on arrays, run at once. A steady call looks its plan up and does no shape work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,7 @@ class Prepared:
         return arrays
 
 
-plans: dict[Any, Prepared] = {}
+plans: dict[Any, Callable[[tuple[Any, ...], Any], Any]] = {}
 catalog.change_listeners.append(plans.clear)
 
 
@@ -115,13 +115,13 @@ def _hashable(value: Any) -> Any:
 
 
 def plan_key(op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-    """`None` unless every input is a plain, aligned NumPy array."""
+    """`None` unless every input is a plain, aligned NumPy array or a Python number."""
     key: list[Any] = [op]
     for x in inputs:
         if type(x) is np.ndarray and x.flags.aligned:
             key += x.shape, x.dtype, x.strides
-        elif x is None:
-            key.append(None)
+        elif x is None or type(x) is float or (type(x) is int and abs(x) < 2**63):
+            key.append(type(x))
         else:
             return None
     for name, value in attrs.items():
@@ -141,7 +141,10 @@ def run(op: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any, st
     if not any(on_cuda) and not is_cuda_array(out):
         if stream is not None:
             raise DeviceError(f"{op} is given stream=, but its inputs are on the CPU")
-        return _planned_run(schema, _on_host(schema, arrays, on_cuda), attrs, out, "cpu")
+        converted = _on_host(schema, arrays, on_cuda)
+        prepared = _plan(schema, converted, attrs, "cpu")
+        _remember_numbers(prepared, plan_key(op, inputs, attrs), inputs, converted)
+        return prepared(tuple(converted), out)
     for (operand, x), there in zip(schema.by_input(arrays), on_cuda):
         if not there and np.ndim(x) > 0 and not operand.shape_only:
             raise DeviceError(f"{op} is given CUDA arrays, but {operand.name} is on the CPU; move it to the device")
@@ -150,7 +153,19 @@ def run(op: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any, st
         arrays = [device.adopt(x, f"an input of {op}") if there else x for x, there in zip(arrays, on_cuda)]
         host = _on_host(schema, arrays, on_cuda)
         adopted = [x if there or x is None else device.adopt(x, f"an input of {op}") for x, there in zip(host, on_cuda)]
-        return _planned_run(schema, adopted, attrs, out, "cuda")
+        return _plan(schema, adopted, attrs, "cuda")(tuple(adopted), out)
+
+
+def _remember_numbers(prepared: Any, key: Any, given: tuple[Any, ...], converted: list[Any]) -> None:
+    """Let a call such as `Mul(x, 2)` take the quick path next time. An integer would need its range checked."""
+    dtypes = {i: converted[i].dtype for i, x in enumerate(given) if type(x) in (int, float)}
+    unchanged = all(x is y or i in dtypes for i, (x, y) in enumerate(zip(given, converted)))
+    if key is None or len(given) < len(converted) or not (dtypes and unchanged):
+        return
+    if all(dtype.kind == "f" for dtype in dtypes.values()):
+        plans[key] = lambda inputs, out: prepared(
+            tuple([np.array(x, dtypes[i]) if i in dtypes else x for i, x in enumerate(inputs)]), out
+        )
 
 
 def _on_host(schema: OpSchema, inputs: list[Any], skipped: list[bool]) -> list[Any]:
@@ -169,13 +184,13 @@ def _on_host(schema: OpSchema, inputs: list[Any], skipped: list[bool]) -> list[A
     return [converted(i, dtypes[i]) if i in dtypes and type(x) is not np.ndarray else x for i, x in enumerate(inputs)]
 
 
-def _planned_run(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], out: Any, device: str) -> Any:
+def _plan(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], device: str) -> Any:
     key = plan_key(schema.name, inputs if device == "cpu" else (), attrs)
     if device != "cpu":
         key += (device, *(None if x is None else (x.shape, x.dtype, x.strides) for x in inputs))
     try:
         prepared = plans.get(key)
-    except TypeError:  # an attribute that cannot be hashed is of no valid type, which inference reports
+    except (TypeError, ValueError):  # an attribute that cannot be hashed is of no valid type, which inference reports
         prepared, key = None, None
     if prepared is None:
         prepared = Prepared(schema, inputs, attrs, device)
@@ -183,4 +198,4 @@ def _planned_run(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], 
             plans.pop(oldest, None)
         if key is not None:
             plans[key] = prepared
-    return prepared(tuple(inputs), out)
+    return prepared

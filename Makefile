@@ -1,0 +1,42 @@
+# Every target sets up what it needs in .venv.
+VENV := .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-slow lint docs bench
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev
+	$(PYTEST)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy opframe kernels
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_docs.py --check
+
+docs: $(VENV)/.dev
+	$(BIN)/python scripts/generate_docs.py
+
+# make bench NAME=convolution
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/$(NAME).py
+
+$(BIN)/python:
+	python3 -m venv $(VENV)
+
+$(VENV)/.demo: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[demo]"
+	touch $@
+
+$(VENV)/.dev: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev,demo,cuda,onnx,caffe2,mpi]"
+	touch $@
+
+include gpu.mk

@@ -1,0 +1,116 @@
+import inspect
+import textwrap
+
+import numpy as np
+import pytest
+from declaring import declared
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opframe as of
+from opframe import ops
+
+CLEAN = """\
+Scale:
+  doc: Multiply.
+  types: {T: float}
+  inputs:
+    X: T[N, C, *S]
+  outputs:
+    Y: T[N, C * 2, *S]
+  ordered: [X, Y]
+  attrs:
+    factor: {type: float, default: 1e-5, min: 0}
+    on: {type: str, default: no}
+  require:
+    - C % 2 == 0
+  gradient:
+    X: dY * factor
+"""
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        ("# café\n---\n" + CLEAN.replace("\n", "  # why\n\n") + "...\n").encode(),
+        CLEAN.replace("  ", "    ").rstrip().encode(),
+    ],
+    ids=["clean", "bom", "utf-16", "crlf", "comments", "wide"],
+)
+def test_a_file_as_people_save_it(saved):
+    with declared(saved):
+        assert str(inspect.signature(ops.Scale)).startswith("(X, /, *, factor=1e-05, on='no', order='NCHW', out=None")
+        assert "Multiply." in ops.Scale.__doc__ and "C % 2 == 0" in ops.Scale.__doc__
+        assert ops.Scale(of.Net().input("x", ("N", 5, 4)), order="NHWC").shape == (of.Size("N"), 5, 8)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("  require:", "  requires:", r":12: Scale: .*'requires'; did you mean 'require'"),
+        ("    on:", "    factor:", r":11: 'factor' is named twice, here and on line 10"),
+        ("    X: T[N, C, *S]", "\tX: T[N, C, *S]", r":5: .*tab"),
+        ("C * 2", "D", r":7: Scale: .*uses D, which no input or attribute binds"),
+        ("C % 2 == 0", "C / 2 == 0", r":13: Scale: .*write //"),
+        ("C % 2 == 0", "open('f')", r":13: Scale: .*only functions"),
+        ("default: 1e-5", "default: -1", r":10: Scale: needs factor >= 0"),
+        ("default: 1e-5", "default: big", r":10: Scale: .*must be a number"),
+        ("{T: float}", "{T: flaot}", r":3: Scale: .*did you mean 'float'"),
+        ("[X, Y]", "[X, Z]", r":8: Scale: ordered names 'Z'"),
+        ("dY * factor", "dZ * factor", r":15: Scale: .*uses dZ"),
+        ("    on:", "    out:", r":11: Scale: an attribute cannot be called 'out'"),
+        ("Scale:", "Relu:", r":1: Relu is already declared"),
+        ("  gradient:", "Scale:\n  gradient:", r":14: 'Scale' is named twice"),
+    ],
+)
+def test_a_fault_is_reported_with_file_line_and_op(old, new, message):
+    with pytest.raises(of.SchemaError, match=r"my ops é\.yaml" + message), declared(CLEAN.replace(old, new)):
+        pass
+    assert not hasattr(ops, "Scale")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: " + "[" * 100_000,
+        "a: &a0 [x, x]\n" + "".join(f"b{i}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
+        "# " + "x" * (9 << 20),
+        CLEAN.replace("C * 2", "C" + " + 1" * 4000),
+    ],
+    ids=["nesting", "aliases", "size", "expression"],
+)
+def test_a_file_past_a_limit_is_refused(text):
+    with pytest.raises(of.SchemaError, match=r"limit|maximum nesting|cannot read the expression"), declared(text):
+        pass
+
+
+PIECES = ["", "[", "]", "{", "}", ":", ",", "*", "&a", "*a", "-", "none", "T", "X", "1", "\n", " ", '"', "<<: ", "~"]
+WORDS = textwrap.dedent(CLEAN).replace("\n", " \n ").split(" ")
+
+
+@given(st.lists(st.tuples(st.integers(0, len(WORDS) - 1), st.sampled_from(PIECES + WORDS)), min_size=1, max_size=3))
+def test_a_damaged_file_works_or_gives_an_error(edits):
+    words = [dict(edits).get(index, word) for index, word in enumerate(WORDS)]
+    try:
+        with declared(" ".join(words).replace(" \n ", "\n").encode()) as names:
+            for name in names:
+                net = of.Net()
+                x = net.input("x", (2, 4, "H"))
+                y = net.add(name, [x])
+                assert of.grad(y, x, seed=y).type == x.type
+    except of.Error as error:
+        assert str(error)
+
+
+def test_an_op_with_only_a_reference_runs_in_both_orders():
+    with declared(CLEAN):
+        with pytest.raises(of.DeviceError, match="Scale has no kernel, composition or reference"):
+            ops.Scale(np.ones((1, 2, 3)))
+        with pytest.raises(of.SchemaError, match="takes 'facter', which is not an attribute; did you mean 'factor'"):
+            of.reference("Scale")(lambda X, *, facter: X)
+        of.reference("Scale")(lambda X, *, factor: np.concatenate([X, X * factor], 1))
+        assert ops.Scale(np.array([[[1.0, 2]]]), factor=3, order="NHWC").tolist() == [[[1, 2, 3, 6]]]

@@ -1,0 +1,29 @@
+"""Declaring an op for one test."""
+
+import contextlib
+import tempfile
+import textwrap
+from pathlib import Path
+
+import opframe as of
+from opframe import ops
+from opframe.runtime import registry
+from opframe.schema import catalog
+
+
+@contextlib.contextmanager
+def declared(text):
+    """The ops of a YAML text (or bytes), forgotten afterwards so that other tests do not meet them."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "my ops é.yaml")
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+        names = of.load_ops(path)
+    try:
+        yield names
+    finally:
+        for name in names:
+            vars(ops).pop(name, None)
+            del catalog.schemas[name]
+            for device in ("cpu", "cuda"):
+                registry._kernels.pop((name, device), None)
+        catalog.changed()
