@@ -159,7 +159,7 @@ def _steps(
 ) -> list[Step]:
     """`source` and `target` are slots."""
     (batch, *_, channels), dtype = call.outputs[0].shape, call.outputs[0].dtype
-    pixels = batch * math.prod(len(reach.count) for reach in reaches)
+    pixels = batch * math.prod(len(reach.counts) for reach in reaches)
     if pixels * channels == 0:
         return []
     tile = tile_for(channels, dtype)
@@ -176,7 +176,7 @@ def _shares(call: Call) -> list[npt.NDArray[np.float64]]:
     if call.attrs["count_include_pad"]:
         padded = tuple(map(sum, zip(window.size, window.pad_begin, window.pad_end)))
         window = replace(window, size=padded, pad_begin=(0,) * len(padded))
-    return [1 / np.maximum(reach.count, 1) for reach in forward(window)]
+    return [1 / np.maximum(reach.counts, 1) for reach in forward(window)]
 
 
 @planner("MaxPool", device="cpu", order="NHWC")

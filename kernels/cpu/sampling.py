@@ -150,7 +150,7 @@ def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geome
     return (
         variant,
         jobs,
-        Geometry(sizes, steps, padding, aligned, channels, pixels, points, *strides, fetched),
+        Geometry(sizes, steps, padding, aligned, channels, pixels, points, fetched, *strides),
     )
 
 

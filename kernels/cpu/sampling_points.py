@@ -56,12 +56,12 @@ class Geometry(NamedTuple):
     channels: int
     pixels: int
     points: int  # of one image
+    fetched: int  # how many elements of an image to prefetch with each block
     # Strides of channels and of pixels, in X and dX, and then of channels and of points, in Y and dY.
     image_plane: int
     image_pitch: int
     output_plane: int
     output_pitch: int
-    fetched: int  # how many elements of an image to prefetch with each block
 
 
 class Taps(NamedTuple):

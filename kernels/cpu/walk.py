@@ -26,11 +26,11 @@ Integers = npt.NDArray[np.int64]
 
 
 class Reach(NamedTuple):
-    """Along one axis, target `i` meets `count[i]` sources from `first[i]` on, with taps from `tap[i]` on."""
+    """Along one axis, target `i` meets `counts[i]` sources from `first[i]` on, with taps from `tap[i]` on."""
 
     sources: int
     first: Integers
-    count: Integers
+    counts: Integers
     tap: Integers
     step: int = 1
     tap_step: int = 1
@@ -106,18 +106,18 @@ def plan_walk(
     tap_strides = contiguous_strides(kernel) or [0] * len(reaches)
     axes, rows, targets = [], [], 0
     for reach, stride, tap_stride in zip(reaches, contiguous_strides(shape), tap_strides):
-        axes.append((len(reach.count), targets, reach.step * stride, reach.tap_step * tap_stride))
-        rows.append(np.stack([reach.first * stride, reach.count, reach.tap * tap_stride], axis=1))
-        targets += len(reach.count)
+        axes.append((len(reach.counts), targets, reach.step * stride, reach.tap_step * tap_stride))
+        rows.append(np.stack([reach.first * stride, reach.counts, reach.tap * tap_stride], axis=1))
+        targets += len(reach.counts)
     # The spare words keep two threads off one cache line.
-    words = 2 * math.prod(int(reach.count.max(initial=1)) for reach in reaches[:-1]) + 2 * host.CACHE_LINE // 8
+    words = 2 * math.prod(int(reach.counts.max(initial=1)) for reach in reaches[:-1]) + 2 * host.CACHE_LINE // 8
     lines = Buffer(call.workspace(call.threads * words, np.int64), np.int64, per_thread=words)
     table = np.concatenate(scales) if scales else np.ones(targets)
     return Walk(channels, math.prod(shape), len(axes), np.array(axes), np.concatenate(rows), table, lines)
 
 
 def mean_taps(reaches: Sequence[Reach]) -> float:
-    return math.prod(int(reach.count.sum()) / max(len(reach.count), 1) for reach in reaches)
+    return math.prod(int(reach.counts.sum()) / max(len(reach.counts), 1) for reach in reaches)
 
 
 class Place(NamedTuple):

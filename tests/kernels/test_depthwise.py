@@ -55,7 +55,7 @@ def compare(window, channels, batch=2, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("side", "stride"),
-    [(3, 1), (3, 2), (5, 2), (7, 1), *(pytest.param(*p, marks=pytest.mark.slow) for p in [(5, 1), (7, 2)])],
+    [(3, 1), (3, 2), (5, 2), *(pytest.param(*p, marks=pytest.mark.slow) for p in [(5, 1), (7, 1), (7, 2)])],
 )
 def test_usual_windows_with_any_pads(side, stride):
     rng = np.random.default_rng(side)
