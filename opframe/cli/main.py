@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import opframe
+from opframe.cli import gradcheck, listing, models, new
 from opframe.cli.output import say
 from opframe.errors import Error
 
@@ -28,6 +29,11 @@ def _options(
     """Write, check and time tensor operators, and inspect and run models."""
 
 
+app.command()(new.new)
+app.command("list")(listing.list_ops)
+app.command()(listing.show)
+for _command in (models.shapes, models.draw, models.run, gradcheck.gradcheck, models.convert):
+    app.command()(_command)
 with contextlib.suppress(ModuleNotFoundError):
     from opframe.cli.check import check
 

@@ -1,0 +1,111 @@
+"""`opframe gradcheck`: a model's gradients against finite differences.
+
+A real model has too many weights to move one by one. Each tensor moves along one random direction of its
+own, in which every element takes part, and `of.gradcheck` checks the gradient for how far each has moved.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import opframe as of
+from opframe.cli.inputs import parse_inputs
+from opframe.cli.models import DeviceName, Init, Model, bound, open_model
+from opframe.cli.output import say
+from opframe.cli.plugins import Plugins
+from opframe.grad.differences import MOST_SINGLY, scale_of
+from opframe.graph.printing import costs, total_flops
+from opframe.graph.state import Param, Stored
+from opframe.schema.size import names_in, substitute
+from opframe.schema.tensor import Array
+
+_UNKNOWN_SIZE = 2
+_MOST_FLOPS_SINGLY = 2e10  # of one forward run for each tensor
+
+
+def gradcheck(
+    model: Model,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=SHAPE|FILE", help="A shape, or a .npy or .npz file. May be repeated."),
+    ] = None,
+    init: Init = None,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the inputs and the directions.")] = 0,
+    device: DeviceName = "cpu",
+    plugin: Plugins = None,
+) -> None:
+    """Check a model's gradients against finite differences.
+
+    An input that no file gives is random, or all ones unless it is a float.
+    """
+    given = parse_inputs(inputs)
+    net = open_model(model, init, given, plugin)
+    if not (outputs := [name for name, blob in net.outputs.items() if blob.dtype.kind == "f"]):
+        raise of.GradientError(f"the model has no float output; its outputs are {list(net.outputs)}")
+    net = _with_known_sizes(net.extract(outputs))
+    rng = np.random.default_rng(seed)
+    values = {blob: _value(blob, given.get(blob.name), rng) for blob in net.blobs.values() if blob._op is None}
+    moving = [blob for blob, value in values.items() if _is_variable(blob) and value.size]
+    if not moving:
+        raise of.GradientError("the model has no float input and no trainable param")
+    for name, blob in net.inputs.items():
+        say(f"{name} = {blob.type}")
+    # Past MOST_SINGLY elements, of.gradcheck moves them all at once, and singles one out only where that disagrees.
+    costly = len(moving) * total_flops(costs(net)) > _MOST_FLOPS_SINGLY  # type: ignore[operator]
+    distances = np.zeros(max(len(moving), MOST_SINGLY + 1) if costly else len(moving))
+    report = of.gradcheck(lambda t: _replay(net, values, moving, t, rng), distances, seed=seed, device=device)
+    elements = sum(values[blob].size for blob in moving)
+    kinks = f"; stepped around {len(report.kinks)} kinks or ties" if report.kinks else ""
+    say(f"The gradients of {len(moving)} tensors ({elements:,} elements) match finite differences{kinks}")
+
+
+def _with_known_sizes(net: of.Net) -> of.Net:
+    unknown = dict.fromkeys(names_in(tuple(blob.shape for blob in net.inputs.values())), _UNKNOWN_SIZE)
+    try:
+        return bound(net, {name: substitute(blob.shape, unknown) for name, blob in net.inputs.items()})
+    except of.ShapeError as error:
+        raise of.ShapeError(
+            f"{error}\n  {_UNKNOWN_SIZE} was tried for {', '.join(unknown)}; give the shapes with --input"
+        ) from None
+
+
+def _is_variable(blob: of.Blob) -> bool:
+    return blob._held.trainable if isinstance(blob._held, Param) else blob._held is None and blob.dtype.kind == "f"
+
+
+def _value(blob: of.Blob, given: Any, rng: np.random.Generator) -> Array:
+    held, shape = blob._held, tuple(map(int, blob.shape))  # type: ignore[arg-type]
+    if isinstance(held, Param | Stored):
+        array = (held.stored if isinstance(held, Param) else held).on_host()
+    elif held is not None:
+        array = np.array(held).astype(blob.dtype).reshape(shape)
+    elif isinstance(given, np.ndarray):
+        array = given
+    else:
+        array = rng.standard_normal(shape) if blob.dtype.kind == "f" else np.ones(shape, blob.dtype)
+    return array
+
+
+def _replay(
+    net: of.Net, values: Mapping[of.Blob, Array], moving: Sequence[of.Blob], distances: Any, rng: np.random.Generator
+) -> list[of.Blob]:
+    """Append the net in float64 to that of `distances`."""
+    target = distances.net
+    copies: dict[Any, Any] = {None: None}
+    for blob, value in values.items():
+        wide = np.asarray(value, np.float64 if value.dtype.kind == "f" else None, order="C")
+        copies[blob] = target._constant(of.TensorType(wide.shape, wide.dtype), Stored(wide))
+    for index, blob in enumerate(moving):
+        shape = values[blob].shape
+        direction = scale_of(values[blob]) * rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
+        with target._added_at(f"the check of {blob.name!r}"):
+            copies[blob] += target.add("Gather", [distances, index]) * np.asarray(direction)
+    for op in net.ops:
+        dtypes = [name for name, attribute in op._schema.attrs.items() if attribute.kind == "dtype"]
+        widened = {name: "float64" for name in dtypes if op.attrs[name] in ("float16", "float32")}
+        with target._added_at(op.origin):
+            results = target.add(op.type, [copies[blob] for blob in op.inputs], **{**op.attrs, **widened})
+        copies.update(zip(op.outputs, results if isinstance(results, tuple) else [results]))
+    return [copies[blob] for blob in net.outputs.values()]

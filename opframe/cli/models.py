@@ -1,0 +1,176 @@
+"""The commands on a model file: `shapes`, `draw`, `run` and `convert`."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import opframe as of
+from opframe.cli.inputs import UNNAMED, parse_inputs, shape_of, wrong_input
+from opframe.cli.output import print_table, say
+from opframe.cli.plugins import Plugins, load_plugins
+from opframe.graph import printing
+from opframe.graph.binding import bound_copier, check_input_names
+from opframe.runtime.devices import get_device
+from opframe.schema.tensor import Array
+
+Model = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", exists=True, dir_okay=False, help="A .safetensors, .onnx, .pb or .pbtxt file."),
+]
+Init = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A Caffe2 model's init net.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=SHAPE", help="An input's shape, as in data=1x3x224x224. May be repeated."),
+]
+DeviceName = Annotated[str, typer.Option("--device", help="cpu or cuda.")]
+
+
+def open_model(model: Path, init: Path | None, given: dict[str, Any], plugin: list[Path] | None) -> of.Net:
+    """The net, with its inputs at the given shapes. An unnamed array in `given` gets the name of the input left."""
+    load_plugins(plugin)
+    types = {name: _declared(value) for name, value in given.items() if name != UNNAMED}
+    net: of.Net = of.load(model, init=init, inputs=types or None)
+    if UNNAMED in given:
+        if len(left := [name for name in net.inputs if name not in given]) != 1:
+            raise wrong_input(f"name the .npy file, as in NAME=FILE.npy; the model's inputs are {list(net.inputs)}")
+        given[left[0]] = given.pop(UNNAMED)
+    return bound(net, given)
+
+
+def _declared(value: Any) -> Any:
+    return of.TensorType(value.shape, value.dtype) if isinstance(value, np.ndarray) else value
+
+
+def bound(net: of.Net, given: Mapping[str, Any]) -> of.Net:
+    """A copy in which every op has been checked at the given shapes."""
+    check_input_names(net.inputs, given)
+    if all(net.inputs[name].shape == shape_of(value) for name, value in given.items()):
+        return net
+    copier = bound_copier(net, {name: shape_of(given[name]) for name in net.inputs if name in given}, net.ops)
+    for blob in net.blobs.values():  # also those that no op reads
+        copier[blob]
+    return copier.finish()
+
+
+def shapes(
+    model: Model,
+    inputs: Shapes = None,
+    init: Init = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    plugin: Plugins = None,
+) -> None:
+    """Print a model's shapes, parameters and FLOPs. No kernel runs."""
+    net = open_model(model, init, parse_inputs(inputs), plugin)
+    say(json.dumps(_summary(net), default=str) if as_json else net)
+
+
+def _summary(net: of.Net) -> dict[str, Any]:
+    def typed(name: str, blob: of.Blob) -> dict[str, Any]:
+        return {"name": name, "dtype": blob.dtype.name, "shape": blob.shape}
+
+    costs = printing.costs(net)
+    return {
+        "name": net.name,
+        "inputs": [typed(*item) for item in net.inputs.items()],
+        "ops": [
+            {
+                "type": op.type,
+                "inputs": [None if blob is None else blob.name for blob in op.inputs],
+                "outputs": [typed(blob.name, blob) for blob in op.outputs],
+                "parameters": parameters,
+                "flops": flops,
+            }
+            for op, parameters, flops in costs
+        ],
+        "outputs": [typed(*item) for item in net.outputs.items()],
+        "parameters": printing.total_parameters(net),
+        "trainable": printing.total_parameters(net, only_trainable=True),
+        "flops": printing.total_flops(costs),
+    }
+
+
+def draw(
+    model: Model,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .svg or .dot file. Without it, DOT is printed.")
+    ] = None,
+    inputs: Shapes = None,
+    init: Init = None,
+    plugin: Plugins = None,
+) -> None:
+    """Draw a model as Graphviz DOT or as SVG."""
+    suffix = output and _suffix(output, ".svg", ".dot")
+    net = open_model(model, init, parse_inputs(inputs), plugin)
+    if output is None:
+        say(net.to_dot().rstrip())
+    else:
+        output.write_text(net.to_svg() if suffix == ".svg" else net.to_dot(), encoding="utf-8")
+
+
+def run(
+    model: Model,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="[NAME=]FILE", help="A .npy file, or a .npz of inputs. May be repeated."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .npz file for the outputs, or a .npy for an only one.")
+    ] = None,
+    init: Init = None,
+    device: DeviceName = "cpu",
+    plugin: Plugins = None,
+) -> None:
+    """Run a model once, on arrays from files."""
+    suffix = output and _suffix(output, ".npz", ".npy")
+    feeds = parse_inputs(inputs)
+    if shapes_only := [name for name, value in feeds.items() if not isinstance(value, np.ndarray)]:
+        raise wrong_input(f"a run needs the values of {shapes_only[0]!r}, in a .npy or .npz file")
+    net = open_model(model, init, feeds, plugin)
+    if suffix == ".npy" and len(net.outputs) != 1:
+        raise typer.BadParameter(f"the outputs {list(net.outputs)} need a .npz file", param_hint="--output")
+    results = {name: get_device(device).to_host(value) for name, value in of.compile(net, device)(feeds).items()}
+    if output is not None:
+        _write_arrays(output, results)
+    rows = [(name, of.TensorType(value.shape, value.dtype), *_statistics(value)) for name, value in results.items()]
+    print_table(("output", "shape", "min", "mean", "max"), rows, numeric=("min", "mean", "max"))
+
+
+def _statistics(array: Array) -> list[str]:
+    with np.errstate(all="ignore"):
+        return [f"{reduce(array).item():.6g}" if array.size else "" for reduce in (np.min, np.mean, np.max)]
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    if path.suffix.lower() == ".npy":
+        with path.open("wb") as file:
+            np.save(file, *arrays.values())
+        return
+    with zipfile.ZipFile(path, "w") as archive:  # np.savez cannot take an output that is named "file"
+        for name, array in arrays.items():
+            with archive.open(f"{printing.printable(name)}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+def convert(
+    model: Model,
+    output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="The .safetensors file to write.")],
+    inputs: Shapes = None,
+    init: Init = None,
+    plugin: Plugins = None,
+) -> None:
+    """Write a model in opframe's saved format."""
+    _suffix(output, ".safetensors")
+    net = open_model(model, init, parse_inputs(inputs), plugin)
+    net.save(output)
+    say(f"Wrote {output}: {len(net.ops):,} ops, {printing.total_parameters(net):,} parameters")
+
+
+def _suffix(path: Path, *allowed: str) -> str:
+    if path.suffix.lower() not in allowed:
+        raise typer.BadParameter(f"the output must be a {' or '.join(allowed)} file, but is {str(path)!r}")
+    return path.suffix.lower()
