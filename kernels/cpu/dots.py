@@ -10,7 +10,7 @@ from opframe.runtime.call import Call
 from . import microkernel
 from .blocks import Finish, grid, offset_at
 from .native.frontend import inlined
-from .native.simd import call_native, fma, load, load_first, local, prefetch, sum_lanes, zeros
+from .native.simd import call_native, fma, load, load_first, local, sum_lanes, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .product import Product, along, count, finishing
 
@@ -31,7 +31,7 @@ def _dot_task(lanes: int) -> Task:
                 sums[r * WIDE + c] = fma(lefts[r], right, sums[r * WIDE + c])
 
     @inlined
-    def tile(height: int, left: Any, columns: Any, depth: int, ahead: Any, pace: int, dots: Any) -> Any:
+    def tile(height: int, left: Any, columns: Any, depth: int, dots: Any) -> None:
         sums, rows = local(zeros(left, lanes), SUMS), local(left, TALL)
         for r in range(height):
             rows[r] = microkernel.opaque(left + r * depth)
@@ -39,14 +39,12 @@ def _dot_task(lanes: int) -> Task:
                 sums[r * WIDE + c] = zeros(left, lanes)
         k = 0
         while k + lanes <= depth:
-            prefetch(ahead)
             add_products(sums, height, rows, columns, k, lanes)
-            k, ahead = microkernel.opaque(k + lanes), ahead + pace
+            k = microkernel.opaque(k + lanes)
         if k < depth:
             add_products(sums, height, rows, columns, k, depth % lanes)
         for i in range(height * WIDE):
             dots[i] = sum_lanes(sums[i])
-        return ahead
 
     @task
     def multiply_rows(
@@ -60,21 +58,21 @@ def _dot_task(lanes: int) -> Task:
     ) -> None:
         """An item is WIDE columns of one matrix."""
         a, b, y, bias, addend = arrays
-        rows, depth, width, pace = sizes
+        rows, depth, width = sizes
         columns, dots = local(b, WIDE), local(y[0], SUMS)
         for item in range(begin, end):
             entry, first = divmod(item * WIDE, -(-width // WIDE) * WIDE)
             left, right = a + offset_at(lefts, entry), b + offset_at(rights, entry)
             for c in range(WIDE):
                 columns[c] = microkernel.opaque(right + min(first + c, width - 1) * depth)
-            ahead, held = right + (first + WIDE) * depth, min(WIDE, width - first)
+            held = min(WIDE, width - first)
             for top in range(0, rows, TALL):
                 if rows - top == 1:
-                    ahead = tile(1, left + top * depth, columns, depth, ahead, pace, dots)
+                    tile(1, left + top * depth, columns, depth, dots)
                 elif rows - top == 2:
-                    ahead = tile(2, left + top * depth, columns, depth, ahead, pace, dots)
+                    tile(2, left + top * depth, columns, depth, dots)
                 else:
-                    ahead = tile(TALL, left + top * depth, columns, depth, ahead, pace, dots)
+                    tile(TALL, left + top * depth, columns, depth, dots)
                 for r in range(min(TALL, rows - top)):
                     for c in range(held):
                         place, value = (entry * rows + top + r) * width + first + c, dots[r * WIDE + c]
@@ -101,7 +99,6 @@ def dot_steps(
         product.columns.size,
     )
     lanes = microkernel.REGISTERS.lanes(product.dtype)
-    pace = min(WIDE * lanes * TALL // max(rows, 1), 2 * lanes)
     arrays, finish = finishing(product, (left, right, result), bias, call.epilogue)
     step = Step(
         _dot_task(lanes),
@@ -109,7 +106,7 @@ def dot_steps(
         arrays,
         grid(along(product.batch, "left")),
         grid(along(product.batch, "right")),
-        (rows, depth, width, pace),
+        (rows, depth, width),
         finish,
         flops=2 * batch * rows * depth * width,
         bytes=batch * depth * width * np.dtype(product.dtype).itemsize,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe.errors import ShapeError
 from opframe.runtime.call import Call
 
 from .copying import contiguous_strides
@@ -15,6 +16,7 @@ from .native.simd import load, splat, store
 from .native.tasks import Buffer, Step, task
 
 LANES = host.lanes("float32")
+MOST_BYTES = 1 << 56  # beyond any address space, and well within 64-bit offsets
 
 
 class Images(NamedTuple):
@@ -36,17 +38,30 @@ def _fill(target: Any, count: int, value: Any) -> None:
         store(target + min(at, count - LANES), splat(value, LANES))
 
 
+@inlined
+def _source_line(line: int, axes: Any, rank: int) -> int:
+    """The line that a padded line holds, or -1. `axes` has size, begin and padded size, innermost first."""
+    source, lines = 0, 1
+    for axis in range(rank):
+        size, begin, padded_size = axes[3 * axis], axes[3 * axis + 1], axes[3 * axis + 2]
+        line, position = divmod(line, padded_size)
+        if not begin <= position < begin + size:
+            return -1
+        source += (position - begin) * lines
+        lines *= size
+    return source + line * lines
+
+
 @task
-def _pad_lines(begin: int, end: int, x: Any, padded: Any, sources: Any, sizes: tuple[int, ...], value: Any) -> None:
-    """`sources` has the offset in its image of each padded line, or -1 for one that is all padding."""
-    lines, image_size, before, length, after = sizes
-    image, line = divmod(begin, lines)
+def _pad_lines(begin: int, end: int, x: Any, padded: Any, axes: Any, sizes: tuple[int, ...], value: Any) -> None:
+    """A line is the last spatial axis with its channels; `axes` describes the others."""
+    rank, before, length, after = sizes
     for item in range(begin, end):
-        target = padded + item * (before + length + after)
-        if sources[line] < 0:
+        target, line = padded + item * (before + length + after), _source_line(item, axes, rank)
+        if line < 0:
             _fill(target, before + length + after, value)
         else:
-            source = x + (image * image_size + sources[line])
+            source = x + line * length
             _fill(target, before, value)
             target += before
             if length < LANES:
@@ -57,7 +72,6 @@ def _pad_lines(begin: int, end: int, x: Any, padded: Any, sources: Any, sizes: t
                     store(target + at, load(source + at, LANES))
                 store(target + (length - LANES), load(source + (length - LANES), LANES))
             _fill(target + length, after, value)
-        image, line = (image, line + 1) if line + 1 < lines else (image + 1, 0)
 
 
 def padded_images(
@@ -70,16 +84,14 @@ def padded_images(
         return Images([], source, image_stride, tuple(strides))
     dtype = np.dtype(source.dtype)
     padded_shape = (batch, *map(sum, zip(size, begins, ends)), channels)
+    if math.prod(padded_shape[1:]) * max(batch, 1) * dtype.itemsize > MOST_BYTES:
+        raise ShapeError(f"{call.op} pads its images to the shape {padded_shape}, which no memory holds")
     padded = Buffer(call.workspace(math.prod(padded_shape), dtype), dtype)
-    lines = np.arange(math.prod(size[:-1])).reshape(1, *size[:-1]) * size[-1] * channels
-    sources = np.pad(lines, [(0, 0), *zip(begins[:-1], ends[:-1])], constant_values=-1).ravel()
-    sizes = (
-        len(sources),
-        math.prod(shape[1:]),
-        *(pixels * channels for pixels in (begins[-1], size[-1], ends[-1])),
-    )
+    *outer, _ = zip(size, begins, padded_shape[1:])
+    axes = np.array(outer[::-1], np.int64)
+    sizes = (len(outer), *(pixels * channels for pixels in (begins[-1], size[-1], ends[-1])))
     moved = 2 * math.prod(padded_shape) * dtype.itemsize
-    step = Step(_pad_lines, batch * len(sources), source, padded, sources, sizes, dtype.type(0), bytes=moved)
+    step = Step(_pad_lines, math.prod(padded_shape[:-2]), source, padded, axes, sizes, dtype.type(0), bytes=moved)
     image_stride, *strides, _ = contiguous_strides(padded_shape)
     return Images([step], padded, image_stride, tuple(strides))
 

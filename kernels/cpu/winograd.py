@@ -39,7 +39,7 @@ SIDES = (2, 4)
 TRANSFORM_COST = 14  # of an element of a plane
 FETCH_COST = 14  # of a weight that comes from memory, which overlaps with the work on it
 REFETCH_COST = 2  # of a weight, for each further block of tiles
-PACK_COST, FILTER_TRANSFORM_COST = 8, 28  # of a weight, and of a transformed one, when they are not constant
+PACK_COST, FILTER_TRANSFORM_COST = 8, 36  # of a weight, and of a transformed one, when they are not constant
 
 PLANES_BYTES = host.L2_BYTES // 2
 LEAST_TILES, MOST_TILES = 32, 48  # bounds on the limit of tiles in one item

@@ -68,3 +68,11 @@ def test_a_product_may_overwrite_its_operand():
     a, b = randoms((70, 70), (70, 70))
     expected = a.T.astype(float) @ b[::-1]
     assert_close(ops.MatMul(a.T, b[::-1], out=a), expected)
+
+
+def test_padding_beyond_any_memory_is_refused():
+    x, w = randoms((1, 2, 5, 5), (3, 2, 3, 3))
+    assert ops.Conv(x, w, stride=2**31 - 1).shape == (1, 3, 1, 1)
+    for huge in (10**8, 2**31 - 1):
+        with pytest.raises(of.Error, match="memory"):
+            ops.Conv(x, w, pad=huge, stride=huge)
