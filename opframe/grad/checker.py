@@ -9,7 +9,7 @@ import numpy as np
 
 from opframe.errors import GradientError
 from opframe.grad.backward import grad
-from opframe.grad.differences import MOST_SINGLY, Differences, Mismatch, scale_of
+from opframe.grad.differences import MOST_SINGLY, Differences, scale_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import needed_ops
@@ -33,7 +33,7 @@ class GradientReport:
         return f"the gradients of {self.elements} elements match finite differences{kinks}"
 
 
-class _Wrong(GradientError):
+class WrongGradient(GradientError):
     def __init__(self, position: int, finding: str) -> None:
         super().__init__(finding)
         self.position, self.finding = position, finding
@@ -49,19 +49,35 @@ def gradcheck(function: Callable[..., Any], *inputs: Any, seed: int = 0, device:
     check = _Check(function, arrays, seed, device)
     try:
         return check.run()
-    except _Wrong as wrong:
+    except WrongGradient as wrong:
         raise GradientError(check.blame(wrong)) from None
 
 
+def compare_gradients(
+    function: Callable[..., Any], arrays: Sequence[Array | None], positions: Sequence[int], seed: int, most_singly: int
+) -> None:
+    """The same check for the float64 inputs at `positions` alone. It raises `WrongGradient`, and blames no op."""
+    _Check(function, arrays, seed, "cpu", positions, most_singly).run()
+
+
 class _Check:
-    def __init__(self, function: Callable[..., Any], arrays: Sequence[Array | None], seed: int, device: str) -> None:
-        self.seed, self.device = seed, device
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arrays: Sequence[Array | None],
+        seed: int,
+        device: str,
+        positions: Sequence[int] | None = None,
+        most_singly: int = MOST_SINGLY,
+    ) -> None:
+        self.seed, self.device, self.most_singly = seed, device, most_singly
         self.rng = np.random.default_rng([seed, 0x6F70])  # never the stream that made the caller's data
         self.net = net = Net("gradcheck")
         net._widens = True
         self.blobs = [None if x is None else net.input(f"input {i}", x.shape, x.dtype) for i, x in enumerate(arrays)]
         self.feeds = {blob.name: array for blob, array in zip(self.blobs, arrays) if blob is not None}
         self.floats = {i: blob for i, blob in enumerate(self.blobs) if blob is not None and blob.dtype.kind == "f"}
+        self.floats = {i: blob for i, blob in self.floats.items() if positions is None or i in positions}
         result = function(*self.blobs)
         listed = result if isinstance(result, list | tuple) else [result]
         self.outputs = [blob for blob in listed if isinstance(blob, Blob) and blob.dtype.kind == "f"]
@@ -94,8 +110,8 @@ class _Check:
         ]:
             if not np.isfinite(values).all():
                 index = _index(int(np.argmin(np.isfinite(values))), values.shape)
-                raise _Wrong(position, f"{what} is {values[index]} at index {index}")
-        return Differences(weighted, feeds[blob.name], analytic)
+                raise WrongGradient(position, f"{what} is {values[index]} at index {index}")
+        return Differences(weighted, feeds[blob.name], analytic, self.most_singly)
 
     def run(self) -> GradientReport:
         kinks = []
@@ -106,26 +122,27 @@ class _Check:
 
     def _check_input(self, position: int) -> list[int]:
         """The flat indices of the kinks."""
-        shape, size = self.floats[position].shape, self.feeds[self.floats[position].name].size
-        most = size if size <= MOST_SINGLY else MOST_KINKS_SOUGHT
+        point = self.feeds[self.floats[position].name]
+        shape, size = point.shape, point.size
+        most = size if size <= self.most_singly else MOST_KINKS_SOUGHT
         nearby: Differences | None = None
         kinks = []
         for mismatch in itertools.islice(self._differences(position, self.feeds).mismatches(self.rng), most):
             if not np.isfinite(mismatch.probe.numeric):
-                raise _Wrong(position, _finding(mismatch, shape))
+                raise WrongGradient(position, mismatch.describe(shape))
             nearby = nearby or self._differences(position, self._nudged())
             # Two kinks can hide each other, as in Relu(x) - Relu(-x); a wrong gradient is wrong nearby too.
             if mismatch.is_smooth and nearby.at(mismatch.index):
-                raise _Wrong(position, _finding(mismatch, shape))
+                raise WrongGradient(position, mismatch.describe(shape))
             kinks.append(mismatch.index)
         # A wrong gradient must not hide behind kinks, so all is checked again where there are none.
         for count, mismatch in enumerate(nearby.mismatches(self.rng) if nearby else (), 1):
             if mismatch.is_smooth:
-                raise _Wrong(position, _finding(mismatch, shape) + ", at a point just off the given one's kinks")
+                raise WrongGradient(position, mismatch.describe(shape) + ", at a point just off the given one's kinks")
             if count > min(size // 4, 4 * MOST_KINKS_SOUGHT):
-                raise _Wrong(
+                raise WrongGradient(
                     position,
-                    _finding(mismatch, shape) + "; they are noisy, as when float32 is used for float64",
+                    mismatch.describe(shape) + "; they are noisy, as when float32 is used for float64",
                 )
         return kinks
 
@@ -136,7 +153,7 @@ class _Check:
             feeds[blob.name] = np.asarray(x + NUDGE * scale_of(x) * self.rng.uniform(0.1, 1, x.shape))
         return feeds
 
-    def blame(self, wrong: _Wrong) -> str:
+    def blame(self, wrong: WrongGradient) -> str:
         """Check each op alone, at the values that it saw, to name the one at fault."""
         for op in reversed(self.ops):
             if found := self._check_alone(op):
@@ -145,7 +162,7 @@ class _Check:
         types = ", ".join(dict.fromkeys(op.type for op in self.ops))
         return f"the function ({types}), input {wrong.position}: {wrong.finding}"
 
-    def _check_alone(self, op: Op) -> _Wrong | None:
+    def _check_alone(self, op: Op) -> WrongGradient | None:
         present = [blob for blob in op.inputs if blob is not None]
         values = dict(zip(present, self._fetch(present, self.feeds)))
         if any(value.dtype.kind == "f" and not np.isfinite(value).all() for value in values.values()):
@@ -156,7 +173,7 @@ class _Check:
 
         try:
             _Check(alone, [values.get(blob) for blob in op.inputs], self.seed, self.device).run()
-        except _Wrong as wrong:
+        except WrongGradient as wrong:
             return wrong
         except GradientError:
             pass  # it has no float input or output, or lacks a gradient that the whole did not need
@@ -165,11 +182,3 @@ class _Check:
 
 def _index(flat: int, shape: Any) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(flat, shape)))
-
-
-def _finding(mismatch: Mismatch, shape: Any) -> str:
-    probe = mismatch.probe
-    return (
-        f"at index {_index(mismatch.index, shape)} the gradient is {probe.analytic:.9g}, "
-        f"but finite differences give {probe.numeric:.9g}"
-    )

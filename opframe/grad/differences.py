@@ -35,15 +35,30 @@ class Mismatch(NamedTuple):
     probe: Probe
     is_smooth: bool  # if not, the differences are no evidence against the gradient
 
+    def describe(self, shape: tuple[int, ...]) -> str:
+        index = tuple(map(int, np.unravel_index(self.index, shape)))
+        return (
+            f"at index {index} the gradient is {self.probe.analytic:.9g}, "
+            f"but finite differences give {self.probe.numeric:.9g}"
+        )
+
 
 class Differences:
     """`weighted(x)` gives the outputs, flattened and each times its upstream gradient."""
 
-    def __init__(self, weighted: Callable[[Array], Array], point: Array, analytic: Array) -> None:
+    def __init__(
+        self,
+        weighted: Callable[[Array], Array],
+        point: Array,
+        analytic: Array,
+        most_singly: int = MOST_SINGLY,
+        relative: float = RELATIVE,
+    ) -> None:
+        self.most_singly, self.relative = most_singly, relative
         self.weighted, self.point, self.analytic = weighted, point.ravel(), analytic.ravel()
         self.centre = weighted(self.point)
         self.scale = scale_of(self.point)
-        self.floor = 1e-8 * float(np.abs(self.analytic * self.scale).max(initial=0))
+        self.floor = relative / 200 * float(np.abs(self.analytic * self.scale).max(initial=0))
 
     def _probe(self, indices: Array, direction: Array, step: float) -> Probe:
         shift = step * direction * self.scale[indices]
@@ -57,7 +72,7 @@ class Differences:
         moved = self.centre[(rise != 0) | (fall != 0)] if (rise != 0).any() else self.centre
         typical = np.sqrt(np.mean(self.centre**2)) if self.centre.size else 0
         rounding = 32 * _EPSILON * (float(np.linalg.norm(moved)) + float(typical) * np.sqrt(moved.size)) / step
-        tolerance = RELATIVE * float(np.linalg.norm(terms)) + self.floor + rounding
+        tolerance = self.relative * float(np.linalg.norm(terms)) + self.floor + rounding
         return Probe(numeric, float(terms.sum()), tolerance, abs(float((rise - fall).sum())) / step)
 
     def _disagreement(self, indices: Array, direction: Array) -> list[Probe]:
@@ -80,7 +95,7 @@ class Differences:
 
     def mismatches(self, rng: np.random.Generator) -> Iterator[Mismatch]:
         size = self.point.size
-        if size <= MOST_SINGLY:
+        if size <= self.most_singly:
             yield from filter(None, map(self.at, range(size)))
             return
         found: set[int] = set()

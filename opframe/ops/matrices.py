@@ -9,8 +9,9 @@ from opframe import ops
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
-from opframe.ops.definitions import composition, reference, shape_rule
+from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.movement import reshaped
+from opframe.ops.random_shapes import Call, narrowed, random_shape
 from opframe.schema.size import differ
 from opframe.schema.tensor import Array, Shape, TensorType, broadcast_shapes
 
@@ -37,6 +38,17 @@ def matmul_type(A: TensorType, B: TensorType, *, transpose_a: bool, transpose_b:
 def matmul(A: Array, B: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
     wide = np.float64 if A.dtype.kind == "f" else A.dtype
     return np.asarray((A.mT if transpose_a else A).astype(wide) @ (B.mT if transpose_b else B)).astype(A.dtype)
+
+
+@cases("MatMul")
+def matmul_case(rng: np.random.Generator) -> Call:
+    *batch, rows, inner, columns = random_shape(rng, 3, 5)
+    flips = rng.random(2) < 0.4
+    shapes = [
+        [inner] if not flip and rng.random() < 0.15 else [*narrowed(rng, batch), *(sizes[::-1] if flip else sizes)]
+        for flip, sizes in zip(flips, ([rows, inner], [inner, columns]))
+    ]
+    return shapes, {"transpose_a": flips[0], "transpose_b": flips[1]}
 
 
 def _as_matrices(A: Blob, B: Blob) -> tuple[Any, Any]:

@@ -10,8 +10,11 @@ from opframe import ops
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
-from opframe.ops.definitions import composition, reference, shape_rule
+from opframe.ops.definitions import cases, composition, reference, shape_rule
+from opframe.ops.random_shapes import Call, narrowed, random_axis, random_shape
+from opframe.schema import catalog
 from opframe.schema.indexing import slice_plan
+from opframe.schema.inference import infer
 from opframe.schema.size import Dim, at_least, differ, minimum
 from opframe.schema.tensor import (
     Array,
@@ -119,6 +122,16 @@ def reshape(X: Array, *, shape: tuple[int, ...], allowzero: bool) -> Array:
     return X.reshape([X.shape[axis] if axis in copied else size for axis, size in enumerate(sizes)])
 
 
+@cases("Reshape")
+def reshape_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng)
+    cut = rng.integers(len(shape) + 1)
+    merged = [*shape[:cut], math.prod(shape[cut:])]
+    if rng.random() < 0.4:
+        return [shape], {"shape": rng.permutation([*merged, 1]), "allowzero": True}
+    return [shape], {"shape": [0 if rng.random() < 0.5 else size for size in shape[:cut]] + [-1]}
+
+
 @shape_rule("Expand")
 def expand_type(X: TensorType, *, shape: Shape) -> TensorType:
     return TensorType(broadcast_shapes(X.shape, shape), X.dtype)
@@ -127,6 +140,12 @@ def expand_type(X: TensorType, *, shape: Shape) -> TensorType:
 @reference("Expand")
 def expand(X: Array, *, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(X, np.broadcast_shapes(X.shape, shape))
+
+
+@cases("Expand")
+def expand_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng)
+    return [narrowed(rng, shape)], {"shape": shape if rng.random() < 0.7 else narrowed(rng, shape)}
 
 
 @shape_rule("Concat")
@@ -141,6 +160,18 @@ def concat_type(*Xs: TensorType, axis: int) -> TensorType:
 @reference("Concat")
 def concat(*Xs: Array, axis: int) -> Array:
     return np.concatenate(Xs, axis)
+
+
+def _random_parts(rng: np.random.Generator, length: int) -> Any:
+    return np.diff([0, *np.sort(rng.integers(length + 1, size=rng.integers(4))), length]).tolist()
+
+
+@cases("Concat")
+def concat_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng, 1)
+    axis = random_axis(rng, shape)
+    parts = _random_parts(rng, shape[axis])
+    return [_with_size(tuple(shape), axis % len(shape), part) for part in parts], {"axis": axis}
 
 
 def _pieces(X: Blob, axis: int, sizes: Any) -> list[Blob]:
@@ -188,6 +219,14 @@ def split_gradient(op: Op, *dYs: Blob | None, wanted: Any) -> dict[str, Blob]:
     return {"X": ops.Concat(*parts, axis=op.attrs["axis"])}
 
 
+@cases("Split")
+def split_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng, 1)
+    axis = random_axis(rng, shape)
+    how = {"split": _random_parts(rng, shape[axis])} if rng.random() < 0.6 else {"num_outputs": rng.integers(1, 5)}
+    return [shape], {"axis": axis, **how}
+
+
 @shape_rule("Slice")
 def slice_type(X: TensorType, **attrs: Any) -> TensorType:
     return TensorType([count for _, _, count in slice_plan(X.shape, attrs)], X.dtype)
@@ -206,6 +245,32 @@ def slice_reference(X: Array, **attrs: Any) -> Array:
     return np.asarray(X[_index(X.shape, **attrs)])
 
 
+@cases("Slice")
+def slice_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng, 1)
+    count, named = rng.integers(1, len(shape) + 1), rng.random() < 0.7
+    axes = rng.permutation(len(shape))[:count] - len(shape) * rng.integers(2) if named else range(count)
+    steps = rng.choice([1, 1, 1, 2, 3, -1, -2], count) if rng.random() < 0.7 else None
+    bounds = []
+    for size, step in zip([shape[axis] for axis in axes], itertools.repeat(1) if steps is None else steps):
+        low, high = int(rng.integers(size // 2 + 1)), int(rng.integers(size // 2, size + 2))
+        ends = [rng.choice([low, low, low - size, -size - 3]), rng.choice([high, high, -1, 2**63 - 1])]
+        bounds.append(ends if step > 0 else ends[::-1])
+    starts, ends = map(list, zip(*bounds))
+    return [shape], {"starts": starts, "ends": ends, "axes": axes if named else None, "steps": steps}
+
+
+def _gradient_case(op: str, call: Call) -> Call:
+    """The call of a gradient op that takes `dY`, the forward op's other inputs, and then `like`."""
+    (like, *others), attrs = call
+    types = [TensorType(like), *(TensorType(shape, "int64") for shape in others)]
+    try:
+        upstream = infer(catalog.get(op), types, attrs).outputs[0].shape
+    except ShapeError:  # the gradient op refuses it too, and another call is drawn
+        upstream = like
+    return [upstream, *others, like], {name: value for name, value in attrs.items() if name != "value"}
+
+
 @shape_rule("SliceGradient")
 def slice_gradient_type(dY: TensorType, like: TensorType, **attrs: Any) -> TensorType:
     _check_upstream(dY, slice_type(like, **attrs), "Slice")
@@ -217,6 +282,11 @@ def slice_gradient(dY: Array, like: Array, **attrs: Any) -> Array:
     dX = np.zeros(like.shape, dY.dtype)
     dX[_index(like.shape, **attrs)] = dY
     return dX
+
+
+@cases("SliceGradient")
+def slice_gradient_case(rng: np.random.Generator) -> Call:
+    return _gradient_case("Slice", slice_case(rng))
 
 
 @shape_rule("Pad")
@@ -248,6 +318,14 @@ def pad(X: Array, *, pads: tuple[int, ...], mode: Any, value: float = 0) -> Arra
     return X
 
 
+@cases("Pad")
+def pad_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng, 1)
+    pads = rng.choice([0, 0, 0, 1, 1, 2, 5, -1], 2 * len(shape))
+    mode = rng.choice(["constant", "constant", "reflect", "edge", "wrap"])
+    return [shape], {"pads": pads, "mode": mode, "value": rng.choice([0, 1, 3, -1.5])}
+
+
 @shape_rule("PadGradient")
 def pad_gradient_type(dY: TensorType, like: TensorType, *, pads: Shape, mode: str) -> TensorType:
     _check_upstream(dY, pad_type(like, pads=pads, mode=mode), "Pad")
@@ -271,6 +349,11 @@ def pad_gradient_ops(dY: Blob, like: Any, *, pads: tuple[int, ...], mode: str) -
     return dY
 
 
+@cases("PadGradient")
+def pad_gradient_case(rng: np.random.Generator) -> Call:
+    return _gradient_case("Pad", pad_case(rng))
+
+
 @shape_rule("Gather")
 def gather_type(X: TensorType, indices: TensorType, *, axis: int) -> TensorType:
     return TensorType(_with_size(X.shape, axis, *indices.shape), X.dtype)
@@ -279,6 +362,14 @@ def gather_type(X: TensorType, indices: TensorType, *, axis: int) -> TensorType:
 @reference("Gather")
 def gather(X: Array, indices: Array, *, axis: int) -> Any:
     return X[(*[slice(None)] * axis, indices)]
+
+
+@cases("Gather")
+def gather_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng, 1)
+    axis = random_axis(rng, shape)
+    indices = rng.choice([1, 2, 3, 9], rng.integers(3)).tolist() if shape[axis] else [0]
+    return [shape, indices], {"axis": axis}
 
 
 @shape_rule("GatherGradient")
@@ -292,3 +383,8 @@ def gather_gradient(dY: Array, indices: Array, like: Array, *, axis: int) -> Arr
     dX = np.zeros(like.shape, dY.dtype)
     np.add.at(dX, (*[slice(None)] * axis, indices), dY)
     return dX
+
+
+@cases("GatherGradient")
+def gather_gradient_case(rng: np.random.Generator) -> Call:
+    return _gradient_case("Gather", gather_case(rng))

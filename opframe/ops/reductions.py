@@ -9,8 +9,9 @@ from opframe import ops
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
-from opframe.ops.definitions import composition, reference, shape_rule
+from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.movement import reshaped
+from opframe.ops.random_shapes import Call, narrowed, random_shape
 from opframe.schema.size import differ
 from opframe.schema.tensor import Array, TensorType
 
@@ -95,6 +96,12 @@ def sum_to(X: Array, like: Array) -> Any:
 def sum_to_ops(X: Blob, like: Blob) -> Any:
     axes = _summed_axes(X.shape, like.shape)
     return reshaped(ops.ReduceSum(X, axes=axes) if axes else X, like.shape)
+
+
+@cases("SumTo")
+def sum_to_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng)
+    return [shape, narrowed(rng, shape)], {}
 
 
 @reference("ChannelSum")

@@ -1,0 +1,90 @@
+"""The values of a case's inputs."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opframe.battery.case import Case
+from opframe.battery.generation import own_call
+from opframe.schema.declaration import Operand, OpSchema
+from opframe.schema.inference import Typed
+from opframe.schema.tensor import Array, DType
+
+# For a reference that is not finite on ordinary values, such as a logarithm's, these ranges are tried in turn.
+RANGES = {"positive": (0.3, 2.5), "fraction": (0.1, 0.9), "above one": (1.1, 3.0)}
+_SCALES = {"wide": 6.0, "narrow": 0.1}
+KINDS = ("normal", "negative", "ties", "special", *_SCALES, *RANGES)
+_SPECIAL = (np.nan, np.inf, -np.inf, -np.inf, -0.0, 100.0, -100.0, 1e4, -1e4)
+_WILD = (1e30, -1e30)  # for an input with a domain, such as coordinates
+
+
+def inputs_of(schema: OpSchema, case: Case, typed: Typed) -> list[Array | None]:
+    rng = np.random.default_rng([case.seed, 1])
+    own = list(own_call(schema, case.seed)[0]) if schema.rules.cases else []
+    landmarks = [value for value in typed.attrs.values() if isinstance(value, float) and abs(value) < 100]
+    arrays: list[Array | None] = []
+    for position, (operand, tensor) in enumerate(schema.by_input(typed.inputs)):
+        if tensor is None:
+            arrays.append(None)
+        elif position < len(own) and isinstance(own[position], np.ndarray | np.generic):
+            arrays.append(np.array(own[position], tensor.dtype, order="C"))
+        else:
+            shape: Any = tensor.shape
+            low, high = limits(operand, typed.known, tensor.dtype)
+            if tensor.dtype.kind in "fc":
+                values = _reals(operand, shape, case.data, low, high, landmarks, rng)
+                values = values + 1j * rng.standard_normal(shape) if tensor.dtype.kind == "c" else values
+            else:
+                # An op that takes every dtype only moves its data, so every bit can count.
+                whole = case.data == "special" or np.dtype(complex) in schema.types.get(operand.dtype, ())
+                values = _integers(tensor.dtype, shape, low, high, whole, rng)
+            with np.errstate(over="ignore"):
+                arrays.append(np.array(values, tensor.dtype, order="C"))
+    return arrays
+
+
+def limits(operand: Operand, known: Mapping[str, Any], dtype: DType) -> tuple[Any, Any]:
+    """What `values` and `domain` leave, both ends included."""
+    low, high = -math.inf, math.inf
+    for end, expression in (*operand.values.items(), *operand.domain.items()):
+        bound = expression(known)
+        if dtype.kind not in "fc" and math.isfinite(bound):
+            above, below = math.floor(bound) + 1, math.ceil(bound) - 1
+            bound = {"min": below + 1, "above": above, "max": above - 1, "below": below}[end]
+        low, high = (max(low, bound), high) if end in ("min", "above") else (low, min(high, bound))
+    return low, high
+
+
+def _reals(
+    operand: Operand, shape: Any, kind: str, low: float, high: float, landmarks: list[float], rng: np.random.Generator
+) -> Any:
+    if math.isfinite(high - low):
+        values = low + (high - low) * rng.uniform(0.02, 0.98, shape)  # finite differences step a little aside
+    elif math.isfinite(low) or math.isfinite(high):
+        inward = rng.uniform(*RANGES.get(kind, (0.1, 3)), shape)
+        values = low + inward if math.isfinite(low) else high - inward
+    elif kind in RANGES:
+        values = rng.uniform(*RANGES[kind], shape)
+    elif kind == "ties":
+        values = rng.choice([-2, -1, -0.5, 0, 0, 0.5, 1, 2, 2.5, *landmarks, *(-x for x in landmarks)], shape)
+    else:
+        values = rng.standard_normal(shape) * _SCALES.get(kind, 1.5)
+        values = -np.abs(values) - 0.1 if kind == "negative" else values
+    if kind == "special" and not operand.values:
+        chance = min(max(6 / max(math.prod(shape), 1), 0.03), 0.4)
+        odd = rng.choice([*_SPECIAL, *(_WILD if operand.domain else ())], shape)
+        values = np.where(rng.random(shape) < chance, odd, values)
+    return values
+
+
+def _integers(dtype: DType, shape: Any, low: Any, high: Any, whole: bool, rng: np.random.Generator) -> Any:
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not whole and not math.isfinite(high - low):
+        low = low if math.isfinite(low) else min(high, 9) - 18
+        high = high if math.isfinite(high) else max(low, -9) + 18
+    low, high = max(low, least), min(high, most)
+    values = rng.integers(low, max(low, high), shape, dtype, endpoint=True)
+    ends = np.array([low, max(low, high)], dtype)
+    return np.where(rng.random(shape) < 0.1, rng.choice(ends, shape), values)

@@ -1,0 +1,235 @@
+"""The properties of an op's results. Each is a function of a trial, which returns if the property holds."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opframe.battery.guards import POISONS, forced_kernels, launch
+from opframe.battery.oracle import is_real
+from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, blamed, poisoning, speaks_of_nan
+from opframe.errors import DeviceError
+from opframe.graph.expansion import OTHER_ORDER, as_outputs, compose, through_order
+from opframe.graph.net import Net
+from opframe.runtime.compiled import Compiled
+from opframe.runtime.direct import Direct, element_strides
+from opframe.runtime.reference import has_reference
+from opframe.runtime.selection import Request, candidates, select
+from opframe.runtime.threads import get_num_threads, set_num_threads
+from opframe.schema.inference import infer
+from opframe.schema.size import substitute
+from opframe.schema.tensor import TensorType
+
+_NO_REFERENCE = "the op has no reference; register an of.reference"
+
+
+def shapes(trial: Trial) -> None:
+    schema, typed = trial.schema, trial.typed
+    if not has_reference(schema):
+        raise Unchecked(_NO_REFERENCE)
+    results = trial.oracle.expected
+    if len(results) != len(typed.outputs):
+        raise Fault(f"the reference gives {len(results)} outputs, and the schema {len(typed.outputs)}")
+    for (operand, tensor), result in zip(schema.by_output(typed.outputs), results):
+        if result is None or (result.shape, result.dtype) != (tensor.shape, tensor.dtype):
+            given = None if result is None else f"{result.dtype}{list(result.shape)}"
+            raise Fault(f"the reference gives {operand.name} as {given}, but the schema says {tensor}")
+    # Sizes of 0 and 1 stay as they are, since broadcasting and empty inputs hang on them.
+    sizes: dict[str, Any] = {f"n{size}": size for item in trial.case.inputs if item for size in item[1] if size > 1}
+    symbolic = [x and TensorType([f"n{n}" if n > 1 else n for n in x[1]], x[0]) for x in trial.case.inputs]
+    try:
+        outputs = infer(schema, symbolic, trial.case.attrs).outputs
+    except Exception as error:
+        raise Unchecked(f"symbolic sizes are not taken: {str(error).splitlines()[0]}") from None
+    for name, general, tensor in zip(trial.names, outputs, typed.outputs):
+        if (substitute(general.shape, sizes), general.dtype) != (tensor.shape, tensor.dtype):
+            raise Fault(f"on symbolic sizes {name} is {general}, which at {sizes} is not {tensor}")
+
+
+def memory(trial: Trial) -> list[str]:
+    """Gives the kernels that ran."""
+    ran = []
+    for forced in forced_kernels(trial):
+        first = launch(trial, forced, POISONS[0], checks_memory=True)
+        second = launch(trial, forced, POISONS[1], checks_memory=True, at_page=trial.device.name == "cpu")
+        for position, (name, one, other) in enumerate(zip(trial.names, first, second)):
+            if one is None or not one.size:
+                continue
+            untouched = [y.reshape(-1, 1).view(np.uint8) == poison for y, poison in zip((one, other), POISONS)]
+            if (unwritten := np.all(untouched, (0, 2))).any():
+                index = list(map(int, np.unravel_index(unwritten.argmax(), one.shape)))
+                raise Fault(f"{forced.who} left {unwritten.sum()} of {one.size} elements of {name} unwritten: {index}")
+            if difference := forced.oracle.difference(position, one, other):
+                raise Fault(
+                    f"{forced.who} reads memory that it has not written, or outside its inputs: "
+                    f"with that memory filled otherwise, {name} {difference}"
+                )
+        ran.append(forced.planned.kernel.name)  # type: ignore[union-attr]
+    if not ran:
+        raise NotApplicable("the op has no kernel of its own")
+    return ran
+
+
+def kernels(trial: Trial) -> None:
+    ran = False
+    for forced in forced_kernels(trial):
+        trial.expect(launch(trial, forced, 0, checks_memory=False), forced.who, forced.oracle)
+        ran = True
+    if not ran:
+        raise NotApplicable("the op has no kernel of its own")
+    if not has_reference(trial.schema):
+        raise Unchecked(_NO_REFERENCE)
+
+
+@contextlib.contextmanager
+def _calling(trial: Trial, who: str) -> Iterator[None]:
+    with blamed(who):
+        try:
+            yield
+        except DeviceError as error:
+            if trial.device.name != "cpu" and str(error).startswith(f"{trial.schema.name} has no kernel"):
+                raise NotApplicable(f"the op has no kernel for the device {trial.device.name}") from None
+            raise
+
+
+def _call(trial: Trial, who: str, arrays: Any = None) -> None:
+    given = trial.arrays if arrays is None else arrays
+    with _calling(trial, who):
+        results = trial.eager(given)
+    trial.expect(results, who)
+
+
+def _in_net(trial: Trial, optimize: bool, spelled_out: bool = False) -> None:
+    """When optimising, the inputs after the first are params, so that they are packed and folded."""
+    schema, net, arrays = trial.schema, Net(trial.schema.name), trial.arrays
+    who = "its composition" if spelled_out else f"a net compiled with optimize={optimize}"
+    blobs = [
+        None if x is None else net.param(f"x{i}", x) if optimize and i else net.input(f"x{i}", x.shape, x.dtype)
+        for i, x in enumerate(arrays)
+    ]
+    with _calling(trial, who), poisoning(trial.device):
+        made = compose(schema, trial.typed, *blobs) if spelled_out else net.add(schema.name, blobs, **trial.case.attrs)
+        for position, blob in enumerate(as_outputs(schema, made, "call")):
+            net.output(f"y{position}", blob)
+        run = Compiled(net, trial.device.name, optimize, check_finite=False)
+        results = run({f"x{i}": x for i, x in enumerate(arrays) if f"x{i}" in net.inputs})
+    trial.expect([np.asarray(trial.device.to_host(result)) for result in results.values()], who)
+
+
+def calls(trial: Trial) -> None:
+    _call(trial, "a call on arrays")
+    _in_net(trial, optimize=True)
+    if trial.device.name == "cpu":
+        _in_net(trial, optimize=False)
+    if trial.schema.rules.composition and candidates(trial.schema, trial.typed, trial.device.name):
+        _in_net(trial, optimize=False, spelled_out=True)
+    if not has_reference(trial.schema):
+        raise Unchecked(_NO_REFERENCE)
+
+
+def orders(trial: Trial) -> None:
+    schema = trial.schema
+    if not schema.ordered or schema.order_changes_meaning:
+        raise NotApplicable("the order changes the op's meaning" if schema.ordered else "the op has no order")
+    order = OTHER_ORDER[trial.typed.attrs["order"]]
+    arrays, who = trial.arrays, f"the same call in {order}"
+    with _calling(trial, who):
+        results = through_order(
+            schema,
+            order,
+            arrays,
+            lambda *moved: trial.eager(moved, order=order),
+            lambda x, axes: x.transpose(axes).copy(),
+        )
+    trial.expect(results, f"{who}, transposed back")
+
+
+def _spread(x: Any) -> Any:
+    wide = np.full((*x.shape[:-1], 2 * x.shape[-1]), 77).astype(x.dtype)
+    wide[..., ::2] = x
+    return wide
+
+
+def _read_only(x: Any) -> Any:
+    x.flags.writeable = False
+    return x
+
+
+_LAYOUTS = {
+    "strided": lambda x, device: device.adopt(_spread(x), "an input")[
+        (*[slice(None)] * (x.ndim - 1), slice(0, None, 2))
+    ],
+    "reversed": lambda x, device: np.flip(np.flip(x).copy()),
+    "transposed": lambda x, device: np.asfortranarray(x),
+    "read-only": lambda x, device: _read_only(x),
+}
+
+
+def layouts(trial: Trial) -> None:
+    schema, device = trial.schema, trial.device
+    for name, lay_out in list(_LAYOUTS.items())[: None if device.name == "cpu" else 1]:
+        arrays = [x if x is None or not x.ndim or not x.size else lay_out(x, device) for x in trial.arrays]
+        _call(trial, f"a call on {name} inputs", arrays)
+        if device.name != "cpu" or schema.view:
+            continue
+        strides = tuple(() if x is None else element_strides(x.shape, x.dtype, x.strides) for x in arrays)
+        request = Request(schema, trial.typed, device.name, strides=strides)
+        for kernel in candidates(schema, trial.typed, device.name)[1:]:  # the call went to the first
+            who = f"the kernel {kernel.name}, on {name} inputs"
+            with blamed(who), poisoning(device):
+                if kernel.strides and (planned := select(request, [kernel])):
+                    trial.expect(Direct(request, planned, device).run(arrays), who)
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """Numba's own count follows, once a `prange` kernel has started its threads."""
+    before = get_num_threads()
+    parallel = sys.modules.get("numba.np.ufunc.parallel")
+    numbas = parallel.get_num_threads() if parallel and parallel._is_initialized else 0
+    try:
+        set_num_threads(count)
+        if parallel and numbas:
+            parallel.set_num_threads(min(count, numbas))
+        yield
+    finally:
+        set_num_threads(before)
+        if parallel and numbas:
+            parallel.set_num_threads(numbas)
+
+
+def repeats(trial: Trial) -> None:
+    """A run on other data comes in between, to catch what a kernel keeps from run to run."""
+    _call(trial, "a first run")
+    if not trial.schema.rules.cases and trial.device.name == "cpu":
+        _call(trial.varied(seed=trial.case.seed + 1), "a second run, on other values")
+    _call(trial, "a later run")
+    for count in (1, 3) if trial.device.name == "cpu" else ():
+        with _threads(count):
+            _call(trial, f"a run on {count} thread{'s' * (count > 1)}")
+
+
+def extremes(trial: Trial) -> None:
+    """NaN, infinities, huge values and the ends of the integers must be safe. What they give may be left open."""
+    special = trial.varied(data="special")
+    arrays = special.arrays
+    with contextlib.suppress(NotApplicable):
+        try:
+            memory(special)
+        except Fault as fault:
+            if fault.__cause__ is None:  # a kernel may turn such values down with an exception
+                raise
+    # Where inputs multiply, infinity times a padding's 0 is NaN or nothing, as the loop happens to be written.
+    defined = speaks_of_nan(trial.schema)
+    if not has_reference(trial.schema) or not (trial.schema.rules.pointwise or sum(map(is_real, arrays)) <= 1):
+        return
+    try:
+        _call(special, "on NaN, infinite or huge values")
+    except Fault as fault:
+        if defined:
+            raise
+        raise Unchecked(
+            f"the op's doc does not say what NaN gives, and it differs from the reference {fault}"
+        ) from None

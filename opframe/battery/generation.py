@@ -1,0 +1,133 @@
+"""The cases of a run, which take the styles, dtypes and orders in turn."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from opframe.battery.case import Case, Input, work_of
+from opframe.battery.sketch import Sketcher
+from opframe.battery.styles import LARGE, ROTATION, Style
+from opframe.errors import SchemaError, ShapeError
+from opframe.schema import window
+from opframe.schema.declaration import OpSchema
+from opframe.schema.expression import Expression
+
+ATTEMPTS = 300
+_CHOICES = 12  # of an op's own cases, among which the one that best fits a style is taken
+
+sketcher = functools.lru_cache(maxsize=256)(Sketcher)
+
+
+def own_call(schema: OpSchema, seed: int) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """What the op's `of.cases` function gives."""
+    assert schema.rules.cases is not None
+    try:
+        inputs, attrs = schema.rules.cases(np.random.default_rng(seed))
+        return list(inputs), dict(attrs)
+    except Exception as error:
+        raise SchemaError(f"{schema.name}: its of.cases function must give (inputs, attrs), but {error!r}") from error
+
+
+def _case(schema: OpSchema, given: Sequence[Any], attrs: Mapping[str, Any], dtypes: Mapping[str, str]) -> Case:
+    pairs = schema.by_input(given)
+    dtypes = {**dtypes, **{o.dtype: x.dtype.name for o, x in pairs if isinstance(x, np.ndarray | np.generic)}}
+    inputs: list[Input] = [
+        None if x is None else (dtypes.get(operand.dtype, operand.dtype), tuple(map(int, getattr(x, "shape", x))))
+        for operand, x in pairs
+    ]
+    plain = {}
+    for name, value in (window.respell(attrs) if schema.window else attrs).items():
+        attribute = schema.attrs.get(name)
+        if attribute is None:
+            plain[name] = value
+        elif value is not None and value is not attribute.default and attribute.convert(value) != attribute.default:
+            plain[name] = attribute.convert(value)
+    return Case(tuple(inputs), plain, 0)
+
+
+def _from_own_cases(schema: OpSchema, style: Style, dtypes: Mapping[str, str], rng: Random) -> Case | None:
+    fitting: list[tuple[float, Case]] = []
+    refusal = None
+    for _ in range(ATTEMPTS):
+        seed = rng.randrange(2**31)
+        try:
+            case = _case(schema, *own_call(schema, seed), dtypes)._replace(seed=seed, data=style.data)
+            work = work_of(schema, case.typed(schema))
+        except ShapeError as error:  # an attribute may not suit this dtype
+            refusal = error
+            continue
+        misfit = (work > style.most_work) * work + 0.5 * (case.is_empty != (style.name == "empty"))
+        fitting.append((misfit + (0.4 / (1 + work) if style.fills else 0), case))
+        if not fitting[-1][0] or len(fitting) >= _CHOICES * (1 + 3 * style.fills):
+            break
+    if not fitting and all(dtypes[name] == allowed[0].name for name, allowed in schema.types.items()):
+        raise SchemaError(f"{schema.name}: its of.cases function gives no valid call: {refusal}")
+    return min(fitting, key=lambda pair: pair[0])[1] if fitting else None
+
+
+def draw(
+    schema: OpSchema, style: Style, dtypes: Mapping[str, str], order: str, rng: Random, broken: Expression | None = None
+) -> Case | None:
+    """A valid call or, given a requirement, one that breaks it. `None` if the search fails."""
+    if schema.rules.cases and broken is None:
+        return _from_own_cases(schema, style, dtypes, rng)
+    room = 1.0
+    least: tuple[int, Case] | None = None  # for an op whose every call is more work than the style allows
+    for attempt in range(ATTEMPTS // 10 if broken else ATTEMPTS):
+        if least and attempt > ATTEMPTS // 5:
+            break
+        room = min(room, 0.01) if attempt > ATTEMPTS // 2 else room
+        if (call := sketcher(schema).draw(style, order, rng, room, broken)) is None:
+            continue
+        try:
+            case = _case(schema, *call, dtypes)._replace(seed=rng.randrange(2**31), data=style.data)
+            if broken:
+                return case
+            work = work_of(schema, case.typed(schema))
+        except ShapeError:
+            continue
+        if work > style.most_work:
+            room *= max(style.most_work / work, 0.3)
+            least = min(least or (work, case), (work, case), key=lambda pair: pair[0])
+        elif not (style.fills and work < style.most_work / 4 and attempt < 8):
+            return case
+        else:
+            room *= 2
+    return least[1] if least and least[0] <= LARGE.most_work else None
+
+
+def _turns(items: Sequence[str], rng: Random) -> Iterator[str]:
+    """Floats, being what most calls use, take two turns in three. The rest come round in a seeded order."""
+    floats = [name for name in items if name in ("float32", "float64")]
+    others = rng.sample([name for name in items if name not in floats], len(items) - len(floats))
+    first, second = itertools.cycle(floats or others), itertools.cycle(others or floats)
+    for turn in itertools.count():
+        yield next(second if turn % 3 == 2 and floats and others else first)
+
+
+def generate(schema: OpSchema, seed: int, most_work: int | None = None) -> Iterator[Case]:
+    """Cases without end, unless the schema yields none. A longer run starts with the cases of a shorter one."""
+    rng = Random(f"{schema.name} {seed}")
+    turns = {name: _turns([dtype.name for dtype in dtypes], rng) for name, dtypes in schema.types.items()}
+    orders: dict[Any, Iterator[str]] = {}
+    misses = 0
+    for index, style in enumerate(itertools.cycle(ROTATION)):
+        if style is LARGE and index // len(ROTATION) % 2:
+            style = ROTATION[1]
+        if most_work is not None:
+            few = tuple(size for size in style.special if size < 40) or (33,) * bool(style.special)
+            style = style._replace(sizes=style.sizes[:3], special=few, most_work=most_work, fills=False)
+        dtypes = {name: next(turn) for name, turn in turns.items()}
+        if style.fills:  # tuned kernels are for floats
+            dtypes |= {n: "float32" for n, d in dtypes.items() if d != "float64" and "float32" in schema.types[n]}
+        key = style.name if style.fills else next(iter(dtypes.values()), None)
+        order = next(orders.setdefault(key, itertools.cycle(rng.sample(("NCHW", "NHWC"), 2))))
+        if (case := draw(schema, style, dtypes, order, rng)) is not None:
+            misses = 0
+            yield case
+        elif (misses := misses + 1) >= len(ROTATION) // 2:
+            return

@@ -1,0 +1,164 @@
+"""Running one kernel on its own, with every array between guard bands."""
+
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.battery.oracle import Oracle, is_real
+from opframe.battery.trial import Fault, Trial, blamed, poisoning
+from opframe.graph.nodes import Fusion
+from opframe.runtime.devices import Device
+from opframe.runtime.registry import Kernel
+from opframe.runtime.selection import Planned, Request, array_type, candidates, select
+from opframe.schema.formula import trace
+from opframe.schema.tensor import Array, ArrayType
+
+BAND = 4096  # bytes
+# No value equals both. The first is NaN in every float type, and the second is huge.
+POISONS = (0xFF, 0x5A)
+
+
+@functools.cache
+def _protect() -> Any:
+    protect = ctypes.CDLL(None).mprotect
+    protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return protect
+
+
+def _between_pages(size: int) -> Array:
+    """Bytes that end at a page which cannot be touched, and start soon after another."""
+    page = mmap.PAGESIZE
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page, flags=mmap.MAP_PRIVATE), np.uint8)
+    for offset in (0, page + inner):
+        if _protect()(memory.ctypes.data + offset, page, 0):
+            raise MemoryError("a guard page could not be protected")
+    return memory[page + inner - size : page + inner]
+
+
+class Guarded:
+    """An array of the device. With `at_page`, a protected page takes the place of the second band."""
+
+    def __init__(
+        self, device: Device, name: str, tensor: ArrayType, poison: int, values: Any = None, at_page: bool = False
+    ) -> None:
+        self.device, self.name, self.type = device, name, tensor
+        self.end = BAND + tensor.nbytes
+        size = self.end if at_page else -(-self.end // BAND) * BAND + BAND
+        host = _between_pages(size) if device.name == "cpu" and os.name == "posix" else np.empty(size, np.uint8)
+        host[:] = poison
+        if values is not None:
+            self._inside(host)[...] = values
+        self.before = host.copy()
+        self.memory = device.adopt(host, name)
+        self.array = device.view(self.memory, tensor, BAND)
+
+    def _inside(self, host: Array) -> Array:
+        return host[BAND : self.end].view(self.type.dtype).reshape(self.type.shape)
+
+    def read(self, who: str, is_input: bool) -> Array:
+        after = np.array(self.device.to_host(self.memory))
+        changed, width = after != self.before, self.type.dtype.itemsize
+        if changed[:BAND].any():
+            raise Fault(f"{who} wrote before the start of {self.name}, at {(changed.argmax() - BAND) // width}")
+        if changed[self.end :].any():
+            at = self.type.size + changed[self.end :].argmax() // width
+            raise Fault(f"{who} wrote past the end of {self.name}, at element {at} of {self.type.size}")
+        if is_input and changed.any():
+            index = np.unravel_index((changed.argmax() - BAND) // width, self.type.shape)
+            raise Fault(f"{who} changed its input {self.name}, at {list(map(int, index))}")
+        return self._inside(after)
+
+
+class Forced(NamedTuple):
+    """One kernel, planned for one of the ways in which a plan may use it."""
+
+    who: str
+    request: Request
+    planned: Planned
+    oracle: Oracle
+    addend: Array | None = None
+    shared: int | None = None  # the input whose memory is the output's
+
+
+def forced_kernels(trial: Trial) -> Iterator[Forced]:
+    """Each kernel that takes the call, plainly and then in every other mode."""
+    schema, typed = trial.schema, trial.typed
+    if trial.gives_nothing or schema.view:
+        return
+    plain = Request(schema, typed, trial.device.name)
+    for kernel in candidates(schema, typed, trial.device.name):
+        for mode, request, options in _modes(trial, kernel, plain):
+            who = f"the kernel {kernel.name}{mode}"
+            with blamed(f"planning {who}"):
+                planned = select(request, [kernel])
+            if planned is not None:
+                yield Forced(who, request, planned, **{"oracle": trial.oracle, **options})
+
+
+def _modes(trial: Trial, kernel: Kernel, plain: Request) -> Iterator[tuple[str, Request, dict[str, Any]]]:
+    schema, typed = trial.schema, trial.typed
+    yield "", plain, {}
+    if len(typed.inputs) > 1 and trial.device.name == "cpu":
+        yield ", with constant inputs", plain._replace(constant=(False, *[True] * (len(typed.inputs) - 1))), {}
+    for position, (operand, _) in enumerate(schema.by_output(typed.outputs)):
+        wanted = tuple(other != position for other in range(len(typed.outputs)))
+        if operand.optional and any(used and 0 not in t.shape for used, t in zip(wanted, typed.outputs)):
+            yield f", with {operand.name} unwanted", plain._replace(wanted=wanted), {}
+    if kernel.in_place and typed.outputs[0] in typed.inputs:
+        position = typed.inputs.index(typed.outputs[0])
+        if not schema.input_at(position).shape_only:
+            yield ", in place", plain, {"shared": position}
+    result = trial.oracle.expected[0]
+    if kernel.epilogue and is_real(result) and trial.case.data != "special":
+        rng = np.random.default_rng([trial.case.seed, 2])
+        addend = np.asarray(rng.standard_normal(result.shape), result.dtype) if rng.random() < 0.7 else None
+        low, high = 0.0 if rng.random() < 0.7 else -np.inf, float(np.abs(result).max()) / 2 + 1
+        high, negated = (high if rng.random() < 0.5 else np.inf), rng.random() < 0.3
+        rule = trace(np.negative, [result.dtype]) if negated else None
+
+        def finished(arrays: Any) -> list[Any]:
+            total = trial.oracle.function(arrays)[0] + (0 if addend is None else addend)
+            return [np.asarray(np.clip(total, low, high) * (-1 if negated else 1))]
+
+        fusion = Fusion((), has_addend=addend is not None, low=low, high=high, rule=rule)
+        options = {"oracle": Oracle(finished, trial.oracle.inputs), "addend": addend}
+        yield ", with an epilogue", plain._replace(fusion=fusion), options
+
+
+def launch(trial: Trial, forced: Forced, poison: int, checks_memory: bool, at_page: bool = False) -> Sequence[Any]:
+    """The outputs, with `None` for one that is not wanted."""
+    device, typed, planned = trial.device, trial.typed, forced.planned
+    inputs = [
+        None if x is None or operand.shape_only else Guarded(device, operand.name, array_type(x), poison, x, at_page)
+        for operand, x in trial.schema.by_input(trial.oracle.inputs)
+    ]
+    wanted = forced.request.wanted or [True] * len(typed.outputs)
+    outputs = [
+        Guarded(device, name, array_type(tensor), poison) if used else None
+        for name, tensor, used in zip(trial.names, typed.outputs, wanted)
+    ]
+    if forced.shared is not None:
+        outputs[0] = inputs[forced.shared]
+    if planned.skips_absent:
+        inputs = [guarded for guarded in inputs if guarded]
+    addends = [x for x in [forced.addend] if x is not None]
+    added = [Guarded(device, "the addend", array_type(x), poison, x, at_page) for x in addends]
+    extras = [Guarded(device, "its workspace", extra.type, poison) for extra in planned.extras]
+    arrays = [guarded and guarded.array for guarded in (*inputs, *outputs, *added, *extras)]
+    with blamed(forced.who), poisoning(device):
+        for extra, guarded in zip(planned.extras, extras):
+            if extra.packing:
+                extra.packing.launch(*(arrays[source] for source in extra.packing.sources), guarded.array)
+        planned.launch(*arrays)
+    if not checks_memory:
+        return [y and y._inside(np.array(device.to_host(y.memory))) for y in outputs]
+    for other in (*inputs, *added, *extras):
+        if other and other not in outputs:
+            other.read(forced.who, is_input=other not in extras)
+    return [y and y.read(forced.who, is_input=False) for y in outputs]

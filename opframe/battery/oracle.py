@@ -1,0 +1,111 @@
+"""Whether results are right, within what rounding can explain."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opframe.schema.tensor import Array
+
+# By the bytes of a float: the share of an element's size, plus the output's typical size, that it may be off.
+# Winograd in float32 is 1e-5 off, and float32 arithmetic in a float64 kernel 1e-8 or more.
+RELATIVE = {2: 4e-3, 4: 1e-4, 8: 1e-11}
+_SHAKE = {2: 2, 4: 32, 8: 256}  # units in the last place by which inputs move, to see how far results follow
+_SHAKES = 8
+_LARGEST_ORDINARY = 50.0
+
+Arrays = Sequence[Any]
+
+
+def _width(array: Array) -> int:
+    return int(np.finfo(array.dtype).dtype.itemsize)
+
+
+def is_real(array: Any) -> bool:
+    return array is not None and array.dtype.kind in "fc"
+
+
+def _magnitudes(array: Array) -> Array:
+    sizes = np.abs(array).astype(np.float64)
+    return np.where(np.isfinite(sizes), sizes, 0)
+
+
+class Oracle:
+    """`function(inputs)` gives the right outputs.
+
+    An element that is further off than `RELATIVE` is still right if the function itself moves that far when its
+    inputs are shaken by rounding errors. That excuses cancellation, and jumps such as that of a nearest pixel.
+    With `exact_inputs`, no jump is excused.
+    """
+
+    def __init__(self, function: Callable[[Arrays], Arrays], inputs: Arrays, exact_inputs: bool = False) -> None:
+        self.function, self.inputs, self.exact_inputs = function, inputs, exact_inputs
+        self.expected = function(inputs)
+        sizes = [float(_magnitudes(x).max(initial=0)) for x in inputs if is_real(x)]
+        self.input_size = min(max(sizes, default=0), _LARGEST_ORDINARY)
+
+    @cached_property
+    def _spreads(self) -> list[Any]:
+        rng = np.random.default_rng(0)
+
+        def shaken(x: Any, turn: int) -> Any:
+            if not is_real(x):
+                return x
+            way = (1, -1)[turn] if turn < 2 else rng.uniform(-1, 1, x.shape)
+            reach = np.maximum(_magnitudes(x), 0 if self.exact_inputs else min(self.input_size, 1) / 2)
+            return np.asarray(x + way * reach * _SHAKE[_width(x)] * float(np.finfo(x.dtype).eps), x.dtype)
+
+        spreads: list[Any] = [0.0] * len(self.expected)
+        for turn in range(_SHAKES):
+            try:
+                results = self.function([shaken(x, turn) for x in self.inputs])
+            except Exception:  # the shaken values have left the function's domain
+                continue
+            for position, (result, expected) in enumerate(zip(results, self.expected)):
+                if expected is not None:
+                    spreads[position] = np.fmax(spreads[position], _errors(result, expected))
+        return spreads
+
+    def _tolerance(self, expected: Array) -> Any:
+        if not is_real(expected):
+            return 0.0
+        width = min(_width(x) for x in (expected, *self.inputs) if is_real(x))
+        sizes = _magnitudes(expected)
+        # A few huge elements must not excuse the rest.
+        typical = min(float(np.sqrt(np.mean(sizes**2))), 8 * float(np.median(sizes[sizes > 0])) if sizes.any() else 0)
+        floor = 4 * float(np.finfo(f"f{width}").eps) * self.input_size + float(np.finfo(expected.dtype).tiny)
+        return RELATIVE[width] * (sizes + typical) + floor
+
+    def difference(self, position: int, actual: Array, other: Array | None = None) -> str | None:
+        """Where an output is wrong, in words. It is held against `other`, if given, and not the right one."""
+        expected = self.expected[position] if other is None else other
+        if expected is None:
+            return None
+        if actual.shape != expected.shape:
+            return f"has the shape {actual.shape}, not {expected.shape}"
+        if np.array_equal(actual, expected):
+            return None
+        with np.errstate(all="ignore"):
+            errors, tolerance = _errors(actual, expected), self._tolerance(expected)
+            wrong = errors > tolerance
+            if wrong.any() and any(map(is_real, self.inputs)):
+                spread = np.nan_to_num(4 * self._spreads[position], posinf=0)
+                if self.exact_inputs:
+                    spread = np.minimum(spread, 100 * tolerance)
+                wrong = errors > tolerance + spread
+        if not wrong.any():
+            return None
+        index = np.unravel_index(np.argmax(np.where(wrong, errors, 0)), wrong.shape)
+        return (
+            f"is {actual[index]!s} at {list(map(int, index))}, not {expected[index]!s}; "
+            f"{int(wrong.sum())} of {wrong.size} elements differ"
+        )
+
+
+def _errors(actual: Array, expected: Array) -> Any:
+    """Infinite where only one is NaN."""
+    same = (actual == expected) | ((actual != actual) & (expected != expected))
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    errors = np.nan_to_num(np.abs(actual.astype(wide) - expected.astype(wide)), nan=np.inf, posinf=np.inf)
+    return np.where(same, 0, errors if is_real(expected) else np.maximum(errors, 1))

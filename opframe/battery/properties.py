@@ -1,0 +1,103 @@
+"""The list of properties, and the jobs that a worker does for a run."""
+
+import itertools
+import os
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.battery import forward, gradients, refusals
+from opframe.battery.case import Case
+from opframe.battery.generation import generate
+from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, Undefined
+from opframe.errors import DeviceError
+from opframe.runtime.devices import get_device
+from opframe.runtime.registry import kernels_for
+from opframe.runtime.selection import Request, candidates, select
+from opframe.schema import catalog
+
+_MOST_SOUGHT = 150
+
+
+class Property(NamedTuple):
+    test: Callable[[Trial], Any]
+    every: int = 1  # it takes one case in so many
+    most_work: float = float("inf")
+    by_device: bool = True  # if not, it is the same for every device, and is checked on the CPU
+
+
+# In the order in which they run. The periods are coprime with those of the styles, dtypes and orders.
+PROPERTIES = {
+    "shapes": Property(forward.shapes, by_device=False),
+    "memory": Property(forward.memory),
+    "kernels": Property(forward.kernels),
+    "calls": Property(forward.calls),
+    "orders": Property(forward.orders, most_work=50_000),
+    "layouts": Property(forward.layouts, 7, 50_000),
+    "repeats": Property(forward.repeats, 7),
+    "extremes": Property(forward.extremes, most_work=12_000),
+    "gradient": Property(gradients.gradient, most_work=50_000, by_device=False),
+    "second gradient": Property(gradients.second_gradient, most_work=3000, by_device=False),
+    "linearity": Property(gradients.linearity, 7, 50_000, by_device=False),
+    "refusals": Property(refusals.refusals, 13, 50_000, by_device=False),
+}
+
+
+class Verdict(NamedTuple):
+    kind: str  # holds, fault, unchecked, undefined, not applicable; or, from the worker's keeper, crash and hang
+    message: str = ""
+    kernels: tuple[str, ...] = ()  # those that ran
+
+
+_KINDS = {Fault: "fault", Unchecked: "unchecked", Undefined: "undefined", NotApplicable: "not applicable"}
+_latest: list[Trial] = []  # the properties of one case share its data and its reference's results
+
+
+def _where(error: BaseException | None) -> str:
+    """The innermost line of an exception's traceback that belongs to no installed library."""
+    while error is not None and error.__cause__ is not None and isinstance(error, Fault):
+        error = error.__cause__
+    frames = [] if error is None or isinstance(error, Fault) else traceback.extract_tb(error.__traceback__)
+    library = (os.path.dirname(os.path.dirname(np.__file__)), os.path.dirname(__file__))
+    frames = [frame for frame in frames if not frame.filename.startswith(library)]
+    return f"\nat {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+def judge(op: str, name: str, case: Case, device: str) -> Verdict:
+    schema = catalog.get(op)
+    if not _latest or (_latest[0].schema, _latest[0].case, _latest[0].device.name) != (schema, case, device):
+        _latest[:] = [Trial(schema, case, device)]
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return Verdict("holds", kernels=tuple(PROPERTIES[name].test(_latest[0]) or ()))
+    except (Fault, Unchecked, Undefined, NotApplicable) as ending:
+        return Verdict(_KINDS[type(ending)], f"{ending}{_where(ending)}")
+
+
+def forget() -> None:
+    _latest.clear()
+
+
+def kernel_names(op: str, device: str) -> list[str] | DeviceError:
+    try:
+        get_device(device)
+    except DeviceError as error:
+        return error
+    return list(dict.fromkeys(kernel.name for kernel in kernels_for(op, device)))
+
+
+def seek(op: str, kernel: str, device: str, seed: int, most_work: int | None) -> Case | None:
+    """A case for a kernel that has declined all so far."""
+    schema = catalog.get(op)
+    for case in itertools.islice(generate(schema, seed, most_work), _MOST_SOUGHT):
+        request = Request(schema, case.typed(schema), device)
+        named = [found for found in candidates(schema, request.typed, device) if found.name == kernel]
+        try:
+            if not case.is_empty and select(request, named):
+                return case
+        except Exception:  # checking the case reports it
+            return case
+    return None

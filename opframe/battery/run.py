@@ -1,0 +1,136 @@
+"""One op's run on one device: its cases through its properties, and what that adds up to."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from opframe.battery import properties
+from opframe.battery.case import Case, work_of
+from opframe.battery.generation import generate
+from opframe.battery.properties import PROPERTIES, Verdict
+from opframe.battery.report import FAILED, NOT_APPLICABLE, PASSED, UNCHECKED, Outcome, snippet
+from opframe.battery.shrinking import shrink
+from opframe.battery.worker import Died, Worker
+from opframe.errors import DeviceError
+from opframe.schema.declaration import OpSchema
+
+SLOWEST_JOB = (
+    1.0  # seconds of CPU; a case that is on course to take longer is left out, as with a Python-loop reference
+)
+_ALWAYS_AFFORDABLE = 2000  # elements
+_SHRINKS = {"fault": 80, "crash": 8}
+# Once one of these has failed, the properties after it would only repeat the finding.
+_FOUNDATIONS = ("shapes", "memory", "kernels", "calls", "gradient")
+
+
+@dataclass
+class _Tally:
+    held: int = 0
+    too_slow: int = 0
+    rate: tuple[int, float] = (0, 0.0)  # the most work done in one job, and its seconds
+    notes: dict[str, str] = field(default_factory=dict)  # the first message of each kind of verdict
+    failure: Outcome | None = None
+
+
+class Run:
+    def __init__(
+        self, schema: OpSchema, device: str, names: Sequence[str], worker: Worker, plugins: Sequence[str]
+    ) -> None:
+        self.schema, self.device, self.worker, self.plugins = schema, device, worker, plugins
+        self.tallies = {name: _Tally() for name in names}
+        self.open = list(names)
+        self.kernels_run: set[str] = set()
+
+    def sample(self, seed: int, count: int, most_work: int | None) -> list[Outcome]:
+        schema, device = self.schema, self.device
+        names = self.worker.run(properties.kernel_names, schema.name, device)
+        if isinstance(names, DeviceError):
+            return [Outcome(name, device, UNCHECKED, str(names)) for name in self.tallies]
+        cases = list(itertools.islice(generate(schema, seed, most_work), count))
+        if not cases:
+            why = "no valid call was found from the schema; register an of.cases function"
+            return [Outcome(name, device, UNCHECKED, why) for name in self.tallies]
+        # The smallest come first: they fail most legibly, and tell how long the larger ones would take.
+        for index, case in sorted(enumerate(cases), key=lambda pair: work_of(schema, pair[1].typed(schema))):
+            self._try(case, [name for name, about in PROPERTIES.items() if index % about.every == 0])
+        for kernel in names if "memory" in self.open and not schema.view else ():
+            if kernel not in self.kernels_run:
+                if found := self.worker.run(properties.seek, schema.name, kernel, device, seed + 1, most_work):
+                    self._try(found, list(PROPERTIES))
+                if kernel not in self.kernels_run and "kernels" in self.tallies:
+                    self.tallies["kernels"].notes.setdefault("unchecked", f"the kernel {kernel} took none of the calls")
+        return self._outcomes()
+
+    def replay(self, case: Case) -> list[Outcome]:
+        self._try(case, list(PROPERTIES), shrinks=False)
+        return self._outcomes()
+
+    def _judge(self, name: str, case: Case) -> Verdict:
+        device = self.device if PROPERTIES[name].by_device else "cpu"
+        try:
+            verdict: Verdict = self.worker.run(properties.judge, self.schema.name, name, case, device)
+        except Died as death:
+            return Verdict(death.kind, str(death))
+        return verdict
+
+    def _try(self, case: Case, names: Sequence[str], shrinks: bool = True) -> None:
+        work = work_of(self.schema, case.typed(self.schema))
+        for name in names:
+            tally = self.tallies.get(name)
+            if tally is None or name not in self.open:
+                continue
+            # An op whose every call is large still has each property checked.
+            if shrinks and work > PROPERTIES[name].most_work and (tally.held or tally.notes):
+                continue
+            done, seconds = tally.rate
+            if work > _ALWAYS_AFFORDABLE and done and (seconds - 0.02) * work / done > SLOWEST_JOB:
+                tally.too_slow += 1
+                if name == "shapes":  # the reference is too slow, and every property needs it
+                    return
+                continue
+            verdict = self._judge(name, case)
+            if verdict.kind in ("fault", "crash", "hang"):
+                self._fail(name, case, verdict, shrinks)
+            elif verdict.kind == "holds":
+                tally.held += 1
+                self.kernels_run.update(verdict.kernels)
+            else:
+                tally.notes.setdefault(verdict.kind, verdict.message)
+            if verdict.kind in ("holds", "unchecked") and work > done:
+                tally.rate = work, self.worker.seconds
+
+    def _fail(self, name: str, case: Case, verdict: Verdict, shrinks: bool) -> None:
+        def fails(smaller: Case) -> bool:
+            nonlocal verdict
+            # The finding must be the same one, and not a fault that an earlier property would report.
+            if name != "shapes" and self._judge("shapes", smaller).kind == "fault":
+                return False
+            if same := (found := self._judge(name, smaller)).kind == verdict.kind:
+                verdict = found
+            return same
+
+        if shrinks and verdict.kind in _SHRINKS:
+            case = shrink(self.schema, case, fails, _SHRINKS[verdict.kind])
+        code = snippet(self.schema.name, case, self.device, self.plugins)
+        self.tallies[name].failure = Outcome(
+            name, self.device, FAILED, verdict.message, case.describe(self.schema), code
+        )
+        later = self.open[self.open.index(name) + 1 :]
+        dropped = later if name in _FOUNDATIONS or verdict.kind != "fault" else []
+        for other in dropped:
+            self.tallies[other].notes["unchecked"] = f"left until `{name}` passes"
+        self.open = [other for other in self.open if other != name and other not in dropped]
+
+    def _outcomes(self) -> list[Outcome]:
+        return [tally.failure or Outcome(name, self.device, *_summary(tally)) for name, tally in self.tallies.items()]
+
+
+def _summary(tally: _Tally) -> tuple[str, str]:
+    if "unchecked" in tally.notes:
+        return UNCHECKED, tally.notes["unchecked"]
+    if tally.held:
+        slow = f"; {tally.too_slow} large ones would be too slow" if tally.too_slow else ""
+        return PASSED, f"{tally.held} case{'s' * (tally.held > 1)}{slow}"
+    if "not applicable" in tally.notes:
+        return NOT_APPLICABLE, tally.notes["not applicable"]
+    return UNCHECKED, tally.notes.get("undefined", "no case was suitable")

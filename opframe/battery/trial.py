@@ -1,0 +1,160 @@
+"""A case with its data and its right results, and the ways in which a property can end."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opframe.battery.case import Case
+from opframe.battery.data import RANGES, inputs_of, limits
+from opframe.battery.generation import sketcher
+from opframe.battery.oracle import Arrays, Oracle, is_real
+from opframe.graph.expansion import as_outputs
+from opframe.runtime import eager
+from opframe.runtime.devices import Device, get_device
+from opframe.runtime.reference import has_reference, run_reference
+from opframe.schema.attributes import LIST_KINDS
+from opframe.schema.declaration import OpSchema
+from opframe.schema.tensor import ArrayType
+
+
+class Fault(Exception):
+    """The property does not hold."""
+
+
+class Unchecked(Exception):
+    """The property, or a part of it, could not be checked. It is reported, whatever other cases find."""
+
+
+class Undefined(Exception):
+    """The op has no right answer in this case. It is reported only if no case has one."""
+
+
+class NotApplicable(Exception):
+    """The property says nothing about this case."""
+
+
+@contextlib.contextmanager
+def blamed(who: str) -> Iterator[None]:
+    """Whatever the block raises is a fault of `who`."""
+    try:
+        yield
+    except (Fault, Unchecked, Undefined, NotApplicable):
+        raise
+    except Exception as error:
+        raise Fault(f"{who} raised {type(error).__name__}: {str(error).strip()[:800]}") from error
+
+
+@contextlib.contextmanager
+def poisoning(device: Device) -> Iterator[None]:
+    """Within this, fresh host memory is full of NaN, so that reading it first shows."""
+    allocate = device.empty
+
+    def empty(tensor: ArrayType, aligned: bool = False) -> Any:
+        array = allocate(tensor, aligned)
+        if device.name == "cpu":
+            array.reshape(-1).view(np.uint8)[:] = 0xFF
+        return array
+
+    vars(device)["empty"] = empty
+    try:
+        yield
+    finally:
+        vars(device).pop("empty", None)
+
+
+def speaks_of_nan(schema: OpSchema) -> bool:
+    """Whether NaN and infinity are part of the op's meaning, and not an accident of how its reference is written."""
+    return bool(schema.rules.pointwise) or "NaN" in schema.doc
+
+
+class Trial:
+    def __init__(self, schema: OpSchema, case: Case, device: str) -> None:
+        self.schema, self.case, self.device = schema, case, get_device(device)
+        self.typed = case.typed(schema)
+        self.names = [operand.name for operand, _ in schema.by_output(self.typed.outputs)]
+        self.gives_nothing = all(0 in tensor.shape for tensor in self.typed.outputs)
+
+    def varied(self, **changes: Any) -> "Trial":
+        return Trial(self.schema, self.case._replace(**changes), self.device.name)
+
+    @property
+    def _is_doubtful(self) -> bool:
+        """Whether the schema allows the call only by saying nothing, so that the reference may turn it down."""
+        for name, value in self.case.attrs.items():
+            attribute = self.schema.attrs[name]
+            kind, items = LIST_KINDS.get(attribute.kind, attribute.kind), np.atleast_1d(value)
+            if kind in ("int", "size") and attribute.minimum is None and not attribute.choices and (items < 1).any():
+                return True
+            unspoken = name not in sketcher(self.schema).used_whole and not isinstance(attribute.default, tuple)
+            if attribute.kind in ("ints", "sizes", "floats") and unspoken and not self.schema.rules.cases:
+                return name not in self.schema.binds and name != "kernel"
+        return self.case.is_empty or self.gives_nothing or self.case.data == "special"
+
+    def reference(self, arrays: Arrays) -> Arrays:
+        return run_reference(self.schema, self.typed, [None if x is None else x.copy() for x in arrays])
+
+    def eager(self, arrays: Arrays, **attrs: Any) -> Arrays:
+        """The op called as a user would, on arrays of the host or the device."""
+        device = self.device
+        given = [device.adopt(x, "an input") if isinstance(x, np.ndarray) else x for x in arrays]
+        with poisoning(device):
+            results = eager.run(self.schema.name, tuple(given), self.case.attrs | attrs, None, None)
+        return [np.asarray(device.to_host(result)) for result in as_outputs(self.schema, results, "call")]
+
+    def _oracle_at(self, data: str) -> Oracle:
+        schema = self.schema
+        arrays = inputs_of(schema, self.case._replace(data=data), self.typed)
+        for operand, x in schema.by_input(arrays):
+            if x is not None and x.size and operand.values and np.greater(*limits(operand, self.typed.known, x.dtype)):
+                raise NotApplicable(f"no value of {operand.name} is in range")
+        exact = data in ("ties", "special") and (bool(schema.rules.pointwise) or sum(map(is_real, arrays)) == 1)
+        if not has_reference(schema):
+            with blamed("the op"):
+                return Oracle(lambda given: self.eager([x if x is None else x.copy() for x in given]), arrays, exact)
+        try:
+            with blamed("the reference"):
+                return Oracle(self.reference, arrays, exact)
+        except Fault as fault:
+            if self._is_doubtful:
+                raise Undefined(str(fault)) from None
+            raise Fault(f"{fault}\nIf the call is not valid, the schema lacks a requirement.") from fault
+
+    @cached_property
+    def _oracle(self) -> Oracle | Exception:
+        try:
+            first = self._oracle_at(self.case.data)
+            if self.case.data == "special" or _all(np.isfinite, first.expected):
+                return first
+            if self.case.data != "ties" or not speaks_of_nan(self.schema):
+                for oracle in map(self._oracle_at, RANGES):
+                    if _all(np.isfinite, oracle.expected):
+                        return oracle
+            if speaks_of_nan(self.schema) or _all(lambda y: ~np.isnan(y), first.expected):
+                return first
+            return Undefined("the result is NaN at every range of values tried; give the inputs a `domain`")
+        except (Fault, Undefined, NotApplicable) as ending:
+            return ending
+
+    @property
+    def oracle(self) -> Oracle:
+        """The reference or, for an op that has none, the op itself."""
+        if isinstance(self._oracle, Exception):
+            raise self._oracle
+        return self._oracle
+
+    @property
+    def arrays(self) -> list[Any]:
+        """Fresh copies of the inputs."""
+        return [None if x is None else x.copy() for x in self.oracle.inputs]
+
+    def expect(self, results: Sequence[Any], who: str, oracle: Oracle | None = None) -> None:
+        for position, (name, result) in enumerate(zip(self.names, results)):
+            if result is not None and (difference := (oracle or self.oracle).difference(position, result)):
+                raise Fault(f"{who}: {name} {difference}")
+
+
+def _all(test: Any, arrays: Arrays) -> bool:
+    return all(test(array).all() for array in arrays if is_real(array))
