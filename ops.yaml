@@ -423,6 +423,70 @@ GridSampleGradient:
   require: *grid_fits
   linear: [dY]
 
+Resize:
+  doc: Resample the spatial axes, by ONNX's rules. Give `sizes` or `scales`.
+  types: {T: [number, bool]}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: T}
+  ordered: [X, Y]
+  attrs:
+    <<: &resize
+      sizes: {type: sizes, min: 0, optional: true, doc: The spatial sizes of `Y`.}
+      scales: {type: floats, optional: true, doc: "A factor for each spatial axis. Beside `sizes`, it only spaces the samples."}
+      mode: {type: str, default: nearest, choices: [nearest, linear, cubic], doc: Only `nearest` takes integers.}
+      coordinate_transformation_mode:
+        type: str
+        default: half_pixel
+        choices:
+          [half_pixel, half_pixel_symmetric, pytorch_half_pixel, align_corners, asymmetric, tf_half_pixel_for_nn,
+           tf_crop_and_resize]
+      nearest_mode: {type: str, default: round_prefer_floor, choices: [round_prefer_floor, round_prefer_ceil, floor, ceil]}
+      cubic_coeff_a: {type: float, default: -0.75}
+      antialias: {type: bool, default: false, doc: Widen the filter when shrinking.}
+      exclude_outside: {type: bool, default: false, doc: "Drop the taps outside the image, in place of repeating its edge."}
+      roi: {type: floats, optional: true, doc: "What `tf_crop_and_resize` crops: all starts and then all ends, from 0 to 1."}
+    extrapolation_value: {type: float, default: 0, doc: What a crop gives outside the image.}
+  gradient: {X: "ResizeGradient(dY, X)"}
+
+ResizeGradient:
+  doc: The adjoint of Resize.
+  types: {T: float}
+  inputs:
+    dY: T[N, C, *O]
+    like: {type: "T[N, C, *S]", shape_only: true}
+  outputs: {dX: "T[N, C, *S]"}
+  ordered: [dY, like, dX]
+  attrs: *resize
+  linear: true
+  gradient: {dY: Resize(ddX)}
+
+DepthToSpace:
+  doc: Spread channels over square blocks of pixels.
+  types: {T: any}
+  inputs: {X: "T[N, C, H, W]"}
+  outputs: {Y: "T[N, C // (blocksize * blocksize), H * blocksize, W * blocksize]"}
+  ordered: [X, Y]
+  attrs: &blocks
+    blocksize: {type: int, min: 1, max: 1024}
+    mode: {type: str, default: DCR, choices: [DCR, CRD], doc: "Channels are `(row, column, C)` or `(C, row, column)`."}
+  require:
+    - C % (blocksize * blocksize) == 0
+  linear: true
+  gradient: {X: SpaceToDepth(dY)}
+
+SpaceToDepth:
+  doc: Gather square blocks of pixels into channels. The inverse of DepthToSpace.
+  types: {T: any}
+  inputs: {X: "T[N, C, H, W]"}
+  outputs: {Y: "T[N, C * blocksize * blocksize, H // blocksize, W // blocksize]"}
+  ordered: [X, Y]
+  attrs: *blocks
+  require:
+    - H % blocksize == 0
+    - W % blocksize == 0
+  linear: true
+  gradient: {X: DepthToSpace(dY)}
+
 # ---- Matrices ----
 
 MatMul:
@@ -563,6 +627,34 @@ SpatialBNTrain:
   require:
     - N * prod(S) >= 1
   inference: SpatialBN(X, scale, bias, mean, var)
+
+LayerNormalization:
+  doc: Bring `X` to mean 0 and variance 1 over all axes from `axis` on; then scale and shift it, with broadcasting.
+  types: {T: float}
+  inputs:
+    X: T[*S]
+    scale: T
+    bias: {type: T, optional: true}
+  outputs: {Y: "T[*S]"}
+  attrs:
+    axis: {type: axis, default: -1}
+    epsilon: *epsilon
+  flops: 7 * prod(S)
+
+InstanceNormalization:
+  doc: Bring each channel of each sample to mean 0 and variance 1; then scale and shift it.
+  types: {T: float}
+  inputs:
+    X: T[N, C, *S]
+    scale: T[C]
+    bias: T[C]
+  outputs: {Y: "T[N, C, *S]"}
+  ordered: [X, Y]
+  attrs:
+    epsilon: *epsilon
+  require:
+    - len(S) >= 1
+  flops: 7 * N * C * prod(S)
 
 LRN:
   doc: Local response normalisation, `X / (bias + alpha / size * sum of X² over size channels) ** beta`.

@@ -30,7 +30,17 @@ def _forget_functions() -> None:
         del globals()[name]
 
 
-_FAMILIES = ("movement", "windows", "sampling", "matrices", "reductions", "normalisation", "pointwise")
+_FAMILIES = (
+    "movement",
+    "windows",
+    "sampling",
+    "matrices",
+    "reductions",
+    "normalisation",
+    "pointwise",
+    "resizing",
+    "layers",
+)
 
 catalog.load_built_ins()
 for _family in _FAMILIES:

@@ -1,0 +1,268 @@
+"""Changing an image's resolution: Resize, and the trade of pixels for channels. All are compositions."""
+
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe import ops
+from opframe.errors import ShapeError
+from opframe.graph.nodes import Blob
+from opframe.ops.definitions import cases, composition, reference, shape_rule
+from opframe.ops.movement import reshaped
+from opframe.schema import catalog
+from opframe.schema.size import differ
+from opframe.schema.tensor import Array, TensorType, shapes_differ
+
+MOST_TAPS = 2**24  # in the table of one axis
+
+
+def as_ratio(scale: float) -> tuple[int, int]:
+    """The fraction that a scale stands for. Files hold float32, in which 0.7 times 10 is under 7."""
+    short = Fraction(scale).limit_denominator(4096)
+    return (short if math.isclose(short, scale, rel_tol=2**-23) else Fraction(scale)).as_integer_ratio()
+
+
+def _resized(size: Any, attrs: Mapping[str, Any]) -> Any:
+    if attrs["sizes"] is not None:
+        return attrs["sizes"]
+    return [old * top // bottom for old, (top, bottom) in zip(size, map(as_ratio, attrs["scales"]))]
+
+
+@shape_rule("Resize")
+def resize_type(X: TensorType, *, order: str, **attrs: Any) -> TensorType:
+    size = X.shape[2:] if order == "NCHW" else X.shape[1:-1]
+    if attrs["sizes"] is None and attrs["scales"] is None:
+        raise ShapeError("needs sizes or scales")
+    for name, each in (("sizes", 1), ("scales", 1), ("roi", 2)):
+        if attrs[name] is not None and len(attrs[name]) != each * len(size):
+            raise ShapeError(f"needs {each * len(size)} {name} for {len(size)} spatial axes, but has {attrs[name]}")
+    if not all(0 < scale < math.inf for scale in attrs["scales"] or ()) or not np.isfinite(attrs["roi"] or 0).all():
+        raise ShapeError(f"needs scales above 0 and a finite roi, but has {attrs['scales']} and {attrs['roi']}")
+    if X.dtype.kind != "f" and (attrs["mode"] != "nearest" or attrs["roi"] is not None):
+        raise ShapeError(f"needs floats to interpolate or to crop, but X is {X.dtype}")
+    resized = _resized(size, attrs)
+    if any(old == 0 and differ(new, 0) for old, new in zip(size, resized)):
+        raise ShapeError(f"needs pixels to make {tuple(resized)} from, but has {size}")
+    return TensorType((*X.shape[:2], *resized) if order == "NCHW" else (X.shape[0], *resized, X.shape[-1]), X.dtype)
+
+
+@shape_rule("ResizeGradient")
+def resize_gradient_type(dY: TensorType, like: TensorType, **attrs: Any) -> TensorType:
+    if shapes_differ(dY.shape, (forward := resize_type(like, **attrs)).shape):
+        raise ShapeError(f"needs dY to be {forward}, which Resize gives, but it is {dY}")
+    return like
+
+
+class _Taps(NamedTuple):
+    """On one axis, output `o` is the sum over `t` of `weights[t, o]` times the input at `indices[t, o]`."""
+
+    axis: int
+    size: int
+    indices: Array
+    weights: Array
+    inside: Array  # by output: false where a crop reaches past the image
+
+
+def _centres(size: int, count: int, scale: Fraction, box: Any, how: str) -> Any:
+    """Where each output lies on the input. Dividing last keeps the ties of `nearest` exact."""
+    outputs, (top, bottom) = np.arange(count, dtype=np.float64), map(float, scale.as_integer_ratio())
+    if how == "asymmetric":
+        return outputs * bottom / top
+    if how == "tf_half_pixel_for_nn":
+        return (outputs + 0.5) * bottom / top
+    if how == "align_corners":
+        return outputs * (size - 1) / max(count - 1, 1)
+    if how == "tf_crop_and_resize":
+        along = (
+            outputs * (box[1] - box[0]) * (size - 1) / (count - 1)
+            if count > 1
+            else outputs + (box[1] - box[0]) * (size - 1) / 2
+        )
+        return along + box[0] * (size - 1)
+    if how == "pytorch_half_pixel" and count == 1:
+        return outputs
+    shift = float((size - count / scale) / 2) if how == "half_pixel_symmetric" else 0
+    return (outputs + 0.5) * bottom / top - 0.5 + shift
+
+
+_ROUNDINGS: dict[str, Any] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _filtered(size: int, centres: Array, scale: Fraction, attrs: Mapping[str, Any]) -> tuple[Array, Array]:
+    if attrs["mode"] == "nearest":
+        return _ROUNDINGS[attrs["nearest_mode"]](centres)[None], np.ones((1, len(centres)))
+    stretch = float(min(scale, 1)) if attrs["antialias"] else 1
+    reach = math.ceil((1 if attrs["mode"] == "linear" else 2) / stretch)
+    if 2 * reach * len(centres) > MOST_TAPS:
+        raise ShapeError(
+            f"Resize: {2 * reach} taps for each of {len(centres)} outputs are past the limit of {MOST_TAPS}"
+        )
+    indices = np.floor(centres) + np.arange(1 - reach, reach + 1)[:, None]
+    d, a = np.abs(indices - centres) * stretch, attrs["cubic_coeff_a"]
+    if attrs["mode"] == "linear":
+        weights = np.maximum(1 - d, 0)
+    else:
+        weights = np.select([d <= 1, d < 2], [((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2])
+    if attrs["exclude_outside"]:
+        weights = np.where((indices >= 0) & (indices < size), weights, 0)
+    total = weights.sum(0)
+    return indices, weights / np.where(total == 0, 1, total)
+
+
+def _taps(shape: Any, order: str, attrs: Mapping[str, Any]) -> Iterator[_Taps]:
+    """For each axis that changes. The last comes first: it is the slowest to gather along, and images mostly grow."""
+    first = 2 if order == "NCHW" else 1
+    size, how = shape[first:][: len(shape) - 2], attrs["coordinate_transformation_mode"]
+    for i, (old, new) in reversed(list(enumerate(zip(size, _resized(size, attrs))))):
+        scale = Fraction(*as_ratio(attrs["scales"][i])) if attrs["scales"] else Fraction(new, old)
+        box = attrs["roi"][i :: len(size)] if attrs["roi"] else (0, 1)
+        if old != new or scale != 1 or box != (0, 1):
+            if new > MOST_TAPS:
+                raise ShapeError(f"Resize: an axis of {new} outputs is past the limit of {MOST_TAPS}")
+            centres = _centres(old, new, scale, box, how)
+            inside = (centres >= 0) & (centres <= old - 1) | (how != "tf_crop_and_resize")
+            indices, weights = _filtered(old, centres, scale, attrs)
+            yield _Taps(first + i, old, indices.clip(0, old - 1).astype(np.int64), weights, inside)
+
+
+def _along(table: Array, axis: int, rank: int) -> Array:
+    """Shaped so that its last axis broadcasts along `axis`."""
+    return table.reshape(*table.shape, *[1] * (rank - axis - 1))
+
+
+@reference("Resize")
+def resize(X: Array, *, order: str, **attrs: Any) -> Any:
+    shape: Any = resize_type(TensorType(X.shape, X.dtype), order=order, **attrs).shape
+    if 0 in shape:
+        return np.zeros(shape, X.dtype)
+    Y, inside = X, np.ones(shape, bool)
+    for taps in _taps(X.shape, order, attrs):
+        inside &= _along(taps.inside, taps.axis, X.ndim)
+        if attrs["mode"] == "nearest":
+            Y = Y.take(taps.indices[0], taps.axis)
+        else:
+            Y = sum(Y.take(i, taps.axis) * _along(w, taps.axis, X.ndim) for i, w in zip(taps.indices, taps.weights))
+    return Y.astype(X.dtype) if inside.all() else np.where(inside, Y, attrs["extrapolation_value"]).astype(X.dtype)
+
+
+def _zeros(near: Blob, shape: Any) -> Any:
+    return near.net.add("Expand", [near.dtype.type(0)], shape=shape)
+
+
+@composition("Resize")
+def resize_ops(X: Blob, *, order: str, **attrs: Any) -> Any:
+    """Resize has its own gradient, so this is spelled out only once the sizes are known."""
+    if 0 in (shape := resize_type(X.type, order=order, **attrs).shape):
+        return _zeros(X, shape)
+    Y, tables = X, list(_taps(X.shape, order, attrs))
+    for axis, _, indices, weights, _ in tables:
+        if attrs["mode"] == "nearest":
+            Y = ops.Gather(Y, indices[0], axis=axis)
+        else:
+            weighted = ops.Gather(Y, indices, axis=axis) * _along(weights, axis, X.ndim).astype(X.dtype)
+            Y = ops.ReduceSum(weighted, axes=axis, keepdims=False)
+    for taps in tables:
+        if not taps.inside.all():
+            Y = ops.Where(_along(taps.inside, taps.axis, X.ndim), Y, attrs["extrapolation_value"])
+    return Y
+
+
+@reference("ResizeGradient")
+def resize_gradient(dY: Array, like: Array, *, order: str, **attrs: Any) -> Any:
+    if dY.size == 0:
+        return np.zeros(like.shape, dY.dtype)
+    dX = dY.astype(np.float64)
+    for axis, size, indices, weights, inside in _taps(like.shape, order, attrs):
+        matrix = np.zeros((len(inside), size))
+        np.add.at(matrix, (np.arange(len(inside)), indices), weights * inside)
+        dX = np.moveaxis(np.moveaxis(dX, axis, -1) @ matrix, -1, axis)
+    return dX.astype(dY.dtype)
+
+
+@composition("ResizeGradient")
+def resize_gradient_ops(dY: Blob, like: Blob, *, order: str, **attrs: Any) -> Any:
+    if 0 in dY.shape:
+        return _zeros(dY, like.shape)
+    for axis, size, indices, weights, inside in reversed(list(_taps(like.shape, order, attrs))):
+        before, after = dY.shape[:axis], dY.shape[axis + 1 :]
+        shares = _along(weights * inside, axis, dY.ndim).astype(dY.dtype)
+        weighted = reshaped(dY, (*before, 1, len(inside), *after)) * shares
+        dY = ops.GatherGradient(weighted, indices, _zeros(dY, (*before, size, *after)), axis=axis)
+    return dY
+
+
+def _resize_call(rng: Any) -> tuple[tuple[int, ...], dict[str, Any]]:
+    rank, declared = int(rng.integers(1, 4)), catalog.get("Resize").attrs
+    chosen = ("mode", "coordinate_transformation_mode", "nearest_mode")
+    attrs: dict[str, Any] = {name: str(rng.choice(declared[name].choices)) for name in chosen}
+    attrs |= {name: bool(rng.integers(2)) for name in ("antialias", "exclude_outside")}
+    if rng.integers(2):
+        attrs["sizes"] = rng.integers(1, 7, rank).tolist()
+    else:
+        attrs["scales"] = rng.choice([0.5, 0.7, 1, 1.5, 2], rank).tolist()
+    if attrs["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        attrs["roi"] = [*rng.uniform(-0.3, 0.4, rank).tolist(), *rng.uniform(0.6, 1.3, rank).tolist()]
+    return (*rng.integers(1, 3, 2).tolist(), *rng.integers(2, 6, rank).tolist()), attrs
+
+
+@cases("Resize")
+def resize_cases(rng: Any) -> Any:
+    shape, attrs = _resize_call(rng)
+    return [shape], attrs
+
+
+@cases("ResizeGradient")
+def resize_gradient_cases(rng: Any) -> Any:
+    shape, attrs = _resize_call(rng)
+    return [(*shape[:2], *_resized(shape[2:], {"sizes": None} | attrs)), shape], attrs
+
+
+# The axes of an image cut into blocks: batch, channel, row, row in the block, column, column in the block.
+_IN_SPACE = {"NCHW": "ncyixj", "NHWC": "nyixjc"}
+_IN_DEPTH = {("NCHW", "DCR"): "nijcyx", ("NCHW", "CRD"): "ncijyx", ("NHWC", "DCR"): "nyxijc", ("NHWC", "CRD"): "nyxcij"}
+
+
+def _rearranged(X: Blob, sizes: dict[str, Any], source: str, target: str, groups: list[str]) -> Any:
+    moved = ops.Transpose(reshaped(X, [sizes[axis] for axis in source]), axes=[source.index(axis) for axis in target])
+    return reshaped(moved, [math.prod(sizes[axis] for axis in group) for group in groups])
+
+
+@reference("DepthToSpace")
+def depth_to_space(X: Array, *, blocksize: int, mode: str) -> Array:
+    (batch, depth, height, width), area = X.shape, blocksize**2
+    Y = np.empty((batch, depth // area, height * blocksize, width * blocksize), X.dtype)
+    for place in range(area):
+        planes = X[:, place::area] if mode == "CRD" else np.split(X, area, 1)[place]
+        Y[:, :, place // blocksize :: blocksize, place % blocksize :: blocksize] = planes
+    return Y
+
+
+@composition("DepthToSpace")
+def depth_to_space_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Any:
+    sizes = dict(zip("ncyx" if order == "NCHW" else "nyxc", X.shape), i=blocksize, j=blocksize)
+    sizes["c"] //= blocksize**2
+    groups = ["n", "c", "yi", "xj"] if order == "NCHW" else ["n", "yi", "xj", "c"]
+    return _rearranged(X, sizes, _IN_DEPTH[order, mode], _IN_SPACE[order], groups)
+
+
+@reference("SpaceToDepth")
+def space_to_depth(X: Array, *, blocksize: int, mode: str) -> Array:
+    places = [X[:, :, i::blocksize, j::blocksize] for i in range(blocksize) for j in range(blocksize)]
+    batch, channels, *size = places[0].shape
+    return np.stack(places, 2 if mode == "CRD" else 1).reshape(batch, channels * len(places), *size)
+
+
+@composition("SpaceToDepth")
+def space_to_depth_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Any:
+    sizes = dict(zip("ncyx" if order == "NCHW" else "nyxc", X.shape), i=blocksize, j=blocksize)
+    sizes |= {axis: sizes[axis] // blocksize for axis in "yx"}
+    groups = ["n", "cij", "y", "x"] if order == "NCHW" else ["n", "y", "x", "cij"]
+    return _rearranged(X, sizes, _IN_SPACE[order], _IN_DEPTH[order, mode], groups)
