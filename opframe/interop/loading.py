@@ -1,0 +1,80 @@
+"""`of.load`: one door for every model format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opframe.errors import FormatError, GraphError, ShapeError, missing_extra
+from opframe.graph.binding import bound_copier, check_input_names
+from opframe.graph.net import Net
+from opframe.interop.building import given_type
+
+CAFFE2_EXTENSIONS = (".pb", ".pbtxt", ".prototxt")
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    init: str | os.PathLike[str] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+) -> Net:
+    """Read a saved net (.safetensors), an ONNX model (.onnx) or a Caffe2 net (.pb, .pbtxt) with its `init` net.
+
+    `inputs` gives inputs a shape or an `of.TensorType`, and `params` supplies or replaces weights, both by name.
+    """
+    for keyword, given in (("inputs", inputs), ("params", params)):
+        if given is not None and not isinstance(given, Mapping):
+            raise GraphError(f"of.load takes {keyword} as a dict by name, but is given {given!r:.80}")
+    file, inputs, params = _model_file(path), inputs or {}, params or {}
+    extension = file.suffix.lower()
+    if extension in CAFFE2_EXTENSIONS:
+        try:
+            from opframe.interop.caffe2.reading import read_caffe2
+        except ModuleNotFoundError as error:
+            raise missing_extra("reading Caffe2 nets", "caffe2") from error
+        return read_caffe2(file, None if init is None else _model_file(init), inputs, params)
+    if extension not in (".onnx", ".safetensors"):
+        known = ", ".join((".safetensors", ".onnx", *CAFFE2_EXTENSIONS))
+        raise FormatError(f"{file}: the extension {file.suffix!r} names no format; the known ones are {known}")
+    if init is not None:
+        raise FormatError(f"{file}: init is for Caffe2 nets; this format holds its own weights")
+    if extension == ".onnx":
+        from opframe.interop.onnx.reading import read_onnx
+
+        return read_onnx(file, inputs, params)
+    from opframe.graph.saving import read_net
+
+    net = read_net(file)
+    for name, value in params.items():
+        net.params[name] = value
+    return _with_input_shapes(net, inputs) if inputs else net
+
+
+def _model_file(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise FormatError(f"of.load needs the path of a file, but is given {path!r:.80}")
+    if not os.path.isfile(path):
+        raise FormatError(f"{path}: {'this is not a file' if os.path.exists(path) else 'there is no such file'}")
+    if os.path.getsize(path) == 0:
+        raise FormatError(f"{path}: the file is empty")
+    return Path(path)
+
+
+def _with_input_shapes(net: Net, inputs: Mapping[str, Any]) -> Net:
+    check_input_names(net.inputs, inputs)
+    shapes = {}
+    for name, declared in net.inputs.items():
+        if name in inputs:
+            tensor = given_type(name, inputs[name], declared.dtype)
+            if tensor.dtype != declared.dtype:
+                raise ShapeError(f"the input {name!r} is {declared.type}, but is given as {tensor}")
+            shapes[name] = tensor.shape
+    copier = bound_copier(net, shapes, net._ops)
+    for blob in net._blobs.values():
+        copier[blob]
+    bound = copier.finish()
+    bound._inputs.update({name: bound._inputs.pop(name) for name in net._inputs})  # in their first order
+    bound._gradients.update({copier[gradient]: copier[param] for gradient, param in net._gradients.items()})
+    return bound

@@ -1,0 +1,128 @@
+"""Computing small tensors at import, so that arithmetic on shapes becomes sizes.
+
+A value that has symbolic sizes in it is an array of objects.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.graph.nodes import Blob, Op
+from opframe.ops.resizing import as_ratio
+from opframe.runtime.reference import run_reference
+from opframe.schema.size import Size, at_least, differ, maximum, minimum
+from opframe.schema.tensor import Array, TensorType
+
+MOST_FOLDED = 64  # elements: a begin and an end for each axis, at the highest rank
+
+
+def is_small(tensor: TensorType) -> bool:
+    sizes: Any = tensor.shape
+    return not any(isinstance(size, Size) for size in sizes) and math.prod(size or 1 for size in sizes) <= MOST_FOLDED
+
+
+def simplest(values: Any, tensor: TensorType) -> Array:
+    """An array of the tensor's own dtype, unless a size in it is symbolic."""
+    array = np.asarray(values).reshape(tensor.shape)  # type: ignore[arg-type]
+    if array.dtype == object and any(isinstance(item, Size) for item in array.flat):
+        return array
+    return array.astype(tensor.dtype, order="C")
+
+
+class _Undecided(Exception):
+    """The result is not an integer expression, or depends on what the names stand for."""
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, Size):
+        return value
+    if not math.isfinite(value) or value != int(value):
+        raise _Undecided
+    return int(value)
+
+
+def _decided(truth: bool | None) -> bool:
+    if truth is None:
+        raise _Undecided
+    return truth
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    if b == 0 or not at_least(b, 0):
+        raise _Undecided
+    return maximum(a, 0) // b - maximum(-a, 0) // b
+
+
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Div": _truncated_quotient,
+    "Max": maximum,
+    "Min": minimum,
+    "Abs": lambda a: maximum(a, -a),
+    "Floor": lambda a: a,
+    "Cast": lambda a: a,
+    "Equal": lambda a, b: a == b or not _decided(differ(a, b) or None),
+    "Less": lambda a, b: not _decided(at_least(a, b)),
+    "LessOrEqual": lambda a, b: _decided(at_least(b, a)),
+    "Where": lambda condition, a, b: a if _decided(None if isinstance(condition, Size) else bool(condition)) else b,
+}
+_MOVES = {"Identity", "Reshape", "Transpose", "Expand", "Concat", "Split", "Slice", "Gather"}
+
+
+def fold(op: Op, known: Mapping[Blob, Array]) -> list[Array] | None:
+    """The values of the op's outputs, if they can be had now."""
+    if not all(is_small(blob.type) for blob in op.outputs) or op._schema.random or op._schema.collective:
+        return None
+    try:
+        if all(blob is None or blob in known for blob in op.inputs):
+            results = _evaluate(op, [None if blob is None else known[blob] for blob in op.inputs])
+        else:
+            results = [_rounded_down(op, known)]
+    except _Undecided:
+        return None
+    return [simplest(result, blob.type) for result, blob in zip(results, op.outputs)]
+
+
+def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+    lists = [value if isinstance(value, tuple) else (value,) for value in op.attrs.values()]
+    if any(isinstance(item, Size) for items in lists for item in items):
+        raise _Undecided
+    symbolic = [array is not None and array.dtype == object for array in inputs]
+    if op.type == "Gather":
+        size = inputs[0].shape[op.attrs["axis"]]
+        if symbolic[1] or not np.all((-size <= inputs[1]) & (inputs[1] < size)):
+            raise _Undecided  # the op itself reports a bad index
+    if op.type in _MOVES or (not any(symbolic) and op._schema.rules.pointwise):
+        return run_reference(op._schema, op._typed, inputs)
+    dtype = op.outputs[0].dtype
+    inexact = (op.type == "Div" and dtype.kind == "f") or (op.type == "Cast" and dtype.itemsize < 4)
+    if op.type not in _ON_SIZES or inexact:
+        raise _Undecided
+    return [_each(lambda *items: _ON_SIZES[op.type](*map(_whole, items)), inputs)]
+
+
+def _each(function: Callable[..., Any], inputs: Sequence[Array]) -> Any:
+    return np.frompyfunc(function, len(inputs), 1)(*(array.astype(object) for array in inputs))
+
+
+def _rounded_down(op: Op, known: Mapping[Blob, Array]) -> Any:
+    """Exporters write a scaled size as a float product or quotient, and then round it."""
+    rounds = op.type == "Floor" or (op.type == "Cast" and op.outputs[0].dtype.name in ("int32", "int64"))
+    scaling = op.inputs[0]._op if rounds else None
+    if scaling is None or scaling.type not in ("Mul", "Div") or not all(blob in known for blob in scaling.inputs):
+        raise _Undecided
+
+    def scaled(*factors: Any) -> Any:
+        if not all(isinstance(factor, Size) or 0 < factor < math.inf for factor in factors):
+            raise _Undecided
+        (a, b), (c, d) = ((factor, 1) if isinstance(factor, Size) else as_ratio(factor) for factor in factors)
+        quotient = _truncated_quotient if op.type == "Cast" else operator.floordiv
+        return quotient(a * c, b * d) if scaling.type == "Mul" else quotient(a * d, b * c)
+
+    return _each(scaled, [known[blob] for blob in scaling.inputs])

@@ -1,0 +1,88 @@
+"""ONNX's tensors and tensor types, as arrays and `TensorType`s."""
+
+import keyword
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from opframe.errors import FormatError
+from opframe.schema.size import Dim, symbol
+from opframe.schema.tensor import DTYPES, Array, DType, TensorType
+
+_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES.values()}
+_NOT_NAMES = {*keyword.kwlist, "min", "max", "len", "prod"}  # in a size expression
+
+
+def dtype_of(code: int) -> DType:
+    if code not in _DTYPES:
+        names = onnx.TensorProto.DataType
+        raise FormatError(f"the data type {names.Name(code) if code in names.values() else code} is not supported")
+    return _DTYPES[code]
+
+
+def array_of(tensor: onnx.TensorProto, file: Path | None) -> Array:
+    """`file` is the model's, beside which external data must lie."""
+    declared = TensorType(tensor.dims, dtype_of(tensor.data_type))
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        return _external_array(tensor, declared, file)
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise FormatError(f"the weight {tensor.name!r} is {declared}, but its data does not fit: {error}") from None
+
+
+def _external_array(tensor: onnx.TensorProto, declared: TensorType, file: Path | None) -> Array:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    what = f"the external data of {tensor.name!r}, {fields.get('location', '')!r},"
+    if file is None:
+        raise FormatError(f"{what} is not loaded; onnx.load does that")
+    count, offset = math.prod(tensor.dims), int(fields.get("offset") or 0)
+    length = count * declared.dtype.itemsize
+    try:
+        data = (file.parent / fields.get("location", "")).resolve()
+        # A download cache links both the model and its data into one other folder.
+        if not any(data.is_relative_to(folder) for folder in (file.parent.resolve(), file.resolve().parent)):
+            raise FormatError(f"{what} is outside the model's folder")
+        if not data.is_file():
+            raise FormatError(f"{what} is missing")
+        if int(fields.get("length") or length) != length:
+            raise FormatError(f"{what} has a length of {fields['length']!r}, but {declared} takes {length} bytes")
+        if not 0 <= offset <= (size := data.stat().st_size) - length:
+            raise FormatError(f"{what} is truncated: it has {size} bytes, and {length} are needed from {offset} on")
+        array = np.fromfile(data, declared.dtype.newbyteorder("<"), count, offset=offset)
+    except (OSError, RuntimeError) as error:  # the latter for a loop of links
+        raise FormatError(f"{what} cannot be read: {error}") from None
+    return array.astype(declared.dtype, copy=False).reshape(tensor.dims)
+
+
+class SizeNames:
+    """ONNX names a dynamic size with any text, or not at all. Each gets an identifier of its own."""
+
+    def __init__(self) -> None:
+        self._symbols: dict[Any, Dim] = {}
+        self._taken: dict[str, int] = dict.fromkeys(_NOT_NAMES, 1)
+
+    def shape_of(self, value: onnx.ValueInfoProto) -> tuple[Dim, ...] | None:
+        if not value.type.tensor_type.HasField("shape"):
+            return None
+        return tuple(self._size(value.name, *pair) for pair in enumerate(value.type.tensor_type.shape.dim))
+
+    def _size(self, owner: str, axis: int, dimension: Any) -> Dim:
+        if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+            return int(dimension.dim_value)
+        anonymous = dimension.dim_param in ("", "?", "None", "-1")
+        key = (owner, axis) if anonymous else dimension.dim_param
+        if key not in self._symbols:
+            words = re.findall(r"\w+", f"{owner}_{axis}" if anonymous else key, re.ASCII)
+            name = stem = re.sub(r"^(?=\d|$)", "size_", "_".join(words)[:100])
+            while name in self._taken:
+                self._taken[stem] += 1
+                name = f"{stem}_{self._taken[stem]}"
+            self._taken[name] = 1
+            self._symbols[key] = symbol(name)
+        return self._symbols[key]
