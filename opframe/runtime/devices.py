@@ -25,6 +25,9 @@ class Device:
 
     name: str
 
+    def require(self) -> None:
+        """Raise `DeviceError` unless the device can run here."""
+
     def using(self, stream: Any) -> AbstractContextManager[Any]:
         """Within this, work goes on `stream`."""
         if stream is not None:
@@ -60,6 +63,10 @@ class Device:
         except (MemoryError, ValueError):
             raise out_of_memory(self.name, tensor) from None
         return np.ndarray(tensor.shape, tensor.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+    def allocator(self, tensor: ArrayType) -> Callable[[], Any]:
+        """A function that does `empty(tensor)`, for results that are allocated again and again."""
+        return functools.partial(self.empty, tensor)
 
     def view(self, array: Any, tensor: ArrayType, offset: int = 0) -> Any:
         """The bytes of a contiguous array from `offset` on, as another type."""
@@ -114,9 +121,16 @@ def _load(name: str) -> Device:
     return device
 
 
+def load_kernels(name: str) -> None:
+    """Import Numba and register the device's built-in kernels, even where the device is absent."""
+    _load(check_device(name))
+
+
 def get_device(name: str) -> Device:
-    """The first use imports Numba and registers the device's built-in kernels."""
-    return _load(check_device(name))
+    """A device that can run here, with its kernels loaded."""
+    device = _load(check_device(name))
+    device.require()
+    return device
 
 
 def is_cuda_array(value: Any) -> bool:

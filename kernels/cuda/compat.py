@@ -1,0 +1,231 @@
+"""Everything that touches numba-cuda, for a card and for its simulator. Planners load without either."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba.core import config
+
+from opframe.errors import DeviceError, missing_extra
+from opframe.schema.tensor import Array, DType
+
+SIMULATED = bool(config.ENABLE_CUDASIM)
+BYTE = np.dtype(np.uint8)
+_OUT_OF_MEMORY = 2  # the driver's code
+
+cuda: Any = None  # numba.cuda, once loaded. The simulator swaps this name while a kernel of this module runs.
+_simulator_turn = threading.Lock()
+
+
+@functools.cache
+def load() -> Any:
+    """numba.cuda, which can then compile, with or without a driver."""
+    global cuda
+    missing = str(missing_extra("the device 'cuda'", "cuda"))
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise DeviceError(missing)
+    vars(np).setdefault("row_stack", np.vstack)  # NumPy 2.5 dropped it, and numba-cuda's compiler names it
+    try:
+        cuda = importlib.import_module("numba.cuda")
+    except ImportError as error:
+        raise DeviceError(f"{missing}\n  {error}") from None
+    return cuda
+
+
+def _part(name: str) -> Any:
+    load()
+    return sys.modules.get(f"numba.cuda.{name}") or importlib.import_module(f"numba.cuda.{name}")
+
+
+def current_card() -> int:
+    """The number of this thread's GPU, whose context this makes current."""
+    if load() and SIMULATED:
+        return 0
+    errors = _part("cudadrv.error")
+    try:
+        return int(cuda.current_context().device.id)
+    except (errors.CudaSupportError, errors.CudaDriverError, RuntimeError, IndexError) as error:
+        raise DeviceError(
+            "the device 'cuda' needs an NVIDIA GPU and its driver; without them, NUMBA_ENABLE_CUDASIM=1 simulates one"
+            f"\n  {' '.join(str(error).split())[:300]}"
+        ) from None
+
+
+def card_of(address: int) -> int:
+    if len(cuda.gpus) == 1:
+        return current_card()
+    module = _part("cudadrv.driver")
+    attribute = module.binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(module.driver.cuPointerGetAttribute(attribute, address))
+
+
+# ---- Memory ----
+
+
+def allocate(size: int) -> tuple[Any, int]:
+    """What owns the memory, and its address, a multiple of 256. Raises `MemoryError`."""
+    if size >= 2**62:
+        raise MemoryError
+    if SIMULATED:
+        block = np.empty(size + 256, BYTE)
+        return block, block.ctypes.data + -block.ctypes.data % 256
+    try:
+        memory = cuda.current_context().memalloc(size)
+    except _part("cudadrv.driver").CudaAPIError as error:
+        if error.code == _OUT_OF_MEMORY:
+            raise MemoryError from None
+        raise
+    return memory, int(memory.device_ctypes_pointer.value)
+
+
+def total_memory() -> int:
+    return 1 << 28 if SIMULATED else int(cuda.current_context().get_memory_info().total)
+
+
+def host_bytes(address: int, size: int, owner: Any = None) -> Array:
+    """Simulated device memory, which is the host's."""
+    interface = {"data": (address, False), "shape": (size,), "typestr": BYTE.str, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)) if size else np.empty(0, BYTE)
+
+
+def array_at(
+    address: int, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, owner: Any, stream: Any
+) -> Any:
+    """An ordinary Numba device array over `size` bytes, which keeps `owner` alive."""
+    arrays = _part("cudadrv.devicearray")
+    if SIMULATED:
+        return arrays.FakeCUDAArray(np.ndarray(shape, dtype, host_bytes(address, size, owner)), stream)
+    driver = _part("cudadrv.driver")
+    memory = driver.MemoryPointer(None, driver.binding.CUdeviceptr(address), size, owner=owner)
+    return arrays.DeviceNDArray(shape, strides, dtype, stream=stream, gpu_data=memory)
+
+
+def address_of(array: Any) -> int:
+    """Of the element whose indices are all 0."""
+    return int(array.ctypes.data if SIMULATED else array.device_ctypes_pointer.value or 0)
+
+
+def extent_of(array: Any) -> tuple[int, int]:
+    """The address of the array's lowest byte, and that past its highest."""
+    address = address_of(array)
+    if not array.size:
+        return address, address
+    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
+    return address + sum(s for s in spans if s < 0), address + sum(s for s in spans if s > 0) + array.dtype.itemsize
+
+
+def upload(target: Any, source: Array) -> None:
+    """Both are contiguous. It is queued on the target's stream."""
+    if SIMULATED:
+        target[...] = source
+    elif source.size:
+        _part("cudadrv.driver").host_to_device(target, source.reshape(-1).view(BYTE), source.nbytes, target.stream)
+
+
+def download(array: Any) -> Array:
+    host: Array = array.copy_to_host()
+    if array.stream:
+        array.stream.synchronize()
+    return host
+
+
+# ---- Streams. Numba's spelling of the default one is 0. ----
+
+
+def handle_of(stream: Any) -> int | None:
+    """The driver's handle of a Numba, CuPy or PyTorch stream, or `None` for anything else."""
+    if SIMULATED and isinstance(stream, load().stream):
+        return getattr(stream, "handle", id(stream))
+    if hasattr(stream, "cuda_stream") or hasattr(stream, "ptr"):
+        stream = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.ptr
+    elif hasattr(stream, "__cuda_stream__"):
+        stream = int(stream.__cuda_stream__()[1])
+    if isinstance(stream, bool) or not isinstance(stream, int | np.integer) or not 0 <= stream < 2**64:
+        return None
+    return 0 if stream == 1 else int(stream)  # 1 is the default stream's other name
+
+
+def stream_at(handle: int, owner: Any = None) -> Any:
+    """A Numba stream that keeps `owner` alive."""
+    if handle == 0:
+        return 0
+    if SIMULATED:
+        stream = load().stream()
+        stream.handle = handle
+    else:
+        stream = cuda.external_stream(handle)
+    stream.owner = owner
+    return stream
+
+
+def order(earlier: Any, later: Any) -> None:
+    """Make `later` wait for what `earlier` has been given so far. The host does not wait."""
+    if SIMULATED:
+        return
+    # Numba frees its own events along with pending memory, and freeing that stalls the host.
+    module = _part("cudadrv.driver")
+    event = module.driver.cuEventCreate(int(module.binding.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    try:
+        module.Event(event).record(earlier)
+        module.Event(event).wait(later)
+    finally:
+        module.driver.cuEventDestroy(event)
+
+
+# ---- Kernels ----
+
+
+def compilable(name: str, kinds: Sequence[DType | None], emit: Callable[[Any, list[Any]], None]) -> tuple[Any, Any]:
+    """A kernel's Python function and signature. `None` is a pointer; `emit(builder, arguments)` gives the body."""
+    types = load().types
+    words = types.Tuple([types.CPointer(types.uint8) if kind is None else getattr(types, kind.name) for kind in kinds])
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit(builder, [builder.extract_value(values[0], position) for position in range(len(kinds))])
+        return context.get_dummy_value()
+
+    @_part("extending").intrinsic
+    def body(typing_context: Any, arguments: Any) -> Any:
+        return types.void(arguments), generate
+
+    def function(arguments: Any) -> None:
+        body(arguments)
+
+    function.__name__ = function.__qualname__ = name
+    return function, types.void(words)
+
+
+def compiled(function: Any, signature: Any, threads: int) -> Any:
+    """With one signature Numba compiles at once, and a launch takes a pointer as an integer."""
+    return cuda.jit(signature, launch_bounds=threads)(function)
+
+
+def configured(kernel: Any, blocks: int, threads: int, stream: Any) -> Callable[[tuple[Any, ...]], None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Grid size")  # a small tensor has no use for a large grid
+        launch: Callable[[tuple[Any, ...]], None] = kernel[blocks, threads, stream]
+    return launch
+
+
+def simulate(run: Callable[[Any], None], blocks: int, threads: int) -> None:
+    """Call `run(cuda)` in every thread of a simulated grid."""
+
+    def function() -> None:
+        with np.errstate(all="ignore"):
+            run(cuda)
+
+    with _simulator_turn:  # it runs one kernel at a time
+        # The simulator spins while its threads wait for the interpreter, so each barrier costs a whole interval.
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(min(interval, 5e-5))
+        try:
+            load().jit(function)[blocks, threads]()
+        finally:
+            sys.setswitchinterval(interval)

@@ -1,0 +1,167 @@
+"""A GPU as a device: its arrays are Numba's. Importing this registers every CUDA kernel, and needs no driver."""
+
+import functools
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import DeviceError, ShapeError
+from opframe.runtime.call import Launch
+from opframe.runtime.devices import Device, in_turn, out_of_memory
+from opframe.schema.tensor import Array, ArrayType, DType, c_strides
+from opframe.schema.values import ValueRange
+
+from . import compat, streams
+from .copying import assignment
+from .pool import Pool
+
+# Marks on the arrays that this module makes.
+_UPLOADED_FROM, _READ_ONLY = "_opframe_uploaded_from", "_opframe_read_only"
+
+
+@functools.lru_cache(maxsize=4096)
+def _byte_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    return tuple(stride * dtype.itemsize for stride in c_strides([size or 1 for size in shape]))
+
+
+class Cuda(Device):
+    name = "cuda"
+
+    def __init__(self) -> None:
+        self._pool = Pool()
+        self._card: int | None = None
+
+    def require(self) -> None:
+        card = compat.current_card()
+        if self._card is None:
+            self._card = card
+        if card != self._card:
+            raise DeviceError(f"a process uses one GPU, and this one began on GPU {self._card}, but {card} is current")
+
+    def using(self, stream: Any) -> AbstractContextManager[Any]:
+        self.require()
+        return streams.using(stream)
+
+    @property
+    def stream(self) -> Any:
+        return streams.current.stream
+
+    def queue(self) -> Hashable:
+        return streams.queue()
+
+    def adopt(self, array: Any, what: str) -> Any:
+        if isinstance(array, np.ndarray):
+            return self._uploaded(array)
+        if getattr(array, "__cuda_ndarray__", False) and hasattr(array, "strides"):
+            streams.join(array.stream)
+        else:
+            array = self._foreign(array, what)
+        width, address = array.dtype.itemsize, compat.address_of(array)
+        if not array.dtype.isnative:
+            raise ShapeError(f"{what} is a CUDA array of the dtype {array.dtype.str}, in the other byte order")
+        if array.size and (address % width or any(s % width for s, n in zip(array.strides, array.shape) if n > 1)):
+            raise DeviceError(
+                f"{what} is not aligned to its elements of {width} bytes: "
+                f"its address is {address:#x} and its strides are {array.strides}"
+            )
+        if array.size and not compat.SIMULATED and (card := compat.card_of(address)) != self._card:
+            raise DeviceError(f"{what} is on GPU {card}, but this runs on GPU {self._card}")
+        return array
+
+    def _uploaded(self, host: Array) -> Any:
+        array = self.empty(ArrayType(host.shape, host.dtype))
+        compat.upload(array, np.asarray(host, order="C"))
+        setattr(array, _UPLOADED_FROM, host)
+        return array
+
+    def _foreign(self, owner: Any, what: str) -> Any:
+        if compat.SIMULATED:
+            raise DeviceError(f"{what} is on a real GPU, but NUMBA_ENABLE_CUDASIM is set")
+        torch, producer = sys.modules.get("torch"), None
+        if torch and isinstance(owner, torch.Tensor):  # its interface names no stream and ignores these flags
+            if owner.is_conj() or owner.is_neg():
+                raise DeviceError(f"{what} is a lazily conjugated or negated tensor; call its clone() first")
+            owner, producer = owner.detach(), torch.cuda.current_stream(owner.device)
+        try:
+            interface = owner.__cuda_array_interface__
+            shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
+            (address, read_only), strides = interface["data"], interface.get("strides") or _byte_strides(shape, dtype)
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise DeviceError(f"{what} cannot be read as a CUDA array ({type(owner).__name__}): {error}") from None
+        if interface.get("mask") is not None:
+            raise DeviceError(f"{what} is a masked CUDA array, and would lose its mask; fill it first")
+        if (producer := interface.get("stream") or producer) is not None:
+            streams.join(producer)
+        size = dtype.itemsize + sum(max(n - 1, 0) * abs(stride) for n, stride in zip(shape, strides))
+        array = compat.array_at(address or 0, size, shape, tuple(strides), dtype, owner, self.stream)
+        setattr(array, _READ_ONLY, read_only)
+        return array
+
+    def to_host(self, array: Any) -> Array:
+        return compat.download(array)
+
+    def empty(self, tensor: ArrayType, aligned: bool = False) -> Any:
+        try:
+            lease = self._pool.take(size, streams.queue()) if (size := tensor.nbytes) else None
+        except MemoryError:
+            raise out_of_memory(self.name, tensor) from None
+        return self._array_at(lease.address if lease else 0, tensor, lease)
+
+    def _array_at(self, address: int, tensor: ArrayType, owner: Any) -> Any:
+        shape, dtype = tuple(tensor.shape), tensor.dtype
+        return compat.array_at(address, tensor.nbytes, shape, _byte_strides(shape, dtype), dtype, owner, self.stream)
+
+    def view(self, array: Any, tensor: ArrayType, offset: int = 0) -> Any:
+        streams.join(array.stream)
+        view = self._array_at(compat.address_of(array) + offset, tensor, array)
+        host = vars(array).get(_UPLOADED_FROM)
+        if host is not None and (host.size, host.dtype) == (tensor.size, tensor.dtype):
+            setattr(view, _UPLOADED_FROM, host)
+        return view
+
+    def is_writable(self, array: Any) -> bool:
+        return not vars(array).get(_READ_ONLY)
+
+    def can_fill(self, out: Any, others: Sequence[Any]) -> bool:
+        plain = _byte_strides(tuple(out.shape), out.dtype)
+        if any(size > 1 and stride != expected for size, stride, expected in zip(out.shape, out.strides, plain)):
+            return False
+        low, high = compat.extent_of(out)
+        extents = [compat.extent_of(other) for other in others if other is not None]
+        return not any(start < high and low < end for start, end in extents)
+
+    def assign(self, target: Any, source: Any) -> None:
+        strides = tuple(stride // target.dtype.itemsize for stride in target.strides)
+        assignment(tuple(target.shape), target.dtype, strides)(source, target)
+
+    def range_check(self, values: ValueRange, tensor: ArrayType) -> Launch:
+        """Values that came from the host are checked there. For others the host has to wait."""
+
+        def check(array: Any) -> None:
+            host = vars(array).get(_UPLOADED_FROM)
+            values.check(self.to_host(array) if host is None else host.reshape(tensor.shape))
+
+        return check
+
+    def sequence(self, launches: Sequence[tuple[Launch, Sequence[int]]]) -> Callable[[list[Any]], None]:
+        launch_all = in_turn(launches)
+
+        def run(arrays: list[Any]) -> None:
+            # A param may have been written by a run on another stream.
+            for stream in {array.stream for array in arrays if array is not None}:
+                streams.join(stream)
+            launch_all(arrays)
+
+        return run
+
+
+DEVICE = Cuda()
+
+for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+    importlib.import_module(f".{_module.name}", __package__)

@@ -1,0 +1,80 @@
+"""The elementwise engine: any formula, over operands that broadcast. Also RandomUniform."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.runtime.call import Call
+from opframe.runtime.registry import POINTWISE, planner
+from opframe.schema.formula import Formula
+
+from .indexing import Access, Walk, merged, packed, walk_of, widened
+from .language import IN_FLIGHT, batches, blocks_for, constant, convert, evaluate, items
+from .launch import Buffer, Program, Step
+
+_MOST_LANES = 4
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def operands_of(call: Call, rank: int) -> list[Access]:
+    """The inputs, broadcast against axes that are named by their number."""
+    strides = filter(None, call.strides)  # absent inputs and scalars have none
+    accesses = []
+    for slot, x in enumerate(call.inputs):
+        axes = zip(range(rank - x.ndim, rank), x.shape, next(strides) if x.ndim else ())
+        accesses.append(Access(Buffer(slot, x.dtype), {axis: step for axis, size, step in axes if size > 1}))
+    return accesses
+
+
+def _pointwise(
+    operands: Sequence[Any], result: Any, points: Walk, *, formula: Formula, lanes: tuple[int, ...], each: int
+) -> None:
+    for batch in batches(points.total, each):
+        loaded = []
+        for point, ok in batch:
+            *places, (written,) = points.at(point)
+            runs = [x.load_many(offset, count, ok) for x, (offset,), count in zip(operands, places, lanes)]
+            loaded.append((written, runs, ok))
+        for written, runs, ok in loaded:
+            values = [evaluate(formula, [run[lane % len(run)] for run in runs]) for lane in range(lanes[-1])]
+            result.store_many(written, values, ok)
+
+
+@planner(POINTWISE, device="cuda", strides=True, in_place=True)
+def plan_pointwise(call: Call) -> Program:
+    (y,) = call.outputs
+    sizes: dict[Any, int] = dict(enumerate(y.shape))
+    accesses = [*operands_of(call, y.ndim), Access(Buffer(len(call.inputs), y.dtype), packed(sizes, sizes))]
+    *operands, result = buffers = [access.buffer for access in accesses]
+
+    def steps(alignment: int) -> list[Step]:
+        most = min(alignment // max(buffer.dtype.itemsize for buffer in buffers), _MOST_LANES)
+        axes, run = widened(merged(sizes, sizes, accesses), accesses, most, broadcasts=True)
+        lanes = tuple(run if step else 1 for (step,) in axes[-1].steps)
+        each, points = max(IN_FLIGHT // max(run // 2, 1) // max(len(operands), 1), 1), walk_of(axes)
+        grid = blocks_for(points.total, each)
+        return [Step(_pointwise, grid, operands, result, points, formula=call.formula, lanes=lanes, each=each)]
+
+    return Program(steps)
+
+
+def _mix(z: Any) -> Any:
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return z ^ (z >> 31)
+
+
+def _uniform(key: Any, y: Any, size: Any, seed: Any) -> None:
+    word = constant(0, np.uint64) if key is None else key.load(0)
+    stream = _mix(_mix(seed + _GOLDEN) + word * _GOLDEN)
+    for item in items(size):
+        hashed = _mix(stream + convert(item + 1, np.uint64) * _GOLDEN)
+        y.store(item, convert(convert(hashed >> 40, np.int32), np.float32) * 2.0**-24)
+
+
+@planner("RandomUniform", device="cuda")
+def plan_random_uniform(call: Call) -> Program:
+    (y,), key = call.outputs, call.inputs[0] and Buffer(0, np.dtype(np.uint64))
+    seed = np.uint64(call.attrs["seed"] % 2**64)
+    return Program([Step(_uniform, blocks_for(y.size), key, Buffer(1, y.dtype), y.size, seed)])

@@ -1,0 +1,170 @@
+"""The kernel language under Numba's simulator, where a kernel's function runs in every thread.
+
+Indices are Python's integers and data are NumPy's scalars. An access that is out of bounds or misaligned raises.
+"""
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from opframe.schema.formula import Formula, Instruction
+from opframe.schema.tensor import Array, DType
+
+
+class _Thread(threading.local):
+    cuda: Any
+    shared: dict[tuple[str, int], "Pointer"]
+
+
+_thread = _Thread()
+_atomic = threading.Lock()
+
+
+def begin(cuda: Any, shared_memory: dict[tuple[str, int], "Pointer"]) -> None:
+    _thread.cuda, _thread.shared = cuda, shared_memory
+
+
+def thread() -> Any:
+    return _thread.cuda.threadIdx.x
+
+
+def block() -> Any:
+    return _thread.cuda.blockIdx.x
+
+
+def blocks() -> Any:
+    return _thread.cuda.gridDim.x
+
+
+def barrier() -> None:
+    _thread.cuda.syncthreads()
+
+
+def constant(number: Any, dtype: npt.DTypeLike) -> Any:
+    return np.dtype(dtype).type(number)
+
+
+def convert(value: Any, dtype: npt.DTypeLike) -> Any:
+    return np.asarray(value).astype(dtype)[()]
+
+
+def index(value: Any) -> Any:
+    return int(value)
+
+
+def below(value: Any, limit: Any) -> Any:
+    return 0 <= value < limit
+
+
+def equal(a: Any, b: Any) -> Any:
+    return a == b
+
+
+def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    picked, other = (chosen, otherwise) if condition else (otherwise, chosen)
+    return type(other)(picked) if isinstance(other, np.generic) else picked
+
+
+def high_product(value: Any, multiplier: Any) -> Any:
+    return value * int(multiplier) >> 8 * multiplier.itemsize
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    return (a - np.fmod(a, b)) // b if b else b
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if base.dtype.kind == "i" and exponent < 0:
+        return base ** (exponent % 2) if base in (1, -1) else base - base
+    return base.dtype.type(np.power(base, exponent))
+
+
+def _cast(value: Any, dtype: DType) -> Any:
+    if value.dtype.kind != "f" or dtype.kind not in "iu":
+        return value.astype(dtype)
+    limits = np.iinfo(dtype)
+    return dtype.type(0 if math.isnan(value) else min(max(float(value), limits.min), limits.max))
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _divide, "Neg": operator.neg, "Abs": abs,
+    "Max": np.maximum, "Min": np.minimum, "Pow": _power, "Less": operator.lt, "LessOrEqual": operator.le,
+    "Equal": operator.eq, "And": operator.and_, "Or": operator.or_, "Not": operator.invert, "Where": where,
+    "Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p, "Sqrt": np.sqrt, "Tanh": np.tanh,
+    "Erf": lambda x: type(x)(math.erf(x)), "Sin": np.sin, "Cos": np.cos, "Floor": np.floor, "Round": np.rint,
+}  # fmt: skip
+
+
+def apply(op: str, *operands: Any) -> Any:
+    return _OPERATIONS[op](*operands)
+
+
+def _instruction(step: Instruction, *operands: Any) -> Any:
+    if step.op == "Constant":
+        return step.constant
+    return _cast(operands[0], step.dtype) if step.op == "Cast" else _OPERATIONS[step.op](*operands)
+
+
+def evaluate(formula: Formula, operands: Sequence[Any]) -> Any:
+    return formula.evaluate(operands, _instruction)
+
+
+def registers(starts: Sequence[Any]) -> Any:
+    return list(starts)
+
+
+def loop(start: Any, stop: Any, step: Any = 1) -> Iterable[Any]:
+    return range(start, stop, step)
+
+
+class Pointer:
+    def __init__(self, memory: Array, start: int = 0) -> None:
+        self.dtype, self._memory, self._start = memory.dtype, memory, start
+        self._phase, self._zero = memory.ctypes.data // memory.itemsize, np.zeros((), memory.dtype)[()]
+
+    def _at(self, offset: int, count: int = 1) -> int:
+        at = self._start + offset
+        if at < 0 or at + count > len(self._memory) or (self._phase + at) % count:
+            raise IndexError(f"an access of {count} at {at} is misaligned or outside {len(self._memory)} elements")
+        return at
+
+    def load(self, offset: Any, ok: Any = True) -> Any:
+        return self._memory[self._at(offset)] if ok else self._zero
+
+    def store(self, offset: Any, value: Any, ok: Any = True) -> None:
+        if ok:
+            self._memory[self._at(offset)] = value
+
+    def load_many(self, offset: Any, count: int, ok: Any = True) -> list[Any]:
+        return list(self._memory[(at := self._at(offset, count)) : at + count]) if ok else [self._zero] * count
+
+    def store_many(self, offset: Any, lanes: Sequence[Any], ok: Any = True) -> None:
+        if ok:
+            self._memory[(at := self._at(offset, len(lanes))) : at + len(lanes)] = lanes
+
+    def load_run(self, offset: Any, count: int = 1, ok: Any = True, filler: bytes = b"") -> Any:
+        if ok:
+            return self._memory[(at := self._at(offset, count)) : at + count].tobytes()
+        return (filler or bytes(self.dtype.itemsize)) * count
+
+    def store_run(self, offset: Any, count: int, run: Any, ok: Any = True) -> None:
+        if ok:
+            self._memory[(at := self._at(offset, count)) : at + count] = np.frombuffer(run, self.dtype)
+
+    def add(self, offset: Any, value: Any, ok: Any = True) -> None:
+        with _atomic:
+            self.store(offset, self.load(offset, ok) + value, ok)
+
+
+def shared(name: str, count: int, dtype: DType) -> Any:
+    if (key := (name, block())) not in _thread.shared:
+        memory = np.full(count * dtype.itemsize, 0xFF, np.uint8)  # NaN, to show a read that comes too early
+        _thread.shared.setdefault(key, Pointer(memory.view(dtype)))
+    return _thread.shared[key]
