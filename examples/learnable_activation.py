@@ -13,7 +13,7 @@ from opframe import ops
 
 of.load_ops(Path(__file__).with_name("learnable_activation.yaml"))
 
-HIDDEN_ALPHA = np.array([0.6, 1.4, 2.2], np.float32)
+HIDDEN_ALPHA = np.array([0.6, 1.2, 1.5], np.float32)
 
 
 @of.elementwise("Snake")

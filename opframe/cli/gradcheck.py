@@ -5,17 +5,19 @@ own, in which every element takes part, and `of.gradcheck` checks the gradient f
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import opframe as of
-from opframe.cli.inputs import parse_inputs
-from opframe.cli.models import DeviceName, Init, Model, bound, open_model
+from opframe.cli.inputs import parse_inputs, shape_of
+from opframe.cli.models import DeviceName, Init, Model, open_model
 from opframe.cli.output import say
 from opframe.cli.plugins import Plugins
 from opframe.grad.differences import MOST_SINGLY, scale_of
+from opframe.graph.binding import bind_sizes
 from opframe.graph.printing import costs, total_flops
 from opframe.graph.state import Param, Stored
 from opframe.schema.size import names_in, substitute
@@ -41,10 +43,10 @@ def gradcheck(
     An input that no file gives is random, or all ones unless it is a float.
     """
     given = parse_inputs(inputs)
-    net = open_model(model, init, given, plugin)
+    net = _with_known_sizes(model, init, given, plugin)
     if not (outputs := [name for name, blob in net.outputs.items() if blob.dtype.kind == "f"]):
         raise of.GradientError(f"the model has no float output; its outputs are {list(net.outputs)}")
-    net = _with_known_sizes(net.extract(outputs))
+    net = net.extract(outputs)
     rng = np.random.default_rng(seed)
     values = {blob: _value(blob, given.get(blob.name), rng) for blob in net.blobs.values() if blob._op is None}
     moving = [blob for blob, value in values.items() if _is_variable(blob) and value.size]
@@ -61,14 +63,17 @@ def gradcheck(
     say(f"The gradients of {len(moving)} tensors ({elements:,} elements) match finite differences{kinks}")
 
 
-def _with_known_sizes(net: of.Net) -> of.Net:
-    unknown = dict.fromkeys(names_in(tuple(blob.shape for blob in net.inputs.values())), _UNKNOWN_SIZE)
+def _with_known_sizes(model: Path, init: Path | None, given: dict[str, Any], plugin: list[Path] | None) -> of.Net:
+    net = open_model(model, init, given, plugin)
+    if not (unknown := dict.fromkeys(names_in(tuple(blob.shape for blob in net.inputs.values())), _UNKNOWN_SIZE)):
+        return net
+    known = unknown | bind_sizes(net.inputs, {name: shape_of(given[name]) for name in given if name in net.inputs})
+    guessed = {name: of.TensorType(substitute(blob.shape, known), blob.dtype) for name, blob in net.inputs.items()}
     try:
-        return bound(net, {name: substitute(blob.shape, unknown) for name, blob in net.inputs.items()})
+        return open_model(model, init, guessed | given, None)
     except of.ShapeError as error:
-        raise of.ShapeError(
-            f"{error}\n  {_UNKNOWN_SIZE} was tried for {', '.join(unknown)}; give the shapes with --input"
-        ) from None
+        tried = ", ".join(f"{name} = {size}" for name, size in known.items())
+        raise of.ShapeError(f"{error}\n  {tried} was tried; give the shapes with --input") from None
 
 
 def _is_variable(blob: of.Blob) -> bool:

@@ -6,10 +6,9 @@ import typer
 
 from opframe.cli.output import print_table, say
 from opframe.cli.plugins import Plugins, load_plugins
-from opframe.errors import Error
 from opframe.ops.describing import call_text, facts, gradient_kind
 from opframe.ops.functions import docstring
-from opframe.runtime.devices import DEVICES, get_device
+from opframe.runtime.devices import DEVICES, KERNEL_PACKAGE
 from opframe.runtime.reference import has_reference
 from opframe.runtime.registry import Kernel, kernels_for
 from opframe.schema import catalog
@@ -20,14 +19,11 @@ def list_ops(plugin: Plugins = None) -> None:
     """List the ops, with their devices, orders and gradients."""
     catalog.load_installed_plugins()
     load_plugins(plugin)
-    devices, notes = _devices()
     rows = [
-        (name, *(_served_by(schema, device) for device in devices), _orders(schema), gradient_kind(schema))
+        (name, *(_served_by(schema, device) for device in DEVICES), _orders(schema), gradient_kind(schema))
         for name, schema in sorted(catalog.schemas.items())
     ]
-    print_table(("op", *devices, "orders", "gradient"), rows)
-    for note in notes:
-        say(note)
+    print_table(("op", *DEVICES, "orders", "gradient"), rows)
 
 
 def show(op: Annotated[str, typer.Argument(metavar="OP", help="The op's name.")], plugin: Plugins = None) -> None:
@@ -35,24 +31,11 @@ def show(op: Annotated[str, typer.Argument(metavar="OP", help="The op's name.")]
     catalog.load_installed_plugins()
     load_plugins(plugin)
     schema = catalog.get(op)
-    devices, notes = _devices()
-    kernels = [_kernel_text(kernel) for device in devices for kernel in kernels_for(op, device)]
-    others = [f"{device}: {way}" for device in devices if (way := _served_by(schema, device)) != "kernel"]
+    kernels = [_kernel_text(kernel) for device in DEVICES for kernel in kernels_for(op, device)]
+    others = [f"{device}: {way}" for device in DEVICES if (way := _served_by(schema, device)) != "kernel"]
     say(f"{call_text(schema)}\n\n{docstring(schema)}")
-    for title, lines in {**facts(schema), "Runs on": kernels + others + notes, "Declared at": [schema.source]}.items():
+    for title, lines in {**facts(schema), "Runs on": kernels + others, "Declared at": [schema.source]}.items():
         say("\n    ".join([f"\n{title}:", *lines]))
-
-
-def _devices() -> tuple[list[str], list[str]]:
-    """Those whose kernels can be loaded here, and why the others cannot."""
-    present, notes = [], []
-    for device in DEVICES:
-        try:
-            get_device(device)
-            present.append(device)
-        except (Error, ImportError) as error:
-            notes.append(f"{device} is not shown: {error}")
-    return present, notes
 
 
 def _served_by(schema: OpSchema, device: str) -> str:
@@ -71,4 +54,6 @@ def _orders(schema: OpSchema) -> str:
 
 def _kernel_text(kernel: Kernel) -> str:
     limits = [*([kernel.order] if kernel.order else []), *(dtype.name for dtype in kernel.dtypes or ())]
-    return f"{kernel.device}: {kernel.name}" + (f" ({', '.join(limits)})" if limits else "")
+    return f"{kernel.device}: {kernel.name.removeprefix(f'{KERNEL_PACKAGE}.')}" + (
+        f" ({', '.join(limits)})" if limits else ""
+    )

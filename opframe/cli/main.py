@@ -1,13 +1,12 @@
 """The `opframe` command. It exits with 0, with 1 for a failure, or with 2 for a wrong call."""
 
-import contextlib
 import sys
 from typing import Annotated
 
 import typer
 
 import opframe
-from opframe.cli import gradcheck, listing, models, new
+from opframe.cli import bench, check, gradcheck, listing, models, new
 from opframe.cli.output import say
 from opframe.errors import Error
 
@@ -29,15 +28,19 @@ def _options(
     """Write, check and time tensor operators, and inspect and run models."""
 
 
-app.command()(new.new)
-app.command("list")(listing.list_ops)
-app.command()(listing.show)
-for _command in (models.shapes, models.draw, models.run, gradcheck.gradcheck, models.convert):
-    app.command()(_command)
-with contextlib.suppress(ModuleNotFoundError):
-    from opframe.cli.check import check
-
-    app.command()(check)
+for _name, _command in {
+    "new": new.new,
+    "check": check.check,
+    "list": listing.list_ops,
+    "show": listing.show,
+    "bench": bench.bench,
+    "shapes": models.shapes,
+    "draw": models.draw,
+    "run": models.run,
+    "gradcheck": gradcheck.gradcheck,
+    "convert": models.convert,
+}.items():
+    app.command(_name)(_command)
 
 
 def main() -> None:

@@ -10,11 +10,10 @@ import numpy as np
 import typer
 
 import opframe as of
-from opframe.cli.inputs import UNNAMED, parse_inputs, shape_of, wrong_input
+from opframe.cli.inputs import UNNAMED, parse_inputs, wrong_input
 from opframe.cli.output import print_table, say
 from opframe.cli.plugins import Plugins, load_plugins
 from opframe.graph import printing
-from opframe.graph.binding import bound_copier, check_input_names
 from opframe.runtime.devices import get_device
 from opframe.schema.tensor import Array
 
@@ -39,22 +38,11 @@ def open_model(model: Path, init: Path | None, given: dict[str, Any], plugin: li
         if len(left := [name for name in net.inputs if name not in given]) != 1:
             raise wrong_input(f"name the .npy file, as in NAME=FILE.npy; the model's inputs are {list(net.inputs)}")
         given[left[0]] = given.pop(UNNAMED)
-    return bound(net, given)
+    return net
 
 
 def _declared(value: Any) -> Any:
     return of.TensorType(value.shape, value.dtype) if isinstance(value, np.ndarray) else value
-
-
-def bound(net: of.Net, given: Mapping[str, Any]) -> of.Net:
-    """A copy in which every op has been checked at the given shapes."""
-    check_input_names(net.inputs, given)
-    if all(net.inputs[name].shape == shape_of(value) for name, value in given.items()):
-        return net
-    copier = bound_copier(net, {name: shape_of(given[name]) for name in net.inputs if name in given}, net.ops)
-    for blob in net.blobs.values():  # also those that no op reads
-        copier[blob]
-    return copier.finish()
 
 
 def shapes(

@@ -1,0 +1,169 @@
+"""Timing one call of an op on each of its CPU kernels, on its reference, and as a copy of as many bytes."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping
+from random import Random
+from typing import Any
+
+import numpy as np
+
+import opframe as of
+from opframe.battery.case import Case, Input
+from opframe.battery.generation import draw
+from opframe.battery.styles import LARGE
+from opframe.battery.trial import Fault, NotApplicable, Trial, Undefined, blamed
+from opframe.cli.inputs import shape_of, wrong_input
+from opframe.cli.output import print_table, say
+from opframe.errors import suggestion
+from opframe.graph.expansion import as_outputs
+from opframe.runtime.devices import KERNEL_PACKAGE
+from opframe.runtime.direct import Direct
+from opframe.runtime.reference import has_reference, run_reference
+from opframe.runtime.registry import kernels_for
+from opframe.runtime.selection import Request, array_type, candidates, select
+from opframe.schema import window
+from opframe.schema.declaration import OpSchema
+from opframe.schema.inference import complete_attributes, flops
+from opframe.schema.tensor import DTYPES
+
+_STYLE = LARGE._replace(most_work=4_000_000, usual=0.9)
+_MOST_DRAWS, _CHOICES = 200, 20
+_ROUNDS, _BURST_SECONDS = 3, 0.04
+_COPY, _REFERENCE = "copy", "reference"
+
+
+def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any]) -> None:
+    if shapes:
+        case = Case(_inputs(schema, shapes), attrs, seed=0)
+        # The arrays of an op's own cases would not have these shapes.
+        schema = dataclasses.replace(schema, rules=dataclasses.replace(schema.rules, cases=None))
+    else:
+        case = _large_case(schema, attrs)
+    trial = Trial(schema, case, "cpu")
+    say(f"{case.describe(schema)} on {of.get_num_threads()} threads\n")
+    try:
+        arrays = trial.arrays
+        contenders = _kernels(trial, arrays)
+        for name, run in contenders.items():
+            with blamed(name):
+                trial.expect(run(), f"{name} differs from the reference")
+    except (Fault, NotApplicable, Undefined) as error:
+        raise of.Error(f"{schema.name} is not timed: {error}") from None
+    except MemoryError as error:
+        raise of.DeviceError(f"{schema.name} is not timed: {error}") from None
+    if has_reference(schema):
+        # A reference may return a view, which has yet to do the work.
+        contenders[_REFERENCE] = lambda: [np.asarray(y, order="C") for y in run_reference(schema, trial.typed, arrays)]
+    read = [tensor for operand, tensor in schema.by_input(trial.typed.inputs) if tensor and not operand.shape_only]
+    moved = sum(array_type(tensor).nbytes for tensor in (*read, *trial.typed.outputs))
+    seconds = _best_seconds([*contenders.items(), *((_COPY, copy) for copy in _copies(moved // 2))])
+    _report(seconds, moved, flops(schema, trial.typed))
+
+
+def _inputs(schema: OpSchema, shapes: Mapping[str, Any]) -> tuple[Input, ...]:
+    """The tensors of a variadic input are any names that start with its own, as in Xs0 and Xs1."""
+    last = schema.inputs[-1]
+    names = [operand.name for operand in schema.inputs if not operand.variadic]
+    names += [name for name in shapes if last.variadic and name.startswith(last.name) and name not in names]
+    for name, value in shapes.items():
+        if isinstance(value, np.ndarray) or not all(isinstance(size, int) for size in shape_of(value)):
+            raise wrong_input("an op is timed on shapes of plain numbers, as in X=8x64x56x56")
+        if name not in names:
+            raise wrong_input(f"{schema.name} has no input {name!r}{suggestion(name, [o.name for o in schema.inputs])}")
+    given = [(operand, shapes[name]) for operand, name in schema.by_input(names) if name in shapes]
+    dtypes = _usual_dtypes(schema) | {o.dtype: value.dtype.name for o, value in given if hasattr(value, "dtype")}
+    return tuple(
+        (dtypes.get(operand.dtype, operand.dtype), shape_of(shapes[name])) if name in shapes else None  # type: ignore[misc]
+        for operand, name in schema.by_input(names)
+    )
+
+
+def _usual_dtypes(schema: OpSchema) -> dict[str, str]:
+    return {
+        name: "float32" if DTYPES["float32"] in allowed else allowed[0].name for name, allowed in schema.types.items()
+    }
+
+
+def _large_case(schema: OpSchema, attrs: dict[str, Any]) -> Case:
+    """Of those that the battery draws and the given attributes suit, the most like a layer of a real net."""
+    attrs = window.respell(attrs) if schema.window else attrs
+    served = {kernel.order for kernel in kernels_for(schema.name, "cpu")}
+    order = "NHWC" if attrs.get("order", "NHWC" if served == {"NHWC"} else "") == "NHWC" else "NCHW"
+    rng, valid, refusal = Random(0), list[Case](), "the battery could draw none"
+    for _ in range(_MOST_DRAWS):
+        if len(valid) == _CHOICES or (drawn := draw(schema, _STYLE, _usual_dtypes(schema), order, rng)) is None:
+            break
+        case = drawn._replace(attrs=drawn.attrs | attrs)
+        try:
+            complete_attributes(schema, case.attrs)
+        except of.ShapeError as error:  # no shape would mend that
+            raise of.ShapeError(f"{schema.name} {error}") from None
+        try:
+            case.typed(schema)
+            valid.append(case)
+        except of.ShapeError as error:
+            refusal = str(error)
+    if not valid:
+        raise of.ShapeError(f"no large call of {schema.name} was found; give one with --input and --attr\n  {refusal}")
+    return max(valid, key=_likeness_to_a_layer)
+
+
+def _likeness_to_a_layer(case: Case) -> tuple[bool, int]:
+    shape = max((item[1] for item in case.inputs if item), key=math.prod)
+    return len(shape) == 4, math.prod(shape) * min(shape[1:], default=1)
+
+
+def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
+    """Each kernel that takes the call or, if none does, whatever else serves it."""
+    schema, typed, device = trial.schema, trial.typed, trial.device
+    request = Request(schema, typed, device.name)
+    outputs = [device.empty(array_type(tensor)) for tensor in typed.outputs]
+    runs: dict[str, Callable[[], Any]] = {}
+    for kernel in candidates(schema, typed, device.name):
+        if planned := select(request, [kernel]):
+            runs[kernel.name.removeprefix(f"{KERNEL_PACKAGE}.")] = functools.partial(
+                Direct(request, planned, device).run, arrays, outputs
+            )
+    op = getattr(of.ops, schema.name)
+    return runs or {
+        f"ops.{schema.name}": lambda: as_outputs(schema, op(*arrays, **trial.case.attrs, out=outputs), "call")
+    }
+
+
+def _copies(size: int) -> list[Callable[[], Any]]:
+    """On one thread and on all; the limit is whichever is faster."""
+    source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
+    return [lambda: np.copyto(target, source), lambda: of.ops.Identity(source, out=target)]
+
+
+def _best_seconds(contenders: list[tuple[str, Callable[[], Any]]]) -> dict[str, float]:
+    """They take turns, so that a noisy moment hits them alike."""
+    best = {name: math.inf for name, _ in contenders}
+    for _ in range(_ROUNDS):
+        for name, run in contenders:
+            now = time.perf_counter()
+            deadline = now + _BURST_SECONDS
+            while (start := now) < deadline:
+                run()
+                now = time.perf_counter()
+                best[name] = min(best[name], now - start)
+    return best
+
+
+def _report(seconds: Mapping[str, float], moved: int, work: int) -> None:
+    rows = [
+        (
+            name,
+            f"{taken * 1e3:.4f}",
+            f"{moved / taken / 1e9:.1f}",
+            f"{work / taken / 1e9:.1f}" if work and name != _COPY else "",
+            f"{seconds[_REFERENCE] / taken:.2f}×" if _REFERENCE in seconds else "",
+            f"{seconds[_COPY] / taken:.0%}",
+        )
+        for name, taken in seconds.items()
+    ]
+    headings = ("", "ms", "GB/s", "GFLOP/s", "speed-up", "of copy")
+    print_table(headings, rows, numeric=headings[1:])
