@@ -1,7 +1,7 @@
 """Direct convolution, channels last: rows are pixels, columns filters, and the depth taps and channels."""
 
 from opframe.runtime.call import Call
-from opframe.runtime.registry import planner
+from opframe.runtime.registry import planner, takes_placement
 
 from .copying import contiguous_strides
 from .native.tasks import Buffer
@@ -11,14 +11,16 @@ from .windows import window_images
 
 
 @planner("Conv", device="cpu", order="NHWC", dtypes=("float32", "float64"), epilogue=True)
+@takes_placement
 def plan_conv(call: Call) -> Program:
     (features, weights, bias), (output,) = call.inputs, call.outputs
     window, groups, dtype = call.window, call.attrs["group"], output.dtype
     x, w, b, y = (Buffer(slot, dtype) for slot in range(4))
+    y += call.output_rows.offset
     channels, filters = weights.shape[-1], weights.shape[0] // groups
     images = window_images(call, x, features.shape)
     filter_stride, *tap_strides, _ = contiguous_strides(weights.shape)
-    image_stride, *pixel_strides, _ = contiguous_strides(output.shape)
+    image_stride, *pixel_strides, _ = contiguous_strides((*output.shape[:-1], call.output_rows.pitch))
     pixels = [
         Axis(size, left=stride * source, result=target)
         for size, stride, source, target in zip(window.output, window.stride, images.strides, pixel_strides)

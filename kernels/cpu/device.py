@@ -1,5 +1,6 @@
 """The CPU as a device: its arrays are NumPy's. Importing this registers every CPU kernel."""
 
+import functools
 import importlib
 import itertools
 import pkgutil
@@ -7,14 +8,28 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import Device, in_turn
+from opframe.runtime.progress import note_compilation
+from opframe.schema.tensor import ArrayType
 
+from .native import cache
 from .native.threads import Program
+
+
+_WORTH_ALIGNING = 1 << 20
 
 
 class Cpu(Device):
     name = "cpu"
+
+    def allocator(self, tensor: ArrayType) -> Callable[[], Any]:
+        # Aligning takes a microsecond or two, more than it saves a kernel on data that fits the caches.
+        if tensor.nbytes < _WORTH_ALIGNING:
+            return functools.partial(np.empty, *tensor)
+        return super().allocator(tensor)
 
     def sequence(self, launches: Sequence[tuple[Launch, Sequence[int]]]) -> Callable[[list[Any]], None]:
         """Neighbouring built-in kernels join into one native table, which runs without the interpreter."""
@@ -24,15 +39,14 @@ class Cpu(Device):
                 programs: list[tuple[Any, Sequence[int]]] = list(group)
                 steps = [(step, slots) for program, slots in programs for step in program.steps]
                 threads = max(program.threads for program, _ in programs)
-                parts.append(
-                    (Program([step for step, _ in steps], threads, [slots for _, slots in steps]), None)
-                )
+                parts.append((Program([step for step, _ in steps], threads, [slots for _, slots in steps]), None))
             else:
                 parts += group
         return in_turn(parts)
 
 
 DEVICE = Cpu()
+cache.compile_listeners.append(note_compilation)
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
     importlib.import_module(f".{_module.name}", __package__)

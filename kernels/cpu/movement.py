@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opframe.runtime.call import Call
-from opframe.runtime.registry import planner
+from opframe.runtime.registry import planner, takes_placement
 from opframe.schema.indexing import slice_plan
 
 from .copying import contiguous_strides, copy_steps, fill_steps
@@ -18,9 +18,7 @@ def _output(call: Call) -> Buffer:
 def _copy_view(call: Call, strides: Sequence[int], offset: int = 0) -> Program:
     """The output is the view of the first input with these strides."""
     (y,) = call.outputs
-    steps = copy_steps(
-        Buffer(0, y.dtype, offset), _output(call), y.shape, strides, contiguous_strides(y.shape)
-    )
+    steps = copy_steps(Buffer(0, y.dtype, offset), _output(call), y.shape, strides, contiguous_strides(y.shape))
     return Program(steps, call.threads)
 
 
@@ -46,11 +44,13 @@ def plan_expand(call: Call) -> Program:
 
 
 @planner("Concat", device="cpu", strides=True)
+@takes_placement
 def plan_concat(call: Call) -> Program:
     axis, target, layout = call.attrs["axis"], _output(call), contiguous_strides(call.outputs[0].shape)
     steps: list[Step] = []
     for slot, (x, strides) in enumerate(zip(call.inputs, call.strides)):
-        steps += copy_steps(Buffer(slot, x.dtype), target, x.shape, strides, layout)
+        if not (call.in_place_already and call.in_place_already[slot]):
+            steps += copy_steps(Buffer(slot, x.dtype), target, x.shape, strides, layout)
         target += x.shape[axis] * layout[axis]
     return Program(steps, call.threads)
 
@@ -94,9 +94,7 @@ def _border(
     repeats, rest = divmod(pad, period)
     block = (repeats, *_resized(shape, axis, period))
     steps += copy_steps(pattern, edge + stride, block, (0, *strides), (period * stride, *strides))
-    return steps + copy_steps(
-        pattern, edge + (1 + pad - rest) * stride, _resized(shape, axis, rest), strides, strides
-    )
+    return steps + copy_steps(pattern, edge + (1 + pad - rest) * stride, _resized(shape, axis, rest), strides, strides)
 
 
 @planner("Pad", device="cpu", strides=True)
@@ -105,14 +103,10 @@ def plan_pad(call: Call) -> Program:
     x, (y,) = call.inputs[0], call.outputs
     mode, value, begins = call.attrs["mode"], call.attrs["value"], call.attrs["pads"][: x.ndim]
     layout = contiguous_strides(y.shape)
-    shape = tuple(
-        min(size + begin, full) - max(begin, 0) for size, begin, full in zip(x.shape, begins, y.shape)
-    )
+    shape = tuple(min(size + begin, full) - max(begin, 0) for size, begin, full in zip(x.shape, begins, y.shape))
     if any(size <= 0 for size in shape):
         return Program(fill_steps(_output(call), [y.size], [1], value), call.threads)
-    source = Buffer(
-        0, x.dtype, sum(max(-begin, 0) * stride for begin, stride in zip(begins, call.strides[0]))
-    )
+    source = Buffer(0, x.dtype, sum(max(-begin, 0) * stride for begin, stride in zip(begins, call.strides[0])))
     corner = _output(call) + sum(max(begin, 0) * stride for begin, stride in zip(begins, layout))
     steps = copy_steps(source, corner, shape, call.strides[0], layout)
     for axis in reversed(range(x.ndim)):

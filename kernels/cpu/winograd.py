@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opframe.runtime.call import Call, Epilogue
-from opframe.runtime.registry import planner
+from opframe.runtime.registry import planner, takes_placement
 
 from . import convolution, convolution_gradient, microkernel
 from . import winograd_transforms as transforms
@@ -240,12 +240,14 @@ def _plan_correlation(call: Call, layer: Layer, side: int, product: Product, off
     height, widest = int(panels[0, HEIGHT]), int(panels[:, WIDTH].max())
     rows = np.arange(-(-tiles // (height * tile_blocks)) * height)
     input_pitch, sum_pitch = _plane_pitch(len(rows) * layer.channels), _plane_pitch(len(rows) * widest)
+    source, target = layer.tilings(side)
     plan = Plan(
         tiles,
         tile_blocks,
         column_blocks,
         points,
-        *layer.tilings(side),
+        source,
+        target._replace(pixel_pitch=call.output_rows.pitch),
         transforms.input_routine(side, lanes),
         transforms.output_routine(side, lanes),
         panels,
@@ -256,7 +258,7 @@ def _plan_correlation(call: Call, layer: Layer, side: int, product: Product, off
         sum_pitch,
         np.zeros(max(layer.channels, widest), FLOAT),
     )
-    operands = (Buffer(0, FLOAT), weights, Buffer(len(call.inputs), FLOAT))
+    operands = (Buffer(0, FLOAT), weights, Buffer(len(call.inputs), FLOAT, call.output_rows.offset))
     arrays, finish = finishing(product, operands, bias, call.epilogue)
     scratch = [
         Buffer(call.workspace(call.threads * points * pitch, FLOAT), FLOAT, per_thread=points * pitch)
@@ -277,6 +279,7 @@ def _correlations(layer: Layer, filters: Product, offset: int) -> dict[int, Meth
 
 
 @planner("Conv", device="cpu", order="NHWC", dtypes=("float32",), epilogue=True, priority=1)
+@takes_placement
 def plan_conv(call: Call) -> Program | None:
     features, weights, _ = call.inputs
     if (layer := _forward_layer(call, features.shape[0], weights.shape)) is None:

@@ -35,9 +35,7 @@ def _saturate(value: Value, dtype: npt.DTypeLike) -> Value:
 def _from_half(half: Value) -> Value:
     bits = half.bits().convert(np.int32)
     magnitude = bits & (_HALF_SIGN - 1)
-    normal = (magnitude << 13) + where(
-        magnitude < _HALF_INFINITY, bits.like((127 - 15) << 23), (255 - 31) << 23
-    )
+    normal = (magnitude << 13) + where(magnitude < _HALF_INFINITY, bits.like((127 - 15) << 23), (255 - 31) << 23)
     denormal = magnitude.convert(np.float32) * 2.0**-24
     unsigned = where(magnitude < _HALF_SMALLEST_NORMAL, denormal, normal.view(np.float32))
     return unsigned.with_sign_of(bits << 16)

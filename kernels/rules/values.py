@@ -29,9 +29,7 @@ def memory_type(dtype: npt.DTypeLike, lanes: int = 1) -> ir.Type:
     return register_type(np.uint8 if np.dtype(dtype) == BOOL else dtype, lanes)
 
 
-def _arithmetic(
-    floating: str, signed: str, unsigned: str = "", reflected: bool = False
-) -> Callable[..., "Value"]:
+def _arithmetic(floating: str, signed: str, unsigned: str = "", reflected: bool = False) -> Callable[..., "Value"]:
     def operator(self: "Value", other: Any) -> "Value":
         method = {"f": floating, "i": signed}.get(self.dtype.kind, unsigned or signed)
         operands = (self.like(other).ir, self.ir) if reflected else (self.ir, self.like(other).ir)
@@ -51,12 +49,13 @@ def _comparison(symbol: str) -> Callable[..., "Value"]:
 class Value:
     """A number beside a value takes its dtype and lanes. Comparisons with NaN are false."""
 
-    def __init__(
-        self, builder: ir.IRBuilder, value: Any, dtype: npt.DTypeLike, number: float | None = None
-    ) -> None:
+    def __init__(self, builder: ir.IRBuilder, value: Any, dtype: npt.DTypeLike, number: float | None = None) -> None:
         self.builder, self.ir, self.dtype = builder, value, np.dtype(dtype)
         self.number = number  # of a constant
         self.lanes: int = value.type.count if isinstance(value.type, ir.VectorType) else 1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is not known while its code is emitted")
 
     @staticmethod
     def constant(builder: ir.IRBuilder, number: Any, dtype: npt.DTypeLike, lanes: int = 1) -> "Value":
@@ -69,17 +68,13 @@ class Value:
     @staticmethod
     def from_memory(builder: ir.IRBuilder, loaded: Any, dtype: npt.DTypeLike) -> "Value":
         """From a value of `memory_type`."""
-        return (
-            Value(builder, loaded, np.uint8) > 0 if np.dtype(dtype) == BOOL else Value(builder, loaded, dtype)
-        )
+        return Value(builder, loaded, np.uint8) > 0 if np.dtype(dtype) == BOOL else Value(builder, loaded, dtype)
 
     def to_memory(self) -> Any:
         return self.convert(np.uint8).ir if self.dtype == BOOL else self.ir
 
     def like(self, other: Any) -> "Value":
-        return (
-            other if isinstance(other, Value) else Value.constant(self.builder, other, self.dtype, self.lanes)
-        )
+        return other if isinstance(other, Value) else Value.constant(self.builder, other, self.dtype, self.lanes)
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
@@ -135,9 +130,7 @@ class Value:
             method = "sitofp" if source.kind == "i" else "uitofp"
         else:
             method = "trunc" if not wider else "sext" if source.kind == "i" else "zext"
-        return Value(
-            self.builder, getattr(self.builder, method)(self.ir, register_type(target, self.lanes)), target
-        )
+        return Value(self.builder, getattr(self.builder, method)(self.ir, register_type(target, self.lanes)), target)
 
     def pick(self, lanes: Sequence[int]) -> "Value":
         """The listed lanes. Lane 0 of a scalar is itself."""
@@ -167,9 +160,7 @@ class Value:
         """The pure function `name`, of this value and others of its type."""
         module = self.builder.module
         if name not in module.globals:
-            declared = ir.Function(
-                module, ir.FunctionType(self.ir.type, [self.ir.type] * (1 + len(others))), name
-            )
+            declared = ir.Function(module, ir.FunctionType(self.ir.type, [self.ir.type] * (1 + len(others))), name)
             declared.attributes.add("nounwind")
             declared.attributes.add("readnone")
         arguments = [value.ir for value in (self, *others)]

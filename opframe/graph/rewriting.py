@@ -8,7 +8,7 @@ import numpy as np
 from opframe.errors import SchemaError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
-from opframe.graph.state import Param, Stored
+from opframe.graph.state import BoundSizes, Param
 from opframe.schema import catalog
 from opframe.schema.inference import infer
 from opframe.schema.lines import Line
@@ -72,7 +72,7 @@ class Copier:
             )
         held = substitute(held, self.sizes or {})
         if isinstance(held, tuple) and not any(isinstance(size, Size) for size in held):
-            held = Stored(np.array(held).astype(blob.dtype).reshape(blob.shape))
+            held = BoundSizes(np.array(held).astype(blob.dtype).reshape(blob.shape))
         if held is not None:
             return target._constant(blob.type, held, blob.name)
         if blob._op is not None:  # its op was left out, because only its shape is read
@@ -143,6 +143,24 @@ def rewrite(net: Net, visit: Callable[[Copier, Op], Any]) -> Net:
         if not visit(copier, op):
             copier.copy(op)
     return copier.finish()
+
+
+def pruned(net: Net) -> Net:
+    """Without dead ops."""
+    is_lean = len(needed_ops(net._ops, results_of(net), data_only=True)) == len(net._ops)
+    return net if is_lean else rewrite(net, lambda copier, op: False)
+
+
+Build = Callable[[Copier], Any]  # appends to the copier's target what stands for an op
+
+
+def replace_ops(net: Net, builds: Mapping[Op, Build]) -> Net:
+    def visit(copier: Copier, op: Op) -> bool:
+        if op in builds:
+            copier.replace(op, lambda *_: builds[op](copier))
+        return op in builds
+
+    return rewrite(net, visit) if builds else net
 
 
 def follow_line(line: Line, op: Op, net: Net, tensors: Mapping[str, Any]) -> Any:

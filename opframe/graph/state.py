@@ -32,6 +32,12 @@ class Stored:
         return view
 
 
+class BoundSizes(Stored):
+    """A constant that changes with the input shapes, and so must never be compiled into a kernel."""
+
+    __slots__ = ()
+
+
 def host_array(value: Any, what: str, dtype: Any = None) -> Array:
     """Any array-like as a NumPy array of a supported dtype. It copies only where it must."""
     try:

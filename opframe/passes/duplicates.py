@@ -1,4 +1,4 @@
-"""Compute each value once: merge equal ops and small equal constants, and skip views that change nothing."""
+"""Compute each value once: merge equal ops and small equal constants, and skip ops that change nothing."""
 
 from typing import Any
 
@@ -10,17 +10,17 @@ from opframe.graph.state import Stored
 _MOST_ELEMENTS = 16  # of a constant that is compared by value
 
 
-def merge_duplicates(net: Net) -> Net:
+def merge_duplicates(net: Net, device: str) -> Net:
     first_by_key: dict[Any, Any] = {}
 
     def representative(blob: Blob | None) -> Any:
         if blob is None or not isinstance(blob._held, Stored) or (value := blob._held.on_host()).size > _MOST_ELEMENTS:
             return blob
-        return first_by_key.setdefault((blob.type, value.tobytes()), blob)
+        return first_by_key.setdefault((blob.type, type(blob._held), value.tobytes()), blob)
 
     def visit(copier: Copier, op: Op) -> bool:
         inputs = [representative(copier[blob]) for blob in op.inputs]
-        if op._schema.view and inputs[0].type == op.outputs[0].type:
+        if op.type == "Identity" or (op._schema.view and inputs[0].type == op.outputs[0].type):
             copier.counterparts[op.outputs[0]] = inputs[0]
             return True
         read = [b.type if b is not None and operand.shape_only else b for operand, b in op._schema.by_input(inputs)]

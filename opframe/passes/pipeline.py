@@ -1,12 +1,35 @@
-"""The order of the passes."""
+"""The order of the passes. Dead ops go with every rewrite, and the runtime folds what depends only on params."""
 
 from opframe.graph.net import Net
+from opframe.graph.rewriting import pruned
+from opframe.passes.affine_folding import fold_affine
+from opframe.passes.constant_products import products_to_layers
 from opframe.passes.duplicates import merge_duplicates
+from opframe.passes.epilogue_fusion import fuse_epilogues
 from opframe.passes.pointwise_fusion import fuse_pointwise
+from opframe.passes.shuffle_absorption import absorb_shuffles
+from opframe.passes.shuffle_recognition import recognise_shuffles
+from opframe.passes.storage_order import choose_order
+from opframe.passes.transposes import merge_transposes
 from opframe.runtime.lowering import expand_compositions
+
+PASSES = (
+    merge_duplicates,
+    recognise_shuffles,
+    choose_order,  # compositions that take `order` are spelled out in the chosen one...
+    expand_compositions,
+    choose_order,  # ...and what the others are made of follows
+    merge_transposes,
+    merge_duplicates,
+    products_to_layers,
+    fold_affine,
+    absorb_shuffles,
+    fuse_pointwise,
+    fuse_epilogues,
+)
 
 
 def optimise(net: Net, device: str) -> Net:
-    net = expand_compositions(net, device)
-    net = merge_duplicates(net)
-    return fuse_pointwise(net, device)
+    for rewrite in PASSES:
+        net = pruned(rewrite(net, device))
+    return net

@@ -1,6 +1,7 @@
 """Fuse chains of pointwise ops into one pass over memory, and into the reductions that read them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +9,10 @@ from opframe.graph.expansion import formula_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Fusion, Op, data_inputs
 from opframe.graph.rewriting import Copier, users_of
+from opframe.graph.state import Stored
 from opframe.runtime.lowering import steady_blobs
 from opframe.runtime.selection import candidates, is_generic
-from opframe.schema.formula import FLOAT_ONLY, Formula, trace
+from opframe.schema.formula import FLOAT_ONLY, Formula, Term, trace
 
 MOST_OPERANDS = 14
 MOST_INSTRUCTIONS = 96
@@ -31,7 +33,7 @@ class _Group:
         return math.prod((self.root.outputs if self.root._schema.rules.pointwise else self.root.inputs)[0].shape)
 
 
-def _first_kernel(op: Op, device: str) -> Any:
+def first_kernel(op: Op, device: str) -> Any:
     has_checks = any(operand.values for operand in op._schema.inputs)
     return None if op._fusion or has_checks else next(iter(candidates(op._schema, op._typed, device)), None)
 
@@ -49,7 +51,7 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
     roots: dict[Op, _Group] = {}
     absorbed: set[Op] = set()
     for op in reversed(net._ops):
-        if (kernel := _first_kernel(op, device)) is None or not (is_generic(kernel) or kernel.prologue):
+        if (kernel := first_kernel(op, device)) is None or not (is_generic(kernel) or kernel.prologue):
             continue
         formula, (output,) = formula_of(op), op.outputs
         size = len(formula.instructions) if formula else 0
@@ -79,12 +81,29 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
     return roots, absorbed
 
 
+def without_literals(operands: list[Blob]) -> list[Blob]:
+    """A scalar constant is better compiled in. The rest must still broadcast to the same shape."""
+    kept = [blob for blob in operands if type(blob._held) is not Stored or math.prod(blob.shape) != 1]
+    return kept if kept and max(blob.ndim for blob in kept) == max(blob.ndim for blob in operands) else operands
+
+
+def with_literals(operands: list[Blob], kept: list[Blob], terms: Sequence[Term]) -> dict[Blob, Term]:
+    """A term for every operand, from those of the ones that `without_literals` kept."""
+    values = dict(zip(kept, terms))
+    for blob in operands:
+        if blob not in values:
+            assert isinstance(blob._held, Stored)
+            values[blob] = terms[0].tape.term(blob._held.on_host().flat[0], blob.dtype)
+    return values
+
+
 def _fused(group: _Group) -> tuple[list[Blob], Fusion]:
     members = group.members[::-1]
-    operands = list(dict.fromkeys(blob for op in members for blob in data_inputs(op) if blob in group.operands))
+    read = list(dict.fromkeys(blob for op in members for blob in data_inputs(op) if blob in group.operands))
+    operands = without_literals(read)
 
     def rule(*terms: Any) -> Any:
-        values = dict(zip(operands, terms))
+        values = with_literals(read, operands, terms)
         for op in members:
             formula = formula_of(op)
             assert formula is not None

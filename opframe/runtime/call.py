@@ -27,6 +27,14 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
+class Placement:
+    """The launch gets a wider array for its output, whose last axis has `pitch` elements, and fills from `offset`."""
+
+    offset: int
+    pitch: int
+
+
+@dataclass(frozen=True)
 class Packing:
     """An array that `launch(*sources, packed)` makes from some of the inputs."""
 
@@ -62,7 +70,15 @@ class Call:
     # Of a pointwise op, or of a planner that registered with `prologue=True`: the inputs are its
     # operands, and broadcast against each other. The latter then works on the formula's result.
     formula: Formula = None  # type: ignore[assignment]
+    # Only for a planner marked `takes_placement`.
+    placement: Placement | None = None
+    in_place_already: Sequence[bool] = ()
     _extras: list[Extra] = field(default_factory=list)
+
+    @property
+    def output_rows(self) -> Placement:
+        """Where the rows of the first output, along its last axis, lie in the array that the launch gets."""
+        return self.placement or Placement(0, self.outputs[0].shape[-1])
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> int:
         """Ask for uninitialised memory, aligned to 64 bytes. Gives its position among the launch's arrays."""

@@ -1,6 +1,5 @@
 """A compiled net: a function of its feeds, with one plan for each set of input shapes."""
 
-import contextlib
 import copy
 import threading
 import weakref
@@ -16,25 +15,37 @@ from opframe.graph.nodes import Blob, data_inputs
 from opframe.graph.rewriting import needed_ops
 from opframe.graph.state import Param, Stored, host_array
 from opframe.runtime.derived import SharedArrays
+from opframe.runtime.description import describe
 from opframe.runtime.devices import get_device, is_cuda_array
 from opframe.runtime.direct import contiguous
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
+from opframe.runtime.progress import showing_compilations
 from opframe.schema import catalog
 from opframe.schema.size import names_in
 
 MOST_PLANS = 16
+_PLAIN = 0x101  # NumPy's flags for C order and for alignment
 
 _everyone: "weakref.WeakSet[Compiled]" = weakref.WeakSet()
 
 
 def _forget_plans() -> None:
     for compiled in list(_everyone):
-        compiled._plans = {}
+        compiled._plans, compiled._steady = {}, {}
         compiled._shared = SharedArrays()
 
 
 catalog.change_listeners.append(_forget_plans)
+
+
+def _signature(feeds: dict[str, Any]) -> Any:
+    return tuple(
+        [
+            (name, x.shape, x.dtype, x.flags.num & _PLAIN) if type(x) is np.ndarray else object()
+            for name, x in feeds.items()
+        ]
+    )
 
 
 class Compiled:
@@ -50,25 +61,42 @@ class Compiled:
         # A NaN can be traced to its op only while the ops are as they were written.
         self._optimize, self._check_finite = optimize and not check_finite, check_finite
         self._plans: dict[Any, Plan] = {}
+        self._steady: dict[Any, Plan] = {}  # the latest plan, if its feeds needed no conversion
         self._arenas, self._shared = Arenas(), SharedArrays()
-        # Runs that update take turns, so that none of their steps is lost.
-        self._turn: Any = threading.Lock() if net._updates else contextlib.nullcontext()
+        self._turn = threading.Lock()
         _everyone.add(self)
 
     def __call__(
         self, feeds: Mapping[str, Any] | None = None, *, fetch: Sequence[Blob | str] = (), stream: Any = None
     ) -> dict[str, Any]:
         """Run once, and give the outputs and the blobs of `fetch` by name. The caller owns them."""
-        device = self._device
+        device, key = self._device, None
+        if type(feeds) is dict and not fetch and stream is None and device.name == "cpu":
+            key = _signature(feeds)
+            if plan := self._steady.get(key):
+                return self._run(plan, [feeds[name] for name in plan.feed_names])
         with device.using(stream):
             arrays = self._arrays({} if feeds is None else feeds)
             plan = self._plan_for({name: array.shape for name, array in arrays.items()}, fetch)
             fed = [contiguous(device, arrays[name]) for name in plan.feed_names]
-            with self._turn:
-                results = plan.run(fed)
-                if plan.updated:
-                    values = results[len(plan.output_names) :]
-                    Param.write({p: Stored(v, device.name, device.to_host) for p, v in zip(plan.updated, values)})
+            if key and feeds and all(array is feeds[name] for name, array in zip(plan.feed_names, fed)):
+                self._steady = {key: plan}
+            return self._run(plan, fed)
+
+    def __str__(self) -> str:
+        """The plan of the latest run: its steps, what was fused, and its memory."""
+        shapes = {name: blob.shape for name, blob in self._net._inputs.items()}
+        if not self._plans and any(names_in(tuple(shapes.values()))):
+            return f"The net {self._net.name!r} has symbolic sizes, so it has no plan until it has run."
+        return describe(next(reversed(self._plans.values())) if self._plans else self._plan_for(shapes))  # type: ignore[arg-type]
+
+    def _run(self, plan: Plan, fed: list[Any]) -> dict[str, Any]:
+        if not plan.updated:
+            return dict(zip(plan.output_names, plan.run(fed)))
+        with self._turn:  # runs that update take turns, so that none of their steps is lost
+            results, device = plan.run(fed), self._device
+            values = results[len(plan.output_names) :]
+            Param.write({p: Stored(v, device.name, device.to_host) for p, v in zip(plan.updated, values)})
         return dict(zip(plan.output_names, results))
 
     def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,7 +118,9 @@ class Compiled:
         fetched = (fetch,) if isinstance(fetch, str | Blob) else tuple(fetch)
         key = (*shapes.items(), *(item if isinstance(item, str | Blob) else repr(item) for item in fetched))
         plans = self._plans
-        plan = plans.pop(key, None) or self._build(shapes, fetched)
+        if (plan := plans.pop(key, None)) is None:
+            with showing_compilations():
+                plan = self._build(shapes, fetched)
         plans[key] = plan  # the most recently used comes last
         if len(plans) > MOST_PLANS:
             plans.pop(next(iter(list(plans))), None)

@@ -1,7 +1,7 @@
 """One kernel called on its own, with no net around it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opframe.runtime.devices import Device
@@ -25,6 +25,7 @@ class Direct:
         schema, typed = request.schema, request.typed
         self._device, self._launch, self._extras = device, planned.launch, planned.extras
         self._types = [array_type(tensor) for tensor in typed.outputs]
+        self._allocators = [device.allocator(tensor) for tensor in self._types]
         self._is_empty = not any(tensor.size for tensor in self._types)
         takes_strides = bool(planned.kernel and planned.kernel.strides)
         present = [(i, o, array_type(t)) for i, (o, t) in enumerate(schema.by_input(typed.inputs)) if t is not None]
@@ -43,12 +44,24 @@ class Direct:
         self._passed = [i for i, _, _ in present] if planned.skips_absent and len(present) < len(typed.inputs) else None
         self._is_plain = not (self._unread or self._scattered or self._checks or self._passed)
 
+    def shortcut(self) -> Callable[[tuple[Any, ...]], Any] | None:
+        """For the usual call, with one output and nothing to prepare: a function that gives that output."""
+        if not self._is_plain or self._is_empty or self._extras or len(self._types) > 1:
+            return None
+        allocate, launch = self._allocators[0], self._launch
+
+        def call(inputs: tuple[Any, ...]) -> Any:
+            launch(*inputs, output := allocate())
+            return output
+
+        return call
+
     def run(self, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> Sequence[Any]:
         """`inputs` has an item for each of the op's inputs. `outs` must be fit to be filled directly."""
         device = self._device
         if not self._is_plain:
             inputs = self._prepared(list(inputs))
-        outputs = outs or [device.empty(tensor) for tensor in self._types]
+        outputs = outs or [allocate() for allocate in self._allocators]
         if self._is_empty:
             return outputs
         extras = [device.empty(extra.type, True) for extra in self._extras] if self._extras else ()

@@ -61,10 +61,14 @@ class Prepared:
         strides = tuple(() if x is None else element_strides(x.shape, x.dtype, x.strides) for x in arrays)
         request = Request(schema, self.typed, device_name, strides=strides)
         planned = None if schema.view else select(request)
-        self._run = (Direct(request, planned, device) if planned else _ThroughNet(schema, self.typed, device)).run
+        direct = planned and Direct(request, planned, device)
+        self._run = (direct or _ThroughNet(schema, self.typed, device)).run
+        self._shortcut = direct.shortcut() if direct and not schema.returns_tuple else None
         self._returns_tuple = schema.returns_tuple
 
     def __call__(self, inputs: tuple[Any, ...], out: Any = None) -> Any:
+        if out is None and self._shortcut:
+            return self._shortcut(inputs + self._absent)
         if out is None:
             results = self._run(inputs + self._absent)
             return tuple(results) if self._returns_tuple else results[0]
@@ -125,7 +129,7 @@ def plan_key(op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         else:
             return None
     for name, value in attrs.items():
-        key += name, _hashable(value)
+        key += name, (value if type(value) is str or (type(value) is int and value > 1) else _hashable(value))
     return tuple(key)
 
 

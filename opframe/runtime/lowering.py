@@ -11,6 +11,7 @@ from opframe.graph.expansion import OTHER_ORDER, compose, in_other_order, spell_
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite, users_of
+from opframe.runtime.placement import place_concat_inputs
 from opframe.runtime.reference import has_reference, reference_launch
 from opframe.runtime.selection import Planned, Request, candidates, select
 from opframe.schema.inference import infer
@@ -67,10 +68,10 @@ def _endless(ops: Any) -> SchemaError:
     return SchemaError(f"{next(iter(ops)).type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels")
 
 
-def expand_compositions(net: Net, device: str, keep: Callable[[Op], bool] = lambda op: False) -> Net:
+def expand_compositions(net: Net, device: str) -> Net:
     """Spell out the composed ops for which the device has no kernel in either order."""
     for _ in range(DEEPEST_COMPOSITION):
-        composed = [op for op in net._ops if op._schema.rules.composition and not keep(op)]
+        composed = [op for op in net._ops if op._schema.rules.composition]
         expansions: dict[Op, Expansion] = {op: _as_composition for op in composed if not orders_on_offer(op, device)}
         if not expansions:
             return net
@@ -96,7 +97,7 @@ def lower(net: Net, device: str, folds: bool) -> tuple[Net, dict[Op, Planned]]:
             schema = op._schema
             if schema.view:
                 continue
-            request = _request(op, device, steady, users)
+            request = _request(device, steady, users, op)
             if found := planned(request):
                 kernels[op] = found
             elif op._fusion:
@@ -114,12 +115,14 @@ def lower(net: Net, device: str, folds: bool) -> tuple[Net, dict[Op, Planned]]:
                     f"{op.type} has no {lacks} for the device {device!r} at {types}\n  added at {op.origin}"
                 )
         if not expansions:
+            if folds:
+                place_concat_inputs(kernels, functools.partial(_request, device, steady, users), users, steady)
             return net, kernels
         net = _expanded(net, expansions)
     raise _endless(expansions)
 
 
-def _request(op: Op, device: str, steady: set[Blob], users: dict[Blob, list[Op | None]]) -> Request:
+def _request(device: str, steady: set[Blob], users: dict[Blob, list[Op | None]], op: Op) -> Request:
     wanted = tuple(not operand.optional or bool(users[blob]) for operand, blob in op._schema.by_output(op.outputs))
     operands = tuple(blob.type for blob in op.inputs) if op._fusion and op._fusion.formula else ()
     constant = tuple(blob in steady for blob in op.inputs)

@@ -52,7 +52,7 @@ def _lives(steps: Sequence[Step]) -> dict[Block, _Life]:
     lives: dict[Block, _Life] = {}
     for time, step in enumerate(steps):
         for block in step.writes:
-            if block.kind != "temporary":
+            if block.kind != "temporary" or block in lives:
                 continue
             dying = [
                 lives[tensor.block]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opframe.graph.net import Net
-from opframe.graph.rewriting import rewrite
+from opframe.graph.rewriting import pruned
 from opframe.graph.state import Param
 from opframe.runtime.derived import Holdings, SharedArrays
 from opframe.runtime.devices import Device
@@ -28,7 +28,7 @@ class Plan:
         optimize: bool,
         check_finite: bool = False,
     ) -> None:
-        net = rewrite(net, lambda copier, op: False)
+        net = pruned(net)
         for optimiser in optimisers if optimize else ():
             net = optimiser(net, device.name)
         self.net, kernels = lower(net, device.name, folds=optimize)
@@ -48,6 +48,7 @@ class Plan:
         self.feed_names: list[str] = [block.source for block in of_kind("feed")]
         self.holdings = Holdings(of_kind("held", "derived"), schedule.derivations, device, shared)
         self._fresh = [tensor.block.type for tensor in schedule.results]
+        self._allocators = [device.allocator(tensor) for tensor in self._fresh]
         lasting = [
             *of_kind("feed"),
             *of_kind("held", "derived"),
@@ -73,7 +74,7 @@ class Plan:
         `outs` are arrays to put all the results in. `runner` stands in for running `launches` in turn.
         """
         device = self.device
-        fresh = map(device.view, outs, self._fresh) if outs else map(device.empty, self._fresh)
+        fresh = map(device.view, outs, self._fresh) if outs else [allocate() for allocate in self._allocators]
         arrays = [*feeds, *self.holdings.arrays(), *fresh]
         for slot, tensor in self._views:
             arrays.append(device.view(arrays[slot], tensor))

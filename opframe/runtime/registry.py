@@ -9,7 +9,7 @@ import numpy.typing as npt
 from opframe.errors import SchemaError
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.context import Context
-from opframe.runtime.devices import KERNEL_PACKAGE, check_device, get_device
+from opframe.runtime.devices import KERNEL_PACKAGE, check_device, load_kernels
 from opframe.schema import catalog
 from opframe.schema.keywords import keywords_of
 from opframe.schema.tensor import DTYPE_GROUPS, DType, as_dtype
@@ -33,6 +33,10 @@ class Kernel:
     prologue: bool = False
     in_place: bool = False
 
+    @property
+    def takes_placement(self) -> bool:
+        return getattr(self.plan, "takes_placement", False)
+
     def serves(self, order: str | None, dtype: DType) -> bool:
         return self.order in (None, order) and (self.dtypes is None or dtype in self.dtypes)
 
@@ -42,7 +46,7 @@ _kernels: dict[tuple[str, str], list[Kernel]] = {}
 
 def kernels_for(op: str, device: str) -> list[Kernel]:
     """In the order to ask them: users' before built-in ones, then by priority, then the latest first."""
-    get_device(device)
+    load_kernels(device)
     found = _kernels.get((op, device), [])
     if op == POINTWISE or catalog.get(op).rules.pointwise is None:
         return found
@@ -95,6 +99,12 @@ def planner(
         return plan
 
     return register
+
+
+def takes_placement(plan: F) -> F:
+    """Marks a planner that honours `call.placement` or, for Concat, `call.in_place_already`."""
+    plan.takes_placement = True  # type: ignore[attr-defined]
+    return plan
 
 
 def kernel(

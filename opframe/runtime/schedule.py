@@ -43,6 +43,7 @@ class Step:
     role: str  # kernel, pack, check or copy
     identity: Any = None  # equal for steps that compute the same function of their arrays
     in_place: bool = False
+    is_placed: bool = False
 
 
 @dataclass
@@ -85,10 +86,11 @@ class Scheduler:
         addend = [inputs.pop()] if op._fusion and op._fusion.has_addend else []
         outputs: list[Tensor | None] = []
         for operand, blob in op._schema.by_output(op.outputs):
-            self.tensors[blob] = _whole(Block(array_type(blob), kind))
+            whole = planned.into or blob
+            self.tensors[blob] = self.tensors.setdefault(whole, _whole(Block(array_type(whole), kind)))
             outputs.append(self.tensors[blob] if self.users[blob] or not operand.optional else None)
         self._add_range_checks(op)
-        if not any(tensor.type.size for tensor in outputs if tensor):
+        if not any(array_type(blob).size for blob, tensor in zip(op.outputs, outputs) if tensor):
             return
         identity = (op.type, op.attrs, planned.kernel and planned.kernel.name)
         extras = [_whole(Block(extra.type, kind)) for extra in planned.extras]
@@ -111,7 +113,9 @@ class Scheduler:
             (self.schedule.derivations if once else steps).append(step)
         in_place = bool(planned.kernel and planned.kernel.in_place)
         arrays = [*inputs, *outputs, *addend, *extras]
-        steps.append(Step(planned.launch, arrays, writes, op, "kernel", (identity, op._fusion), in_place))
+        steps.append(
+            Step(planned.launch, arrays, writes, op, "kernel", (identity, op._fusion), in_place, bool(planned.into))
+        )
         if self.check_finite:
             self._add_finite_checks(op, outputs)
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from opframe.errors import SchemaError
 from opframe.graph.expansion import call_formula
-from opframe.graph.nodes import Fusion
-from opframe.runtime.call import Call, Epilogue, Extra, Launch
+from opframe.graph.nodes import Blob, Fusion
+from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement
 from opframe.runtime.registry import POINTWISE, Kernel, kernels_for
 from opframe.runtime.threads import get_num_threads
 from opframe.schema.declaration import OpSchema
@@ -20,6 +20,7 @@ class Planned(NamedTuple):
     kernel: Kernel | None = None  # None for a reference
     extras: Sequence[Extra] = ()
     skips_absent: bool = False  # a formula's operands are only the inputs that are present
+    into: Blob | None = None  # the output of a Concat, of which the launch writes its own part
 
 
 class Request(NamedTuple):
@@ -33,6 +34,8 @@ class Request(NamedTuple):
     strides: tuple[tuple[int, ...], ...] = ()  # by input, in elements; C order, if empty
     fusion: Fusion | None = None
     operands: tuple[TensorType, ...] = ()  # of the fusion's formula, which stand in for the op's own inputs
+    placement: Placement | None = None
+    in_place_already: tuple[bool, ...] = ()
 
 
 def array_type(tensor: Any) -> Any:
@@ -73,6 +76,7 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     outputs = [array_type(tensor) if used else None for tensor, used in zip(typed.outputs, wanted)]
     call = Call(schema.name, inputs, outputs, typed.keywords, request.device, get_num_threads())
     call.window = typed.window  # type: ignore[assignment]
+    call.placement, call.in_place_already = request.placement, request.in_place_already
     call.constant = request.constant[: len(inputs)] or (False,) * len(inputs)
     call.strides = (kernel.strides and request.strides) or [c_strides(t.shape) if t else () for t in inputs]
     addend = len(inputs) + len(outputs) if fusion.has_addend else None

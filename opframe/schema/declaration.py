@@ -75,6 +75,8 @@ class OpSchema:
     view: bool
     collective: bool
     order_changes_meaning: bool
+    any_axis_order: bool
+    affine: tuple[int, int] | None  # the positions of the weights and the bias
     random: str | None
     rules: Rules = field(default_factory=Rules)
 

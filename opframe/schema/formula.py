@@ -58,6 +58,9 @@ class Formula(NamedTuple):
         tape = operands[0].tape
 
         def copy(step: Instruction, *terms: Term) -> Term:
+            if step.op == "Pow" and (exponent := list(tape.indices)[terms[1].index]).op == "Constant":
+                power: Term = _power(terms[0], exponent.constant)
+                return power
             return tape.append(step._replace(operands=tuple(term.index for term in terms)))
 
         result: Term = self.evaluate(operands, copy)

@@ -17,10 +17,10 @@ from opframe.schema.expression import Expression, parse_tree
 from opframe.schema.lines import Line
 from opframe.schema.tensor import DTYPE_GROUPS, DTYPES, DType
 
-_FLAGS = ("view", "collective", "order_changes_meaning")
+_FLAGS = ("view", "collective", "order_changes_meaning", "any_axis_order")
 _OP_FIELDS = (
     *("doc", "types", "inputs", "outputs", "ordered", "attrs", "window", "require", "gradient", "inference"),
-    *("linear", "flops", "random", *_FLAGS),
+    *("linear", "flops", "random", "affine", *_FLAGS),
 )
 _OUTPUT_FIELDS = ("type", "doc", "optional", "variadic")
 _INPUT_FIELDS = (*_OUTPUT_FIELDS, "shape_only", "values", "domain")
@@ -137,6 +137,7 @@ class _Block:
             gradient=self._gradient(),
             inference=None if self["inference"].is_null else self._line(self["inference"], self.input_names),
             linear=self._linear(),
+            affine=self._affine(),
             flops=None if self["flops"].is_null else self._expression(self["flops"], "flops", self.tensor_names),
             random=None if self["random"].is_null else _one_of(self["random"], "random", self.input_names),
             **{flag: flag in self.fields and self[flag].flag(flag) for flag in _FLAGS},  # type: ignore[arg-type]
@@ -289,6 +290,14 @@ class _Block:
                 raise line.fail(f"the gradient of {repeated[0]} is given twice")
             lines[names] = None if str(line.value).lower() == "none" else self._line(line, tensors)
         return lines
+
+    def _affine(self) -> tuple[int, int] | None:
+        if not (fields := self["affine"].fields("affine", ("weights", "bias"))):
+            return None
+        if len(fields) < 2 or len(self.outputs) > 1:
+            raise self["affine"].fail("affine names the weights and the bias of an op with one output")
+        weights, bias = (_one_of(fields[role], role, self.input_names) for role in ("weights", "bias"))
+        return self.input_names.index(weights), self.input_names.index(bias)
 
     def _linear(self) -> tuple[str, ...]:
         node = self["linear"]

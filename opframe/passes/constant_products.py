@@ -1,0 +1,20 @@
+"""A product with a constant matrix is a layer: as FC, it can take a bias and a scale into its weights."""
+
+from opframe.graph.net import Net
+from opframe.graph.nodes import Op
+from opframe.graph.rewriting import Build, replace_ops
+from opframe.passes.transposes import transposed
+from opframe.runtime.lowering import steady_blobs
+
+
+def _as_layer(op: Op) -> Build:
+    x, matrix = op.inputs
+    axes = (0, 1) if op.attrs["transpose_b"] else (1, 0)
+    return lambda copier: copier.target.add("FC", [copier[x], transposed(copier[matrix], axes)])
+
+
+def products_to_layers(net: Net, device: str) -> Net:
+    steady = steady_blobs(net, through_ops=True)
+    products = [op for op in net._ops if op.type == "MatMul" and not op.attrs["transpose_a"]]
+    by_weights = [op for op in products if op.inputs[1] in steady and op.inputs[1].ndim == 2]
+    return replace_ops(net, {op: _as_layer(op) for op in by_weights if op.inputs[1].dtype.kind == "f"})

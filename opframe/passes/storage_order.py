@@ -1,0 +1,107 @@
+"""Run a channels-first net channels-last, from each op whose kernels want that to as far as it can follow.
+
+A tensor that is computed channels-last is transposed back for whatever cannot follow. Nearly all of
+those transposes end up unused.
+"""
+
+import math
+from typing import Any
+
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.rewriting import Copier, rewrite
+from opframe.passes.pointwise_fusion import first_kernel
+from opframe.passes.transposes import transposed, view_as
+from opframe.runtime.lowering import orders_on_offer, steady_blobs
+from opframe.runtime.selection import is_generic
+from opframe.schema.keywords import rule_keywords
+from opframe.schema.tensor import channels_first_axes, channels_last_axes
+
+
+def _orders(op: Op, device: str) -> list[str]:
+    """Those in which an op that is now channels-first can run without transposes of its own."""
+    schema = op._schema
+    if schema.ordered:
+        if op.attrs["order"] != "NCHW" or schema.order_changes_meaning:
+            return []
+        takes_order = schema.rules.composition and "order" in rule_keywords(schema.rules.composition, schema)
+        return orders_on_offer(op, device) or ["NCHW", "NHWC"][: 2 if takes_order else 1]
+    if schema.any_axis_order:
+        labelled = all(op.attrs[name] is not None for name, a in schema.attrs.items() if a.kind in ("axis", "axes"))
+        return ["NCHW", "NHWC"] if labelled and len({blob.ndim for blob in op.inputs if blob is not None}) == 1 else []
+    kernel = first_kernel(op, device) if schema.rules.pointwise else None
+    return ["NCHW", "NHWC"] if kernel and is_generic(kernel) else []
+
+
+def _is_last_underneath(blob: Blob) -> bool:
+    maker = blob._op
+    return bool(maker and maker.type == "Transpose" and maker.attrs["axes"] == channels_first_axes(blob.ndim))
+
+
+def _to_last(blob: Any, rank: int) -> Any:
+    widened = view_as(blob, (1,) * (rank - blob.ndim) + blob.shape) if blob.ndim < rank else blob
+    return transposed(widened, channels_last_axes(rank))
+
+
+def _to_first(blob: Blob) -> Any:
+    # Always a Transpose, even where a view would do: it marks the tensor as channels-last underneath.
+    return blob.net.add("Transpose", [blob], axes=channels_first_axes(blob.ndim)) if blob.ndim > 2 else blob
+
+
+def _ordered_last(net: Net, op: Op, inputs: list[Any]) -> Any:
+    schema = op._schema
+    moved = [
+        _to_last(x, x.ndim) if x is not None and o.name in schema.ordered else x for o, x in schema.by_input(inputs)
+    ]
+    result = net.add(op.type, moved, **{**op.attrs, "order": "NHWC"})
+    outputs = schema.by_output(result if schema.returns_tuple else [result])
+    return [_to_first(blob) if operand.name in schema.ordered else blob for operand, blob in outputs]
+
+
+def _relabelled_last(net: Net, op: Op, inputs: list[Any]) -> Any:
+    """For a pointwise op, or one that works in any order of axes."""
+    rank = max(blob.ndim for blob in inputs if blob is not None)
+    axes, attrs, named = channels_last_axes(rank), dict(op.attrs), set()
+    for name, attribute in op._schema.attrs.items():
+        value = attrs[name]
+        if attribute.kind in ("axis", "axes"):
+            named |= set(value) if attribute.kind == "axes" else {value}
+            attrs[name] = tuple(map(axes.index, value)) if attribute.kind == "axes" else axes.index(value)
+        elif attribute.of and value is not None:
+            attrs[name] = tuple(value[start + axis] for start in range(0, len(value), rank) for axis in axes)
+    result = net.add(op.type, [x if x is None or x.ndim == 0 else _to_last(x, rank) for x in inputs], **attrs)
+
+    def restored(blob: Blob) -> Blob:
+        if blob.ndim == rank:
+            return _to_first(blob)  # type: ignore[no-any-return]
+        left = [axis for axis in axes if axis not in named]  # a reduction has dropped the axes that it names
+        return transposed(blob, tuple(map(left.index, sorted(left))))
+
+    return [restored(blob) for blob in (result if op._schema.returns_tuple else [result])]
+
+
+def _inputs_are_last(op: Op, copier: Copier, steady: set[Blob]) -> bool:
+    """Whether channels-last leaves no more elements to transpose than channels-first."""
+    rank, ordered = max((blob.ndim for blob in op.inputs if blob is not None), default=0), op._schema.ordered
+    moving = set(data_inputs(op)) - steady
+    elements: dict[bool, Any] = {True: 0, False: 0}
+    for operand, blob in op._schema.by_input(op.inputs):
+        if blob in moving and (operand.name in ordered or not ordered):
+            elements[blob.ndim == rank and _is_last_underneath(copier[blob])] += math.prod(blob.shape)
+    return rank > 2 and bool(elements[True] >= max(elements[False], 1))
+
+
+def choose_order(net: Net, device: str) -> Net:
+    orders = {op: _orders(op, device) for op in net._ops}
+    if ["NHWC"] not in orders.values() and not any(map(_is_last_underneath, net._blobs.values())):
+        return net
+    steady = steady_blobs(net, through_ops=True)
+
+    def visit(copier: Copier, op: Op) -> bool:
+        if "NHWC" not in orders[op] or ("NCHW" in orders[op] and not _inputs_are_last(op, copier, steady)):
+            return False
+        build = _ordered_last if op._schema.ordered else _relabelled_last
+        copier.replace(op, lambda *inputs: build(copier.target, op, list(inputs)))
+        return True
+
+    return rewrite(net, visit)

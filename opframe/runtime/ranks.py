@@ -1,0 +1,114 @@
+"""The communicators that collective ops name. A process that is no part of an MPI job never starts MPI here."""
+
+import functools
+import os
+import secrets
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import DeviceError, ShapeError, missing_extra
+from opframe.schema.tensor import Array
+
+WORLD = "world"
+_LAUNCHER_VARIABLES = ("PMI_SIZE", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE")
+_MOST_ITEMS = 1 << 30  # in one call, since MPI 3 counts in 32 bits
+_FORWARDING_SECONDS = 0.2  # a launcher drops the output that it has not yet forwarded when the job aborts
+
+
+class Ranks:
+    """Collectives on contiguous host arrays, over an mpi4py communicator or, with none, this process alone."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.comm = comm
+        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] if self.size == 1 else list(self.comm.allgather(value))
+
+    def check_root(self, root: int) -> None:
+        if root >= self.size:
+            raise ShapeError(f"Broadcast needs root < {self.size}, the number of ranks, but root = {root}")
+
+    def allreduce(self, X: Array, Y: Array) -> None:
+        if self.size == 1:
+            np.copyto(Y, X)
+            return
+        for part, total in zip(_pieces(X), _pieces(Y)):
+            self.comm.Allreduce(part, total)
+
+    def broadcast(self, X: Array, Y: Array, root: int) -> None:
+        self.check_root(root)
+        if self.rank == root:
+            np.copyto(Y, X)
+        for piece in _pieces(Y.reshape(-1).view(np.uint8)) if self.size > 1 else ():
+            self.comm.Bcast(piece, root)
+
+
+def _pieces(array: Array) -> list[Array]:
+    return [array.reshape(-1)[start : start + _MOST_ITEMS] for start in range(0, array.size, _MOST_ITEMS)]
+
+
+_named: dict[str, Ranks] = {}
+
+
+def in_job() -> bool:
+    """Whether a launcher started this process, or its own code has started MPI."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized():
+        return not mpi.Is_finalized()
+    return any(name in os.environ for name in _LAUNCHER_VARIABLES)
+
+
+@functools.cache
+def start_mpi() -> Any:
+    """The module `mpi4py.MPI`. From now on, an uncaught exception ends every rank."""
+    try:
+        from mpi4py import MPI
+    except ImportError:
+        raise missing_extra("Running on several ranks", "mpi") from None
+    except RuntimeError as error:
+        raise DeviceError(f"mpi4py finds no MPI library; `pip install mpich` gives one ({error})") from None
+    if not MPI.Is_initialized():
+        raise DeviceError("MPI is not running, because mpi4py.rc.initialize is off; call MPI.Init() first")
+    _named[WORLD] = world = Ranks(MPI.COMM_WORLD)
+    if world.size > 1:
+        sys.excepthook = functools.partial(_report_and_abort, world, sys.excepthook)
+    return MPI
+
+
+def _report_and_abort(world: Ranks, report: Any, *exception: Any) -> None:
+    """An orderly exit would wait in MPI_Finalize for ranks that wait in a collective for this one."""
+    try:
+        print(f"Rank {world.rank} of {world.size} failed, which ends the job:", file=sys.stderr)
+        report(*exception)
+        sys.stderr.flush()
+        sys.stdout.flush()
+        time.sleep(_FORWARDING_SECONDS)
+    finally:
+        world.comm.Abort(1)
+
+
+def name_of(comm: Any) -> str:
+    """A name for an mpi4py communicator. Only the world's means anything to another process."""
+    start_mpi()
+    for name, ranks in _named.items():
+        if ranks.comm == comm:
+            return name
+    _named[name := secrets.token_hex(4)] = Ranks(comm)
+    return name
+
+
+def communicator(name: str) -> Ranks:
+    if name not in _named:
+        if not in_job():
+            return Ranks()
+        start_mpi()
+    if name not in _named:
+        raise DeviceError(
+            f"there is no communicator {name!r} in this process; a net that was saved with one of its own "
+            "needs data_parallel(net, comm) again"
+        )
+    return _named[name]

@@ -1,0 +1,141 @@
+"""What is left to run once each pass has done its work."""
+
+import numpy as np
+import pytest
+from declaring import declared
+
+import opframe as of
+from opframe import ops
+from opframe.runtime.description import step_label
+from opframe_kernels.cpu.native import cache
+
+
+class Builder:
+    def __init__(self):
+        self.net, self.rng = of.Net(), np.random.default_rng(0)
+
+    def param(self, *shape):
+        return self.net.param(f"p{len(self.net.params)}", self.rng.uniform(0.1, 0.3, shape).astype("float32"))
+
+    def conv(self, x, filters=8, group=1, **attrs):
+        return ops.Conv(x, self.param(filters, x.shape[1] // group, 1, 1), group=group, **attrs)
+
+    def steps(self, build, shape=(2, 8, 5, 5)):
+        self.net.output("y", build(self.net.input("x", ("N", *shape[1:]))))
+        feeds = {"x": self.rng.standard_normal(shape).astype("float32")}
+        self.run = of.compile(self.net)
+        np.testing.assert_allclose(self.run(feeds)["y"], of.compile(self.net, optimize=False)(feeds)["y"], 1e-4, 1e-5)
+        (self.plan,) = self.run._plans.values()
+        return [step_label(step) for step in self.plan.schedule.steps]
+
+
+@pytest.fixture
+def b():
+    return Builder()
+
+
+def test_a_residual_block_is_two_convolutions_between_two_transposes(b):
+    def block(x):
+        y = ops.Clip(ops.SpatialBN(b.conv(x), *(b.param(8) for _ in range(4))) * b.param(8, 1, 1), 0, 6)
+        return ops.Relu(ops.Sum(b.conv(y), y))
+
+    assert b.steps(block) == ["Transpose", "Conv + Clip (NHWC)", "Conv + Add + Relu (NHWC)", "Transpose"]
+    assert "Conv + Add + Relu" in str(b.run) and f"Arena {b.plan.layout.size:,} bytes" in str(b.run)
+
+
+def test_duplicates_dead_ops_constants_and_transposes_go(b):
+    def wasteful(x):
+        ops.Softmax(x)
+        there_and_back = ops.NHWC2NCHW(ops.NCHW2NHWC(ops.Identity(x)))
+        return ops.Softmax(there_and_back) + ops.Softmax(x) * ops.Exp(b.param(5))
+
+    assert b.steps(wasteful) == ["Softmax", "Mul + Add"]
+
+
+def spelled_out_shuffle(x):
+    return ops.Reshape(ops.Transpose(ops.Reshape(x, shape=(0, 2, 4, 5, 5)), axes=(0, 2, 1, 3, 4)), shape=x.shape)
+
+
+@pytest.mark.parametrize(("before", "after", "shuffles"), [(1, 2, 0), (2, 1, 0), (2, 2, 1)])
+def test_a_shuffle_is_recognised_and_goes_into_dense_weights(b, before, after, shuffles):
+    def unit(x):
+        return b.conv(b.conv(spelled_out_shuffle(ops.Relu(b.conv(x, group=before))), group=8), group=after)
+
+    steps = b.steps(unit)
+    assert (steps.count("ChannelShuffle (NHWC)"), len(steps)) == (shuffles, 5 + shuffles)
+
+
+def test_convolutions_write_into_their_concat(b):
+    steps = b.steps(lambda x: ops.Concat(ops.Relu(b.conv(x, 3)), x, b.conv(x, 20), axis=1))
+    assert steps[1:3] == ["Conv + Relu (NHWC, into its Concat)", "Conv (NHWC, into its Concat)"]
+
+
+def test_spelled_out_gelu_and_layer_norm(b):
+    def layer(x):
+        h = ops.MatMul(x, b.param(16, 16)) + b.param(16)
+        h = ops.MatMul(h * (ops.Erf(h / 2**0.5) + 1) * 0.5, b.param(16, 16)) + b.param(16) + x
+        centred = h - ops.ReduceMean(h, axes=-1)
+        return centred / ops.Sqrt(ops.ReduceMean(centred**2, axes=-1) + 1e-5) * b.param(16) + b.param(16)
+
+    assert b.steps(layer, (2, 3, 16)) == [
+        "FC + Div + Erf + Add + Mul + Mul",
+        "FC + Add",
+        "ReduceMean",
+        "Sub + Pow + ReduceMean",
+        "Add + Sqrt",
+        "Sub + Div + Mul + Add",
+    ]
+
+
+PLUGINS = """
+Mix:
+  types: {T: float}
+  inputs: {X: "T[N, C, *S]", W: "T[M, C]", b: {type: "T[M]", optional: true}}
+  outputs: {Y: "T[N, M, *S]"}
+  ordered: [X, Y]
+  affine: {weights: W, bias: b}
+Squash: {types: {T: float}, inputs: {X: T}, outputs: {Y: T}}
+"""
+
+
+def test_plugin_ops_take_part(b):
+    with declared(PLUGINS):
+        of.elementwise("Squash")(lambda X: X / (1 + abs(X)))
+
+        @of.kernel("Mix", order="NHWC")
+        def mix(X, W, b, Y):
+            Y[...] = X @ W.T + (0 if b is None else b)
+
+        steps = b.steps(lambda x: ops.Squash(b.conv(ops.Mix(x, b.param(6, 8)) * b.param(6, 1, 1) + 1)))
+    assert steps == ["Transpose", "Mix (NHWC)", "Conv + Squash (NHWC)", "Transpose"]
+
+
+def test_a_fusion_that_the_kernel_declines_is_undone(b):
+    with declared(PLUGINS):
+
+        @of.planner("Mix", epilogue=True)
+        def plan(call):
+            plain = call.epilogue.addend is None and call.epilogue.low < -1e30
+            return (lambda X, W, b, Y: np.copyto(Y, np.einsum("nchw,mc->nmhw", X, W))) if plain else None
+
+        assert b.steps(lambda x: ops.Relu(ops.Mix(x, b.param(8, 8)) + x)) == ["Mix (NCHW)", "Add", "Max"]
+
+
+def test_a_chain_works_in_place_and_the_arena_is_tight(b):
+    def chain(x):
+        for filters in (16, 32, 8, 24):
+            x = ops.Softmax(ops.Exp(-ops.MaxPool(b.conv(x, filters), kernel=1)), axis=1)
+        return x
+
+    b.steps(chain, (4, 8, 16, 16))
+    assert b.plan.layout.size <= 1.2 * b.plan.layout.most_alive
+    assert b.plan.layout.most_alive <= 2 * 4 * 4 * 32 * 16 * 16 + 20_000
+
+
+def test_a_new_batch_size_compiles_nothing_and_plans_are_bounded(b):
+    b.steps(lambda x: ops.FC(ops.ReduceMean(ops.Relu(b.conv(x)), axes=(2, 3), keepdims=False), b.param(8, 8)))
+    known = set(cache._addresses)
+    for batch in range(1, 40):
+        assert b.run({"x": np.ones((batch, 8, 5, 5), "float32")})["y"].shape == (batch, 8)
+    assert len(b.run._plans) == 16
+    assert set(cache._addresses) == known
