@@ -93,6 +93,7 @@ Concat:
   attrs:
     axis: {type: axis}
   linear: true
+  any_axis_order: true
 
 Split:
   doc: Cut `X` along an axis, into the sizes `split` or into `num_outputs` parts. It always gives a tuple.
@@ -118,6 +119,7 @@ Slice:
     steps: {type: ints, optional: true, doc: 1 by default.}
   linear: true
   gradient: {X: "SliceGradient(dY, X)"}
+  any_axis_order: true
 
 SliceGradient:
   doc: Zeros in the shape of `like`, with `dY` where Slice would read.
@@ -129,6 +131,7 @@ SliceGradient:
   attrs: *slice
   linear: true
   gradient: {dY: Slice(ddX)}
+  any_axis_order: true
 
 Pad:
   doc: Grow each axis at its ends. A negative pad crops, before any growing.
@@ -136,10 +139,11 @@ Pad:
   inputs: {X: T}
   outputs: {Y: T}
   attrs:
-    pads: &pads {type: sizes, doc: "All begins and then all ends, for every axis."}
+    pads: {type: sizes, of: X, doc: "All begins and then all ends, for every axis."}
     mode: &pad_mode {type: str, default: constant, choices: [constant, reflect, edge, wrap]}
     value: {type: float, default: 0, doc: What `constant` fills with.}
   gradient: {X: "PadGradient(dY, X)"}
+  any_axis_order: true
 
 PadGradient:
   doc: Add each element of `dY` where Pad would read it.
@@ -148,7 +152,9 @@ PadGradient:
     dY: T
     like: {type: "T[*S]", shape_only: true}
   outputs: {dX: "T[*S]"}
-  attrs: {pads: *pads, mode: *pad_mode}
+  attrs:
+    pads: {type: sizes, doc: Those of Pad.}
+    mode: *pad_mode
   linear: true
   gradient: {dY: Pad(ddX)}
 
@@ -232,6 +238,7 @@ Conv:
     X: ConvInputGradient(dY, W, size=S)
     W: ConvWeightGradient(dY, X)
     b: ChannelSum(dY)
+  affine: {weights: W, bias: b}
 
 ConvInputGradient:
   doc: The gradient of Conv for its input.
@@ -509,6 +516,7 @@ FC:
     b: {type: "T[M]", optional: true}
   outputs: {Y: "T[*B, M]"}
   flops: 2 * prod(B) * M * K
+  affine: {weights: W, bias: b}
 
 # ---- Reductions ----
 
@@ -522,6 +530,7 @@ ReduceSum:
     keepdims: {type: bool, default: true, doc: Keep the reduced axes at size 1.}
   flops: prod(X)
   linear: true
+  any_axis_order: true
 
 ReduceMean:
   doc: The mean over `axes`. That of nothing is NaN.
@@ -531,6 +540,7 @@ ReduceMean:
   attrs: *reduction
   flops: prod(X)
   linear: true
+  any_axis_order: true
 
 ReduceMax:
   doc: The largest value over `axes`. NaN wins, and that of nothing is the lowest value. Ties share the gradient.
@@ -539,6 +549,7 @@ ReduceMax:
   outputs: {Y: T}
   attrs: *reduction
   flops: prod(X)
+  any_axis_order: true
 
 SumTo:
   doc: Undo a broadcast, by summing `X` down to the shape of `like`.
@@ -566,6 +577,7 @@ Softmax:
   attrs: &softmax
     axis: {type: axis, default: -1}
   gradient: {X: "Y * (dY - ReduceSum(dY * Y, axes=axis))"}
+  any_axis_order: true
 
 LogSoftmax:
   doc: The logarithm of Softmax, without its underflow.
@@ -574,6 +586,7 @@ LogSoftmax:
   outputs: {Y: "T[*S]"}
   attrs: *softmax
   gradient: {X: "dY - Exp(Y) * ReduceSum(dY, axes=axis)"}
+  any_axis_order: true
 
 SoftmaxWithLoss:
   doc: The class probabilities, and their mean cross-entropy with `labels`.
@@ -869,3 +882,38 @@ Gelu:
   doc: "`X` times the normal distribution function of `X`."
   attrs:
     approximate: {type: str, default: none, choices: [none, tanh]}
+
+# ---- Collectives. Every rank makes the same calls in the same order. Without MPI there is one rank. ----
+
+Allreduce:
+  doc: The sum of `X` over the ranks, on every rank.
+  types: {T: number}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "T[*S]"}
+  attrs:
+    comm: &comm {type: str, default: world, doc: "The communicator's name, which `data_parallel` sets."}
+  collective: true
+  linear: true
+  gradient: {X: Allreduce(dY)}
+
+Broadcast:
+  doc: The `X` of the rank `root`, on every rank.
+  types: {T: any}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "T[*S]"}
+  attrs:
+    root: {type: int, default: 0, min: 0}
+    comm: *comm
+  collective: true
+  linear: true
+  gradient: {X: "Where(Equal(RankLike(X), root), Allreduce(dY), 0)"}
+
+RankLike:
+  doc: This process's rank, in the shape and dtype of `like`.
+  types: {T: [float, int32, int64]}
+  inputs:
+    like: {type: "T[*S]", shape_only: true}
+  outputs: {Y: "T[*S]"}
+  attrs: {comm: *comm}
+  collective: true
+  gradient: none
