@@ -15,7 +15,7 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param, Stored, host_array
 from opframe.ops.movement import reshaped
 from opframe.schema import catalog
-from opframe.schema.size import Size
+from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import Array, DType, TensorType
 
 LARGEST_FILE = 2**31 - 1  # protobuf's own limit
@@ -106,6 +106,18 @@ def given_weight(name: str, value: Any, declared: TensorType | None) -> Param:
     if not fits or not np.can_cast(array.dtype, declared.dtype, "same_kind"):
         raise ShapeError(f"the param {name!r} is {declared}, but is given {TensorType(array.shape, array.dtype)}")
     return weight(np.array(array, declared.dtype, order="C"))
+
+
+def add_weight(net: Net, name: str, cell: Param) -> Blob:
+    """Floats are params. Anything else is a constant, which may give a size."""
+    if cell.type.dtype.kind == "f":
+        return net._add_param(name, cell)
+    return net._constant(cell.type, cell.stored, name)
+
+
+def sizes_constant(net: Net, sizes: Sequence[Dim], tensor: TensorType) -> Blob:
+    symbolic = any(isinstance(size, Size) for size in sizes)
+    return net._constant(tensor, tuple(sizes) if symbolic else Stored(np.array(sizes, tensor.dtype)))
 
 
 def freeze(blob: Blob) -> None:

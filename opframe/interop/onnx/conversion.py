@@ -155,6 +155,6 @@ class Node:
 
     def setting(self, blob: Blob | None) -> Blob | None:
         """A bound or an exponent. Where the file fixes it, it is a constant, which passes can fuse."""
-        if blob is not None and isinstance(blob._held, Param) and blob.shape in ((), (1,)):
+        if blob is not None and isinstance(blob._held, Param) and blob.shape == (1,):
             return self.constant(self.values.needed(blob), blob.dtype)
         return blob

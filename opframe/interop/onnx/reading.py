@@ -160,11 +160,10 @@ class _Reader:
         return {n: t if n in inputs else TensorType(substitute(t.shape, bound), t.dtype) for n, t in types.items()}
 
     def _add_weight(self, name: str, cell: Param) -> None:
-        if cell.type.dtype.kind == "f":
-            cell.trainable = cell.type.ndim > 0  # exporters store the literals of a formula as initializers too
-            self.values.source(self.net._add_param(name, cell))
-        else:
+        if cell.type.ndim == 0:  # exporters store the literals of a formula as initializers too
             self.values.source(self.net._constant(cell.type, cell.stored, name))
+        else:
+            self.values.source(building.add_weight(self.net, name, cell))
 
     def add_nodes(self) -> Net:
         for index in building.dependency_order(self.reads, self.writes):

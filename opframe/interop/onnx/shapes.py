@@ -13,7 +13,7 @@ from opframe.interop.onnx.conversion import NeedsValues, Node, converts
 from opframe.interop.onnx.folding import MOST_FOLDED
 from opframe.ops.movement import reshaped
 from opframe.schema.attributes import Attribute
-from opframe.schema.size import Size, at_least, differ, maximum
+from opframe.schema.size import Size, at_least, differ, maximum, minimum
 from opframe.schema.tensor import TensorType
 
 LONGEST_RANGE = 2**16
@@ -141,7 +141,18 @@ def pad(node: Node, X: Blob, pads: Any = None, value: Any = None, axes: Any = No
     for axis, begin, end in zip(chosen, given, given[len(chosen) :]):
         widths[axis], widths[X.ndim + axis] = begin, end
     fill = node.attrs.get("value", 0) if value is None or 0 in value.shape else node.scalar(value, 0)
-    if fill == fill and float(fill) != fill:  # an integer that the float attribute cannot hold
-        inside = node.add("Pad", node.add("Expand", np.True_, shape=X.shape), pads=widths, value=0, **node.pick("mode"))
-        return node.add("Where", inside, node.add("Pad", X, pads=widths, **node.pick("mode")), value)
-    return node.add("Pad", X, pads=widths, value=float(fill), **node.pick("mode"))
+    if node.attrs.get("mode", "constant") != "constant":
+        return node.add("Pad", X, pads=widths, mode=node.attrs["mode"])
+    crops = [minimum(width, 0) for width in widths]
+    if any(at_least(size + begin + end, 0) is False for size, begin, end in zip(X.shape, crops, crops[X.ndim :])):
+        # A crop may reach past the data, into what the other end grows.
+        return node.add("Pad", _filled_around(node, X, [maximum(width, 0) for width in widths], fill), pads=crops)
+    return _filled_around(node, X, widths, fill)
+
+
+def _filled_around(node: Node, X: Blob, pads: Any, fill: Any) -> Any:
+    if not isinstance(fill, int) or float(fill) == fill:
+        return node.add("Pad", X, pads=pads, value=float(fill))
+    # The op's float attribute cannot hold this integer.
+    inside = node.add("Pad", node.add("Expand", np.True_, shape=X.shape), pads=pads)
+    return node.add("Where", inside, node.add("Pad", X, pads=pads), X.dtype.type(fill))

@@ -1,0 +1,1 @@
+"""Caffe2's `NetDef` files as nets, without Caffe2."""
