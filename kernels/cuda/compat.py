@@ -204,7 +204,7 @@ def compilable(name: str, kinds: Sequence[DType | None], emit: Callable[[Any, li
 
 def compiled(function: Any, signature: Any, threads: int) -> Any:
     """With one signature Numba compiles at once, and a launch takes a pointer as an integer."""
-    return cuda.jit(signature, launch_bounds=threads)(function)
+    return cuda.jit(signature, launch_bounds=threads, lto=False)(function)  # so a card gets the PTX that tests check
 
 
 def configured(kernel: Any, blocks: int, threads: int, stream: Any) -> Callable[[tuple[Any, ...]], None]:
