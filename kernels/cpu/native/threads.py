@@ -4,6 +4,9 @@ Workers are Python threads inside a native loop. They spin while steps keep comi
 soon after. Each thread starts on its own share of a step, so that it meets the data that it wrote in
 the step before, and then takes chunks from the others; a worker that wakes late is never waited for.
 A caller that finds the pool taken runs alone, and a forked child starts a pool of its own.
+
+Inside an OpenMP program, whose idle threads spin for milliseconds, the workers would have to fight for
+their cores. There a caller can set `borrowed.team`, and its steps then run on OpenMP's own threads.
 """
 
 import ctypes
@@ -11,7 +14,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +36,7 @@ TAKEN, STARTED = 0, 1
 EPOCH, ROW, ARRAYS, THREADS = LINE, LINE + 1, LINE + 2, LINE + 3  # an odd epoch is an open step
 INSIDE = 2 * LINE
 ACQUIRE, RELEASE, YIELD = range(3 * LINE, 3 * LINE + 3)
+OPENMP_PARALLEL, OPENMP_THREAD, MEMBER_ENTRY, MEMBER_WORDS = range(YIELD + 1, YIELD + 5)
 SHARES = 4 * LINE  # a line a thread: the next item of its share, and the share's end
 SLEEPERS = SHARES + MOST_THREADS * LINE  # a line a thread: whether it sleeps, and its lock
 
@@ -72,6 +76,13 @@ def _words_at(address: Any) -> tuple[Any, Emitter]:
     return types.CPointer(types.int64), lambda e, a: e.builder.inttoptr(a, I64.as_pointer())
 
 
+@primitive
+def _int_from(address: Any) -> tuple[Any, Emitter]:
+    """What the C function `int f(void)` at an address returns."""
+    kind = ir.FunctionType(ir.IntType(32), []).as_pointer()
+    return types.int32, lambda e, a: e.builder.call(e.builder.inttoptr(a, kind), [])
+
+
 @inlined
 def _spin(pool: Any, spins: int) -> None:
     _pause()
@@ -87,17 +98,19 @@ def _work(pool: Any, thread: int) -> None:
         while _atomic_load(share) < share[1]:
             begin = _atomic_add(share, row[CHUNK])
             if begin < share[1]:
-                call_native(
-                    row[ENTRY], row[WORDS], pool[ARRAYS], begin, min(begin + row[CHUNK], share[1]), thread
-                )
+                call_native(row[ENTRY], row[WORDS], pool[ARRAYS], begin, min(begin + row[CHUNK], share[1]), thread)
 
 
 @inlined
-def _share_out(pool: Any, row: Any, arrays: int, threads: int) -> None:
+def _divide(pool: Any, row: Any, arrays: int, threads: int) -> None:
     for thread in range(threads):
         pool[SHARES + thread * LINE] = row[COUNT] * thread // threads
         pool[SHARES + thread * LINE + 1] = row[COUNT] * (thread + 1) // threads
     pool[ROW], pool[ARRAYS], pool[THREADS] = address_of(row), arrays, threads
+
+
+@inlined
+def _work_with_workers(pool: Any, threads: int) -> None:
     _atomic_add(pool + EPOCH, 1)
     for thread in range(1, threads):
         sleeper = pool + (SLEEPERS + thread * LINE)
@@ -136,13 +149,17 @@ def _serve(pool: Any, thread: int) -> None:
 
 
 @inlined
-def _run_table(pool: Any, table: Any, arrays: int) -> None:
-    threads = min(table[THREAD_COUNT], pool[STARTED])
+def _run_table(pool: Any, table: Any, arrays: int, team: int) -> None:
+    threads = min(table[THREAD_COUNT], team if team else pool[STARTED])
     owner = threads > 1 and _atomic_swap(pool + TAKEN, 1) == 0
     for step in range(table[STEP_COUNT]):
         row = table + (HEADER_WORDS + step * ROW_WORDS)
         if owner and row[COUNT] > row[CHUNK]:
-            _share_out(pool, row, arrays, threads)
+            _divide(pool, row, arrays, threads)
+            if team:  # always the whole team: OpenMP ends the threads that a smaller one leaves out
+                call_native(pool[OPENMP_PARALLEL], pool[MEMBER_ENTRY], pool[MEMBER_WORDS], team, 0)
+            else:
+                _work_with_workers(pool, threads)
         else:
             call_native(row[ENTRY], row[WORDS], arrays, 0, row[COUNT], 0)
     if owner:
@@ -150,12 +167,20 @@ def _run_table(pool: Any, table: Any, arrays: int) -> None:
 
 
 @task
-def _enter(table: int, arrays: int, state: int) -> None:
+def _enter(table: int, arrays: int, state: int, team: int) -> None:
     """The one door from Python. With no table, a worker enters, and `arrays` is its number."""
     pool = _words_at(state)
     if table == 0:
         _serve(pool, arrays)
-    _run_table(pool, _words_at(table), arrays)
+    _run_table(pool, _words_at(table), arrays, team)
+
+
+@task
+def _member(_begin: int, _end: int, state: int) -> None:
+    """What each of OpenMP's threads runs. OpenMP passes one argument, the words, and no other is read."""
+    pool, thread = _words_at(state), np.int64(_int_from(_words_at(state)[OPENMP_THREAD]))
+    if thread < pool[THREADS]:
+        _work(pool, thread)
 
 
 def _c_address(function: Any) -> int:
@@ -170,11 +195,19 @@ class _Pool:
         self.state[YIELD] = _c_address(ctypes.CDLL(None).sched_yield)
         self.forget_workers()
         os.register_at_fork(after_in_child=self.forget_workers)
-        step = Step(_enter, 0, self.state.ctypes.data)
-        self._words = np.array(step.words, np.int64)
+        self._kept_words: list[Any] = []
+        self.door = functools.cache(self._door)
+        self.enter = self.door(0)
+
+    def _placed(self, step: Step) -> tuple[int, int]:
+        """The addresses of a step's entry and words, which last as long as the pool."""
+        self._kept_words.append(words := np.array(step.words, np.int64))
+        return step.entry, words.ctypes.data
+
+    def _door(self, team: int) -> Callable[[int, int], Any]:
+        entry, words = self._placed(Step(_enter, 0, self.state.ctypes.data, team))
         word = ctypes.c_void_p
-        door = ctypes.CFUNCTYPE(None, word, word, word, word)(step.entry)
-        self.enter = functools.partial(door, word(self._words.ctypes.data), None)
+        return functools.partial(ctypes.CFUNCTYPE(None, word, word, word, word)(entry), word(words), None)
 
     def forget_workers(self) -> None:
         self.state[:ACQUIRE] = self.state[SHARES:] = 0
@@ -187,9 +220,7 @@ class _Pool:
             for thread in range(self.started, threads):
                 self.state[SLEEPERS + thread * LINE + 1] = lock = new_lock()
                 ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
-                threading.Thread(
-                    target=self._work, args=(thread,), name=f"opframe-{thread}", daemon=True
-                ).start()
+                threading.Thread(target=self._work, args=(thread,), name=f"opframe-{thread}", daemon=True).start()
                 self.state[STARTED] = self.started = thread + 1
 
     def _work(self, thread: int) -> None:
@@ -197,6 +228,25 @@ class _Pool:
 
 
 _pool = functools.cache(_Pool)
+
+
+class _Borrowed(threading.local):
+    team = 0  # the number of OpenMP threads that this thread's programs run on; 0 for the pool's own workers
+
+
+borrowed = _Borrowed()
+
+
+def connect_openmp(library: ctypes.CDLL) -> bool:
+    """Make `borrowed.team` mean the OpenMP runtime that `library` links, if it links one."""
+    if not hasattr(library, "GOMP_parallel"):  # GNU's entry, which LLVM's and Intel's runtimes also have
+        return False
+    pool = _pool()
+    pool.state[[OPENMP_PARALLEL, OPENMP_THREAD]] = [
+        *map(_c_address, (library.GOMP_parallel, library.omp_get_thread_num))
+    ]
+    pool.state[[MEMBER_ENTRY, MEMBER_WORDS]] = pool._placed(Step(_member, 0, pool.state.ctypes.data))
+    return True
 
 
 class Program:
@@ -208,22 +258,19 @@ class Program:
 
     def __init__(self, steps: Sequence[Step], threads: int, slots: Sequence[Sequence[int]] = ()) -> None:
         self.steps = tuple(steps)
-        words = [step.words_for(places) for step, places in zip(steps, slots)] or [
-            step.words for step in steps
-        ]
+        words = [step.words_for(places) for step, places in zip(steps, slots)] or [step.words for step in steps]
         self._words = np.array([word for listed in words for word in listed], np.int64)
-        addresses = itertools.accumulate(
-            (8 * len(listed) for listed in words), initial=self._words.ctypes.data
-        )
-        rows = [
-            (step.entry, at, step.count, step.chunk) for step, at in zip(steps, addresses) if step.count > 0
-        ]
+        addresses = itertools.accumulate((8 * len(listed) for listed in words), initial=self._words.ctypes.data)
+        rows = [(step.entry, at, step.count, step.chunk) for step, at in zip(steps, addresses) if step.count > 0]
         self.threads = min(threads, MOST_THREADS) if any(row[COUNT] > row[CHUNK] for row in rows) else 1
         self._table = np.array([len(rows), self.threads, *(word for row in rows for word in row)], np.int64)
         self._address = self._table.ctypes.data
         self._pool = _pool()
 
     def __call__(self, *arrays: Any) -> None:
+        if self.threads > 1 and borrowed.team:
+            self._pool.door(borrowed.team)(self._address, id(arrays))
+            return
         if self._pool.started < self.threads:
             self._pool.grow(self.threads)
         self._pool.enter(self._address, id(arrays))
