@@ -12,7 +12,7 @@ import numpy as np
 import typer
 
 import opframe as of
-from opframe.cli.inputs import parse_inputs, shape_of
+from opframe.cli.inputs import parse_inputs
 from opframe.cli.models import DeviceName, Init, Model, open_model
 from opframe.cli.output import say
 from opframe.cli.plugins import Plugins
@@ -67,10 +67,11 @@ def _with_known_sizes(model: Path, init: Path | None, given: dict[str, Any], plu
     net = open_model(model, init, given, plugin)
     if not (unknown := dict.fromkeys(names_in(tuple(blob.shape for blob in net.inputs.values())), _UNKNOWN_SIZE)):
         return net
-    known = unknown | bind_sizes(net.inputs, {name: shape_of(given[name]) for name in given if name in net.inputs})
+    arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
+    known = unknown | bind_sizes(net.inputs, {name: array.shape for name, array in arrays.items()})
     guessed = {name: of.TensorType(substitute(blob.shape, known), blob.dtype) for name, blob in net.inputs.items()}
     try:
-        return open_model(model, init, guessed | given, None)
+        return open_model(model, init, guessed | arrays, None)
     except of.ShapeError as error:
         tried = ", ".join(f"{name} = {size}" for name, size in known.items())
         raise of.ShapeError(f"{error}\n  {tried} was tried; give the shapes with --input") from None
