@@ -105,7 +105,7 @@ def spell_out(net: Net, formula: Formula, operands: Sequence[Blob], shape: Any) 
     def apply(step: Instruction, *values: Any) -> Any:
         if step.op == "Constant":
             return step.constant
-        return net.add(step.op, values, **({"to": step.dtype} if step.op == "Cast" else {}))
+        return net.add("Cast", values, to=step.dtype) if step.op == "Cast" else net.add(step.op, values)
 
     result = formula.evaluate(operands, apply)
     fits = isinstance(result, Blob) and result.shape == shape

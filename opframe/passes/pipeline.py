@@ -18,6 +18,7 @@ PASSES = (
     recognise_shuffles,
     choose_order,  # compositions that take `order` are spelled out in the chosen one...
     expand_compositions,
+    merge_transposes,
     choose_order,  # ...and what the others are made of follows
     merge_transposes,
     merge_duplicates,

@@ -4,6 +4,7 @@ A tensor that is computed channels-last is transposed back for whatever cannot f
 those transposes end up unused.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -39,8 +40,11 @@ def _is_last_underneath(blob: Blob) -> bool:
 
 
 def _to_last(blob: Any, rank: int) -> Any:
-    widened = view_as(blob, (1,) * (rank - blob.ndim) + blob.shape) if blob.ndim < rank else blob
-    return transposed(widened, channels_last_axes(rank))
+    if blob.ndim == rank:
+        return transposed(blob, channels_last_axes(rank))
+    moved = transposed(view_as(blob, (1,) * (rank - blob.ndim) + blob.shape), channels_last_axes(rank))
+    # Without leading ones, a per-channel operand is the vector itself, and equal ops are seen to be equal.
+    return view_as(moved, tuple(itertools.dropwhile(lambda size: size == 1, moved.shape)))  # type: ignore[arg-type]
 
 
 def _to_first(blob: Blob) -> Any:

@@ -62,7 +62,7 @@ def _register(op: str, function: Any, plan: Callable[[Call], Launch | None], dev
             raise SchemaError(f"{op}: a kernel is registered for order {order}, but the schema has no `ordered`")
     if dtypes is not None:
         listed = [dtypes] if isinstance(dtypes, str | type) or not isinstance(dtypes, Iterable) else dtypes
-        options["dtypes"] = tuple(d for item in listed for d in DTYPE_GROUPS.get(item) or [as_dtype(item)])
+        options["dtypes"] = tuple(d for item in listed for d in DTYPE_GROUPS.get(str(item)) or [as_dtype(item)])
     name = f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"
     new = Kernel(name, plan, check_device(device), **options)
     # Running a notebook cell again replaces its kernel.

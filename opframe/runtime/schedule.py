@@ -86,7 +86,7 @@ class Scheduler:
         addend = [inputs.pop()] if op._fusion and op._fusion.has_addend else []
         outputs: list[Tensor | None] = []
         for operand, blob in op._schema.by_output(op.outputs):
-            whole = planned.into or blob
+            whole = blob if planned.into is None else planned.into
             self.tensors[blob] = self.tensors.setdefault(whole, _whole(Block(array_type(whole), kind)))
             outputs.append(self.tensors[blob] if self.users[blob] or not operand.optional else None)
         self._add_range_checks(op)
@@ -114,7 +114,7 @@ class Scheduler:
         in_place = bool(planned.kernel and planned.kernel.in_place)
         arrays = [*inputs, *outputs, *addend, *extras]
         steps.append(
-            Step(planned.launch, arrays, writes, op, "kernel", (identity, op._fusion), in_place, bool(planned.into))
+            Step(planned.launch, arrays, writes, op, "kernel", (identity, op._fusion), in_place, planned.into is not None)
         )
         if self.check_finite:
             self._add_finite_checks(op, outputs)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from opframe.errors import ShapeError
@@ -94,9 +94,9 @@ def symbol(name: str) -> Dim:
     return _from_atom(_Atom(name, "name"))
 
 
-def _apply(function: Any, left: Any, right: Any) -> Any:
+def _apply(function: Callable[[Dim, Dim], Dim], left: Dim, right: Dim) -> Dim:
     if not all(isinstance(side, Size) or hasattr(side, "__index__") for side in (left, right)):
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     return function(left, right)
 
 

@@ -22,8 +22,7 @@ ATTRIBUTES = {
     ]
 }
 _PLURALS = {"kernels": "kernel", "kernel_shape": "kernel"} | {f"{n}s": n for n in ("stride", "dilation", "pad")}
-_BY_AXIS = {name: (f"{name}_h", f"{name}_w") for name in ("kernel", "stride", "dilation")}
-_BY_AXIS["pad"] = ("pad_t", "pad_l", "pad_b", "pad_r")
+_BY_AXIS = {name: [f"{name}_{end}" for end in ("tlbr" if name == "pad" else "hw")] for name in ATTRIBUTES}
 OTHER_SPELLINGS = frozenset(_PLURALS).union(*_BY_AXIS.values())
 
 
