@@ -917,3 +917,87 @@ RankLike:
   attrs: {comm: *comm}
   collective: true
   gradient: none
+
+# ---- Quantized inference. An integer q stands for (q - zero_point) * scale. ----
+
+QuantizeLinear:
+  doc: "`round(x / y_scale) + y_zero_point`, with halves to even, saturated. Without a zero point it gives uint8."
+  types: {Q: [uint8, int8, uint16, int16]}
+  inputs:
+    x: float32
+    y_scale: &scale {type: float32, values: {above: 0, below: 1e999}}
+    y_zero_point: {type: Q, optional: true}
+  outputs: {y: Q}
+  attrs: &quantized_axis
+    axis: {type: int, default: 1, doc: The axis along which several scales and zero points lie.}
+
+DequantizeLinear:
+  doc: "`(x - x_zero_point) * x_scale`."
+  types: {Q: [uint8, int8, uint16, int16, int32]}
+  inputs:
+    x: Q
+    x_scale: *scale
+    x_zero_point: {type: Q, optional: true}
+  outputs: {y: float32}
+  attrs: *quantized_axis
+
+ConvInteger:
+  doc: Conv of `x - x_zero_point` and `w - w_zero_point`, exactly. `w` may have a zero point for each filter.
+  types: {TX: &bytes [uint8, int8], TW: *bytes}
+  inputs:
+    x: TX[N, C, *S]
+    w: TW[M, C // group, *K]
+    x_zero_point: {type: TX, optional: true}
+    w_zero_point: {type: TW, optional: true}
+  outputs: {y: "int32[N, M, *O]"}
+  ordered: [x, w, y]
+  window: {input: S, kernel: K, output: O}
+  attrs: {group: *group, auto_pad: *auto_pad}
+  require: *groups_divide
+  flops: *conv_flops
+
+QLinearConv:
+  doc: ConvInteger plus `b`, requantized. `w` may have a scale and a zero point for each filter.
+  types: {TX: *bytes, TW: *bytes, TY: *bytes}
+  inputs:
+    x: TX[N, C, *S]
+    x_scale: *scale
+    x_zero_point: TX
+    w: TW[M, C // group, *K]
+    w_scale: *scale
+    w_zero_point: TW
+    y_scale: *scale
+    y_zero_point: TY
+    b: {type: "int32[M]", optional: true, doc: Its scale is `x_scale * w_scale`.}
+  outputs: {y: "TY[N, M, *O]"}
+  ordered: [x, w, y]
+  window: {input: S, kernel: K, output: O}
+  attrs: {group: *group, auto_pad: *auto_pad}
+  require: *groups_divide
+  flops: *conv_flops
+
+MatMulInteger:
+  doc: MatMul of `a - a_zero_point` and `b - b_zero_point`, exactly. Those may be per row of `a` and per column of `b`.
+  types: {TA: *bytes, TB: *bytes}
+  inputs:
+    a: TA
+    b: TB
+    a_zero_point: {type: TA, optional: true}
+    b_zero_point: {type: TB, optional: true}
+  outputs: {y: int32}
+  flops: 2 * prod(y) * a[-1]
+
+QLinearMatMul:
+  doc: MatMulInteger, requantized. Scales and zero points may be per row of `a` and per column of `b`.
+  types: {TA: *bytes, TB: *bytes, TY: *bytes}
+  inputs:
+    a: TA
+    a_scale: *scale
+    a_zero_point: TA
+    b: TB
+    b_scale: *scale
+    b_zero_point: TB
+    y_scale: *scale
+    y_zero_point: TY
+  outputs: {y: TY}
+  flops: 2 * prod(y) * a[-1]
