@@ -236,9 +236,12 @@ class Net:
         if isinstance(value, Size):
             return TensorType((), dtype or "int64"), (value,)
         try:
-            array = self._own_copy(host_array(value, f"its input {schema.input_at(position).name}", dtype))
+            array = host_array(value, f"its input {schema.input_at(position).name}", dtype)
         except ShapeError as error:
             raise call_error(schema, str(error), (), {}, origin=self._origin or caller_location()) from None
+        # What stays float32 in a gradient check, such as random numbers, keeps its constants float32.
+        narrow = any(isinstance(other, Blob) and other.dtype == array.dtype for other in inputs)
+        array = np.array(array, order="C") if narrow else self._own_copy(array)
         return TensorType(array.shape, array.dtype), Stored(array)
 
     def _own_copy(self, array: Array) -> Array:

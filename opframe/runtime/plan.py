@@ -81,8 +81,8 @@ class Plan:
         arena = self._arenas.take(device, self.layout.size) if self._temporaries else None
         if arena is not None:
             if (temporaries := arena.views.get(self)) is None:
-                offsets = self.layout.offsets
-                temporaries = [device.view(arena.memory, t.type, offsets[t.block]) for t in self._temporaries]
+                offsets = self.layout.offsets  # an empty tensor that no step writes has none
+                temporaries = [device.view(arena.memory, t.type, offsets.get(t.block, 0)) for t in self._temporaries]
                 arena.views[self] = temporaries
             arrays += temporaries
         arrays.append(None)
