@@ -1,0 +1,152 @@
+"""Graphs under PyTorch's dispatcher and autograd.
+
+Whatever traces sees one operator, `opframe::run`, whose first argument names a graph. A plain eager call
+has no use for the dispatcher, and goes past it.
+"""
+
+import itertools
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from opframe.errors import GradientError
+from opframe.interop.torch.graphs import Graph
+from opframe.interop.torch.running import run
+from opframe.interop.torch.tensors import TORCH_DTYPES, evaluate, types_of
+from opframe.schema.tensor import TensorType
+
+MOST_GRAPHS = 64  # of one op or module, by the shapes of its inputs
+
+library = torch.library.Library("opframe", "FRAGMENT")
+library.define(
+    "run(str graph, SymInt[] sizes, Device place, Tensor[] inputs) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,)
+)
+_run = torch.ops.opframe.run.default
+
+# Graphs live in this process alone, so no name may match one in torch.compile's cache on disk.
+_PROCESS, _serials = secrets.token_hex(4), itertools.count()
+# Compiled code holds a graph only by its name, so a graph that was traced is kept for good.
+_traced: dict[str, Graph] = {}
+_names: dict[Graph, str] = {}
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+
+
+def unique_name(stem: str) -> str:
+    return f"{stem}_{_PROCESS}_{next(_serials)}"
+
+
+def _is_watched(tensors: Sequence[Tensor], place: torch.device) -> bool:
+    return bool(
+        not _PLAIN.issuperset(map(type, tensors))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or any(map(torch._is_functional_tensor, tensors))
+        or place.type == "meta"
+    )
+
+
+def _execute(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not _is_watched(tensors, place):
+        return run(graph, sizes, tensors, place)
+    if graph not in _names:
+        _traced[_names.setdefault(graph, unique_name("graph"))] = graph
+    with torch._C._AutoDispatchBelowAutograd():
+        results: list[Tensor] = _run(_names[graph], sizes, place, tensors)
+    return results
+
+
+def call(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The graph's outputs, with autograd."""
+    if torch._C._are_functorch_transforms_active():
+        raise GradientError(f"{graph.net.name} cannot run under torch.func's transforms; use torch.autograd")
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise GradientError(f"{graph.net.name} has no forward-mode derivative; use backward")
+    if not (torch.is_grad_enabled() and any(wanted := tuple([tensor.requires_grad for tensor in tensors]))):
+        return _execute(graph, sizes, place, tensors)
+    outputs: tuple[Tensor, ...] = _record((graph.recording(wanted), sizes, place), *tensors)
+    return outputs[: len(graph.outputs)]
+
+
+class Opframe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, setting: Any, *tensors: Tensor) -> Any:
+        recording, sizes, place = ctx.setting = setting
+        outputs = _execute(recording.forward, sizes, place, tensors)
+        if recording.saved:
+            everything = (*tensors, *outputs)
+            ctx.save_for_backward(*[everything[position] for position in recording.saved])
+        if recording.forward.inert:
+            ctx.mark_non_differentiable(*[outputs[position] for position in recording.forward.inert])
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> Any:
+        recording, sizes, place = ctx.setting
+        graph, fed, places = recording.backward(tuple([seed is not None for seed in seeds]))
+        known = [*ctx.saved_tensors, *seeds]
+        if graph.outputs:
+            known += call(graph, sizes, place, [known[position] for position in fed])
+        return None, *[None if position is None else known[position] for position in places]
+
+
+# The Python layer of `apply` serves only torch.func, and costs a tenth of a call.
+_record = super(torch.autograd.Function, Opframe).apply  # type: ignore[misc]
+
+
+def _real(name: str, sizes: Sequence[int], place: torch.device, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return run(_traced[name], tuple(sizes), inputs, place)
+
+
+def _fake(name: str, sizes: Sequence[Any], place: torch.device, inputs: Sequence[Tensor]) -> list[Tensor]:
+    known = dict(zip(_traced[name].names, sizes))
+    return [
+        torch.empty([evaluate(size, known) for size in blob.shape], dtype=TORCH_DTYPES[blob.dtype], device=place)
+        for blob in _traced[name].outputs
+    ]
+
+
+def _differentiable(name: str, sizes: Sequence[Any], place: torch.device, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return list(call(_traced[name], tuple(sizes), place, inputs))
+
+
+library.impl("run", _real, "CompositeExplicitAutograd")
+library.impl("run", _differentiable, "Autograd")
+torch.library.register_fake(_run, _fake, lib=library)
+
+
+class Graphs:
+    """The graphs that `build(types, names, variant)` makes, one for each set of input types."""
+
+    def __init__(self, build: Callable[[Sequence[TensorType | None], Sequence[str], Any], Any]) -> None:
+        self._build = build
+        self._built: dict[Any, Any] = {}
+
+    def for_tensors(self, tensors: Sequence[Tensor | None], variant: Any) -> tuple[Any, tuple[Any, ...]]:
+        """What was built, and the values of its symbolic sizes."""
+        types, sizes = types_of(tensors)
+        try:
+            return self._for_types(types, tuple(sizes), variant), tuple(sizes.values())
+        except Exception:
+            if not sizes:
+                raise
+        # A Python rule may need real numbers. Taking them makes torch.compile specialise on these sizes.
+        known = {name: int(size) for name, size in sizes.items()}
+        exact = tuple(t and TensorType([evaluate(size, known) for size in t.shape], t.dtype) for t in types)
+        return self._for_types(exact, (), variant), ()
+
+    def _for_types(self, types: tuple[TensorType | None, ...], names: tuple[str, ...], variant: Any) -> Any:
+        if (built := self._built.get((types, variant))) is None:
+            built = remember(self._built, (types, variant), self._build(types, names, variant))
+        return built
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(cache) >= MOST_GRAPHS:
+        cache.pop(next(iter(list(cache))), None)
+    cache[key] = value
+    return value

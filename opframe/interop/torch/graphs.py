@@ -1,0 +1,138 @@
+"""Nets as functions of positional tensors, and their backward passes as more of the same."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opframe.errors import GradientError
+from opframe.grad.backward import backward
+from opframe.grad.makers import zeros_like
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.rewriting import Copier, needed_ops
+from opframe.schema.size import substitute
+from opframe.schema.tensor import TensorType
+
+Mask = tuple[bool, ...]
+
+
+class Graph:
+    """The `ops` of a net that lead from `inputs`, any of its blobs, to `outputs`. `names` are its symbolic sizes.
+
+    The `inert` outputs, by position, carry no gradient.
+    """
+
+    def __init__(
+        self,
+        net: Net,
+        ops: Sequence[Op],
+        inputs: Sequence[Blob],
+        outputs: Sequence[Blob],
+        names: Sequence[str],
+        inert: Sequence[int] = (),
+    ) -> None:
+        self.net, self.inputs, self.outputs, self.names = net, tuple(inputs), tuple(outputs), tuple(names)
+        given = set(inputs)
+        self.ops = needed_ops([op for op in ops if not given.issuperset(op.outputs)], outputs, data_only=True)
+        self.inert = [i for i, blob in enumerate(outputs) if i in inert or blob.dtype.kind not in "fc"]
+        self.runners: dict[Any, Any] = {}
+        self._recordings: dict[Mask, Recording] = {}
+
+    def reads(self) -> set[Blob]:
+        return {*self.outputs, *(blob for op in self.ops for blob in data_inputs(op))}
+
+    def copied(self, sizes: Sequence[int] | None = None) -> Copier:
+        """Into a net of its own, whose inputs are this graph's."""
+        copier = Copier(self.net, None if sizes is None else dict(zip(self.names, sizes)))
+        for blob in self.inputs:
+            copier.counterparts[blob] = copier.target.input(
+                copier.target._fresh_name("input"), _bound(blob, copier).shape, blob.dtype
+            )
+        given = dict(copier.counterparts)
+        for op in self.ops:
+            for blob in op.inputs:
+                if blob is not None and blob._held is None and blob not in copier.counterparts:
+                    copier.counterparts[blob] = copier.target._new_blob(blob.name, _bound(blob, copier))  # a shape
+            copier.copy(op)
+            copier.counterparts.update(given)  # an op may make one of the inputs again, beside what is needed
+        return copier
+
+    def recording(self, wanted: Mask) -> "Recording":
+        if wanted not in self._recordings:
+            self._recordings[wanted] = Recording(self, wanted)
+        return self._recordings[wanted]
+
+
+def _bound(blob: Blob, copier: Copier) -> TensorType:
+    return TensorType(substitute(blob.shape, copier.sizes or {}), blob.dtype)
+
+
+class Backward(NamedTuple):
+    """`graph` takes those at `fed` among the saved tensors and the seeds.
+
+    `places` says where each input's gradient is, among the saved tensors, the seeds and the graph's outputs.
+    """
+
+    graph: Graph
+    fed: list[int]
+    places: list[int | None]
+
+
+class Recording:
+    """A forward pass that keeps what the gradients of the `wanted` inputs read, and nothing else.
+
+    What they read from inside the net becomes a further output of `forward`, so that a second gradient
+    can flow through it. `saved` are positions among that graph's inputs and outputs.
+    """
+
+    def __init__(self, graph: Graph, wanted: Mask) -> None:
+        self._wanted = wanted
+        self._backwards: dict[Mask, Backward] = {}
+        self.forward = graph
+        try:
+            while hidden := [blob for blob in self._find_read() if blob not in self._tensors()]:
+                outputs = [*self.forward.outputs, *hidden]
+                self.forward = Graph(graph.net, graph.ops, graph.inputs, outputs, graph.names, graph.inert)
+            read = set(self._read)
+        except GradientError:  # not yet an error: backward may never run, or not for the output at fault
+            self.forward, read = graph, graph.reads().intersection(graph.inputs)
+        self.saved = [self._tensors().index(blob) for blob in dict.fromkeys(self._tensors()) if blob in read]
+
+    def _tensors(self) -> tuple[Blob, ...]:
+        return *self.forward.inputs, *self.forward.outputs
+
+    def _find_read(self) -> list[Blob]:
+        forward = self.forward
+        copier, _, gradients = self._derive(tuple(i not in forward.inert for i in range(len(forward.outputs))))
+        computed = [*forward.inputs, *(blob for op in forward.ops for blob in op.outputs)]
+        net, found = copier.target, [blob for blob in gradients if blob is not None]
+        read = Graph(net, net._ops, [copier[blob] for blob in computed], found, forward.names).reads()
+        self._read = [blob for blob in dict.fromkeys(computed) if copier[blob] in read]
+        return self._read
+
+    def _derive(self, seeded: Mask) -> tuple[Copier, list[Any], list[Blob | None]]:
+        copier = self.forward.copied()
+        net, seeds = copier.target, []
+        for blob, given in zip(self.forward.outputs, seeded):
+            seeds.append(net.input(net._fresh_name("seed"), blob.shape, blob.dtype) if given else None)
+        ys = [copier[blob] for blob, given in zip(self.forward.outputs, seeded) if given]
+        reached = Graph(net, net._ops, (), ys, ()).reads()
+        xs = [copier[blob] for blob, wanted in zip(self.forward.inputs, self._wanted) if wanted]
+        xs = [x for x in xs if x in reached]
+        found = backward(ys, xs, [seed for seed in seeds if seed is not None]) if xs else []
+        # As in PyTorch, an input that is not used has no gradient, and one that has no effect gets zeros.
+        gradients = {x: zeros_like(x) if gradient is None else gradient for x, gradient in zip(xs, found)}
+        return copier, seeds, [gradients.get(copier[blob]) for blob in self.forward.inputs]
+
+    def backward(self, seeded: Mask) -> Backward:
+        if seeded not in self._backwards:
+            inert = self.forward.inert
+            copier, seeds, gradients = self._derive(tuple(given and i not in inert for i, given in enumerate(seeded)))
+            net, names = copier.target, self.forward.names
+            known = [*(copier[self._tensors()[position]] for position in self.saved), *seeds]
+            outputs = [blob for blob in dict.fromkeys(gradients) if blob is not None and blob not in known]
+            read = Graph(net, net._ops, [blob for blob in known if blob is not None], outputs, names).reads()
+            fed = [position for position, blob in enumerate(known) if blob in read]
+            graph = Graph(net, net._ops, [known[position] for position in fed], outputs, names)
+            places = [None if blob is None else [*known, *outputs].index(blob) for blob in gradients]
+            self._backwards[seeded] = Backward(graph, fed, places)
+        return self._backwards[seeded]

@@ -1,0 +1,203 @@
+"""`torch_op`: any op as a function of torch tensors."""
+
+import functools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
+
+from opframe.errors import ShapeError
+from opframe.graph.net import Net
+from opframe.graph.rewriting import placeholder
+from opframe.interop.torch.dispatch import Graphs, call, library, remember, unique_name
+from opframe.interop.torch.graphs import Graph
+from opframe.interop.torch.tensors import TORCH_DTYPES, check_tensor, common_device, is_autocast
+from opframe.ops.functions import docstring
+from opframe.schema import catalog
+from opframe.schema.declaration import OpSchema
+from opframe.schema.inference import call_error, complete_attributes, complete_inputs
+from opframe.schema.size import names_in
+from opframe.schema.tensor import DTYPES, TensorType, channels_first_axes, channels_last_axes
+
+_functions: dict[tuple[OpSchema, str], "TorchOp"] = {}
+
+
+def torch_op(name: str, /, **attrs: Any) -> Callable[..., Any]:
+    """The op `name`, with these attributes, as a function of torch tensors that has autograd.
+
+    It is registered with `torch.library`, so `torch.compile` and `torch.library.opcheck` take it.
+    """
+    return _function(name, attrs)
+
+
+def _function(name: str, attrs: Mapping[str, Any]) -> "TorchOp":
+    schema = catalog.get(name)
+    given = {key: str(v).removeprefix("torch.") if isinstance(v, torch.dtype) else v for key, v in attrs.items()}
+    given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    try:
+        complete = complete_attributes(schema, given)
+        if unknown := list(names_in(tuple(complete.values()))):
+            raise ShapeError(f"needs numbers as sizes inside PyTorch, but is given the name {unknown[0]}")
+    except ShapeError as error:
+        raise call_error(schema, str(error), (), {}) from None
+    if (key := (schema, repr(complete))) not in _functions:
+        _functions[key] = TorchOp(schema, given)
+    return _functions[key]
+
+
+class _Route(NamedTuple):
+    """How tensors of given types and strides reach a graph, and how its results come back."""
+
+    graph: Graph
+    sizes: tuple[Any, ...]
+    place: torch.device
+    inputs: list[tuple[int, list[Callable[[Any], Tensor]]]]  # a position, and the conversions to apply
+    outputs: list[tuple[int, tuple[int, ...]]]  # a position, and the axes to permute it by
+
+
+class TorchOp(CustomOpDef):
+    """Its base is what `torch.library` takes for an operator; that base's own kernels are too slow to use."""
+
+    def __init__(self, schema: OpSchema, attrs: Mapping[str, Any]) -> None:
+        self._op, self._attrs, self.__doc__ = schema, attrs, docstring(schema)
+        self._graphs = Graphs(self._build)
+        self._routes: dict[Any, _Route] = {}
+        self._returns_tuple, self._is_variadic = schema.returns_tuple, schema.inputs[-1].variadic
+        self._namespace, self._name = "opframe", unique_name(schema.name)
+        arguments = [f"Tensor{'[]' if o.variadic else '?'} input{i}" for i, o in enumerate(schema.inputs)]
+        defaults = "" if self._is_variadic else "=None"
+        results = "Tensor[]" if schema.outputs[-1].variadic else f"({', '.join(['Tensor'] * len(schema.outputs))})"
+        self._schema = f"({', '.join(argument + defaults for argument in arguments)}) -> {results}"
+        library.define(self._name + self._schema, tags=(torch.Tag.pt2_compliant_tag,))
+        library.impl(self._name, self._dispatched, "CompositeImplicitAutograd")
+        self._opoverload = getattr(torch.ops.opframe, self._name).default
+
+    def __repr__(self) -> str:
+        return f"torch_op({', '.join([repr(self._op.name), *(f'{k}={v!r}' for k, v in self._attrs.items())])})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _function, (self._op.name, self._attrs)
+
+    def __call__(self, *inputs: Any) -> Any:
+        for value in inputs:
+            if not isinstance(value, Tensor) and value is not None:
+                inputs = tuple([self._as_tensor(inputs, position) for position in range(len(inputs))])
+                break
+        if not torch.compiler.is_dynamo_compiling():
+            return self._apply(inputs)
+        fixed = len(self._op.inputs) - 1
+        results = self._opoverload(*((*inputs[:fixed], list(inputs[fixed:])) if self._is_variadic else inputs))
+        return tuple(results) if self._returns_tuple else results
+
+    def _dispatched(self, *arguments: Any) -> Any:
+        return self._apply((*arguments[:-1], *arguments[-1]) if self._is_variadic else arguments)
+
+    def _as_tensor(self, inputs: Sequence[Any], position: int) -> Any:
+        """A number takes the dtype of a tensor that the schema ties it to."""
+        value, schema = inputs[position], self._op
+        if value is None or isinstance(value, Tensor):
+            return value
+        operand = schema.input_at(position)
+        if not isinstance(value, numbers.Real):
+            kind = type(value).__name__
+            raise ShapeError(
+                f"{schema.name} takes torch tensors and numbers, one by one, but {operand.name} is a {kind}"
+            )
+        dtype = TORCH_DTYPES[DTYPES[operand.dtype]] if operand.dtype in DTYPES else None
+        for other, tensor in enumerate(inputs):
+            if isinstance(tensor, Tensor) and dtype is None and schema.input_at(other).dtype == operand.dtype:
+                dtype = torch.float32 if is_autocast(tensor) else tensor.dtype
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex or _fits(value, dtype)):
+            raise ShapeError(f"{schema.name} needs {operand.name} to be {dtype}, which {value} does not fit")
+        return torch.full((), value, dtype=dtype, device="cpu")  # type: ignore[call-overload]
+
+    def _apply(self, inputs: Sequence[Any]) -> Any:
+        try:
+            described = [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.layout) for t in inputs]
+            key: Any = (*described, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))
+            route = self._routes.get(key)
+        except (TypeError, RuntimeError):  # symbolic sizes cannot be hashed, and some kinds of tensor have no strides
+            key = route = None
+        if route is None:
+            route = self._route(inputs)
+            if key is not None:
+                remember(self._routes, key, route)
+        tensors = []
+        for position, conversions in route.inputs:
+            tensor = inputs[position] if position < len(inputs) else None
+            for convert in conversions:
+                tensor = convert(tensor)
+            tensors.append(tensor)
+        results = call(route.graph, route.sizes, route.place, tensors)  # type: ignore[arg-type]
+        if route.outputs:
+            results = list(results)
+            for position, axes in route.outputs:
+                results[position] = results[position].permute(axes)
+        return tuple(results) if self._returns_tuple else results[0]
+
+    def _route(self, given: Sequence[Any]) -> _Route:
+        schema = self._op
+        try:
+            inputs = list(complete_inputs(schema, given))
+        except ShapeError as error:
+            raise call_error(schema, str(error), (), {}) from None
+        present = {i: t for i, t in enumerate(inputs) if t is not None}
+        conversions: dict[int, list[Callable[[Any], Tensor]]] = {i: [] for i in present}
+
+        def convert(position: int, conversion: Callable[[Any], Tensor]) -> None:
+            conversions[position].append(conversion)
+            inputs[position] = conversion(inputs[position])
+
+        labels = {i: f"input {i}" if schema.input_at(i).variadic else schema.inputs[i].name for i in present}
+        for position, tensor in present.items():
+            if is_autocast(tensor):
+                convert(position, Tensor.float)
+            check_tensor(inputs[position], f"{schema.name}'s {labels[position]}")
+        read = [i for i in present if not schema.input_at(i).shape_only] or list(present)
+        place = common_device({labels[i]: present[i] for i in read}, schema.name)
+        for position in read:
+            if inputs[position].device != place:
+                convert(position, lambda tensor: tensor.to(place))
+        moved = _to_channels_last(schema, self._attrs, present)
+        for position in moved:
+            convert(position, functools.partial(torch.permute, dims=channels_last_axes(inputs[position].ndim)))
+        if schema.random and inputs[key := schema.input_index(schema.random)] is None:
+            # An input like any other, so backward sees the same key.
+            conversions[key] = [lambda _: torch.randint(2**62, (), device=place)]
+            inputs[key] = torch.empty((), dtype=torch.int64, device="meta")
+        (graph, fed), sizes = self._graphs.for_tensors(inputs, bool(moved and schema.ordered))
+        back = [
+            (position, channels_first_axes(blob.ndim))
+            for position, (operand, blob) in enumerate(schema.by_output(graph.outputs))
+            if moved and blob.ndim > 2 and (operand.name in schema.ordered or not schema.ordered)
+        ]
+        return _Route(graph, sizes, place, [(position, conversions[position]) for position in fed], back)
+
+    def _build(self, types: Sequence[TensorType | None], names: Sequence[str], as_nhwc: bool) -> Any:
+        """The graph, and the positions of the inputs whose values it reads."""
+        schema, net = self._op, Net(self._op.name)
+        blobs = [placeholder(net, tensor) for tensor in types]
+        result = net.add(schema.name, blobs, **{**self._attrs, **({"order": "NHWC"} if as_nhwc else {})})
+        fed = {i: blob for i, blob in enumerate(blobs) if blob is not None and not schema.input_at(i).shape_only}
+        return Graph(net, net._ops, list(fed.values()), result if schema.returns_tuple else [result], names), list(fed)
+
+
+def _fits(value: Any, dtype: torch.dtype) -> bool:
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return bool(low <= value <= high and value == int(value))
+
+
+def _to_channels_last(schema: OpSchema, attrs: Mapping[str, Any], inputs: Mapping[int, Tensor]) -> list[int]:
+    """The inputs to view as NHWC: none, unless one of them lies that way and the op means the same there."""
+    if schema.ordered:
+        if schema.order_changes_meaning or attrs.get("order") == "NHWC":
+            return []
+        movable = [i for i, tensor in inputs.items() if schema.input_at(i).name in schema.ordered and tensor.ndim > 2]
+    else:
+        movable = [i for i, tensor in inputs.items() if tensor.ndim and schema.rules.pointwise]
+        if len({inputs[i].ndim for i in movable}) != 1 or inputs[movable[0]].ndim < 3:
+            return []
+    return movable if any(inputs[i].stride(1) == 1 and not inputs[i].is_contiguous() for i in movable) else []

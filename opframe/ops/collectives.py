@@ -1,0 +1,34 @@
+"""Ops that span the ranks of an MPI job."""
+
+from typing import Any
+
+import numpy as np
+
+from opframe.ops.definitions import cases, reference
+from opframe.runtime.ranks import communicator
+from opframe.schema.tensor import Array
+
+
+@reference("Allreduce")
+def allreduce(X: Array, *, comm: str) -> Any:
+    return np.sum(communicator(comm).gather(X), axis=0, dtype=X.dtype)
+
+
+@reference("Broadcast")
+def broadcast(X: Array, *, root: int, comm: str) -> Any:
+    ranks = communicator(comm)
+    ranks.check_root(root)
+    return ranks.gather(X)[root].copy()
+
+
+@reference("RankLike")
+def rank_like(like: Array, *, comm: str) -> Array:
+    return np.full(like.shape, communicator(comm).rank, like.dtype)
+
+
+@cases("Allreduce")
+@cases("Broadcast")
+@cases("RankLike")
+def on_any_number_of_ranks(rng: np.random.Generator) -> Any:
+    """Only the default root and communicator are sure to exist."""
+    return [tuple(rng.integers(1, 7, rng.integers(0, 4)).tolist())], {}
