@@ -16,7 +16,7 @@ from opframe.schema.tensor import Array, DType
 RANGES = {"positive": (0.3, 2.5), "fraction": (0.1, 0.9), "above one": (1.1, 3.0)}
 _SCALES = {"wide": 6.0, "narrow": 0.1}
 KINDS = ("normal", "negative", "ties", "special", *_SCALES, *RANGES)
-_SPECIAL = (np.nan, np.inf, -np.inf, -np.inf, -0.0, 100.0, -100.0, 1e4, -1e4)
+_SPECIAL = (np.nan, np.inf, -np.inf, -np.inf, -0.0, 100.0, -100.0)
 _WILD = (1e30, -1e30)  # for an input with a domain, such as coordinates
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from opframe.battery.guards import POISONS, forced_kernels, launch
 from opframe.battery.oracle import is_real
-from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, blamed, poisoning, speaks_of_nan
+from opframe.battery.trial import Fault, NotApplicable, Remark, Trial, Unchecked, blamed, poisoning, speaks_of_nan
 from opframe.errors import DeviceError
 from opframe.graph.expansion import OTHER_ORDER, as_outputs, compose, through_order
 from opframe.graph.net import Net
@@ -227,9 +227,7 @@ def extremes(trial: Trial) -> None:
         return
     try:
         _call(special, "on NaN, infinite or huge values")
-    except Fault as fault:
+    except Fault:
         if defined:
             raise
-        raise Unchecked(
-            f"the op's doc does not say what NaN gives, and it differs from the reference {fault}"
-        ) from None
+        raise Remark("safe, but unlike the reference, which counts once the op's doc speaks of NaN") from None

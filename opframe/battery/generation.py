@@ -109,18 +109,22 @@ def _turns(items: Sequence[str], rng: Random) -> Iterator[str]:
         yield next(second if turn % 3 == 2 and floats and others else first)
 
 
-def generate(schema: OpSchema, seed: int, most_work: int | None = None) -> Iterator[Case]:
+def generate(
+    schema: OpSchema, seed: int, most_work: int | None = None, styles: Sequence[Style] = ROTATION
+) -> Iterator[Case]:
     """Cases without end, unless the schema yields none. A longer run starts with the cases of a shorter one."""
     rng = Random(f"{schema.name} {seed}")
     turns = {name: _turns([dtype.name for dtype in dtypes], rng) for name, dtypes in schema.types.items()}
     orders: dict[Any, Iterator[str]] = {}
     misses = 0
-    for index, style in enumerate(itertools.cycle(ROTATION)):
+    for index, style in enumerate(itertools.cycle(styles)):
         if style is LARGE and index // len(ROTATION) % 2:
             style = ROTATION[1]
         if most_work is not None:
             few = tuple(size for size in style.special if size < 40) or (33,) * bool(style.special)
-            style = style._replace(sizes=style.sizes[:3], special=few, most_work=most_work, fills=False)
+            style = style._replace(
+                sizes=tuple(min(n, 4) for n in style.sizes[:3]), special=few, most_work=most_work, fills=False
+            )
         dtypes = {name: next(turn) for name, turn in turns.items()}
         if style.fills:  # tuned kernels are for floats
             dtypes |= {n: "float32" for n, d in dtypes.items() if d != "float64" and "float32" in schema.types[n]}

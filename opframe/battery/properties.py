@@ -12,14 +12,16 @@ import numpy as np
 from opframe.battery import forward, gradients, refusals
 from opframe.battery.case import Case
 from opframe.battery.generation import generate
-from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, Undefined
+from opframe.battery.styles import EQUAL, LARGE, SMALL, TYPICAL, VECTOR
+from opframe.battery.trial import Fault, NotApplicable, Remark, Trial, Unchecked, Undefined
 from opframe.errors import DeviceError
 from opframe.runtime.devices import get_device
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, candidates, select
 from opframe.schema import catalog
 
-_MOST_SOUGHT = 150
+_MOST_SOUGHT = 400
+_SOUGHT_STYLES = (TYPICAL, EQUAL, TYPICAL, VECTOR, TYPICAL, SMALL, LARGE)
 
 
 class Property(NamedTuple):
@@ -39,10 +41,10 @@ PROPERTIES = {
     "layouts": Property(forward.layouts, 7, 50_000),
     "repeats": Property(forward.repeats, 7),
     "extremes": Property(forward.extremes, most_work=12_000),
+    "refusals": Property(refusals.refusals, 13, 50_000, by_device=False),
     "gradient": Property(gradients.gradient, most_work=50_000, by_device=False),
     "second gradient": Property(gradients.second_gradient, most_work=3000, by_device=False),
     "linearity": Property(gradients.linearity, 7, 50_000, by_device=False),
-    "refusals": Property(refusals.refusals, 13, 50_000, by_device=False),
 }
 
 
@@ -52,7 +54,13 @@ class Verdict(NamedTuple):
     kernels: tuple[str, ...] = ()  # those that ran
 
 
-_KINDS = {Fault: "fault", Unchecked: "unchecked", Undefined: "undefined", NotApplicable: "not applicable"}
+_KINDS = {
+    Fault: "fault",
+    Unchecked: "unchecked",
+    Undefined: "undefined",
+    NotApplicable: "not applicable",
+    Remark: "holds",
+}
 _latest: list[Trial] = []  # the properties of one case share its data and its reference's results
 
 
@@ -73,7 +81,7 @@ def judge(op: str, name: str, case: Case, device: str) -> Verdict:
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return Verdict("holds", kernels=tuple(PROPERTIES[name].test(_latest[0]) or ()))
-    except (Fault, Unchecked, Undefined, NotApplicable) as ending:
+    except tuple(_KINDS) as ending:
         return Verdict(_KINDS[type(ending)], f"{ending}{_where(ending)}")
 
 
@@ -92,7 +100,7 @@ def kernel_names(op: str, device: str) -> list[str] | DeviceError:
 def seek(op: str, kernel: str, device: str, seed: int, most_work: int | None) -> Case | None:
     """A case for a kernel that has declined all so far."""
     schema = catalog.get(op)
-    for case in itertools.islice(generate(schema, seed, most_work), _MOST_SOUGHT):
+    for case in itertools.islice(generate(schema, seed, most_work, _SOUGHT_STYLES), _MOST_SOUGHT):
         request = Request(schema, case.typed(schema), device)
         named = [found for found in candidates(schema, request.typed, device) if found.name == kernel]
         try:

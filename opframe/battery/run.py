@@ -14,9 +14,7 @@ from opframe.battery.worker import Died, Worker
 from opframe.errors import DeviceError
 from opframe.schema.declaration import OpSchema
 
-SLOWEST_JOB = (
-    1.0  # seconds of CPU; a case that is on course to take longer is left out, as with a Python-loop reference
-)
+SLOWEST_JOB = 1.0  # seconds of CPU; a larger case is left out, as when a reference loops in Python
 _ALWAYS_AFFORDABLE = 2000  # elements
 _SHRINKS = {"fault": 80, "crash": 8}
 # Once one of these has failed, the properties after it would only repeat the finding.
@@ -94,7 +92,7 @@ class Run:
             elif verdict.kind == "holds":
                 tally.held += 1
                 self.kernels_run.update(verdict.kernels)
-            else:
+            if verdict.message:
                 tally.notes.setdefault(verdict.kind, verdict.message)
             if verdict.kind in ("holds", "unchecked") and work > done:
                 tally.rate = work, self.worker.seconds
@@ -129,8 +127,9 @@ def _summary(tally: _Tally) -> tuple[str, str]:
     if "unchecked" in tally.notes:
         return UNCHECKED, tally.notes["unchecked"]
     if tally.held:
-        slow = f"; {tally.too_slow} large ones would be too slow" if tally.too_slow else ""
-        return PASSED, f"{tally.held} case{'s' * (tally.held > 1)}{slow}"
+        slow = f"{tally.too_slow} large ones left out, as too slow" if tally.too_slow else ""
+        count = f"{tally.held} case{'s' * (tally.held > 1)}"
+        return PASSED, "; ".join(filter(None, [count, slow, tally.notes.get("holds")]))
     if "not applicable" in tally.notes:
         return NOT_APPLICABLE, tally.notes["not applicable"]
     return UNCHECKED, tally.notes.get("undefined", "no case was suitable")

@@ -25,7 +25,7 @@ SMALL = Style("small", (2, 3, 4, 5, 6, 7), 6000)
 TINY = Style("tiny", (1, 2, 2, 3), 400, usual=0.4)
 VECTOR = Style("vector", (1, 2, 2, 3, 4), 12000, _AROUND_VECTORS)
 EQUAL = Style("equal", (2, 3, 5, 6, 9), 16000, (3, 4, 8, 17, 24))  # as in a depthwise layer, or a square image
-TYPICAL = Style("typical", (2, 4, 7, 8, 12, 16), 30000, usual=0.9)
+TYPICAL = Style("typical", (7, 12, 16, 16, 24, 32, 35, 48), 150000, usual=0.9)  # a layer of a real net
 MEDIUM = Style("medium", (2, 3, 5), 40000, fills=True)
 LARGE = Style("large", (2, 3, 5), 600000, fills=True, usual=0.6)
 # A short run takes the first few, so the order matters.
@@ -55,6 +55,8 @@ def draw_sizes(style: Style, count: int, rng: Random, room: float) -> list[int]:
     if count and style.special and style.name != "equal":
         for axis in rng.sample(range(count), min(count, rng.choice((1, 2)) if style.name == "vector" else 1)):
             sizes[axis] = rng.choice(style.special)
+    if count > 1 and style.name == "typical":
+        sizes[0] = rng.randint(1, 3)
     if count and style.fills:
         shares = [rng.random() + 0.2 * (axis > 0) for axis in range(count)]
         growth = max(style.most_work * room / 2 / math.prod(sizes), 1)

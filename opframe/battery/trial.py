@@ -28,6 +28,10 @@ class Unchecked(Exception):
     """The property, or a part of it, could not be checked. It is reported, whatever other cases find."""
 
 
+class Remark(Exception):
+    """The property holds, and there is something to say beside it."""
+
+
 class Undefined(Exception):
     """The op has no right answer in this case. It is reported only if no case has one."""
 

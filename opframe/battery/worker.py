@@ -28,7 +28,7 @@ class Died(Exception):
 
 
 class _Clock:
-    """The CPU time of a job, stopped while Numba or LLVM compiles. With a limit, the system ends a job that passes it."""
+    """A job's CPU time, less that of compiling. The system ends a process that passes the limit, unless it is 0."""
 
     def __init__(self, limit: float) -> None:
         from numba.core import event
@@ -158,9 +158,7 @@ class Worker:
 
 def _death(code: int) -> Died:
     if code == -signal.SIGPROF:
-        return Died(
-            "hang", f"it hangs: it was stopped after {CPU_SECONDS:g} s or more of CPU, not counting compilation"
-        )
+        return Died("hang", f"it hangs: it was stopped after {CPU_SECONDS:g} s or more of CPU, compiling aside")
     if code >= 0:
         return Died("crash", f"it crashed: the process exited with the status {code}")
     outside = ", as a read or write outside an array does" if -code in (signal.SIGSEGV, signal.SIGBUS) else ""

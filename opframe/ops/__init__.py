@@ -40,9 +40,14 @@ _FAMILIES = (
     "pointwise",
     "resizing",
     "layers",
+    "collectives",
 )
 
-catalog.load_built_ins()
-for _family in _FAMILIES:
-    importlib.import_module(f"{__name__}.{_family}")
+
+def _define_rules() -> None:
+    for family in _FAMILIES:
+        importlib.import_module(f"{__name__}.{family}")
+
+
+catalog.load_built_ins(_define_rules)
 catalog.change_listeners.append(_forget_functions)

@@ -1,0 +1,32 @@
+"""Every built-in op goes through the battery. `--opframe-seeds` and `--opframe-cases` ask for more."""
+
+import pytest
+
+from opframe.runtime.reference import has_reference
+from opframe.runtime.registry import kernels_for
+from opframe.schema import catalog
+
+BUILT_IN = [name for name in catalog.schemas if name in catalog.built_in]
+
+
+@pytest.mark.opframe(*BUILT_IN, device="cpu", cases=5)
+def test_sample(battery):
+    battery()
+
+
+@pytest.mark.slow
+@pytest.mark.opframe(*BUILT_IN, device="cpu")
+def test_in_full(battery):
+    battery()
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_an_op_lacks_nothing(name):
+    schema = catalog.get(name)
+    rules = schema.rules
+    assert has_reference(schema)
+    assert schema.view or rules.composition or kernels_for(name, "cpu")
+    # A fused backward op may stop at the first gradient: differentiating it is refused with a message that says so.
+    lines = [line for other in catalog.schemas.values() for line in (other.gradient or {}).values() if line]
+    is_backward = name.endswith("Gradient") and any(name in line.callees for line in lines)
+    assert schema.gradient is not None or rules.gradient or rules.composition or rules.pointwise or is_backward
