@@ -52,7 +52,7 @@ def _external_array(tensor: onnx.TensorProto, declared: TensorType, file: Path |
             raise FormatError(f"{what} is missing")
         if int(fields.get("length") or length) != length:
             raise FormatError(f"{what} has a length of {fields['length']!r}, but {declared} takes {length} bytes")
-        if not 0 <= offset <= (size := data.stat().st_size) - length:
+        if offset + length > (size := data.stat().st_size) or offset < 0:
             raise FormatError(f"{what} is truncated: it has {size} bytes, and {length} are needed from {offset} on")
         array = np.fromfile(data, declared.dtype.newbyteorder("<"), count, offset=offset)
     except (OSError, RuntimeError) as error:  # the latter for a loop of links

@@ -1,0 +1,80 @@
+"""ONNX's own node tests, through `Backend`: those of every supported op, and of functions made of them."""
+
+import functools
+import importlib
+import random
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case import node as node_cases
+
+import opframe as of
+from opframe.interop.onnx import Backend
+
+DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "f4 f8 i4 i8 i1 u1 ?".split()}
+
+CANNOT_APPLY = {
+    r"training_dropout(_default)?(_mask)?": "the expected mask comes from NumPy's own random numbers",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "it counts a window's overhang",
+    r"logsoftmax_small_log_probability_.*_expanded.*": "the log of a rounded sum, as spelled out, cannot be so exact",
+    r"mod_.*float.*|reduce_prod_.*": "Mod and ReduceProd are read only for arithmetic on sizes",
+}
+
+
+def applicable(cases):
+    def applies(case):
+        graph = case.model.graph
+        typed = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)} <= DTYPES
+        return typed and Backend.is_compatible(case.model)
+
+    return [case for case in cases if applies(case)]
+
+
+def is_excused(case):
+    return any(re.fullmatch(pattern, case.name.removeprefix("test_")) for pattern in CANNOT_APPLY)
+
+
+def failure_of(case):
+    def as_array(value):
+        return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+    try:
+        prepared = Backend.prepare(case.model)
+        for inputs, outputs in case.data_sets:
+            for result, expected in zip(prepared.run(list(map(as_array, inputs))), outputs, strict=True):
+                np.testing.assert_allclose(result, as_array(expected), case.rtol, case.atol, strict=True)
+    except (AssertionError, of.Error) as error:
+        return f"{case.name}: {' '.join(str(error).split())[:200]}"
+    return None
+
+
+@functools.cache
+def cases_of(*modules):
+    """Importing one of ONNX's modules generates its cases, and all of them together take many seconds."""
+    with warnings.catch_warnings(action="ignore"):
+        if not modules:
+            return applicable(node_cases.collect_testcases(None))
+        for module in modules:
+            importlib.import_module(f"{node_cases.__name__}.{module}")
+        return applicable(node_cases._NodeTestCases)
+
+
+def test_a_sample_of_the_node_tests():
+    modules = "gemm pad resize slice split squeeze reshape col2im convtranspose flatten spacetodepth reducesum"
+    cases = [case for case in cases_of(*modules.split()) if not is_excused(case)]
+    assert not list(filter(None, map(failure_of, random.Random(0).sample(cases, 30))))
+
+
+@pytest.mark.slow
+def test_every_node_test():
+    cases = [case for case in cases_of() if not is_excused(case)]
+    assert not list(filter(None, map(failure_of, cases)))
+    assert sum("expanded" not in case.name for case in cases) > 500
+
+
+@pytest.mark.slow
+def test_no_case_that_passes_is_excused():
+    assert not [case.name for case in cases_of() if is_excused(case) and not failure_of(case)]
