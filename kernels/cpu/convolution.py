@@ -2,23 +2,18 @@
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner, takes_placement
+from opframe.schema.tensor import ArrayType
 
 from .copying import contiguous_strides
 from .native.tasks import Buffer
 from .native.threads import Program
 from .product import Axis, Product, product_steps
-from .windows import window_images
+from .windows import Images, window_images
 
 
-@planner("Conv", device="cpu", order="NHWC", dtypes=("float32", "float64"), epilogue=True)
-@takes_placement
-def plan_conv(call: Call) -> Program:
-    (features, weights, bias), (output,) = call.inputs, call.outputs
-    window, groups, dtype = call.window, call.attrs["group"], output.dtype
-    x, w, b, y = (Buffer(slot, dtype) for slot in range(4))
-    y += call.output_rows.offset
+def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
+    window, groups, output = call.window, call.attrs["group"], call.outputs[0]
     channels, filters = weights.shape[-1], weights.shape[0] // groups
-    images = window_images(call, x, features.shape)
     filter_stride, *tap_strides, _ = contiguous_strides(weights.shape)
     image_stride, *pixel_strides, _ = contiguous_strides((*output.shape[:-1], call.output_rows.pitch))
     pixels = [
@@ -29,12 +24,22 @@ def plan_conv(call: Call) -> Program:
         Axis(size, left=dilation * source, right=tap)
         for size, dilation, source, tap in zip(window.kernel, window.dilation, images.strides, tap_strides)
     ]
-    product = Product(
-        dtype,
+    return Product(
+        output.dtype,
         batch=(Axis(groups, left=channels, right=filters * filter_stride, result=filters, bias=filters),),
         rows=(Axis(output.shape[0], left=images.image_stride, result=image_stride), *pixels),
         depth=(*taps, Axis(channels, left=1, right=1)),
         columns=Axis(filters, right=filter_stride),
     )
+
+
+@planner("Conv", device="cpu", order="NHWC", dtypes=("float32", "float64"), epilogue=True)
+@takes_placement
+def plan_conv(call: Call) -> Program:
+    features, weights, bias = call.inputs
+    x, w, b, y = (Buffer(slot, features.dtype) for slot in range(4))
+    y += call.output_rows.offset
+    images = window_images(call, x, features.shape)
+    product = conv_product(call, images, weights)
     steps = product_steps(call, product, images.buffer, w, y, None if bias is None else b, call.epilogue)
     return Program([*images.steps, *steps], call.threads)

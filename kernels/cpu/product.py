@@ -171,7 +171,7 @@ def pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
     return Step(blocks.pack_panels, items, source, packed, right, tall, wide, bytes=moved)
 
 
-def _runs(product: Product) -> tuple[np.ndarray, int, int]:
+def depth_runs(product: Product) -> tuple[np.ndarray, int, int]:
     """The depth of a left row: where its runs start, their length, and the step within one.
 
     A step other than 1 means that the left operand is transposed, and is staged block by block.
@@ -187,7 +187,7 @@ def _runs(product: Product) -> tuple[np.ndarray, int, int]:
 
 def _depth_block(product: Product, packed: bool, parts: int = 1) -> tuple[int, int]:
     """Some whole runs, or a piece of one: how many, and how long."""
-    starts, length, _ = _runs(product)
+    starts, length, _ = depth_runs(product)
     row_bytes = microkernel.REGISTERS.usual_vectors * microkernel.REGISTERS.bytes
     most = min(max((PANEL_BYTES if packed else OWN_PANEL_BYTES) // row_bytes, 128), blocks.MOST_DEPTH)
     length = max(-(-length // parts), 1)
@@ -206,7 +206,7 @@ def _rows_outermost(product: Product) -> bool:
 def _streams(product: Product) -> bool:
     """Whether the panels stay in the caches, while the rows and their results come and go."""
     small = product.packed_size * product.dtype.itemsize <= 2 * host.L2_BYTES
-    return small and _rows_outermost(product) and _runs(product)[2] == 1
+    return small and _rows_outermost(product) and depth_runs(product)[2] == 1
 
 
 def _row_bytes(product: Product, array: str) -> int:
@@ -261,7 +261,7 @@ def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int)
         column_blocks,
         int(_rows_outermost(product)),
         height,
-        -(-_runs(product)[1] // parts),
+        -(-depth_runs(product)[1] // parts),
         block_runs,
         block_length,
         int(packed),
@@ -297,7 +297,7 @@ def multiply_step(
     """`operands` are left, right and result. A `packed` right operand holds its matrices' panels in order."""
     dtype, result = product.dtype, operands[2]
     arrays, finish = finishing(product, operands, bias, epilogue or Epilogue())
-    starts, length, step = _runs(product)
+    starts, length, step = depth_runs(product)
     depth, outputs = count(product.depth), count([*product.batch, *product.rows, product.columns])
     staged = step != 1
     cut = _cut(product, call.threads, packed, staged, parts)

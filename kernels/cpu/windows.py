@@ -53,9 +53,9 @@ def _source_line(line: int, axes: Any, rank: int) -> int:
 
 
 @task
-def _pad_lines(begin: int, end: int, x: Any, padded: Any, axes: Any, sizes: tuple[int, ...], value: Any) -> None:
+def _pad_lines(begin: int, end: int, x: Any, padded: Any, axes: Any, sizes: tuple[int, ...], fill: Any) -> None:
     """A line is the last spatial axis with its channels; `axes` describes the others."""
-    rank, before, length, after = sizes
+    (rank, before, length, after), value = sizes, fill[0]
     for item in range(begin, end):
         target, line = padded + item * (before + length + after), _source_line(item, axes, rank)
         if line < 0:
@@ -75,9 +75,14 @@ def _pad_lines(begin: int, end: int, x: Any, padded: Any, axes: Any, sizes: tupl
 
 
 def padded_images(
-    call: Call, source: Buffer, shape: Sequence[int], begins: Sequence[int], ends: Sequence[int]
+    call: Call,
+    source: Buffer,
+    shape: Sequence[int],
+    begins: Sequence[int],
+    ends: Sequence[int],
+    fill: Buffer | None = None,
 ) -> Images:
-    """`source` itself where it needs no padding, and otherwise a copy with zeros around each image."""
+    """`source` itself where it needs no padding, and otherwise a copy with zeros, or `fill[0]`, around each image."""
     batch, *size, channels = shape
     if not any([*begins, *ends]):
         image_stride, *strides, _ = contiguous_strides(shape)
@@ -91,12 +96,13 @@ def padded_images(
     axes = np.array(outer[::-1], np.int64)
     sizes = (len(outer), *(pixels * channels for pixels in (begins[-1], size[-1], ends[-1])))
     moved = 2 * math.prod(padded_shape) * dtype.itemsize
-    step = Step(_pad_lines, math.prod(padded_shape[:-2]), source, padded, axes, sizes, dtype.type(0), bytes=moved)
+    value = fill or np.zeros(1, dtype)
+    step = Step(_pad_lines, math.prod(padded_shape[:-2]), source, padded, axes, sizes, value, bytes=moved)
     image_stride, *strides, _ = contiguous_strides(padded_shape)
     return Images([step], padded, image_stride, tuple(strides))
 
 
-def window_images(call: Call, source: Buffer, shape: Sequence[int]) -> Images:
+def window_images(call: Call, source: Buffer, shape: Sequence[int], fill: Buffer | None = None) -> Images:
     """The images under `call.window`, padded as far as its windows reach."""
     w = call.window
     ends = [
@@ -105,4 +111,4 @@ def window_images(call: Call, source: Buffer, shape: Sequence[int]) -> Images:
             w.size, w.kernel, w.stride, w.dilation, w.pad_begin, w.output
         )
     ]
-    return padded_images(call, source, shape, w.pad_begin, ends)
+    return padded_images(call, source, shape, w.pad_begin, ends, fill)

@@ -48,6 +48,7 @@ def backward(ys: Sequence[Blob], xs: Sequence[Blob], seeds: Sequence[Any]) -> li
         for y, given in zip(ys, seeds):
             sweep.partials.setdefault(y, []).append(_seed_for(y, given))
         sweep.run(needed_ops(net._ops, ys))
+        sweep.refuse_cut_off()
         gradients = [sweep.total(x) for x in xs]
         _drop_unused(net, first_op, first_blob, [blob for blob in gradients if blob is not None])
     net._gradients.update((g, x) for x, g in zip(xs, gradients) if g is not None and isinstance(x._held, Param))
@@ -72,6 +73,8 @@ class _Sweep:
         self.net = net
         self.varying = set(sources)
         self.partials: dict[Blob, list[Blob]] = {}
+        # What varies by way of integers, and the op that made them without saying that its gradient is none.
+        self.cut_off: dict[Blob, Op] = {}
 
     def total(self, blob: Blob) -> Any:
         parts = self.partials.get(blob, [])
@@ -85,10 +88,28 @@ class _Sweep:
     def _mark(self, ops: Sequence[Op], depth: int) -> list[tuple[Op, int]]:
         reached = []
         for op in ops:
+            self._mark_cut_off(op)
             if self._varying_inputs(op):
                 self.varying.update(blob for blob in op.outputs if blob.dtype.kind == "f")
                 reached.append((op, depth))
         return reached
+
+    def _mark_cut_off(self, op: Op) -> None:
+        schema = op._schema
+        for position, blob in enumerate(op.inputs):
+            if blob in self.cut_off and blob.dtype.kind != "f" and carries_gradient(schema, position):
+                self.cut_off.update(dict.fromkeys(op.outputs, self.cut_off[blob]))
+        wanted = {schema.input_at(position).name for position in self._varying_inputs(op)}
+        if wanted and not (is_written(schema, wanted) or schema.rules.pointwise or schema.rules.composition):
+            self.cut_off.update((blob, op) for blob in op.outputs if blob.dtype.kind != "f")
+
+    def refuse_cut_off(self) -> None:
+        for blob, op in self.cut_off.items():
+            if blob in self.partials:
+                raise GradientError(
+                    f"{op.type} gives integers and has no gradient, but {blob.name!r} is made from them and needs "
+                    f"one; differentiate the float net, or give the op `gradient: none`\n  added at {op.origin}"
+                )
 
     def run(self, ops: Sequence[Op]) -> None:
         pending = self._mark(ops, 0)

@@ -21,4 +21,5 @@ def expected_dtype(schema: OpSchema, inputs: Sequence[Any], position: int) -> An
     allowed = schema.types[variable]
     if all(dtype.kind == "f" for dtype in allowed) or any(isinstance(other, float) for other in siblings):
         return DTYPES["float64"] if DTYPES["float64"] in allowed else None
-    return allowed[0] if len(allowed) == 1 else None
+    is_narrow = all(dtype.kind in "iu" for dtype in allowed) and DTYPES["int64"] not in allowed
+    return allowed[0] if len(allowed) == 1 or is_narrow else None  # a plain int would be an int64, and be refused

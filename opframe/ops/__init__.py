@@ -41,6 +41,7 @@ _FAMILIES = (
     "resizing",
     "layers",
     "collectives",
+    "quantized",
 )
 
 

@@ -3,9 +3,12 @@
 from opframe.graph.net import Net
 from opframe.graph.rewriting import pruned
 from opframe.passes.affine_folding import fold_affine
+from opframe.passes.clamp_fusion import fuse_clamps
 from opframe.passes.constant_products import products_to_layers
+from opframe.passes.conversions import spell_out_conversions
 from opframe.passes.duplicates import merge_duplicates
 from opframe.passes.epilogue_fusion import fuse_epilogues
+from opframe.passes.integer_layers import use_integer_layers
 from opframe.passes.pointwise_fusion import fuse_pointwise
 from opframe.passes.shuffle_absorption import absorb_shuffles
 from opframe.passes.shuffle_recognition import recognise_shuffles
@@ -15,6 +18,8 @@ from opframe.runtime.lowering import expand_compositions
 
 PASSES = (
     merge_duplicates,
+    use_integer_layers,
+    spell_out_conversions,
     recognise_shuffles,
     choose_order,  # compositions that take `order` are spelled out in the chosen one...
     expand_compositions,
@@ -25,6 +30,7 @@ PASSES = (
     products_to_layers,
     fold_affine,
     absorb_shuffles,
+    fuse_clamps,
     fuse_pointwise,
     fuse_epilogues,
 )

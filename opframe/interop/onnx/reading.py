@@ -16,7 +16,7 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param
 from opframe.interop import building
 from opframe.interop.building import blamed_on, listed
-from opframe.interop.onnx import arithmetic, layers, shapes, windows  # noqa: F401 (they fill the table)
+from opframe.interop.onnx import arithmetic, layers, quantized, shapes, windows  # noqa: F401 (they fill the table)
 from opframe.interop.onnx.conversion import CONVERTERS, Node, Values
 from opframe.interop.onnx.tensors import SizeNames, array_of, dtype_of
 from opframe.schema.size import Size, substitute

@@ -1,0 +1,63 @@
+"""Spell QuantizeLinear and DequantizeLinear out as arithmetic, which changes order and fuses with its neighbours.
+
+That drops the check of the scale, so it is done only where the scale is a constant, and is valid.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.rewriting import Build, replace_ops
+from opframe.graph.state import Stored
+from opframe.schema.tensor import Array
+
+
+class Conversion(NamedTuple):
+    """A QuantizeLinear or a DequantizeLinear whose scales and zero points are known: each a scalar or a vector."""
+
+    source: Blob
+    scale: Array
+    zero_point: Array
+    axis: int | None  # None if one scale and one zero point serve the whole tensor
+
+
+def constant_value(blob: Blob) -> Array | None:
+    return blob._held.on_host() if type(blob._held) is Stored else None
+
+
+def conversion_of(op: Op | None, kind: str) -> Conversion | None:
+    if op is None or op.type != kind:
+        return None
+    source, scale, zero_point = op.inputs
+    integers = op.outputs[0] if kind == "QuantizeLinear" else source
+    scales = constant_value(scale)
+    zero_points = np.zeros((), integers.dtype) if zero_point is None else constant_value(zero_point)
+    if scales is None or zero_points is None or not np.all((scales > 0) & (scales < np.inf)):
+        return None
+    is_single = scales.size == zero_points.size == 1
+    return Conversion(
+        source, scales.squeeze(), zero_points.squeeze(), None if is_single else op.attrs["axis"] % source.ndim
+    )
+
+
+def _spelled_out(op: Op, conversion: Conversion) -> Build:
+    scale, zero_point = conversion.scale, conversion.zero_point.astype(np.float32)
+
+    def build(copier: Any) -> Any:
+        add, x = copier.target.add, copier[conversion.source]
+        if op.type == "QuantizeLinear":
+            steps = add("Round", [x / scale])
+            return add("Cast", [steps + zero_point if zero_point else steps], to=op.outputs[0].dtype)
+        real = add("Cast", [x], to="float32")
+        return (real - zero_point if zero_point else real) * scale
+
+    return build
+
+
+def spell_out_conversions(net: Net, device: str) -> Net:
+    found = {op: conversion_of(op, op.type) for op in net._ops if op.type in ("QuantizeLinear", "DequantizeLinear")}
+    return replace_ops(
+        net, {op: _spelled_out(op, known) for op, known in found.items() if known and known.axis is None}
+    )

@@ -1,0 +1,178 @@
+"""Compute in 8 bits what lies between DequantizeLinear and QuantizeLinear.
+
+Each QuantizeLinear moves up through the ops that commute with it, until every path ends in a layer that has an
+integer form or in a DequantizeLinear. If one does not, it stays where it is.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
+from opframe.ops.quantized import quantize
+from opframe.ops.windows import _divisors
+from opframe.passes.conversions import Conversion, constant_value, conversion_of
+from opframe.passes.transposes import transposed, view_as
+
+# Each result of these is one of their inputs' elements, picked by position or by rank.
+_PICKING = {"Identity", "Transpose", "ChannelShuffle", "Concat", "Slice", "DepthToSpace", "SpaceToDepth", "MaxPool"}
+_SAME_SCALE = 1e-6  # quantizers multiply two scales in either precision
+
+
+def _dequantized(blob: Blob, axis: int | None = None) -> Conversion | None:
+    """The 8-bit form of a blob, if it has one scale, or one for each index of `axis`."""
+    found = conversion_of(blob._op, "DequantizeLinear")
+    return found if found and found.source.dtype.itemsize == 1 and found.axis in (None, axis) else None
+
+
+def _integer_bias(bias: Blob, x: Conversion, w: Conversion) -> Blob | None:
+    found = conversion_of(bias._op, "DequantizeLinear")
+    if found is None or found.source.dtype != np.int32 or found.zero_point.any():
+        return None
+    return found.source if np.allclose(found.scale, x.scale * w.scale, rtol=_SAME_SCALE, atol=0) else None
+
+
+def _swapped(matrix: Blob) -> Blob:
+    return transposed(matrix, (*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2))
+
+
+class _Hoister:
+    """For one QuantizeLinear. A method gives what builds the quantized value of a float blob, or `None`."""
+
+    def __init__(self, wanted: Conversion, users: dict[Blob, list[Op | None]]) -> None:
+        self.scale, self.zero_point, self.users = wanted.scale, wanted.zero_point, users
+
+    def quantized(self, blob: Blob) -> Build | None:
+        if found := _dequantized(blob):
+            return self._requantized(blob, found)
+        if (op := blob._op) is None or len(self.users[blob]) > 1 or 0 in blob.shape:
+            return None
+        if op._schema.view or op.type in _PICKING:
+            return self._picked(op)
+        by_type = {"Relu": self._clipped, "Clip": self._clipped, "Conv": self._conv, "FC": self._fc}
+        by_type |= {"MatMul": self._matmul, "Add": self._biased_matmul, "AveragePool": self._average}
+        return by_type[op.type](op) if op.type in by_type else None
+
+    def _of_float(self, real: Blob) -> Any:
+        return real.net.add("QuantizeLinear", [real, self.scale, self.zero_point])
+
+    def _requantized(self, blob: Blob, found: Conversion) -> Build:
+        if (found.scale, found.zero_point, found.source.dtype) == (self.scale, self.zero_point, self.zero_point.dtype):
+            return lambda copier: copier[found.source]
+        return lambda copier: self._of_float(copier[blob])
+
+    def _picked(self, op: Op) -> Build | None:
+        builds = [build for blob in op.inputs if (build := self.quantized(blob))]
+        if len(builds) < len(op.inputs):
+            return None
+        return lambda copier: copier.target.add(op.type, [build(copier) for build in builds], **op.attrs)
+
+    def _clipped(self, op: Op) -> Build | None:
+        x, *given = op.inputs
+        bounds = [
+            np.array(end) if blob is None else constant_value(blob) for blob, end in zip(given, (-np.inf, np.inf))
+        ]
+        limits = []
+        for bound in bounds or [np.array(0), np.array(np.inf)]:
+            if bound is None or bound.ndim or np.isnan(bound):
+                return None
+            with np.errstate(over="ignore"):
+                limits.append(quantize(bound.astype(np.float32), self.scale, self.zero_point, axis=0))
+        build = self.quantized(x)
+        return build and (lambda copier: copier.target.add("Clip", [build(copier), *limits]))
+
+    def _layer(self, op: str, x: Conversion, w: Conversion, left: Blob, right: Any, *bias: Any, **attrs: Any) -> Any:
+        inputs = [left, x.scale, x.zero_point, right, w.scale, w.zero_point, self.scale, self.zero_point, *bias]
+        return left.net.add(op, inputs, **attrs)
+
+    def _operands(self, X: Blob, W: Blob, axis: int, b: Blob | None) -> tuple[Conversion, Conversion, Any] | None:
+        x, w = _dequantized(X), _dequantized(W, axis)
+        if x is None or w is None:
+            return None
+        bias = None if b is None else _integer_bias(b, x, w)
+        return (x, w, bias) if (bias is None) == (b is None) else None
+
+    def _conv(self, op: Op) -> Build | None:
+        if (found := self._operands(op.inputs[0], op.inputs[1], 0, op.inputs[2])) is None:
+            return None
+        x, w, bias = found
+        return lambda at: self._layer("QLinearConv", x, w, at[x.source], at[w.source], at[bias], **op.attrs)
+
+    def _dense(self, X: Blob, W: Blob, axis: int, b: Blob | None) -> Build | None:
+        """As a convolution of one tap, because QLinearMatMul has no bias. `axis` is that of the outputs in `W`."""
+        if (found := self._operands(X, W, axis, b)) is None:
+            return None
+        x, w, bias = found
+        rows: Any = X.shape[:-1]
+        depth, columns = X.shape[-1], W.shape[axis]
+
+        def build(copier: Copier) -> Any:
+            sizes: Any = (1, math.prod(rows), depth), (columns, 1, depth), (*rows, columns)
+            left, right = copier[x.source], transposed(copier[w.source], (axis, 1 - axis))
+            y = self._layer("QLinearConv", x, w, *map(view_as, (left, right), sizes), copier[bias], order="NHWC")
+            return view_as(y, sizes[2])
+
+        return build
+
+    def _fc(self, op: Op) -> Build | None:
+        return self._dense(op.inputs[0], op.inputs[1], 0, op.inputs[2])
+
+    def _biased_matmul(self, op: Op) -> Build | None:
+        for product, bias in (op.inputs, op.inputs[::-1]):
+            maker = product._op
+            if maker and maker.type == "MatMul" and len(self.users[product]) == 1 and not maker.attrs["transpose_a"]:
+                if maker.inputs[1].ndim == 2 and bias.shape == product.shape[-1:]:
+                    return self._dense(maker.inputs[0], maker.inputs[1], 1 - maker.attrs["transpose_b"], bias)
+        return None
+
+    def _matmul(self, op: Op) -> Build | None:
+        (A, B), flips = op.inputs, (op.attrs["transpose_a"], op.attrs["transpose_b"])
+        if B.ndim < 2 or (found := self._operands(A, B, B.ndim - 1 - flips[1], None)) is None:
+            return None
+        a, b, _ = found
+
+        def build(copier: Copier) -> Any:
+            matrices = [_swapped(copier[x.source]) if flip else copier[x.source] for x, flip in zip((a, b), flips)]
+            return self._layer("QLinearMatMul", a, b, *matrices)
+
+        return build
+
+    def _average(self, op: Op) -> Build | None:
+        """As a depthwise convolution with ones. Where windows differ in their counts, the sums are scaled apart."""
+        if (x := _dequantized(op.inputs[0])) is None:
+            return None
+        w: Any = op._typed.window
+        spans = zip(w.output, w.stride, w.kernel, w.dilation, w.size, w.pad_begin)
+        ends = [max((out - 1) * step + (k - 1) * gap + 1 - size - begin, 0) for out, step, k, gap, size, begin in spans]
+        axis = 1 if op.attrs["order"] == "NCHW" else x.source.ndim - 1
+        channels: Any = x.source.shape[axis]
+        attrs = {name: op.attrs[name] for name in ("stride", "dilation", "order")}
+        attrs |= {"pad": (*w.pad_begin, *ends), "group": channels}
+        ones = np.expand_dims(np.ones((channels, *w.kernel), np.int8), axis)
+        shares = (1 / _divisors(w, op.attrs["count_include_pad"])).astype(np.float32)
+
+        def build(copier: Copier) -> Any:
+            if shares.min() == shares.max():
+                weights = x._replace(scale=shares.max(), zero_point=np.zeros((), np.int8))
+                return self._layer("QLinearConv", x, weights, copier[x.source], ones, **attrs)
+            sums = copier.target.add("ConvInteger", [copier[x.source], ones, x.zero_point], **attrs)
+            return self._of_float(
+                sums.net.add("Cast", [sums], to="float32") * np.expand_dims(shares * x.scale, (0, axis))
+            )
+
+        return build
+
+
+def use_integer_layers(net: Net, device: str) -> Net:
+    found = {op: wanted for op in net._ops if (wanted := conversion_of(op, "QuantizeLinear"))}
+    if not found:
+        return net
+    users, builds = users_of(net), {}
+    for op, wanted in found.items():
+        if wanted.axis is None and wanted.zero_point.itemsize == 1:
+            if build := _Hoister(wanted, users).quantized(wanted.source):
+                builds[op] = build
+    return replace_ops(net, builds)
