@@ -1,11 +1,7 @@
-"""`of.compile`, which joins the passes to the runtime."""
+"""`of.compile`."""
 
 from opframe.graph.net import Net
-from opframe.passes.pipeline import optimise
-from opframe.runtime import plan
 from opframe.runtime.compiled import Compiled
-
-plan.optimisers.append(optimise)
 
 
 def compile(net: Net, device: str = "cpu", *, optimize: bool = True, check_finite: bool = False) -> Compiled:

@@ -124,6 +124,6 @@ class Op:
 
 def data_inputs(op: Op) -> list[Blob]:
     """The inputs whose values the op reads."""
-    if op._fusion:
+    if not op._schema.has_shape_only_input:
         return [blob for blob in op.inputs if blob is not None]
     return [blob for operand, blob in op._schema.by_input(op.inputs) if blob is not None and not operand.shape_only]

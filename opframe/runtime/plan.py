@@ -1,5 +1,6 @@
 """A net at concrete types, ready to run: its launches, and the slots of the arrays that they use."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +13,7 @@ from opframe.runtime.lowering import lower
 from opframe.runtime.memory import Arenas, lay_out
 from opframe.runtime.schedule import Block, Scheduler, Tensor
 
-# `optimiser(net, device name)` gives an equal, faster net. The passes, a layer above, put theirs here.
-optimisers: list[Callable[[Net, str], Net]] = []
+_PIPELINE = "opframe.passes.pipeline"  # a layer above, loaded by name as a device's kernels are
 
 
 class Plan:
@@ -29,8 +29,8 @@ class Plan:
         check_finite: bool = False,
     ) -> None:
         net = pruned(net)
-        for optimiser in optimisers if optimize else ():
-            net = optimiser(net, device.name)
+        if optimize:
+            net = importlib.import_module(_PIPELINE).optimise(net, device.name)
         self.net, kernels = lower(net, device.name, folds=optimize)
         self.device, self._arenas = device, arenas
         self.schedule = schedule = Scheduler(self.net, kernels, device, optimize, check_finite).schedule

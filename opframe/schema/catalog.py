@@ -1,8 +1,8 @@
 """Every declared op, by name."""
 
+import importlib
 import os
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 
 from opframe.errors import SchemaError, suggestion
@@ -11,15 +11,20 @@ from opframe.schema.loader import read_schemas
 
 ENTRY_POINTS = "opframe.plugins"
 
-schemas: dict[str, OpSchema] = {}
-built_in: set[str] = set()
+# These two exist once the built-in ops are declared, which reading either of them brings about.
+schemas: dict[str, OpSchema]
+built_in: set[str]
 change_listeners: list[Callable[[], None]] = []  # caches of plans, which a new rule or kernel outdates
-_plugins_loaded = False
+_complete = _plugins_loaded = False
 
 
 def load_ops(path: str | os.PathLike[str]) -> list[str]:
     """Declare the ops of a YAML file, and give their names. Loading the same file again updates them."""
-    file = Path(path).resolve()
+    _need_built_ins()
+    return _declare(Path(path).resolve())
+
+
+def _declare(file: Path) -> list[str]:
     loaded = read_schemas(file)
     known = {*schemas, *(schema.name for schema in loaded)}
     for schema in loaded:
@@ -41,16 +46,34 @@ def load_ops(path: str | os.PathLike[str]) -> list[str]:
     return [schema.name for schema in loaded]
 
 
-def load_built_ins() -> None:
-    in_checkout = Path(__file__).parents[2] / "ops.yaml"
-    built_in.update(
-        load_ops(in_checkout if in_checkout.exists() else str(resources.files("opframe.data") / "ops.yaml"))
-    )
+def load_built_ins(define_rules: Callable[[], None]) -> None:
+    """For `opframe.ops`, which declares the built-in ops and defines their rules as it is imported."""
+    global schemas, built_in, _complete
+    schemas = {}
+    file = Path(__file__).parents[2] / "ops.yaml"
+    if not (file.exists() and file.with_name("setup.cfg").exists()):  # not a checkout
+        file = Path(__file__).parents[1] / "data" / "ops.yaml"
+    built_in = set(_declare(file))
+    define_rules()
+    _complete = True
+
+
+def _need_built_ins() -> None:
+    if not _complete:  # another thread may be in that import, which this one then waits for
+        importlib.import_module("opframe.ops")
+
+
+def __getattr__(name: str) -> object:
+    if name not in ("schemas", "built_in"):
+        raise AttributeError(name)
+    _need_built_ins()
+    return globals()[name]
 
 
 def load_installed_plugins() -> None:
     """Import the plugins that packages advertise. Searching is slow, so it waits for an unknown name."""
     global _plugins_loaded
+    _need_built_ins()
     if _plugins_loaded:
         return
     _plugins_loaded = True
@@ -64,12 +87,14 @@ def load_installed_plugins() -> None:
 
 
 def find(name: str) -> OpSchema | None:
+    _need_built_ins()
     if name not in schemas:
         load_installed_plugins()
     return schemas.get(name)
 
 
 def get(name: str) -> OpSchema:
+    _need_built_ins()
     if not isinstance(name, str) or (schema := find(name)) is None:
         raise SchemaError(f"there is no op {name!r}{suggestion(name, schemas)}")
     return schema

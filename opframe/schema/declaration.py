@@ -84,6 +84,10 @@ class OpSchema:
     def is_variadic(self) -> bool:
         return any(operand.variadic for operand in (*self.inputs, *self.outputs))
 
+    @cached_property
+    def has_shape_only_input(self) -> bool:
+        return any(operand.shape_only for operand in self.inputs)
+
     @property
     def returns_tuple(self) -> bool:
         return len(self.outputs) > 1 or self.outputs[0].variadic
@@ -95,10 +99,10 @@ class OpSchema:
         return self.outputs[min(position, len(self.outputs) - 1)]
 
     def by_input(self, values: Sequence[T]) -> list[tuple[Operand, T]]:
-        return [(self.input_at(position), value) for position, value in enumerate(values)]
+        return list(zip(self.inputs + self.inputs[-1:] * (len(values) - len(self.inputs)), values))
 
     def by_output(self, values: Sequence[T]) -> list[tuple[Operand, T]]:
-        return [(self.output_at(position), value) for position, value in enumerate(values)]
+        return list(zip(self.outputs + self.outputs[-1:] * (len(values) - len(self.outputs)), values))
 
     def input_index(self, name: str) -> int:
         return [operand.name for operand in self.inputs].index(name)

@@ -133,13 +133,13 @@ class _Inference:
         self.known.update(self.attrs)
         for name, pattern in schema.binds.items():
             if self.attrs[name] is not None:
-                self._bind_shape(name, f"{name} to be ({_spell(pattern)})", pattern, self.attrs[name])
+                self._bind_shape(name, pattern, self.attrs[name])
         present = [(operand, tensor) for operand, tensor in schema.by_input(typed.inputs) if tensor is not None]
         # A pattern with two stars can be matched only after another input has bound one of them.
         for operand, tensor in sorted(present, key=lambda pair: sum(d.starred for d in pair[0].pattern or ()) > 1):
             if operand.pattern is not None:
                 shape = self._as_declared(operand, tensor).shape
-                self._bind_shape(operand.name, f"{operand.name} to be {self._shown(operand)}", operand.pattern, shape)
+                self._bind_shape(operand.name, operand.pattern, shape)
         for operand, tensor in present:
             self.known.setdefault(operand.name, self._as_declared(operand, tensor).shape)
         if schema.window:
@@ -162,11 +162,10 @@ class _Inference:
         moved = self.channels_last and operand.name in self.schema.ordered
         return permuted(tensor, channels_last_axes(tensor.ndim)) if moved else tensor
 
-    def _shown(self, operand: Operand) -> str:
-        pattern = list(operand.pattern or ())
-        if self.channels_last and operand.name in self.schema.ordered and len(pattern) > 2:
-            pattern.append(pattern.pop(1))
-        return f"[{_spell(pattern)}]"
+    def _shown(self, owner: str, pattern: tuple[Dimension, ...]) -> str:
+        if self.channels_last and owner in self.schema.ordered and len(pattern) > 2:
+            pattern = (pattern[0], *pattern[2:], pattern[1])
+        return ", ".join("*" * dimension.starred + str(dimension.expression) for dimension in pattern)
 
     def _bind_dtype(self, operand: Operand, tensor: TensorType) -> None:
         allowed = self.schema.types.get(operand.dtype) or (DTYPES[operand.dtype],)
@@ -186,7 +185,7 @@ class _Inference:
                 tensor = self.typed.inputs[self.schema.input_index(attribute.of) if attribute.of else 0]
                 self.attrs[name] = attribute.resolve_axes(self.attrs[name], tensor.ndim if tensor else 0)
 
-    def _bind_shape(self, owner: str, wanted: str, pattern: tuple[Dimension, ...], shape: Shape) -> None:
+    def _bind_shape(self, owner: str, pattern: tuple[Dimension, ...], shape: Shape) -> None:
         stars = [d for d in pattern if d.starred]
         spare = len(shape) - (len(pattern) - len(stars))
         lengths = {}
@@ -197,7 +196,7 @@ class _Inference:
             lengths[settled] = len(settled.expression(self.known))
             spare -= lengths[settled]
         if spare < 0 or (spare > 0 and not stars):
-            rank = len(shape) - spare
+            rank, wanted = len(shape) - spare, f"{owner} to be [{self._shown(owner, pattern)}]"
             raise ShapeError(f"needs {wanted}, of {rank}{' or more' if stars else ''} sizes, but it has {len(shape)}")
         position = 0
         for dimension in pattern:
@@ -303,10 +302,6 @@ def _unequal(first: Any, second: Any) -> bool:
     if isinstance(first, tuple) and isinstance(second, tuple):
         return shapes_differ(first, second)
     return not (isinstance(first, int | Size) and isinstance(second, int | Size)) or differ(first, second)
-
-
-def _spell(pattern: Sequence[Dimension]) -> str:
-    return ", ".join("*" * dimension.starred + str(dimension.expression) for dimension in pattern)
 
 
 def flops(schema: OpSchema, typed: Typed) -> Any:

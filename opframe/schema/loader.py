@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import keyword
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -64,9 +65,12 @@ def _one_of(node: Node, what: str, known: Iterable[str]) -> str:
     return name
 
 
-def _pattern(items: Iterable[ast.expr]) -> tuple[Dimension, ...]:
+@functools.lru_cache(maxsize=256)
+def _pattern(text: str) -> tuple[Dimension, ...]:
+    if not isinstance(tree := parse_tree(text), ast.List):
+        raise SchemaError(f"a shape is written as in T[N, C, *S], but this has {text!r}")
     dimensions = []
-    for item in items:
+    for item in tree.elts:
         inner = item.value if isinstance(item, ast.Starred) else item
         name = inner.id if isinstance(inner, ast.Name) else None
         dimensions.append(Dimension(Expression(inner), inner is not item, name))
@@ -75,10 +79,7 @@ def _pattern(items: Iterable[ast.expr]) -> tuple[Dimension, ...]:
 
 def _parse_pattern(text: str, node: Node) -> tuple[Dimension, ...]:
     with _at(node):
-        tree = parse_tree(text)
-        if not isinstance(tree, ast.List):
-            raise node.fail(f"a shape is written as in T[N, C, *S], but this is {node.value!r}")
-        return _pattern(tree.elts)
+        return _pattern(text)
 
 
 def _number(node: Node, what: str) -> Any:

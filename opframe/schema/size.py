@@ -1,5 +1,6 @@
 """Symbolic sizes: polynomials over names, floor quotients, minima and maxima, kept in a normal form."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -249,6 +250,7 @@ def _atom_bounds(atom: _Atom) -> tuple[float, float]:
     return (0 if low >= 0 and other_low >= 0 else -math.inf), math.inf
 
 
+@functools.lru_cache(maxsize=1024)
 def at_least(left: Dim, right: Dim) -> bool | None:
     """Whether `left >= right` for all values of the names, for none, or (`None`) it cannot be told yet."""
     difference = left - right
