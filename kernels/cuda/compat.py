@@ -1,9 +1,9 @@
 """Everything that touches numba-cuda, for a card and for its simulator. Planners load without either."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -39,9 +39,10 @@ def load() -> Any:
     return cuda
 
 
+@functools.cache
 def _part(name: str) -> Any:
     load()
-    return sys.modules.get(f"numba.cuda.{name}") or importlib.import_module(f"numba.cuda.{name}")
+    return importlib.import_module(f"numba.cuda.{name}")
 
 
 def current_card() -> int:
@@ -59,8 +60,8 @@ def current_card() -> int:
 
 
 def card_of(address: int) -> int:
-    if len(cuda.gpus) == 1:
-        return current_card()
+    if SIMULATED or len(cuda.gpus) == 1:
+        return 0
     module = _part("cudadrv.driver")
     attribute = module.binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(module.driver.cuPointerGetAttribute(attribute, address))
@@ -214,18 +215,23 @@ def configured(kernel: Any, blocks: int, threads: int, stream: Any) -> Callable[
     return launch
 
 
-def simulate(run: Callable[[Any], None], blocks: int, threads: int) -> None:
-    """Call `run(cuda)` in every thread of a simulated grid."""
+def simulate(run: Callable[[Any, Callable[[], object]], None], blocks: int, threads: int) -> None:
+    """Call `run(cuda, barrier)` in every thread of a simulated grid.
+
+    The simulator serves its own barrier by polling `is_alive`, which starves the very threads that it waits for.
+    So these meet at one of Python's, and the poll sleeps until they end.
+    """
+    barrier = threading.Barrier(threads)
 
     def function() -> None:
-        with np.errstate(all="ignore"):
-            run(cuda)
+        thread = threading.current_thread()
+        vars(thread)["is_alive"] = thread.join
+        try:
+            with np.errstate(all="ignore"), contextlib.suppress(threading.BrokenBarrierError):
+                run(cuda, barrier.wait)
+        except BaseException:
+            barrier.abort()
+            raise
 
     with _simulator_turn:  # it runs one kernel at a time
-        # The simulator spins while its threads wait for the interpreter, so each barrier costs a whole interval.
-        interval = sys.getswitchinterval()
-        sys.setswitchinterval(min(interval, 5e-5))
-        try:
-            load().jit(function)[blocks, threads]()
-        finally:
-            sys.setswitchinterval(interval)
+        load().jit(function)[blocks, threads]()

@@ -70,7 +70,7 @@ class Cuda(Device):
                 f"{what} is not aligned to its elements of {width} bytes: "
                 f"its address is {address:#x} and its strides are {array.strides}"
             )
-        if array.size and not compat.SIMULATED and (card := compat.card_of(address)) != self._card:
+        if array.size and (card := compat.card_of(address)) != self._card:
             raise DeviceError(f"{what} is on GPU {card}, but this runs on GPU {self._card}")
         return array
 

@@ -159,8 +159,8 @@ def _simulated_pointer(array: Any, buffer: Buffer) -> simulation.Pointer:
 def _simulate(body: Callable[[], None], blocks: int) -> None:
     shared_memory: dict[Any, Any] = {}
 
-    def run(cuda: Any) -> None:
-        simulation.begin(cuda, shared_memory)
+    def run(cuda: Any, barrier: Callable[[], object]) -> None:
+        simulation.begin(cuda, barrier, shared_memory)
         body()
 
     compat.simulate(run, blocks, THREADS)

@@ -18,6 +18,7 @@ from opframe.schema.tensor import Array, DType
 
 class _Thread(threading.local):
     cuda: Any
+    barrier: Callable[[], object]
     shared: dict[tuple[str, int], "Pointer"]
 
 
@@ -25,8 +26,8 @@ _thread = _Thread()
 _atomic = threading.Lock()
 
 
-def begin(cuda: Any, shared_memory: dict[tuple[str, int], "Pointer"]) -> None:
-    _thread.cuda, _thread.shared = cuda, shared_memory
+def begin(cuda: Any, meet: Callable[[], object], shared_memory: dict[tuple[str, int], "Pointer"]) -> None:
+    _thread.cuda, _thread.barrier, _thread.shared = cuda, meet, shared_memory
 
 
 def thread() -> Any:
@@ -42,7 +43,7 @@ def blocks() -> Any:
 
 
 def barrier() -> None:
-    _thread.cuda.syncthreads()
+    _thread.barrier()
 
 
 def constant(number: Any, dtype: npt.DTypeLike) -> Any:
@@ -50,7 +51,7 @@ def constant(number: Any, dtype: npt.DTypeLike) -> Any:
 
 
 def convert(value: Any, dtype: npt.DTypeLike) -> Any:
-    return np.asarray(value).astype(dtype)[()]
+    return value if getattr(value, "dtype", None) is dtype else np.asarray(value).astype(dtype)[()]
 
 
 def index(value: Any) -> Any:

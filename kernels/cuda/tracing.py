@@ -2,18 +2,19 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
 
-from opframe.schema.formula import FLOAT_ONLY, Formula
+from opframe.schema.formula import Formula
 from opframe.schema.tensor import DType
 
 from ..rules import lowering, values
 from ..rules.values import I32, Value, memory_type
+from .functions import FUNCTIONS
 
 _SHARED_SPACE = 3
 
@@ -88,16 +89,8 @@ def high_product(value: Any, multiplier: Any) -> Any:
     return index(value).call(name, multiplier)
 
 
-def _library(name: str) -> Callable[..., Value]:
-    return lambda x, *others: x.call(f"__nv_{name}{'f' * (x.dtype.itemsize == 4)}", *others)
-
-
-FUNCTIONS = {op: _library("rint" if op == "Round" else op.lower()) for op in (*FLOAT_ONLY, "Pow")}
-FUNCTIONS["Max"] = lowering.maximum
-
-
 def apply(op: str, *operands: Any) -> Any:
-    return {"Add": lowering.add, "Abs": abs, **FUNCTIONS}[op](*operands)
+    return {"Add": lowering.add, "Max": lowering.maximum, "Abs": abs, **FUNCTIONS}[op](*operands)
 
 
 def evaluate(formula: Formula, operands: Sequence[Any]) -> Any:

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -48,12 +49,22 @@ define {_kind} @host.atomic.load.add.f{_bits}.p0f{_bits}(ptr %at, {_kind} %value
   ret {_kind} %old
 }}
 """
+for _name in ("sin", "cos"):
+    _DEFINITIONS += f"""
+define float @{_name}pif(float %x) {{
+  %wide = fpext float %x to double
+  %angle = fmul double %wide, {math.pi:.20e}
+  %value = call double @llvm.{_name}.f64(double %angle)
+  %result = fptrunc double %value to float
+  ret float %result
+}}
+"""
 
 
 @functools.cache
 def _on_host(library):
     text = library.llvm_strs[0]
-    text = re.sub(r'(?m)^(target |!|@"llvm.used"|declare .*@"(llvm.nvvm|__nv_umul)).*$', "", text)
+    text = re.sub(r'(?m)^(target |!|@"llvm.used"|declare .*@"(llvm.nvvm|__nv_(umul|sinpi|cospi))).*$', "", text)
     text = re.sub(r'call i32 @"llvm.nvvm.read.ptx.sreg.(\w+).x"\(\)', r"add i32 %\1, 0", text)
     text = re.sub(r'(?m)^define void @"[^"]+"\(', "define void @kernel(i32 %tid, i32 %ctaid, i32 %nctaid, ", text)
     text = text.replace("llvm.nvvm.", "host.").replace("__nv_", "").replace("addrspacecast", "bitcast")
