@@ -128,7 +128,9 @@ SliceGradient:
     dY: T
     like: {type: "T[*S]", shape_only: true}
   outputs: {dX: "T[*S]"}
-  attrs: *slice
+  attrs:
+    <<: *slice
+    axes: {type: axes, optional: true, of: like, doc: The first ones by default.}
   linear: true
   gradient: {dY: Slice(ddX)}
   any_axis_order: true
