@@ -40,7 +40,8 @@ def load() -> Any:
 
 
 @functools.cache
-def _part(name: str) -> Any:
+def part(name: str) -> Any:
+    """A module of numba.cuda."""
     load()
     return importlib.import_module(f"numba.cuda.{name}")
 
@@ -49,7 +50,7 @@ def current_card() -> int:
     """The number of this thread's GPU, whose context this makes current."""
     if load() and SIMULATED:
         return 0
-    errors = _part("cudadrv.error")
+    errors = part("cudadrv.error")
     try:
         return int(cuda.current_context().device.id)
     except (errors.CudaSupportError, errors.CudaDriverError, RuntimeError, IndexError) as error:
@@ -62,7 +63,7 @@ def current_card() -> int:
 def card_of(address: int) -> int:
     if SIMULATED or len(cuda.gpus) == 1:
         return 0
-    module = _part("cudadrv.driver")
+    module = part("cudadrv.driver")
     attribute = module.binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(module.driver.cuPointerGetAttribute(attribute, address))
 
@@ -79,7 +80,7 @@ def allocate(size: int) -> tuple[Any, int]:
         return block, block.ctypes.data + -block.ctypes.data % 256
     try:
         memory = cuda.current_context().memalloc(size)
-    except _part("cudadrv.driver").CudaAPIError as error:
+    except part("cudadrv.driver").CudaAPIError as error:
         if error.code == _OUT_OF_MEMORY:
             raise MemoryError from None
         raise
@@ -100,10 +101,10 @@ def array_at(
     address: int, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, owner: Any, stream: Any
 ) -> Any:
     """An ordinary Numba device array over `size` bytes, which keeps `owner` alive."""
-    arrays = _part("cudadrv.devicearray")
+    arrays = part("cudadrv.devicearray")
     if SIMULATED:
         return arrays.FakeCUDAArray(np.ndarray(shape, dtype, host_bytes(address, size, owner)), stream)
-    driver = _part("cudadrv.driver")
+    driver = part("cudadrv.driver")
     memory = driver.MemoryPointer(None, driver.binding.CUdeviceptr(address), size, owner=owner)
     return arrays.DeviceNDArray(shape, strides, dtype, stream=stream, gpu_data=memory)
 
@@ -127,7 +128,7 @@ def upload(target: Any, source: Array) -> None:
     if SIMULATED:
         target[...] = source
     elif source.size:
-        _part("cudadrv.driver").host_to_device(target, source.reshape(-1).view(BYTE), source.nbytes, target.stream)
+        part("cudadrv.driver").host_to_device(target, source.reshape(-1).view(BYTE), source.nbytes, target.stream)
 
 
 def download(array: Any) -> Array:
@@ -171,7 +172,7 @@ def order(earlier: Any, later: Any) -> None:
     if SIMULATED:
         return
     # Numba frees its own events along with pending memory, and freeing that stalls the host.
-    module = _part("cudadrv.driver")
+    module = part("cudadrv.driver")
     event = module.driver.cuEventCreate(int(module.binding.CUevent_flags.CU_EVENT_DISABLE_TIMING))
     try:
         module.Event(event).record(earlier)
@@ -192,7 +193,7 @@ def compilable(name: str, kinds: Sequence[DType | None], emit: Callable[[Any, li
         emit(builder, [builder.extract_value(values[0], position) for position in range(len(kinds))])
         return context.get_dummy_value()
 
-    @_part("extending").intrinsic
+    @part("extending").intrinsic
     def body(typing_context: Any, arguments: Any) -> Any:
         return types.void(arguments), generate
 

@@ -1,8 +1,9 @@
 """The strided-copy engine. It moves bits, so its kernels depend on the width of an element and not its dtype."""
 
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,27 +74,43 @@ def _transpose(
         barrier()
 
 
-def _box(axes: Sequence[Axis], reading: list[int], writing: list[int], volume: int, width: int) -> list[int]:
-    """Edges that give long runs on both sides."""
-    edges, side, sector = [1] * len(axes), 1 << (volume.bit_length() - 1) // 2, max(_SECTOR_BYTES // width, 1)
-    for order, goal in ((writing, side), (reading, 2 * side), (writing, volume), (reading, volume)):
-        length = 1
-        for axis in order:
-            size, room = axes[axis].size, volume * edges[axis] // math.prod(edges)
-            if length >= goal and goal < volume:
-                break
-            most = min(room, size if goal == volume else -(-goal // length))
-            even = -(-size // -(-size // most))
-            whole_sectors = min(even + -even % sector, size)
-            edges[axis] = max(edges[axis], whole_sectors if whole_sectors <= room else even)
-            length = length * size if edges[axis] == size else goal
-    return edges
+def _runs(sizes: Sequence[int], order: Sequence[int], volume: int, sector: int) -> Iterator[tuple[int, ...]]:
+    """The edges of boxes that are one run in this order: whole axes, and then an even share of the next."""
+    edges = [1] * len(sizes)
+    for axis in order:
+        size, room, grain = sizes[axis], volume // math.prod(edges), sector if axis == order[0] else 1
+        goals = [goal for bit in range(volume.bit_length()) for goal in (2 << bit, 3 << bit)]
+        shares = {-(-size // -(-size // goal)) for goal in goals}
+        for edge in sorted({min(share + -share % grain, size) for share in shares}):
+            if edge <= room:
+                yield (*edges[:axis], edge, *edges[axis + 1 :])
+        if size > room:
+            return
+        edges[axis] = size
+
+
+def _box(sizes: Sequence[int], orders: Sequence[Sequence[int]], volume: int, width: int) -> tuple[int, ...]:
+    """Edges that give long runs in both orders, keep many loads in flight, and overlap little."""
+    sector = max(_SECTOR_BYTES // width, 1)
+
+    def cost(edges: tuple[int, ...]) -> float:
+        waste = 1 + volume / math.prod(edges) / 8
+        for order in orders:
+            cut = next((place for place, axis in enumerate(order) if edges[axis] < sizes[axis]), len(order))
+            length = math.prod(edges[axis] for axis in order[: cut + 1])
+            waste += sector / length * (2 if length % sector else 1.3 if length % (4 * sector) else 1)  # 4 in a line
+        return waste * math.prod(-(-size // edge) * edge / size for size, edge in zip(sizes, edges))
+
+    pairs = itertools.product(*(_runs(sizes, order, volume, sector) for order in orders))
+    boxes = {tuple(map(max, *pair)) for pair in pairs}
+    return min(sorted(box for box in boxes if math.prod(box) <= volume), key=cost)
 
 
 def _transposition(source: Buffer, target: Buffer, axes: Sequence[Axis], reading: list[int], run: int) -> Step:
     width, writing = run * source.dtype.itemsize, list(reversed(range(len(axes))))
-    each = 2 * IN_FLIGHT if width < 8 else IN_FLIGHT
-    edges = _box(axes, reading, writing, THREADS * each, width)
+    most = 2 * IN_FLIGHT + 1 if width < 8 else IN_FLIGHT  # nine a thread make a box of 48 by 48
+    edges = _box([axis.size for axis in axes], (reading, writing), THREADS * most, width)
+    each = -(-math.prod(edges) // THREADS)
     # The tile is in the source's order. An odd pitch where the target runs spreads its reads over the banks.
     across = next(axis for axis in writing if axis != reading[0])
     pitches, pitch = {}, 1

@@ -1,4 +1,4 @@
-"""Softmax, its logarithm and its loss: a team of threads passes over each row three times."""
+"""Softmax, its logarithm and its loss: a team of threads passes over each row, which the caches then hold."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 
 from .indexing import Access, Walk, walk
-from .language import apply, block, blocks, convert, index, loop
+from .language import apply, block, blocks, convert, index, loop, where
 from .launch import Buffer, Extent, Program, Step
 from .reduction import Team, joining_steps, team_for
 
@@ -23,13 +23,23 @@ def _softmax(
     def weight(column: Any, exists: Any) -> Any:
         return apply("Exp", logit(column, exists) - peak)
 
+    def tie(column: Any, exists: Any) -> Any:
+        return convert(logit(column, exists) - peak >= 0, x.dtype)
+
+    def small_weight(column: Any, exists: Any) -> Any:
+        shifted = logit(column, exists) - peak
+        return where(shifted >= 0, 0, apply("Exp", shifted))
+
     seat, rank = team.seat()
     for first in loop(block() * team.per_block, rows.total, blocks() * team.per_block):
         row = first + seat
         ((start,),), ok = rows.at(row), row < rows.total
         peak = team.fold("Max", x.dtype, logit, 0, size, ok)
-        total = team.fold("Add", x.dtype, weight, 0, size, ok)
-        scale = apply("Log", total)
+        if logarithm or loss is not None:  # summed apart from the peak's 1, small weights are not rounded away
+            small, ties = (team.fold("Add", x.dtype, term, 0, size, ok) for term in (small_weight, tie))
+            total, scale = small + ties, apply("Log1p", small + (ties - 1))
+        else:
+            total = team.fold("Add", x.dtype, weight, 0, size, ok)
         for batch in team.terms(0, size, ok):
             values = [logit(*term) - peak - scale if logarithm else weight(*term) / total for term in batch]
             for (column, exists), value in zip(batch, values):

@@ -42,6 +42,11 @@ def test_sine_of_every_magnitude_is_within_3_ulp(cuda, scale, rng):
         np.testing.assert_array_max_ulp(op(cuda.to_device(x)).copy_to_host(), exact(x, dtype=float).astype("f"), 3)
 
 
+def test_log_softmax_keeps_small_weights(cuda):
+    found = ops.LogSoftmax(cuda.to_device(np.array([[0, -20], [3, 3]], np.float32))).copy_to_host()
+    np.testing.assert_allclose(found, [[-np.exp(-20), -20], [-np.log(2)] * 2], 1e-6)
+
+
 def test_one_plan_serves_every_alignment(cuda):
     x = data(68)
     memory = cuda.to_device(x)
