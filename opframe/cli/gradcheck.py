@@ -99,6 +99,7 @@ def _replay(
 ) -> list[of.Blob]:
     """Append the net in float64 to that of `distances`."""
     target = distances.net
+    target._widens = False  # all is widened here
     copies: dict[Any, Any] = {None: None}
     for blob, value in values.items():
         wide = np.asarray(value, np.float64 if value.dtype.kind == "f" else None, order="C")
@@ -113,5 +114,7 @@ def _replay(
         widened = {name: "float64" for name in dtypes if op.attrs[name] in ("float16", "float32")}
         with target._added_at(op.origin):
             results = target.add(op.type, [copies[blob] for blob in op.inputs], **{**op.attrs, **widened})
-        copies.update(zip(op.outputs, results if isinstance(results, tuple) else [results]))
+            for blob, result in zip(op.outputs, results if isinstance(results, tuple) else [results]):
+                narrow = result.dtype in ("float16", "float32")  # from an op with a fixed dtype
+                copies[blob] = target.add("Cast", [result], to="float64") if narrow else result
     return [copies[blob] for blob in net.outputs.values()]

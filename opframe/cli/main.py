@@ -1,6 +1,7 @@
 """The `opframe` command. It exits with 0, with 1 for a failure, or with 2 for a wrong call."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -28,7 +29,7 @@ def _options(
     """Write, check and time tensor operators, and inspect and run models."""
 
 
-for _name, _command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "new": new.new,
     "check": check.check,
     "list": listing.list_ops,
@@ -39,7 +40,8 @@ for _name, _command in {
     "run": models.run,
     "gradcheck": gradcheck.gradcheck,
     "convert": models.convert,
-}.items():
+}
+for _name, _command in _COMMANDS.items():
     app.command(_name)(_command)
 
 

@@ -136,7 +136,7 @@ def _statistics(array: Array) -> list[str]:
 def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     if path.suffix.lower() == ".npy":
         with path.open("wb") as file:
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # np.savez cannot take an output that is named "file"
         for name, array in arrays.items():

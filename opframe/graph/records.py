@@ -154,7 +154,7 @@ def _as_declared(array: Array, dtype: np.dtype[Any], name: str) -> Array:
         raise FormatError(f"{name!r:.80} is {dtype.name}, but its tensor is {array.dtype.name}{list(array.shape)}")
     if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
         raise FormatError(f"{name!r:.80} is bool, but holds a byte that is neither 0 nor 1")
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])
 
 
 def _add_op(net: Net, node: dict[str, Any]) -> None:

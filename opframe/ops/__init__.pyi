@@ -114,6 +114,18 @@ def GridSample(X: Any, grid: Any, /, *, mode: Literal['linear', 'nearest', 'cubi
 def GridSampleGradient(dY: Any, X: Any, grid: Any, /, *, mode: Literal['linear', 'nearest', 'cubic'] | str = 'linear', padding_mode: Literal['zeros', 'border', 'reflection'] | str = 'zeros', align_corners: bool = False, order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> tuple[Any, Any]:
     """The gradients of GridSample. Only those that are used are computed."""
 
+def Resize(X: Any, /, *, sizes: _Size | Sequence[_Size] | None = None, scales: float | Sequence[float] | None = None, mode: Literal['nearest', 'linear', 'cubic'] | str = 'nearest', coordinate_transformation_mode: Literal['half_pixel', 'half_pixel_symmetric', 'pytorch_half_pixel', 'align_corners', 'asymmetric', 'tf_half_pixel_for_nn', 'tf_crop_and_resize'] | str = 'half_pixel', nearest_mode: Literal['round_prefer_floor', 'round_prefer_ceil', 'floor', 'ceil'] | str = 'round_prefer_floor', cubic_coeff_a: float = -0.75, antialias: bool = False, exclude_outside: bool = False, roi: float | Sequence[float] | None = None, extrapolation_value: float = 0.0, order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Resample the spatial axes, by ONNX's rules. Give `sizes` or `scales`."""
+
+def ResizeGradient(dY: Any, like: Any, /, *, sizes: _Size | Sequence[_Size] | None = None, scales: float | Sequence[float] | None = None, mode: Literal['nearest', 'linear', 'cubic'] | str = 'nearest', coordinate_transformation_mode: Literal['half_pixel', 'half_pixel_symmetric', 'pytorch_half_pixel', 'align_corners', 'asymmetric', 'tf_half_pixel_for_nn', 'tf_crop_and_resize'] | str = 'half_pixel', nearest_mode: Literal['round_prefer_floor', 'round_prefer_ceil', 'floor', 'ceil'] | str = 'round_prefer_floor', cubic_coeff_a: float = -0.75, antialias: bool = False, exclude_outside: bool = False, roi: float | Sequence[float] | None = None, order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The adjoint of Resize."""
+
+def DepthToSpace(X: Any, /, *, blocksize: int, mode: Literal['DCR', 'CRD'] | str = 'DCR', order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Spread channels over square blocks of pixels."""
+
+def SpaceToDepth(X: Any, /, *, blocksize: int, mode: Literal['DCR', 'CRD'] | str = 'DCR', order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Gather square blocks of pixels into channels. The inverse of DepthToSpace."""
+
 def MatMul(A: Any, B: Any, /, *, transpose_a: bool = False, transpose_b: bool = False, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The matrix product, by NumPy's rules for vectors and for broadcasting batches."""
 
@@ -152,6 +164,12 @@ def SpatialBN(X: Any, scale: Any, bias: Any, mean: Any, var: Any, /, *, epsilon:
 
 def SpatialBNTrain(X: Any, scale: Any, bias: Any, mean: Any, var: Any, /, *, epsilon: float = 1e-05, momentum: float = 0.9, order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> tuple[Any, Any, Any]:
     """Batch normalisation with the batch's own mean and population variance. `new_mean` is `momentum * mean + (1 - momentum) * batch mean`, and `new_var` likewise; pass them to `net.update`."""
+
+def LayerNormalization(X: Any, scale: Any, bias: Any = None, /, *, axis: int = -1, epsilon: float = 1e-05, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Bring `X` to mean 0 and variance 1 over all axes from `axis` on; then scale and shift it, with broadcasting."""
+
+def InstanceNormalization(X: Any, scale: Any, bias: Any, /, *, epsilon: float = 1e-05, order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Bring each channel of each sample to mean 0 and variance 1; then scale and shift it."""
 
 def LRN(X: Any, /, *, size: int, alpha: float = 0.0001, beta: float = 0.75, bias: float = 1.0, order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Local response normalisation, `X / (bias + alpha / size * sum of X² over size channels) ** beta`."""
@@ -284,3 +302,30 @@ def HardSigmoid(X: Any, /, *, alpha: float = 0.2, beta: float = 0.5, out: Any = 
 
 def Gelu(X: Any, /, *, approximate: Literal['none', 'tanh'] | str = 'none', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """`X` times the normal distribution function of `X`."""
+
+def Allreduce(X: Any, /, *, comm: str = 'world', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The sum of `X` over the ranks, on every rank."""
+
+def Broadcast(X: Any, /, *, root: int = 0, comm: str = 'world', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The `X` of the rank `root`, on every rank."""
+
+def RankLike(like: Any, /, *, comm: str = 'world', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """This process's rank, in the shape and dtype of `like`."""
+
+def QuantizeLinear(x: Any, y_scale: Any, y_zero_point: Any = None, /, *, axis: int = 1, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`round(x / y_scale) + y_zero_point`, with halves to even, saturated. Without a zero point it gives uint8."""
+
+def DequantizeLinear(x: Any, x_scale: Any, x_zero_point: Any = None, /, *, axis: int = 1, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`(x - x_zero_point) * x_scale`."""
+
+def ConvInteger(x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, /, *, kernel: _Size | Sequence[_Size] | None = None, stride: int | Sequence[int] = 1, dilation: int | Sequence[int] = 1, pad: int | Sequence[int] = 0, group: int = 1, auto_pad: Literal['NOTSET', 'VALID', 'SAME_UPPER', 'SAME_LOWER'] | str = 'NOTSET', order: Literal['NCHW', 'NHWC'] | str = 'NCHW', kernels: int | Sequence[int] = ..., kernel_h: int = ..., kernel_w: int = ..., strides: int | Sequence[int] = ..., stride_h: int = ..., stride_w: int = ..., dilations: int | Sequence[int] = ..., dilation_h: int = ..., dilation_w: int = ..., pads: int | Sequence[int] = ..., pad_t: int = ..., pad_l: int = ..., pad_b: int = ..., pad_r: int = ..., out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Conv of `x - x_zero_point` and `w - w_zero_point`, exactly. `w` may have a zero point for each filter."""
+
+def QLinearConv(x: Any, x_scale: Any, x_zero_point: Any, w: Any, w_scale: Any, w_zero_point: Any, y_scale: Any, y_zero_point: Any, b: Any = None, /, *, kernel: _Size | Sequence[_Size] | None = None, stride: int | Sequence[int] = 1, dilation: int | Sequence[int] = 1, pad: int | Sequence[int] = 0, group: int = 1, auto_pad: Literal['NOTSET', 'VALID', 'SAME_UPPER', 'SAME_LOWER'] | str = 'NOTSET', order: Literal['NCHW', 'NHWC'] | str = 'NCHW', kernels: int | Sequence[int] = ..., kernel_h: int = ..., kernel_w: int = ..., strides: int | Sequence[int] = ..., stride_h: int = ..., stride_w: int = ..., dilations: int | Sequence[int] = ..., dilation_h: int = ..., dilation_w: int = ..., pads: int | Sequence[int] = ..., pad_t: int = ..., pad_l: int = ..., pad_b: int = ..., pad_r: int = ..., out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """ConvInteger plus `b`, requantized. `w` may have a scale and a zero point for each filter."""
+
+def MatMulInteger(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any = None, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """MatMul of `a - a_zero_point` and `b - b_zero_point`, exactly. Those may be per row of `a` and per column of `b`."""
+
+def QLinearMatMul(a: Any, a_scale: Any, a_zero_point: Any, b: Any, b_scale: Any, b_zero_point: Any, y_scale: Any, y_zero_point: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """MatMulInteger, requantized. Scales and zero points may be per row of `a` and per column of `b`."""
