@@ -403,7 +403,7 @@ MatrixProduct:
 
     @of.planner("MatrixProduct", epilogue=True, in_place=bug == "not fit for in place")
     def plan(call):
-        (rows, depth), columns = call.inputs[0].shape, call.inputs[1].shape[1]
+        depth, columns = call.inputs[1].shape
         packs = call.constant[1]
         order = "F" if bug == "packed weights" else "C"
         packed = packs and call.packed(

@@ -31,7 +31,8 @@ def _in_floats(trial: Trial, dtype: str = "float64") -> Trial:
         item and ((dtype if np.dtype(dtype) in schema.types.get(operand.dtype, ()) else item[0]), item[1])
         for operand, item in schema.by_input(case.inputs)
     ]
-    attrs = {n: dtype if schema.attrs[n].kind == "dtype" and v in ("float16", "float32") else v for n, v in case.attrs.items()}  # fmt: skip
+    casts = [name for name, value in case.attrs.items() if schema.attrs[name].kind == "dtype" and "float" in value]
+    attrs = case.attrs | dict.fromkeys(casts, dtype)
     try:
         smooth = case._replace(inputs=tuple(inputs), attrs=attrs, data=case.data.replace("ties", "normal"))
         result = Trial(schema, smooth, "cpu")

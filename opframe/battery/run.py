@@ -1,6 +1,7 @@
 """One op's run on one device: its cases through its properties, and what that adds up to."""
 
 import itertools
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from opframe.schema.declaration import OpSchema
 
 SLOWEST_JOB = 1.0  # seconds of CPU; a larger case is left out, as when a reference loops in Python
 _ALWAYS_AFFORDABLE = 2000  # elements
+_SECONDS_PER_CASE = 0.04  # on average, for one property
+_OVERHEAD = 0.03  # seconds of a job that do not grow with its case
 _SHRINKS = {"fault": 80, "crash": 8}
 # Once one of these has failed, the properties after it would only repeat the finding.
 _FOUNDATIONS = ("shapes", "memory", "kernels", "calls", "gradient")
@@ -25,9 +28,18 @@ _FOUNDATIONS = ("shapes", "memory", "kernels", "calls", "gradient")
 class _Tally:
     held: int = 0
     too_slow: int = 0
-    rate: tuple[int, float] = (0, 0.0)  # the most work done in one job, and its seconds
+    seconds: float = 0
+    rates: list[float] = field(default_factory=list)  # the seconds for an element, job by job
     notes: dict[str, str] = field(default_factory=dict)  # the first message of each kind of verdict
     failure: Outcome | None = None
+
+    def record(self, verdict: Verdict, work: int, seconds: float) -> None:
+        self.held += verdict.kind == "holds"
+        if verdict.message:
+            self.notes.setdefault(verdict.kind, verdict.message)
+        if verdict.kind in ("holds", "unchecked"):
+            self.seconds += seconds
+            self.rates.append(max(seconds - _OVERHEAD, 0) / max(work, 1))
 
 
 class Run:
@@ -63,10 +75,12 @@ class Run:
         self._try(case, list(PROPERTIES), shrinks=False)
         return self._outcomes()
 
+    def _device_of(self, name: str) -> str:
+        return self.device if PROPERTIES[name].by_device else "cpu"
+
     def _judge(self, name: str, case: Case) -> Verdict:
-        device = self.device if PROPERTIES[name].by_device else "cpu"
         try:
-            verdict: Verdict = self.worker.run(properties.judge, self.schema.name, name, case, device)
+            verdict: Verdict = self.worker.run(properties.judge, self.schema.name, name, case, self._device_of(name))
         except Died as death:
             return Verdict(death.kind, str(death))
         return verdict
@@ -78,24 +92,27 @@ class Run:
             if tally is None or name not in self.open:
                 continue
             # An op whose every call is large still has each property checked.
-            if shrinks and work > PROPERTIES[name].most_work and (tally.held or tally.notes):
+            if work > PROPERTIES[name].most_work and (tally.held or tally.notes):
                 continue
-            done, seconds = tally.rate
-            if work > _ALWAYS_AFFORDABLE and done and (seconds - 0.02) * work / done > SLOWEST_JOB:
+            verdict = self._judge(name, case) if self._can_afford(name, work) else None
+            # A reference is plain NumPy or Python: on a large case it is slow, rather than hung.
+            if verdict is None or (name == "shapes" and verdict.kind == "hang" and work > _ALWAYS_AFFORDABLE):
                 tally.too_slow += 1
-                if name == "shapes":  # the reference is too slow, and every property needs it
+                if name == "shapes":  # every property needs the reference
                     return
-                continue
-            verdict = self._judge(name, case)
-            if verdict.kind in ("fault", "crash", "hang"):
+            elif verdict.kind in ("fault", "crash", "hang"):
                 self._fail(name, case, verdict, shrinks)
-            elif verdict.kind == "holds":
-                tally.held += 1
+            else:
+                tally.record(verdict, work, self.worker.seconds)
                 self.kernels_run.update(verdict.kernels)
-            if verdict.message:
-                tally.notes.setdefault(verdict.kind, verdict.message)
-            if verdict.kind in ("holds", "unchecked") and work > done:
-                tally.rate = work, self.worker.seconds
+
+    def _can_afford(self, name: str, work: int) -> bool:
+        """Only code that loops in Python meets these limits."""
+        tally, is_central = self.tallies[name], name in ("shapes", "memory", "kernels")
+        if work <= _ALWAYS_AFFORDABLE // (1 if is_central else 8) or len(tally.rates) < 3 or self.device != "cpu":
+            return True
+        allowed = _SECONDS_PER_CASE * (3 if is_central else 1) * max(len(tally.rates), 60)
+        return tally.seconds < allowed and work * statistics.median_low(tally.rates[-3:]) < SLOWEST_JOB
 
     def _fail(self, name: str, case: Case, verdict: Verdict, shrinks: bool) -> None:
         def fails(smaller: Case) -> bool:
@@ -111,7 +128,7 @@ class Run:
             case = shrink(self.schema, case, fails, _SHRINKS[verdict.kind])
         code = snippet(self.schema.name, case, self.device, self.plugins)
         self.tallies[name].failure = Outcome(
-            name, self.device, FAILED, verdict.message, case.describe(self.schema), code
+            name, self._device_of(name), FAILED, verdict.message, case.describe(self.schema), code
         )
         later = self.open[self.open.index(name) + 1 :]
         dropped = later if name in _FOUNDATIONS or verdict.kind != "fault" else []
@@ -120,7 +137,10 @@ class Run:
         self.open = [other for other in self.open if other != name and other not in dropped]
 
     def _outcomes(self) -> list[Outcome]:
-        return [tally.failure or Outcome(name, self.device, *_summary(tally)) for name, tally in self.tallies.items()]
+        return [
+            tally.failure or Outcome(name, self._device_of(name), *_summary(tally))
+            for name, tally in self.tallies.items()
+        ]
 
 
 def _summary(tally: _Tally) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from opframe.graph.expansion import as_outputs
 from opframe.runtime import eager
 from opframe.runtime.devices import Device, get_device
 from opframe.runtime.reference import has_reference, run_reference
+from opframe.runtime.selection import array_type
 from opframe.schema.attributes import LIST_KINDS
 from opframe.schema.declaration import OpSchema
 from opframe.schema.tensor import ArrayType
@@ -92,13 +93,18 @@ class Trial:
             kind, items = LIST_KINDS.get(attribute.kind, attribute.kind), np.atleast_1d(value)
             if kind in ("int", "size") and attribute.minimum is None and not attribute.choices and (items < 1).any():
                 return True
-            unspoken = name not in sketcher(self.schema).used_whole and not isinstance(attribute.default, tuple)
-            if attribute.kind in ("ints", "sizes", "floats") and unspoken and not self.schema.rules.cases:
-                return name not in self.schema.binds and name != "kernel"
+            spoken_of = name in (*sketcher(self.schema).used_whole, *self.schema.binds, "kernel")
+            of_any_length = attribute.kind in ("ints", "sizes", "floats") and not isinstance(attribute.default, tuple)
+            if of_any_length and not spoken_of and not self.schema.rules.cases:
+                return True
         return self.case.is_empty or self.gives_nothing or self.case.data == "special"
 
     def reference(self, arrays: Arrays) -> Arrays:
-        return run_reference(self.schema, self.typed, [None if x is None else x.copy() for x in arrays])
+        results = run_reference(self.schema, self.typed, [None if x is None else x.copy() for x in arrays])
+        # No call runs it when every output is empty, so one way to be empty is as good as another.
+        if self.gives_nothing and not any(result is not None and result.size for result in results):
+            return [np.empty(*array_type(tensor)) for tensor in self.typed.outputs]
+        return results
 
     def eager(self, arrays: Arrays, **attrs: Any) -> Arrays:
         """The op called as a user would, on arrays of the host or the device."""

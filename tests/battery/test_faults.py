@@ -4,7 +4,7 @@ import pytest
 from zoo import MAKERS, defined
 
 import opframe as of
-from opframe.battery import worker
+from opframe.battery import checking, worker
 
 WRONG = [
     ("PixelShuffle", "shape rule", "shapes"),
@@ -69,6 +69,14 @@ WRONG = [
 FEW = 15
 NEED_MORE = {"through float", "imaginary part"}
 RUNS = [(0, FEW), *(pytest.param(seed, None, marks=pytest.mark.slow) for seed in range(3))]
+
+
+@pytest.fixture(autouse=True)
+def forks_only_where_it_must(request, monkeypatch):
+    """A fresh process loads its kernels again, which would be most of the time of the quick runs."""
+    given = request.node.callspec.params
+    if given["cases"] and given["family"] != "Double":
+        monkeypatch.setattr(checking, "Worker", lambda apart: worker.Worker(apart=False))
 
 
 @pytest.mark.parametrize(("seed", "cases"), RUNS)

@@ -103,7 +103,8 @@ def test_exit_statuses(tmp_path, arguments, status, said):
 
 
 def test_a_prange_kernel_that_has_already_run_is_checked(plugin):
-    script = "import my_ops, numpy, opframe as of; of.ops.Mirror(numpy.ones((9, 9), 'f')); print(of.check('Mirror', cases=3))"
+    script = "import my_ops, numpy, opframe as of; of.ops.Mirror(numpy.ones((9, 9), 'f'));"
+    script += "print(of.check('Mirror', cases=3))"
     status, text = python("-c", script, cwd=plugin.parent)
     assert status == 0 and re.search("kernels +passed", text), text
 
