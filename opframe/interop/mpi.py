@@ -119,6 +119,7 @@ class _Rewriter:
             )
         self._backward = needed_ops(net._ops, self._gradients)
         self._shares: dict[Any, Blob] = {}
+        self._keys: dict[Blob, Blob] = {}  # this rank's own, for each random key
 
     def run(self) -> Net:
         net, copier = self._net, self._copier
@@ -147,7 +148,9 @@ class _Rewriter:
         copier, schema = self._copier, op._schema
         inputs = [copier[blob] for blob in op.inputs]
         if schema.random and own_stream and op.inputs[key := schema.input_index(schema.random)] not in self._local:
-            inputs[key] = inputs[key] + ops.RankLike(inputs[key], comm=self._comm) * _KEYS_APART
+            if (shared := inputs[key]) not in self._keys:
+                self._keys[shared] = shared + ops.RankLike(shared, comm=self._comm) * _KEYS_APART
+            inputs[key] = self._keys[shared]
         if schema.collective and "comm" in op.attrs:
             copier.replace(op, lambda *_: copier.target.add(op.type, inputs, **{**op.attrs, "comm": self._comm}))
         else:

@@ -1,5 +1,6 @@
 """The communicators that collective ops name. A process that is no part of an MPI job never starts MPI here."""
 
+import atexit
 import functools
 import os
 import secrets
@@ -24,9 +25,30 @@ class Ranks:
     def __init__(self, comm: Any = None) -> None:
         self.comm = comm
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self._roll: Any = None  # a duplicate, which keeps roll calls apart from the program's own messages
+        self._leaver = np.array(-1)
+
+    def _call_roll(self, leaver: int) -> Any:
+        """Each collective opens with this, and so does an exit. Afterwards `_leaver` is a rank that left, or -1."""
+        self._leaver[...] = leaver
+        return self._roll.Iallreduce(start_mpi().IN_PLACE, self._leaver, start_mpi().MAX)
+
+    def _meet(self) -> None:
+        """Without this, a rank that called `sys.exit` or ran out of batches would be waited for for ever."""
+        if self._roll is None:
+            self._roll = self.comm.Dup()
+        if self._leaver < 0:
+            self._call_roll(-1).Wait()
+        if self._leaver >= 0:
+            raise DeviceError(
+                f"rank {self.rank} is in a collective, but rank {self._leaver} has ended; all must run the same steps"
+            )
 
     def gather(self, value: Any) -> list[Any]:
-        return [value] if self.size == 1 else list(self.comm.allgather(value))
+        if self.size == 1:
+            return [value]
+        self._meet()
+        return list(self.comm.allgather(value))
 
     def check_root(self, root: int) -> None:
         if root >= self.size:
@@ -36,6 +58,7 @@ class Ranks:
         if self.size == 1:
             np.copyto(Y, X)
             return
+        self._meet()
         for part, total in zip(_pieces(X), _pieces(Y)):
             self.comm.Allreduce(part, total)
 
@@ -43,8 +66,10 @@ class Ranks:
         self.check_root(root)
         if self.rank == root:
             np.copyto(Y, X)
-        for piece in _pieces(Y.reshape(-1).view(np.uint8)) if self.size > 1 else ():
-            self.comm.Bcast(piece, root)
+        if self.size > 1:
+            self._meet()
+            for piece in _pieces(Y.reshape(-1).view(np.uint8)):
+                self.comm.Bcast(piece, root)
 
 
 def _pieces(array: Array) -> list[Array]:
@@ -76,13 +101,20 @@ def start_mpi() -> Any:
     _named[WORLD] = world = Ranks(MPI.COMM_WORLD)
     if world.size > 1:
         sys.excepthook = functools.partial(_report_and_abort, world, sys.excepthook)
+        atexit.register(_leave, os.getpid())
     return MPI
+
+
+def _leave(process: int) -> None:
+    if os.getpid() == process and in_job():
+        met = [ranks for ranks in _named.values() if ranks._roll is not None and ranks._leaver < 0]
+        start_mpi().Request.Waitall([ranks._call_roll(ranks.rank) for ranks in met])
 
 
 def _report_and_abort(world: Ranks, report: Any, *exception: Any) -> None:
     """An orderly exit would wait in MPI_Finalize for ranks that wait in a collective for this one."""
     try:
-        print(f"Rank {world.rank} of {world.size} failed, which ends the job:", file=sys.stderr)
+        sys.stderr.write(f"Rank {world.rank} of {world.size} failed, which ends the job:\n")
         report(*exception)
         sys.stderr.flush()
         sys.stdout.flush()

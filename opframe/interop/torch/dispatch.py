@@ -94,7 +94,7 @@ class Opframe(torch.autograd.Function):
         return None, *[None if position is None else known[position] for position in places]
 
 
-# The Python layer of `apply` serves only torch.func, and costs a tenth of a call.
+# The Python layer of `apply` serves only torch.func, which `call` refuses.
 _record = super(torch.autograd.Function, Opframe).apply  # type: ignore[misc]
 
 

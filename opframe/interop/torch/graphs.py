@@ -34,7 +34,7 @@ class Graph:
         given = set(inputs)
         self.ops = needed_ops([op for op in ops if not given.issuperset(op.outputs)], outputs, data_only=True)
         self.inert = [i for i, blob in enumerate(outputs) if i in inert or blob.dtype.kind not in "fc"]
-        self.runners: dict[Any, Any] = {}
+        self.runners: dict[Any, Any] = {}  # by device and sizes
         self._recordings: dict[Mask, Recording] = {}
 
     def reads(self) -> set[Blob]:
@@ -89,25 +89,25 @@ class Recording:
         self._backwards: dict[Mask, Backward] = {}
         self.forward = graph
         try:
-            while hidden := [blob for blob in self._find_read() if blob not in self._tensors()]:
+            read = self._read()
+            while hidden := [blob for blob in read if blob not in self._tensors()]:
                 outputs = [*self.forward.outputs, *hidden]
                 self.forward = Graph(graph.net, graph.ops, graph.inputs, outputs, graph.names, graph.inert)
-            read = set(self._read)
+                read = self._read()
         except GradientError:  # not yet an error: backward may never run, or not for the output at fault
-            self.forward, read = graph, graph.reads().intersection(graph.inputs)
+            self.forward, read = graph, list(graph.reads().intersection(graph.inputs))
         self.saved = [self._tensors().index(blob) for blob in dict.fromkeys(self._tensors()) if blob in read]
 
     def _tensors(self) -> tuple[Blob, ...]:
         return *self.forward.inputs, *self.forward.outputs
 
-    def _find_read(self) -> list[Blob]:
+    def _read(self) -> list[Blob]:
         forward = self.forward
         copier, _, gradients = self._derive(tuple(i not in forward.inert for i in range(len(forward.outputs))))
         computed = [*forward.inputs, *(blob for op in forward.ops for blob in op.outputs)]
         net, found = copier.target, [blob for blob in gradients if blob is not None]
         read = Graph(net, net._ops, [copier[blob] for blob in computed], found, forward.names).reads()
-        self._read = [blob for blob in dict.fromkeys(computed) if copier[blob] in read]
-        return self._read
+        return [blob for blob in dict.fromkeys(computed) if copier[blob] in read]
 
     def _derive(self, seeded: Mask) -> tuple[Copier, list[Any], list[Blob | None]]:
         copier = self.forward.copied()

@@ -112,7 +112,7 @@ class NetModule(nn.Module):
         self._model = model
         self._input_names, self._output_count = tuple(model.net.inputs), len(model.net.outputs)
         self._updated = tuple(model.params.index(name) for name in model.updated)
-        self._paths: tuple[tuple[str, ...], ...] = ()
+        self._paths: tuple[tuple[str, ...], ...] = ()  # set first, so that no param takes this name
         self._paths = tuple(self._register(name) for name in model.params)
 
     def _register(self, name: str) -> tuple[str, ...]:
