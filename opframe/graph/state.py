@@ -42,7 +42,8 @@ def host_array(value: Any, what: str, dtype: Any = None) -> Array:
     """Any array-like as a NumPy array of a supported dtype. It copies only where it must."""
     try:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
-            value = np.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+            is_torch = hasattr(value, "resolve_neg")  # DLPack would drop its lazy signs, and refuse its gradient
+            value = np.from_dlpack(value.detach().resolve_conj().resolve_neg() if is_torch else value)
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask; fill it first")
         array = np.asarray(value)
