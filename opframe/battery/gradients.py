@@ -126,7 +126,7 @@ def _against_reference(trial: Trial, positions: list[int], names: list[str]) -> 
     upstream = _upstream(function, arrays, trial.case.seed)
     analytic = _runner(_backward(function, len(arrays), positions), arrays + upstream)(arrays + upstream)
     wide = [x.astype(np.float64) if _is_float(x) else x for x in arrays]
-    if any(_is_float(y) and y.dtype != np.float64 for y in trial.reference(wide)):
+    if any(_is_float(y) and y.size and y.dtype != np.float64 for y in trial.reference(wide)):
         raise Unchecked("finite differences need float64, or a reference that keeps it when it is given float64")
     for position, gradient in zip(positions, analytic):
 
