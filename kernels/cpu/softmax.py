@@ -37,7 +37,10 @@ from .routines import Array
 
 BATCH_ROWS, BATCH_ELEMENTS = 64, 2048
 
-exp, log = vectorised(np.exp), vectorised(np.log)
+# A sum of exps below this has lost digits to the 1 of its largest term, which LogSoftmax would show.
+NEAR_ONE = 1.0625
+
+exp, log, log1p = vectorised(np.exp), vectorised(np.log), vectorised(np.log1p)
 
 
 @functools.cache
@@ -45,12 +48,8 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
     """Each pass covers a batch of rows that fits L1, so that short rows need not wait for each other."""
     LANES = host.lanes(dtype)
     WIDE = 4 * LANES
-    swap_1, swap_2, swap_4, swap_8 = (
-        shuffler([(i ^ bit) % LANES for i in range(LANES)]) for bit in (1, 2, 4, 8)
-    )
-    quarter_0, quarter_1, quarter_2, quarter_3 = (
-        shuffler(range(i, i + LANES)) for i in range(0, WIDE, LANES)
-    )
+    swap_1, swap_2, swap_4, swap_8 = (shuffler([(i ^ bit) % LANES for i in range(LANES)]) for bit in (1, 2, 4, 8))
+    quarter_0, quarter_1, quarter_2, quarter_3 = (shuffler(range(i, i + LANES)) for i in range(0, WIDE, LANES))
 
     @inlined
     def last_vector(x: Any, size: int) -> Any:
@@ -88,9 +87,7 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
             wide = exp(load(x + i, WIDE) - shift)
             if not logarithm:
                 store(y + i, wide)
-            group = (
-                quarter_0(wide, wide) + quarter_1(wide, wide) + quarter_2(wide, wide) + quarter_3(wide, wide)
-            )
+            group = quarter_0(wide, wide) + quarter_1(wide, wide) + quarter_2(wide, wide) + quarter_3(wide, wide)
             total += convert(group, np.float64)
         if grouped < size:
             tail = exp(last_vector(x, size) - shift)
@@ -107,13 +104,19 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
         return sum_lanes(total)
 
     @inlined
+    def sum_below_largest(x: Any, size: int, shift: Any) -> Any:
+        total = zeros(np.float64, LANES)
+        for i in range(0, size, LANES):
+            shifted = load_first(x + i, min(size - i, LANES), LANES) - shift
+            total += convert(select(iota(LANES) < size - i, select(shifted < 0, exp(shifted), 0), 0), np.float64)
+        return sum_lanes(total)
+
+    @inlined
     def normalised(vector: Any, shift: Any, factor: Any) -> Any:
         return (vector - shift) - factor if logarithm else vector * factor
 
     @task
-    def softmax_rows(
-        begin: int, end: int, x: Any, y: Any, size: int, labels: Any, losses: Any, scored: int
-    ) -> None:
+    def softmax_rows(begin: int, end: int, x: Any, y: Any, size: int, labels: Any, losses: Any, scored: int) -> None:
         shifts, factors = local(x[0], BATCH_ROWS), local(x[0], BATCH_ROWS)
         batch = max(1, min(BATCH_ROWS, BATCH_ELEMENTS // size))
         for first in range(begin, end, batch):
@@ -131,6 +134,9 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
                 target = y + (first + row) * size
                 source = x + (first + row) * size if logarithm else target
                 factor = log(factors[row]) if logarithm else lane(1 / splat(factors[row], 2), 0)
+                if logarithm and factors[row] < NEAR_ONE:
+                    factors[row] = sum_below_largest(source, size, shifts[row])
+                    factor = log1p(factors[row])
                 tail = normalised(last_vector(source, size), shifts[row], factor)
                 for i in range(0, size - LANES, LANES):
                     store(target + i, normalised(load(source + i, LANES), shifts[row], factor))
@@ -139,9 +145,7 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
     return softmax_rows
 
 
-def _rows_step(
-    x: Array, y: Array, size: int, logarithm: bool, scoring: tuple[int, int] | None = None
-) -> Step:
+def _rows_step(x: Array, y: Array, size: int, logarithm: bool, scoring: tuple[int, int] | None = None) -> Step:
     """Along rows of `size`. `scoring` is the slots of int64 labels and of the rows' losses."""
     dtype, elements = np.dtype(x.dtype), math.prod(x.shape)
     labels, losses = scoring or (x.slot, x.slot)
@@ -153,9 +157,7 @@ def _rows_step(
         Buffer(losses, dtype),
     )
     flops = (elements + 16 * elements // size) * (24 if dtype == np.float32 else 400)
-    return Step(
-        _rows_task(dtype, logarithm), elements // size, *arguments, int(scoring is not None), flops=flops
-    )
+    return Step(_rows_task(dtype, logarithm), elements // size, *arguments, int(scoring is not None), flops=flops)
 
 
 def _inner_axis_steps(call: Call, x: Array, y: Array, axis: int, logarithm: bool) -> list[Step]:
@@ -165,13 +167,17 @@ def _inner_axis_steps(call: Call, x: Array, y: Array, axis: int, logarithm: bool
     shifted_exp = trace(lambda x, shift: np.exp(x - shift), [dtype] * 2)
     steps = reduction_steps(call, "ReduceMax", identity_formula(dtype), [x], [axis], shifts.slot)
     if logarithm:
+        ties = Array(call.workspace(shape, dtype), shape, dtype)
+        is_largest = trace(lambda x, shift: (x == shift).astype(dtype), [dtype] * 2)
+        exp_below = trace(lambda x, shift: np.where(x - shift == 0, 0, np.exp(x - shift)), [dtype] * 2)
         return [
             *steps,
-            *reduction_steps(call, "ReduceSum", shifted_exp, [x, shifts], [axis], totals.slot),
-            pointwise_step(trace(np.log, [dtype]), [totals], totals),
+            *reduction_steps(call, "ReduceSum", is_largest, [x, shifts], [axis], ties.slot),
+            *reduction_steps(call, "ReduceSum", exp_below, [x, shifts], [axis], totals.slot),
             pointwise_step(
-                trace(lambda x, shift, total: x - shift - total, [dtype] * 3), [x, shifts, totals], y
+                trace(lambda below, ties: np.log1p(below + (ties - 1)), [dtype] * 2), [totals, ties], totals
             ),
+            pointwise_step(trace(lambda x, shift, total: x - shift - total, [dtype] * 3), [x, shifts, totals], y),
         ]
     return [
         *steps,

@@ -116,7 +116,9 @@ def channel_sum_ops(X: Blob, *, order: str) -> Any:
 
 def _log_softmax(X: Array, axis: int) -> Any:
     shifted = X.astype(np.float64) - X.max(axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    # The largest term is 1, and adding the others to it would round them away.
+    others = np.where(shifted == 0, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - np.log1p(others + ((shifted == 0).sum(axis, keepdims=True) - 1))
 
 
 @reference("Softmax")
