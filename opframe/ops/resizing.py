@@ -99,7 +99,7 @@ _ROUNDINGS: dict[str, Any] = {
 def _filtered(size: int, centres: Array, scale: Fraction, attrs: Mapping[str, Any]) -> tuple[Array, Array]:
     if attrs["mode"] == "nearest":
         return _ROUNDINGS[attrs["nearest_mode"]](centres)[None], np.ones((1, len(centres)))
-    stretch = float(min(scale, 1)) if attrs["antialias"] else 1
+    stretch = min(float(scale), 1) if attrs["antialias"] else 1
     reach = math.ceil((1 if attrs["mode"] == "linear" else 2) / stretch)
     if 2 * reach * len(centres) > MOST_TAPS:
         raise ShapeError(
@@ -143,7 +143,8 @@ def resize(X: Array, *, order: str, **attrs: Any) -> Any:
     shape: Any = resize_type(TensorType(X.shape, X.dtype), order=order, **attrs).shape
     if 0 in shape:
         return np.zeros(shape, X.dtype)
-    Y, inside = X, np.ones(shape, bool)
+    Y: Any = X
+    inside = np.ones(shape, bool)
     for taps in _taps(X.shape, order, attrs):
         inside &= _along(taps.inside, taps.axis, X.ndim)
         if attrs["mode"] == "nearest":

@@ -69,7 +69,8 @@ AGAINST_ONNX_RUNTIME = {
         n = Shape<end = 1>(x)  m = Neg(n)  t = Slice(x, m, end, axis)  s = Shape(t)  y = Reshape(t, s) }"""),
     "opset 9": model(
         """(float[N, 3, H, W] x) => (float y) { a = Pad<pads = [0, 0, 1, 0, 0, 0, 0, 2], value = 2.0>(x)
-        b = Clip<min = -1.0>(a)  c = Upsample<mode = "linear">(b, by)  d = Slice<starts = [1], ends = [-1], axes = [2]>(c)
+        b = Clip<min = -1.0>(a)  c = Upsample<mode = "linear">(b, by)
+        d = Slice<starts = [1], ends = [-1], axes = [2]>(c)
         e, f = Split<axis = 1, split = [1, 2]>(d)  g = Unsqueeze<axes = [1]>(f)  h = Softmax<axis = 2>(g)
         y = Squeeze<axes = [1]>(h) }""",
         opset=9,
@@ -115,6 +116,14 @@ def test_integers_stay_exact():
     assert padded.tolist() == [[2**62 + 1, 2**60 + 1, 2]]
     (mean,) = Backend.run_node(helper.make_node("ReduceMean", ["x"], ["y"]), [np.int32([2**31 - 1, 2**31 - 3])])
     assert mean.tolist() == [2**31 - 2] and mean.dtype == "int32"
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1, 21), 1), ((21, 2), 0)])
+def test_log_softmax_keeps_the_digits_of_a_near_certainty(shape, axis):
+    x = np.full(shape, -20, "float32")
+    np.moveaxis(x, axis, 0)[17] = 0
+    (y,) = Backend.run_node(helper.make_node("LogSoftmax", ["x"], ["y"], axis=axis), [x])
+    np.testing.assert_allclose(y, x - 20 * np.exp(-20), 1e-5)
 
 
 def test_dropout_in_training_gives_the_mask_that_it_used():
@@ -168,7 +177,7 @@ def test_inputs_and_params(load):
     ]:
         with pytest.raises(of.Error, match=message):
             load(proto, **keywords)
-    with pytest.raises(of.ShapeError, match="added at m.onnx, node 0"):
+    with pytest.raises(of.ShapeError, match=r"added at m\.onnx, node 0"):
         load(CLASSIFIER, inputs={"x": (1, 5, 4, 4)})
 
 
@@ -266,6 +275,7 @@ BAD = {
     r"Relu \(at opset 999": body("y = Relu(x)", opset=999),
     "not a valid Relu.*alpha": body("y = Relu<alpha = 1.0>(x)"),
     "not a valid Concat.*axis": body("y = Concat(x, x)"),
+    "an input of Max has no name": body('y = Max("")'),
     "BFLOAT16 is not supported": body("y = Cast<to = 16>(x)"),
     "'x' has no shape": model("(float[] x) => (float y) { y = Relu(x) }"),
     "no fixed rank": model("(float[N, 1] x) => (float y) { y = Squeeze(x) }"),

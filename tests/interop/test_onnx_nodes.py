@@ -14,7 +14,7 @@ from onnx.backend.test.case import node as node_cases
 import opframe as of
 from opframe.interop.onnx import Backend
 
-DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "f4 f8 i4 i8 i1 u1 ?".split()}
+DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in ("f4", "f8", "i4", "i8", "i1", "u1", "?")}
 
 CANNOT_APPLY = {
     r"training_dropout(_default)?(_mask)?": "the expected mask comes from NumPy's own random numbers",

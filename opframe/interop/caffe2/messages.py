@@ -1,6 +1,5 @@
 """Caffe2's protobuf messages, declared at run time, and the files that hold them."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +80,10 @@ def read_net_def(file: Path) -> Any:
     return _with_ops(_from_text(file) if _is_text(file) else _from_bytes(NetDef, read_bytes(file), file), file)
 
 
-def read_ops(file: Path) -> Iterator[Any]:
+def read_ops(file: Path) -> Any:
     """One at a time: parsed all together, an init net's values would take several times their size."""
     if _is_text(file):
-        return iter(read_net_def(file).op)
+        return read_net_def(file).op
     unparsed = _with_ops(_from_bytes(_CLASSES["UnparsedOps"], read_bytes(file), file), file)
     return (_from_bytes(OperatorDef, data, file) for data in unparsed.op)
 

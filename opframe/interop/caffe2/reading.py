@@ -118,7 +118,7 @@ class _Reader:
 
     def _add_weight(self, name: str, cell: Param | None, params: Mapping[str, Any]) -> Blob:
         if name in params:
-            cell = building.given_weight(name, params[name], cell and cell.type)
+            cell = building.given_weight(name, params[name], cell.type if cell else None)
         assert cell is not None
         return building.add_weight(self.net, self.net._fresh_name(name) if name in self.net.blobs else name, cell)
 

@@ -28,6 +28,8 @@ def greater(node: Node, A: Blob, B: Blob) -> Any:
 
 @converts("Max", "Min")
 def extreme(node: Node, *inputs: Blob) -> Any:
+    if None in inputs:
+        raise FormatError(f"an input of {node.type} has no name")
     return functools.reduce(functools.partial(node.add, node.type), inputs)
 
 

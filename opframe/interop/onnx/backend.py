@@ -30,7 +30,7 @@ class _Prepared(base.BackendRep):
         self._weights = {tensor.name for tensor in model.graph.initializer}
         self._latest: tuple[Any, Any, Sequence[str]] = (None, None, ())  # its key, its function, its fixed inputs
         try:
-            self._for_any_feeds = compile(import_model(model, {}, {}), device=device)
+            self._for_any_feeds: Any = compile(import_model(model, {}, {}), device=device)
         except NeedsValues:
             self._for_any_feeds = None
 

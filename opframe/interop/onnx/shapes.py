@@ -21,7 +21,8 @@ _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_
 
 
 def resolved_axes(axes: Any, rank: int) -> Any:
-    return Attribute("axes", "axes").resolve_axes(tuple(axes), rank)
+    attribute = Attribute("axes", "axes")
+    return attribute.resolve_axes(attribute.convert(axes), rank)
 
 
 @converts("Constant")

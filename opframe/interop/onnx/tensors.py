@@ -14,7 +14,7 @@ from opframe.errors import FormatError
 from opframe.schema.size import Dim, symbol
 from opframe.schema.tensor import DTYPES, Array, DType, TensorType
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES.values()}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES.values()}
 _NOT_NAMES = {*keyword.kwlist, "min", "max", "len", "prod"}  # in a size expression
 
 
@@ -78,7 +78,7 @@ class SizeNames:
         anonymous = dimension.dim_param in ("", "?", "None", "-1")
         key = (owner, axis) if anonymous else dimension.dim_param
         if key not in self._symbols:
-            words = re.findall(r"\w+", f"{owner}_{axis}" if anonymous else key, re.ASCII)
+            words = re.findall(r"\w+", f"{owner}_{axis}" if anonymous else dimension.dim_param, re.ASCII)
             name = stem = re.sub(r"^(?=\d|$)", "size_", "_".join(words)[:100])
             while name in self._taken:
                 self._taken[stem] += 1

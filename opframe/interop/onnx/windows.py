@@ -149,7 +149,9 @@ def _resize(node: Node, X: Blob, roi: Blob | None, scales: Blob | None, sizes: B
     if lengths and policy != "stretch":
         before = [X.shape[axis] for axis in axes]
         _require_fixed(node, "keep_aspect_ratio_policy", (*before, *lengths))
-        factor = {"not_larger": min, "not_smaller": max}[policy](new / old for new, old in zip(lengths, before))
+        if policy not in ("not_larger", "not_smaller") or 0 in before:
+            raise ShapeError(f"Resize cannot keep the aspect ratio of {X.type} by the policy {policy!r}")
+        factor = (min if policy == "not_larger" else max)(new / old for new, old in zip(lengths, before))
         factors, lengths = [factor] * len(axes), [math.floor(factor * old + 0.5) for old in before]
 
     def on_every_axis(values: Any, untouched: Any) -> list[Any]:
