@@ -132,9 +132,9 @@ class _Check:
                 raise WrongGradient(position, mismatch.describe(shape))
             nearby = nearby or self._differences(position, self._nudged())
             # Two kinks can hide each other, as in Relu(x) - Relu(-x); a wrong gradient is wrong nearby too.
-            if mismatch.is_smooth and nearby.at(mismatch.index):
+            if mismatch.is_smooth and nearby.at(mismatch.element):
                 raise WrongGradient(position, mismatch.describe(shape))
-            kinks.append(mismatch.index)
+            kinks.append(mismatch.element)
         # A wrong gradient must not hide behind kinks, so all is checked again where there are none.
         for count, mismatch in enumerate(nearby.mismatches(self.rng) if nearby else (), 1):
             if mismatch.is_smooth:

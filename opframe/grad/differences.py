@@ -31,12 +31,12 @@ class Probe(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    index: int
+    element: int
     probe: Probe
     is_smooth: bool  # if not, the differences are no evidence against the gradient
 
     def describe(self, shape: tuple[int, ...]) -> str:
-        index = tuple(map(int, np.unravel_index(self.index, shape)))
+        index = tuple(map(int, np.unravel_index(self.element, shape)))
         return (
             f"at index {index} the gradient is {self.probe.analytic:.9g}, "
             f"but finite differences give {self.probe.numeric:.9g}"
@@ -106,7 +106,7 @@ class Differences:
             while suspects:  # halve a direction that disagrees, down to the elements at fault
                 indices = suspects.pop()
                 if indices.size == 1 and (mismatch := self.at(int(indices[0]))):
-                    found.add(mismatch.index)
+                    found.add(mismatch.element)
                     yield mismatch
                 elif indices.size > 1 and self._disagreement(indices, direction[indices]):
                     suspects += np.array_split(indices, 2)[::-1]
