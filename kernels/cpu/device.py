@@ -19,14 +19,14 @@ from .native import cache
 from .native.threads import Program
 
 
-_WORTH_ALIGNING = 1 << 20
+_WORTH_ALIGNING = 1 << 23
 
 
 class Cpu(Device):
     name = "cpu"
 
     def allocator(self, tensor: ArrayType) -> Callable[[], Any]:
-        # Aligning takes a microsecond or two, more than it saves a kernel on data that fits the caches.
+        # With cold caches aligning takes up to ten microseconds, more than it saves a kernel on data that fits the caches.
         if tensor.nbytes < _WORTH_ALIGNING:
             return functools.partial(np.empty, *tensor)
         return super().allocator(tensor)

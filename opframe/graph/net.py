@@ -1,6 +1,8 @@
 """`Net`: a graph of ops in single-assignment form."""
 
 import contextlib
+import functools
+import operator
 import os
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -57,6 +59,7 @@ class Net:
         self._outputs: dict[str, Blob] = {}
         self._updates: dict[Blob, Blob] = {}
         self._gradients: dict[Blob, Blob] = {}  # each gradient that of.grad gave for a param, to that param
+        self._checks: list[tuple[Blob, Op, int]] = []  # in a plan: an input of an op that has been spelled out
         self.blobs: Mapping[str, Blob] = _Named("blob", self._blobs)
         self.inputs: Mapping[str, Blob] = _Named("input", self._inputs)
         self.outputs: Mapping[str, Blob] = _Named("output", self._outputs)
@@ -160,6 +163,13 @@ class Net:
         from opframe.graph.saving import save
 
         save(self, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A net is pickled, and copied, as it is saved."""
+        from opframe.graph.records import from_records, to_records
+
+        graph, tensors = to_records(self)
+        return from_records, (graph, functools.partial(operator.getitem, tensors)), {"metadata": self.metadata}
 
     def to_dot(self) -> str:
         """The net as Graphviz DOT."""

@@ -28,11 +28,11 @@ def needed_ops(ops: Sequence[Op], blobs: Iterable[Blob], data_only: bool = False
 
 
 def results_of(net: Net) -> list[Blob]:
-    return [*net._outputs.values(), *net._updates.values()]
+    return [*net._outputs.values(), *net._updates.values(), *(blob for blob, _, _ in net._checks)]
 
 
 def users_of(net: Net) -> dict[Blob, list[Op | None]]:
-    """For each blob, the ops that read its data, once for each read; `None` for an output or an update."""
+    """For each blob, the ops that read its data, once for each read; `None` for an output, an update or a check."""
     users: dict[Blob, list[Op | None]] = {blob: [] for blob in net._blobs.values()}
     for op in net._ops:
         for blob in data_inputs(op):
@@ -113,6 +113,7 @@ class Copier:
         self.target._outputs.update({name: self[blob] for name, blob in self.source._outputs.items()})
         for param, value in self.source._updates.items():
             self.target.update(self[param], self[value])
+        self.target._checks += [(self[blob], op, position) for blob, op, position in self.source._checks]
         self.target._reserved = ()
         return self.target
 

@@ -1,6 +1,5 @@
 """A compiled net: a function of its feeds, with one plan for each set of input shapes."""
 
-import copy
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -54,7 +53,8 @@ class Compiled:
     def __init__(self, net: Net, device: str, optimize: bool, check_finite: bool) -> None:
         if not isinstance(net, Net):
             raise GraphError(f"of.compile needs a Net, but is given {net!r:.80}")
-        self._net = frozen = copy.copy(net)
+        self._net = frozen = Net()
+        vars(frozen).update(vars(net))
         frozen._ops, frozen._inputs = list(net._ops), dict(net._inputs)
         frozen._outputs, frozen._updates = dict(net._outputs), dict(net._updates)
         self._device = get_device(device)

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Hashable, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -101,6 +102,14 @@ def in_turn(launches: Sequence[tuple[Launch, Sequence[int] | None]]) -> Callable
             launch(*(arrays if slots is None else [arrays[slot] for slot in slots]))
 
     return run
+
+
+def refuse_impossible(device: str, tensors: Iterable[Any]) -> None:
+    """Before a planner or a composition makes tables for a tensor that is far beyond any memory here."""
+    most = 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if device == "cpu" else 1 << 42
+    for tensor in tensors:
+        if (array := ArrayType(tensor.shape, tensor.dtype)).nbytes > most:
+            raise out_of_memory(device, array)
 
 
 def out_of_memory(device: str, tensor: ArrayType) -> DeviceError:

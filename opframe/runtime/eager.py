@@ -12,7 +12,7 @@ from opframe.graph.operands import expected_dtype
 from opframe.graph.rewriting import placeholder
 from opframe.graph.state import host_array
 from opframe.runtime.derived import SharedArrays
-from opframe.runtime.devices import Device, get_device, is_cuda_array
+from opframe.runtime.devices import Device, get_device, is_cuda_array, refuse_impossible
 from opframe.runtime.direct import Direct, contiguous, element_strides
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
@@ -56,6 +56,7 @@ class Prepared:
         types = [None if array is None else TensorType(array.shape, array.dtype) for array in inputs]
         self.schema, self.typed = schema, infer(schema, types, attrs, origin=caller_location())
         self.device = device = get_device(device_name)
+        refuse_impossible(device_name, self.typed.outputs)
         self._absent = (None,) * (len(self.typed.inputs) - len(inputs))
         arrays = (*inputs, *self._absent)
         strides = tuple(() if x is None else element_strides(x.shape, x.dtype, x.strides) for x in arrays)

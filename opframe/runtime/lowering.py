@@ -31,6 +31,12 @@ def steady_blobs(net: Net, through_ops: bool) -> set[Blob]:
     return steady
 
 
+def checked_inputs(op: Op) -> list[int]:
+    """The positions of the inputs whose values must keep bounds."""
+    own = () if op._fusion and op._fusion.formula else op.inputs[: len(op._typed.inputs)]
+    return [i for i, (operand, blob) in enumerate(op._schema.by_input(own)) if blob is not None and operand.values]
+
+
 def orders_on_offer(op: Op, device: str) -> list[str]:
     return [order for order in OTHER_ORDER if candidates(op._schema, op._typed, device, order)]
 
@@ -59,6 +65,8 @@ def _expanded(net: Net, expansions: dict[Op, Expansion]) -> Net:
     def visit(copier: Copier, op: Op) -> bool:
         if op in expansions:
             copier.replace(op, functools.partial(expansions[op], copier.target, op))
+            if expansions[op] is _as_composition:  # the bounds on its inputs' values outlive it
+                copier.target._checks += [(copier[op.inputs[i]], op, i) for i in checked_inputs(op)]
         return op in expansions
 
     return rewrite(net, visit)

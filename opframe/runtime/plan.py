@@ -8,7 +8,7 @@ from opframe.graph.net import Net
 from opframe.graph.rewriting import pruned
 from opframe.graph.state import Param
 from opframe.runtime.derived import Holdings, SharedArrays
-from opframe.runtime.devices import Device
+from opframe.runtime.devices import Device, refuse_impossible
 from opframe.runtime.lowering import lower
 from opframe.runtime.memory import Arenas, lay_out
 from opframe.runtime.schedule import Block, Scheduler, Tensor
@@ -29,6 +29,7 @@ class Plan:
         check_finite: bool = False,
     ) -> None:
         net = pruned(net)
+        refuse_impossible(device.name, (blob for op in net._ops for blob in op.outputs))
         if optimize:
             net = importlib.import_module(_PIPELINE).optimise(net, device.name)
         self.net, kernels = lower(net, device.name, folds=optimize)

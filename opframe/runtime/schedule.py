@@ -8,11 +8,11 @@ import numpy as np
 from opframe.errors import NonFiniteError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
-from opframe.graph.rewriting import results_of, users_of
+from opframe.graph.rewriting import users_of
 from opframe.graph.state import Param, Stored
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import Device
-from opframe.runtime.lowering import steady_blobs
+from opframe.runtime.lowering import checked_inputs, steady_blobs
 from opframe.runtime.selection import Planned, Request, array_type, select
 from opframe.schema import catalog
 from opframe.schema.inference import infer
@@ -63,12 +63,17 @@ class Scheduler:
         self.schedule = Schedule()
         self.steady, self.users = steady_blobs(net, folds), users_of(net)
         self.tensors: dict[Blob, Tensor] = {}
-        for op in net._ops:
-            if op._schema.view:
+        checks_after: dict[Op | None, list[tuple[Blob, Op, int]]] = {}
+        for check in net._checks:
+            checks_after.setdefault(check[0]._op, []).append(check)
+        for op in (None, *net._ops):
+            if op and op._schema.view:
                 self.tensors[op.outputs[0]] = Tensor(self._tensor(op.inputs[0]).block, array_type(op.outputs[0]))
-            else:
+            elif op:
                 self._add(op, kernels[op])
-        self.schedule.results = [self._result(blob) for blob in results_of(net)]
+            for check in checks_after.get(op, ()):
+                self._add_range_check(*check)
+        self.schedule.results = [self._result(blob) for blob in (*net._outputs.values(), *net._updates.values())]
 
     def _tensor(self, blob: Blob) -> Tensor:
         if blob not in self.tensors:
@@ -89,7 +94,8 @@ class Scheduler:
             whole = blob if planned.into is None else planned.into
             self.tensors[blob] = self.tensors.setdefault(whole, _whole(Block(array_type(whole), kind)))
             outputs.append(self.tensors[blob] if self.users[blob] or not operand.optional else None)
-        self._add_range_checks(op)
+        for position in checked_inputs(op):
+            self._add_range_check(op.inputs[position], op, position)
         if not any(array_type(blob).size for blob, tensor in zip(op.outputs, outputs) if tensor):
             return
         identity = (op.type, op.attrs, planned.kernel and planned.kernel.name)
@@ -114,20 +120,18 @@ class Scheduler:
         in_place = bool(planned.kernel and planned.kernel.in_place)
         arrays = [*inputs, *outputs, *addend, *extras]
         steps.append(
-            Step(planned.launch, arrays, writes, op, "kernel", (identity, op._fusion), in_place, planned.into is not None)
+            Step(
+                planned.launch, arrays, writes, op, "kernel", (identity, op._fusion), in_place, planned.into is not None
+            )
         )
         if self.check_finite:
             self._add_finite_checks(op, outputs)
 
-    def _add_range_checks(self, op: Op) -> None:
-        if op._fusion and op._fusion.formula:
-            return
-        for operand, blob in op._schema.by_input(op.inputs[: len(op._typed.inputs)]):
-            if blob is not None and operand.values:
-                values = value_range(op.type, operand, op._typed.known, op.origin)
-                tensor = self._tensor(blob)
-                step = Step(self.device.range_check(values, tensor.type), [tensor], [], op, "check")
-                (self.schedule.derivations if blob in self.steady else self.schedule.steps).append(step)
+    def _add_range_check(self, blob: Blob, op: Op, position: int) -> None:
+        values = value_range(op.type, op._schema.input_at(position), op._typed.known, op.origin)
+        tensor = self._tensor(blob)
+        step = Step(self.device.range_check(values, tensor.type), [tensor], [], op, "check")
+        (self.schedule.derivations if blob in self.steady else self.schedule.steps).append(step)
 
     def _add_finite_checks(self, op: Op, outputs: list[Tensor | None]) -> None:
         inputs = data_inputs(op)

@@ -56,11 +56,19 @@ def is_generic(kernel: Kernel) -> bool:
 def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned | None:
     """The first kernel that takes the call."""
     for kernel in candidates(request.schema, request.typed, request.device) if kernels is None else kernels:
-        if (call := _call_for(kernel, request)) is not None and (launch := kernel.plan(call)) is not None:
+        if (call := _call_for(kernel, request)) is None:
+            continue
+        # A launch with nothing to fill is skipped, so no planner need think of it.
+        launch = kernel.plan(call) if any(tensor and tensor.size for tensor in call.outputs) else _nothing
+        if launch is not None:
             if not callable(launch):
                 raise SchemaError(f"{call.op}: the planner {kernel.name} must return a function or None")
             return Planned(launch, kernel, call._extras, is_generic(kernel))
     return None
+
+
+def _nothing(*arrays: Any) -> None:
+    pass
 
 
 def _call_for(kernel: Kernel, request: Request) -> Call | None:

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -111,6 +113,16 @@ def test_extract_copies_params_and_for_inference_shares_them():
     body.output("z", body.blobs["hidden"] + 1)
     run = of.compile(body)
     assert len({run({"x": [1, 1, 1, 1]})["z"].tobytes() for _ in range(8)}) > 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_a_net_can_be_copied_and_pickled(duplicate):
+    net = of.Net()
+    net.output("y", net.input("x", ("N",)) * net.param("w", np.float32(2)))
+    net.metadata["epochs"] = [3]
+    twin = duplicate(net)
+    net.params["w"], net.metadata["epochs"][0] = 5, 4
+    assert of.compile(twin)({"x": [1, 2]})["y"].tolist() == [2, 4] and twin.metadata == {"epochs": [3]}
 
 
 def test_params_are_owned():

@@ -159,6 +159,15 @@ def test_numbers_take_the_dtype_of_the_arrays_beside_them():
 def test_a_tensor_too_large_for_memory_is_refused():
     with pytest.raises(of.DeviceError, match="no memory"):
         ops.Expand(np.ones(1, "float32"), shape=(2**24, 2**24))
+    with pytest.raises(of.DeviceError, match="no memory"):
+        ops.AffineGrid(np.ones((1, 2, 3), "float32"), size=(1, 1, 2**24, 2**24))
+
+
+def test_bounds_on_values_hold_for_a_composition_too():
+    out = np.full((1, 2), 7, "float32")
+    with pytest.raises(of.ShapeError, match=r"OneHotLike needs labels < 2, but labels\[0\] = 2"):
+        ops.OneHotLike(out.copy(), np.array([2]), out=out)
+    assert out.tolist() == [[7, 7]]
 
 
 def test_a_pointwise_rule_says_what_it_cannot_do():
