@@ -204,9 +204,9 @@ def compilable(name: str, kinds: Sequence[DType | None], emit: Callable[[Any, li
     return function, types.void(words)
 
 
-def compiled(function: Any, signature: Any, threads: int) -> Any:
+def compiled(function: Any, signature: Any, bounds: tuple[int, ...]) -> Any:
     """With one signature Numba compiles at once, and a launch takes a pointer as an integer."""
-    return cuda.jit(signature, launch_bounds=threads, lto=False)(function)  # so a card gets the PTX that tests check
+    return cuda.jit(signature, launch_bounds=bounds, lto=False)(function)  # so a card gets the PTX that tests check
 
 
 def configured(kernel: Any, blocks: int, threads: int, stream: Any) -> Callable[[tuple[Any, ...]], None]:

@@ -99,7 +99,10 @@ def _kernel(variant: Variant) -> Any:
     # Named tuples of different classes can be equal, and their reprs cannot.
     key = variant.function, repr(variant[1:])
     if key not in _compiled:
-        _compiled[key] = compat.compiled(*variant.compilable(), THREADS)
+        # ptxas spills to fit more blocks, unless it is told that one will do. Values of two registers come close.
+        words = [leaf.dtype for leaf in _leaves(variant.arguments) if isinstance(leaf, _Word)]
+        is_wide = variant.index == np.int64 or np.dtype(np.float64).str in words
+        _compiled[key] = compat.compiled(*variant.compilable(), (THREADS, 1) if is_wide else (THREADS,))
     return _compiled[key]
 
 

@@ -137,11 +137,11 @@ def windows(n):
         attrs = {"kernel": 3, "stride": (3, 1)[: len(size)], "pad": 1, "dilation": (1, 2)[: len(size)], "order": order}
         yield "Im2Col", [x], attrs
         yield "Col2Im", [like_result("Im2Col", [x], attrs), x], attrs
-        attrs |= {"ceil_mode": True}
+        attrs = attrs | {"ceil_mode": True}
         ties, dy = np.where(x > 1.8, np.nan, np.round(x)), like_result("MaxPool", [x], attrs)
         yield "MaxPool", [ties], attrs
         yield "MaxPoolGradient", [dy, ties], attrs
-        attrs |= {"count_include_pad": len(size) == 1}
+        attrs = attrs | {"count_include_pad": len(size) == 1}
         yield "AveragePool", [x], attrs
         yield "AveragePoolGradient", [dy], {**attrs, "size": size}
     yield "MaxPool", [data(1, 2, 5, dtype="int8")], {"kernel": 2, "pad": 2}
