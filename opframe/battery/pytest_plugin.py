@@ -46,7 +46,7 @@ def _opframe_reports() -> Iterator[Callable[..., Any]]:
     from opframe.schema import catalog
 
     worker = Worker()
-    yield functools.cache(lambda op, *options: examine(catalog.get(op), *options, worker=worker))
+    yield functools.cache(lambda op, device, seed, cases: examine(catalog.get(op), device, seed, cases, worker=worker))
     worker.close()
 
 
@@ -58,7 +58,7 @@ def battery(request: pytest.FixtureRequest, _opframe_reports: Callable[..., Any]
 
     if (marker := request.node.get_closest_marker("opframe")) is None:
         pytest.fail("the battery fixture needs @pytest.mark.opframe(*ops) on its test", pytrace=False)
-    options = {"device": None, "seeds": 1, "cases": None, "strict": False}
+    options: dict[str, Any] = {"device": None, "seeds": 1, "cases": None, "strict": False}
     for unknown in marker.kwargs.keys() - options.keys():
         pytest.fail(f"pytest.mark.opframe has no option {unknown!r}{suggestion(unknown, options)}", pytrace=False)
     options |= marker.kwargs

@@ -71,6 +71,7 @@ def _expect_refusal(trial: Trial, why: str, arrays: list[Any], attrs: dict[str, 
 
 def refusals(trial: Trial) -> None:
     schema = trial.schema
+    arrays: list[Any]
     for why, case in _invalid_calls(trial):
         arrays = [item and np.broadcast_to(np.zeros((), item[0]), item[1]) for item in case.inputs]
         for in_net in (True, False):
