@@ -38,6 +38,7 @@ def test_an_example_uses_only_public_names(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_an_example_passes_the_battery(name):
     command = [sys.executable, "-m", "opframe", "check", "--plugin", EXAMPLES / f"{name}.py", "--cases", "12"]
     done = subprocess.run([*command, "--device", "cpu", "--strict"], capture_output=True, text=True)
