@@ -48,21 +48,39 @@ def forward_and_backward():
         yield name, best["ours"] * 1e3, best["theirs"] * 1e3, best["theirs"] / best["ours"]
 
 
+class Trivial(torch.autograd.Function):
+    """What PyTorch charges for any differentiable function that is written in Python."""
+
+    @staticmethod
+    def forward(ctx, *inputs):
+        ctx.save_for_backward(*inputs)
+        return torch.empty(1)
+
+
+def repeated(function, *inputs, **attrs):
+    def run():
+        for _ in range(CALLS):
+            function(*inputs, **attrs)
+
+    return run
+
+
 def overhead():
-    """On tensors so small that the kernel takes no time, the whole of a call counts as added."""
     x, grid = torch.randn(1, 4, 2, 2), torch.rand(1, 2, 2, 2)
     last = x.contiguous(memory_format=torch.channels_last)
     cases = [("ChannelShuffle", {"group": 2}, "", [x]), ("GridSample", {}, "", [x, grid])]
     for name, attrs, note, tensors in [*cases, ("GridSample", {}, ", channels last", [last, grid])]:
         op, plain = torch_op(name, **attrs), getattr(ops, name)
-        arrays, leaves = [t.numpy() for t in tensors], [t.detach().requires_grad_() for t in tensors]
+        arrays, leaves = [t.contiguous().numpy() for t in tensors], [t.detach().requires_grad_() for t in tensors]
         np.testing.assert_allclose(op(*tensors), plain(*arrays, **attrs), atol=1e-6)
         calls = {
-            "arrays": lambda f=plain, a=arrays, k=attrs: [f(*a, **k) for _ in range(CALLS)],
-            "tensors": lambda f=op, a=tensors: [f(*a) for _ in range(CALLS)],
-            "recorded": lambda f=op, a=leaves: [f(*a) for _ in range(CALLS)],
+            "arrays": repeated(plain, *arrays, **attrs),
+            "tensors": repeated(op, *tensors),
+            "recorded": repeated(op, *leaves),
+            "trivial": repeated(Trivial.apply, *leaves),
         }
-        yield name + note, *(seconds / CALLS * 1e6 for seconds in best_seconds(calls).values())
+        base, bridged, recorded, trivial = (seconds / CALLS * 1e6 for seconds in best_seconds(calls, 6).values())
+        yield name + note, base, bridged - base, recorded - base, trivial
 
 
 def alternating():
@@ -92,8 +110,8 @@ def main():
     print(f"{machine(of.get_num_threads())}, PyTorch {torch.__version__}\n")
     print(f"Forward plus backward at {' x '.join(map(str, SHAPE))}, ms\n")
     print_table(["op", "opframe", "PyTorch", "speed-up"], forward_and_backward())
-    print("\nA whole call on tiny inputs, µs\n")
-    print_table(["op", "ops.X on arrays", "torch_op", "torch_op, recording for autograd"], overhead())
+    print("\nA call on tiny inputs, µs\n")
+    print_table(["op", "ops.X on arrays", "torch_op adds", "with autograd", "a trivial autograd.Function"], overhead())
     print("\nPyTorch's sigmoid and opframe's Tanh, µs\n")
     print_table(["shape", "sigmoid", "Tanh", "in turn", "over their sum", "in turn, by ops.Tanh"], alternating())
 

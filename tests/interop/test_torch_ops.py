@@ -113,6 +113,16 @@ def test_compiles_whole_with_dynamic_shapes(backend):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
+def test_export_records_the_op_and_not_its_result():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return torch_op("Transpose")(x)
+
+    x = torch.randn(2, 3)
+    assert_close(torch.export.export(Model(), (2 * x,)).module()(x), x.T)
+
+
 PLUGIN = """
     Scaled:
       types: {T: float}
@@ -356,8 +366,10 @@ def _dual(x):
         (lambda x: torch_op("Gather")(x, torch.tensor([2])), "indices"),
         (lambda x: torch.vmap(torch_op("Relu"))(x), "torch.func"),
         (_dual, "forward-mode"),
+        (lambda x: torch.jit.trace(lambda x: torch_op("Relu")(x), x), "torch.jit.trace"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_refusals_name_the_cause(attempt, message):
     with pytest.raises(of.Error, match=message):
         attempt(torch.randn(2, 3))

@@ -5,6 +5,7 @@ has no use for the dispatcher, and goes past it.
 """
 
 import itertools
+import operator
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from opframe.errors import GradientError
+from opframe.errors import GradientError, GraphError
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.running import run
-from opframe.interop.torch.tensors import TORCH_DTYPES, evaluate, types_of
+from opframe.interop.torch.tensors import PLAIN, TORCH_DTYPES, evaluate, types_of
 from opframe.schema.tensor import TensorType
 
 MOST_GRAPHS = 64  # of one op or module, by the shapes of its inputs
@@ -32,25 +33,19 @@ _PROCESS, _serials = secrets.token_hex(4), itertools.count()
 # Compiled code holds a graph only by its name, so a graph that was traced is kept for good.
 _traced: dict[str, Graph] = {}
 _names: dict[Graph, str] = {}
-_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_META = torch.device("meta")
 
 
 def unique_name(stem: str) -> str:
     return f"{stem}_{_PROCESS}_{next(_serials)}"
 
 
-def _is_watched(tensors: Sequence[Tensor], place: torch.device) -> bool:
-    return bool(
-        not _PLAIN.issuperset(map(type, tensors))
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or any(map(torch._is_functional_tensor, tensors))
-        or place.type == "meta"
-    )
-
-
 def _execute(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not _is_watched(tensors, place):
+    is_watched = torch._C._len_torch_dispatch_stack() or place == _META
+    for tensor in tensors:
+        is_watched = is_watched or type(tensor) not in PLAIN or torch._is_functional_tensor(tensor)
+    if not is_watched:
         return run(graph, sizes, tensors, place)
     if graph not in _names:
         _traced[_names.setdefault(graph, unique_name("graph"))] = graph
@@ -63,9 +58,11 @@ def call(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Seq
     """The graph's outputs, with autograd."""
     if torch._C._are_functorch_transforms_active():
         raise GradientError(f"{graph.net.name} cannot run under torch.func's transforms; use torch.autograd")
+    if torch._C._is_tracing():  # it would record the results as constants
+        raise GraphError(f"{graph.net.name} cannot run under torch.jit.trace; use torch.compile or torch.export")
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
         raise GradientError(f"{graph.net.name} has no forward-mode derivative; use backward")
-    if not (torch.is_grad_enabled() and any(wanted := tuple([tensor.requires_grad for tensor in tensors]))):
+    if not (torch.is_grad_enabled() and any(wanted := tuple(map(_REQUIRES_GRAD, tensors)))):
         return _execute(graph, sizes, place, tensors)
     outputs: tuple[Tensor, ...] = _record((graph.recording(wanted), sizes, place), *tensors)
     return outputs[: len(graph.outputs)]
@@ -78,7 +75,7 @@ class Opframe(torch.autograd.Function):
         outputs = _execute(recording.forward, sizes, place, tensors)
         if recording.saved:
             everything = (*tensors, *outputs)
-            ctx.save_for_backward(*[everything[position] for position in recording.saved])
+            ctx.save_for_backward(*map(everything.__getitem__, recording.saved))
         if recording.forward.inert:
             ctx.mark_non_differentiable(*[outputs[position] for position in recording.forward.inert])
         ctx.set_materialize_grads(False)

@@ -14,7 +14,7 @@ from opframe.graph.records import from_records, to_records
 from opframe.graph.rewriting import Copier
 from opframe.interop.torch.dispatch import Graphs, call, library, remember, unique_name
 from opframe.interop.torch.graphs import Graph
-from opframe.interop.torch.tensors import check_tensor, common_device, is_autocast
+from opframe.interop.torch.tensors import check_tensor, common_device, is_autocast, signature
 from opframe.schema.tensor import TensorType
 
 _models: "weakref.WeakValueDictionary[str, _Model]" = weakref.WeakValueDictionary()
@@ -64,18 +64,13 @@ class _Model:
             tensor.float() if is_autocast(tensor) and declared.dtype == "float32" else tensor
             for tensor, declared in zip(given, self._declared.values())
         ]
-        try:
-            key: Any = (training, *[(t.shape, t.dtype, t.device, t.layout) for t in tensors])
-            route = self._routes.get(key)
-        except (TypeError, RuntimeError):  # symbolic sizes cannot be hashed, and a nested tensor has no shape
-            key = route = None
-        if route is None:
+        if (route := self._routes.get((training, key := signature(tensors)))) is None:
             for name, tensor in zip(self._declared, tensors):
                 check_tensor(tensor, self._label(name))
             place = common_device(dict(zip(map(self._label, self._declared), tensors)), f"the net {self.net.name!r}")
             route = *self._graphs.for_tensors(tensors, training), place
             if key is not None:
-                remember(self._routes, key, route)
+                remember(self._routes, (training, key), route)
         graph, sizes, place = route
         tensors = [tensor if tensor.ndim else tensor.to(place) for tensor in tensors]
         keys = [torch.randint(2**62, (), device=place) for _ in graph.inputs[len(tensors) :]]

@@ -1,7 +1,7 @@
 """`torch_op`: any op as a function of torch tensors."""
 
-import functools
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from opframe.graph.net import Net
 from opframe.graph.rewriting import placeholder
 from opframe.interop.torch.dispatch import Graphs, call, library, remember, unique_name
 from opframe.interop.torch.graphs import Graph
-from opframe.interop.torch.tensors import TORCH_DTYPES, check_tensor, common_device, is_autocast
+from opframe.interop.torch.tensors import TORCH_DTYPES, check_tensor, common_device, is_autocast, signature
 from opframe.ops.functions import docstring
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema
@@ -54,7 +54,7 @@ class _Route(NamedTuple):
     graph: Graph
     sizes: tuple[Any, ...]
     place: torch.device
-    inputs: list[tuple[int, list[Callable[[Any], Tensor]]]]  # a position, and the conversions to apply
+    inputs: list[tuple[int, list[Callable[[Any], Tensor]]]] | None  # positions and their conversions; None: as given
     outputs: list[tuple[int, tuple[int, ...]]]  # a position, and the axes to permute it by
 
 
@@ -115,27 +115,24 @@ class TorchOp(CustomOpDef):
         return torch.full((), value, dtype=dtype, device="cpu")  # type: ignore[call-overload]
 
     def _apply(self, inputs: Sequence[Any]) -> Any:
-        try:
-            described = [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.layout) for t in inputs]
-            key: Any = (*described, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))
-            route = self._routes.get(key)
-        except (TypeError, RuntimeError):  # symbolic sizes cannot be hashed, and some kinds of tensor have no strides
-            key = route = None
+        route = self._routes.get(key := signature(inputs))
         if route is None:
             route = self._route(inputs)
             if key is not None:
                 remember(self._routes, key, route)
-        tensors = []
-        for position, conversions in route.inputs:
-            tensor = inputs[position] if position < len(inputs) else None
-            for convert in conversions:
-                tensor = convert(tensor)
-            tensors.append(tensor)
-        results = call(route.graph, route.sizes, route.place, tensors)  # type: ignore[arg-type]
-        if route.outputs:
+        graph, sizes, place, fed, back = route
+        if fed is not None:
+            given, inputs = inputs, []
+            for position, conversions in fed:
+                tensor = given[position] if position < len(given) else None
+                for convert in conversions:
+                    tensor = convert(tensor)
+                inputs.append(tensor)
+        results = call(graph, sizes, place, inputs)
+        if back:
             results = list(results)
-            for position, axes in route.outputs:
-                results[position] = results[position].permute(axes)
+            for position, axes in back:
+                results[position] = results[position].permute(*axes)
         return tuple(results) if self._returns_tuple else results[0]
 
     def _route(self, given: Sequence[Any]) -> _Route:
@@ -163,7 +160,7 @@ class TorchOp(CustomOpDef):
                 convert(position, lambda tensor: tensor.to(place))
         moved = _to_channels_last(schema, self._attrs, present)
         for position in moved:
-            convert(position, functools.partial(torch.permute, dims=channels_last_axes(inputs[position].ndim)))
+            convert(position, operator.methodcaller("permute", *channels_last_axes(inputs[position].ndim)))
         if schema.random and inputs[key := schema.input_index(schema.random)] is None:
             # An input like any other, so backward sees the same key.
             conversions[key] = [lambda _: torch.randint(2**62, (), device=place)]
@@ -174,7 +171,8 @@ class TorchOp(CustomOpDef):
             for position, (operand, blob) in enumerate(schema.by_output(graph.outputs))
             if moved and blob.ndim > 2 and (operand.name in schema.ordered or not schema.ordered)
         ]
-        return _Route(graph, sizes, place, [(position, conversions[position]) for position in fed], back)
+        as_given = fed == list(range(len(given))) and not any(conversions.values())
+        return _Route(graph, sizes, place, None if as_given else [(i, conversions[i]) for i in fed], back)
 
     def _build(self, types: Sequence[TensorType | None], names: Sequence[str], as_nhwc: bool) -> Any:
         """The graph, and the positions of the inputs whose values it reads."""

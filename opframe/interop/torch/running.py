@@ -57,14 +57,15 @@ class _Runner:
         self._only_op = next((op for op in whole if op.inputs == tuple(net._inputs.values())), None)
 
     def on_cpu(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        arrays = [tensor.numpy(force=True) for tensor in tensors]
+        arrays, is_dense = [], True
+        for tensor in tensors:
+            arrays.append(array := tensor.numpy(force=True))
+            is_dense = is_dense and (flags := array.flags).c_contiguous and flags.aligned
         team, outer = torch.get_num_threads(), threads.borrowed.team
         threads.borrowed.team = team if team > 1 and _shares_threads() else 0
         try:
-            for array in arrays:
-                if not ((flags := array.flags).c_contiguous and flags.aligned):
-                    return list(map(torch.from_numpy, self._on_strided(arrays)))
-            return list(map(torch.from_numpy, self._plan.run([arrays[position] for position in self._fed])))
+            results = self._plan.run([*map(arrays.__getitem__, self._fed)]) if is_dense else self._on_strided(arrays)
+            return [*map(torch.from_numpy, results)]
         finally:
             threads.borrowed.team = outer
 

@@ -15,6 +15,7 @@ from opframe.schema.tensor import DTYPES, TensorType
 CPU = torch.device("cpu")
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+PLAIN = frozenset((Tensor, torch.nn.Parameter))
 HALVES = (torch.float16, torch.bfloat16)
 _COMBINE: dict[str, Callable[..., Any]] = {"//": operator.floordiv, "min": torch.sym_min, "max": torch.sym_max}
 
@@ -34,6 +35,21 @@ def check_tensor(tensor: Any, what: str) -> None:
 def is_autocast(tensor: Tensor) -> bool:
     kind = tensor.device.type
     return tensor.dtype in HALVES and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+
+
+def signature(tensors: Sequence[Tensor | None]) -> tuple[Any, ...] | None:
+    """A key for all that decides how the tensors are handled. Tensors that are being traced may have none."""
+    key: list[Any] = []
+    if torch._C._is_any_autocast_enabled():
+        key += torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    for t in tensors:
+        if t is None:
+            key.append(None)
+        elif type(t) in PLAIN and t.layout is torch.strided and not t.is_nested:
+            key += t.shape, t.stride(), t.dtype, t.device
+        else:
+            return None
+    return None if torch._C._len_torch_dispatch_stack() else tuple(key)
 
 
 def common_device(tensors: Mapping[str, Tensor], owner: str) -> torch.device:
