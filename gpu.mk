@@ -2,7 +2,7 @@
 #   make gpu [PYTHON=python3] [SHARED=../shared] [PART=checks]
 PYTHON ?= $(if $(wildcard .venv/bin/python),.venv/bin/python,python3)
 SHARED ?= ../shared
-GPU_PARTS := checks battery-1 battery-2 battery-3 battery-4 transpose layers
+GPU_PARTS := checks battery-1 battery-2 battery-3 battery-4 transpose shuffle im2col col2im
 PART ?= $(GPU_PARTS)
 
 # The folder `kernels` is imported as `opframe_kernels`, which a link provides in place of an installation.
@@ -29,8 +29,5 @@ gpu-checks:
 gpu-battery-1 gpu-battery-2 gpu-battery-3 gpu-battery-4: gpu-battery-%:
 	$(GPU_PYTEST) tests/cuda/check_battery.py --battery-share $*/4
 
-gpu-transpose:
-	$(GPU_PYTHON) benchmarks/gpu.py transpose
-
-gpu-layers:
-	$(GPU_PYTHON) benchmarks/gpu.py shuffle im2col col2im
+gpu-transpose gpu-shuffle gpu-im2col gpu-col2im: gpu-%:
+	$(GPU_PYTHON) benchmarks/gpu.py $*

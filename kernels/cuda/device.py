@@ -99,7 +99,7 @@ class Cuda(Device):
         if (producer := interface.get("stream") or producer) is not None:
             streams.join(producer)
         size = dtype.itemsize + sum(max(n - 1, 0) * abs(stride) for n, stride in zip(shape, strides))
-        array = compat.array_at(address or 0, size, shape, tuple(strides), dtype, owner, self.stream)
+        array = compat.array_at(address or 0, size, shape, tuple(map(int, strides)), dtype, owner, self.stream)
         setattr(array, _READ_ONLY, read_only)
         return array
 

@@ -9,7 +9,7 @@ import numpy as np
 from .language import below, equal, high_product, index, where
 from .launch import Buffer, Extent, Reciprocal
 
-Steps = Mapping[Hashable, int]  # by axis; 0 for one that is left out
+Steps = Mapping[Any, int]  # by axis; 0 for one that is left out
 Place = Sequence[Any]  # in one array: an offset, then a coordinate for each of its limits
 
 

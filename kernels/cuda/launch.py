@@ -69,7 +69,7 @@ class Variant(NamedTuple):
     function: Callable[..., None]
     arguments: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
-    index: DType
+    index_dtype: DType
 
     def bound(self, words: Iterator[Any], known: Callable[[int], Any]) -> Callable[[], None]:
         def fill(leaf: Any) -> Any:
@@ -81,7 +81,7 @@ class Variant(NamedTuple):
         words = [(np.dtype(w.dtype), w.is_pointer) for w in _leaves(self.arguments) if isinstance(w, _Word)]
 
         def emit(builder: Any, values: list[Any]) -> None:
-            tracing.begin(builder, self.index)
+            tracing.begin(builder, self.index_dtype)
             given = [
                 tracing.Pointer(value, dtype) if is_pointer else Value(builder, value, dtype)
                 for value, (dtype, is_pointer) in zip(values, words)
@@ -101,7 +101,7 @@ def _kernel(variant: Variant) -> Any:
     if key not in _compiled:
         # ptxas spills to fit more blocks, unless it is told that one will do. Values of two registers come close.
         words = [leaf.dtype for leaf in _leaves(variant.arguments) if isinstance(leaf, _Word)]
-        is_wide = variant.index == np.int64 or np.dtype(np.float64).str in words
+        is_wide = variant.index_dtype == np.int64 or np.dtype(np.float64).str in words
         _compiled[key] = compat.compiled(*variant.compilable(), (THREADS, 1) if is_wide else (THREADS,))
     return _compiled[key]
 

@@ -82,7 +82,7 @@ class Jobs(NamedTuple):
     """A job is one tile of one batch item's result, over one part of the depth."""
 
     total: Any
-    counts: tuple[Divisor, Divisor, Divisor]  # column tiles, row tiles, parts
+    counts: tuple[Divisor, ...]  # column tiles, row tiles, parts
     length: Any  # of a part
     part_pitch: Any
     extent: Any

@@ -123,7 +123,7 @@ def _step(call: Call, kernel: Any, slots: tuple[int, int, int], *results: Buffer
     """`slots` are those of the image, the samples and the grid."""
     (shape, dtype), grid, first = call.inputs[slots[0]], call.inputs[slots[2]], call.attrs["order"] == "NCHW"
     space = list(range(len(shape) - 2))
-    image_axes = ["n", "c", *space] if first else ["n", *space, "c"]
+    image_axes: list[Any] = ["n", "c", *space] if first else ["n", *space, "c"]
     sizes: dict[Any, int] = dict(zip(image_axes, shape)) | {"point": math.prod(grid.shape[1:-1]), "xy": len(space)}
     layouts = image_axes, ["n", "c", "point"] if first else ["n", "point", "c"], ["n", "point", "xy"]
     arrays = [Access(Buffer(slot, dtype), packed(sizes, axes)) for slot, axes in zip(slots, layouts)]

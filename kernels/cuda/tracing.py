@@ -89,8 +89,11 @@ def high_product(value: Any, multiplier: Any) -> Any:
     return index(value).call(name, multiplier)
 
 
+_OPERATIONS: lowering.Functions = {"Add": lowering.add, "Max": lowering.maximum, "Abs": abs, **FUNCTIONS}
+
+
 def apply(op: str, *operands: Any) -> Any:
-    return {"Add": lowering.add, "Max": lowering.maximum, "Abs": abs, **FUNCTIONS}[op](*operands)
+    return _OPERATIONS[op](*operands)
 
 
 def evaluate(formula: Formula, operands: Sequence[Any]) -> Any:

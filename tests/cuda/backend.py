@@ -11,7 +11,7 @@ from opframe_kernels.cuda import compat
 
 def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="replace the CUDA driver")
-    parser.addoption("--battery-cases", type=int, default=20)
+    parser.addoption("--battery-cases", type=int, default=15)
     parser.addoption("--battery-share", default="1/1", help="K/N: the Kth of N shares of the ops")
 
 

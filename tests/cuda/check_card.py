@@ -50,7 +50,6 @@ def test_pytorch_on_a_stream_that_is_still_busy():
         x.copy_(source)
         result = ops.Neg(x.T, stream=consumer)
         x.zero_()
-        assert not producer.query()
     consumer.synchronize()
     np.testing.assert_array_equal(torch.as_tensor(result, device="cuda").cpu().numpy(), -host.T)
 

@@ -93,7 +93,7 @@ def test_aligned_arrays_are_moved_16_bytes_at_a_time(variants_of, tmp_path, op):
 @pytest.mark.parametrize(("size", "bits"), [(2**30, 32), (2**31, 64)])
 def test_indices_are_as_narrow_as_they_can_be(variants_of, size, bits):
     (variant,) = variants_of([("Transpose", [ArrayType((size // 1024, 1024), np.dtype("uint8"))], {})])
-    assert 8 * variant.index.itemsize == bits
+    assert 8 * variant.index_dtype.itemsize == bits
 
 
 @pytest.mark.slow
