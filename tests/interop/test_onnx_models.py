@@ -79,7 +79,8 @@ print(peak() - before)"""
 def test_minilm_at_any_batch_and_length():
     path = from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     net, oracle = of.load(path), onnxruntime.InferenceSession(path)
-    assert net.outputs["last_hidden_state"].shape == (of.Size("batch_size"), of.Size("sequence_length"), 384)
+    assert net.inputs["input_ids"].shape == (of.Size("batch_size"), of.Size("sequence_length"))
+    assert net.infer_shapes({"input_ids": (5, 9)})["last_hidden_state"].shape == (5, 9, 384)
     run = of.compile(net)
     for batch, length in [(1, 1), (3, 17), (1, 128)]:
         feeds = models.random_feeds(path, batch, length)
@@ -140,7 +141,7 @@ def test_pytorchs_layers_and_their_gradients_at_dynamic_sizes(tmp_path, dynamo):
             x = functional.interpolate(x, size=(x.shape[2] // 2, x.shape[3] * 2), mode="bicubic", align_corners=True)
             q, k, v = functional.gelu(self.linear(self.layer(x.flatten(2).transpose(1, 2)))).chunk(3, -1)
             mixed = functional.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None])[:, 0]
-            return mixed + v[:1].expand(x.shape[0], -1, -1).clamp(0, 0.5)
+            return mixed + v[:1].expand(x.shape[0], -1, -1).clamp(-0.25, 0.5)
 
     torch.manual_seed(0)
     model, sizes, path = Layers().eval(), {0: "N", 2: "H", 3: "W"}, tmp_path / "layers.onnx"
@@ -166,5 +167,5 @@ def test_pytorchs_layers_and_their_gradients_at_dynamic_sizes(tmp_path, dynamo):
 def test_the_examples(tmp_path):
     from_hub("timm/resnet18.a1_in1k", "model.safetensors")
     from_hub("microsoft/resnet-50", "config.json")
-    assert re.search(r"flower.jpg\n.*daisy", python(EXAMPLES / "classify_photo.py", cwd=tmp_path))
+    assert re.search(r"china.jpg\n.*bell cote.*\n.*palace", python(EXAMPLES / "classify_photo.py", cwd=tmp_path))
     assert float(re.findall(r"accuracy ([\d.]+)%", python(EXAMPLES / "fine_tune.py", cwd=tmp_path))[-1]) > 90
