@@ -8,7 +8,7 @@ from .copying import contiguous_strides
 from .native.tasks import Buffer
 from .native.threads import Program
 from .product import Axis, Product, product_steps
-from .windows import Images, window_images
+from .windows import Images, is_scattered, window_images
 
 
 def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
@@ -35,7 +35,11 @@ def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
 
 @planner("Conv", device="cpu", order="NHWC", dtypes=("float32", "float64"), epilogue=True)
 @takes_placement
-def plan_conv(call: Call) -> Program:
+def plan_conv(call: Call) -> Program | None:
+    return None if is_scattered(call.window) else direct_conv(call)
+
+
+def direct_conv(call: Call) -> Program:
     features, weights, bias = call.inputs
     x, w, b, y = (Buffer(slot, features.dtype) for slot in range(4))
     y += call.output_rows.offset

@@ -12,7 +12,7 @@ from .copying import contiguous_strides
 from .native.tasks import Buffer
 from .native.threads import Program
 from .product import Axis, Product, long_product_steps, product_steps
-from .windows import padded_images, window_images
+from .windows import is_scattered, padded_images, window_images
 
 
 class Phase(NamedTuple):
@@ -37,7 +37,11 @@ def _phases(size: int, kernel: int, stride: int, dilation: int, pad: int) -> lis
 
 
 @planner("ConvInputGradient", device="cpu", order="NHWC", dtypes=("float32", "float64"))
-def plan_input_gradient(call: Call) -> Program:
+def plan_input_gradient(call: Call) -> Program | None:
+    return None if is_scattered(call.window) else direct_input_gradient(call)
+
+
+def direct_input_gradient(call: Call) -> Program:
     """Each phase is an unstrided convolution of dY with some taps, so no inserted zero is multiplied."""
     (upstream, weights), (gradient,) = call.inputs, call.outputs
     window, groups, dtype = call.window, call.attrs["group"], gradient.dtype
@@ -76,7 +80,11 @@ def plan_input_gradient(call: Call) -> Program:
 
 
 @planner("ConvWeightGradient", device="cpu", order="NHWC", dtypes=("float32", "float64"))
-def plan_weight_gradient(call: Call) -> Program:
+def plan_weight_gradient(call: Call) -> Program | None:
+    return None if is_scattered(call.window) else direct_weight_gradient(call)
+
+
+def direct_weight_gradient(call: Call) -> Program:
     """Rows are filters, the depth is the pixels, and the columns are taps and channels adjacent in X."""
     (upstream, features), (gradient,) = call.inputs, call.outputs
     window, groups, dtype = call.window, call.attrs["group"], gradient.dtype

@@ -8,6 +8,7 @@ import numpy as np
 
 from opframe.errors import ShapeError
 from opframe.runtime.call import Call
+from opframe.schema.window import Window
 
 from .copying import contiguous_strides
 from .native import host
@@ -100,6 +101,13 @@ def padded_images(
     step = Step(_pad_lines, math.prod(padded_shape[:-2]), source, padded, axes, sizes, value, bytes=moved)
     image_stride, *strides, _ = contiguous_strides(padded_shape)
     return Images([step], padded, image_stride, tuple(strides))
+
+
+def is_scattered(window: Window) -> bool:
+    """Whether the windows lie so far apart that padded copies or stride phases would cost far more than the sums."""
+    padded = math.prod(map(sum, zip(window.size, window.pad_begin, window.pad_end)))
+    needed = math.prod(window.size) + math.prod(window.output) * math.prod(window.kernel)
+    return bool(padded > 64 * needed + 4096 or math.prod(window.stride) > 4096)
 
 
 def window_images(call: Call, source: Buffer, shape: Sequence[int], fill: Buffer | None = None) -> Images:

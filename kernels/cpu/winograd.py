@@ -286,7 +286,7 @@ def plan_conv(call: Call) -> Program | None:
         return None
     depth = (Axis(9, right=layer.channels), Axis(layer.channels, right=1))
     filters = Product(FLOAT, (), (), depth, Axis(layer.filters, right=9 * layer.channels))
-    return _cheapest(call, layer, call.constant[1], {0: convolution.plan_conv, **_correlations(layer, filters, 0)})
+    return _cheapest(call, layer, call.constant[1], {0: convolution.direct_conv, **_correlations(layer, filters, 0)})
 
 
 @planner("ConvInputGradient", device="cpu", order="NHWC", dtypes=("float32",), priority=1)
@@ -299,7 +299,7 @@ def plan_input_gradient(call: Call) -> Program | None:
     layer = Layer(batch, output, size, tuple(2 - begin for begin in pad), filters, channels)
     depth = (Axis(9, right=-channels), Axis(filters, right=9 * channels))
     methods = _correlations(layer, Product(FLOAT, (), (), depth, Axis(channels, right=1)), 8 * channels)
-    return _cheapest(call, layer, call.constant[1], {0: convolution_gradient.plan_input_gradient, **methods})
+    return _cheapest(call, layer, call.constant[1], {0: convolution_gradient.direct_input_gradient, **methods})
 
 
 def _plan_adjoint(call: Call, layer: Layer) -> Program:
@@ -350,5 +350,5 @@ def plan_weight_gradient(call: Call) -> Program | None:
         call,
         layer,
         False,
-        {0: convolution_gradient.plan_weight_gradient, 4: partial(_plan_adjoint, layer=layer)},
+        {0: convolution_gradient.direct_weight_gradient, 4: partial(_plan_adjoint, layer=layer)},
     )

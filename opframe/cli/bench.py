@@ -2,11 +2,13 @@
 
 import ast
 import math
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from opframe.cli.inputs import parse_inputs
+from opframe.cli.models import Init
 from opframe.cli.plugins import Plugins, load_plugins
 from opframe.schema import catalog
 
@@ -14,7 +16,7 @@ _WORDS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 
 
 def bench(
-    op: Annotated[str, typer.Argument(metavar="OP", help="The op's name.")],
+    op: Annotated[str, typer.Argument(metavar="OP|MODEL", help="An op's name, or a model file.")],
     inputs: Annotated[
         list[str] | None,
         typer.Option("--input", metavar="NAME=SHAPE[:DTYPE]", help="As in X=8x64x56x56. May be repeated."),
@@ -22,13 +24,20 @@ def bench(
     attrs: Annotated[
         list[str] | None, typer.Option("--attr", metavar="NAME=VALUE", help="As in axes=0,2,3,1. May be repeated.")
     ] = None,
+    init: Init = None,
     plugin: Plugins = None,
 ) -> None:
-    """Time an op's kernels against its reference and a copy."""
+    """Time an op's kernels against its reference and a copy, or each step of a model against the machine's peak."""
+    from opframe.cli.bench_model import bench_model
     from opframe.cli.bench_op import bench_op
 
     load_plugins(plugin)
-    bench_op(catalog.get(op), parse_inputs(inputs), dict(map(_attribute, attrs or ())))
+    if op.isidentifier():
+        bench_op(catalog.get(op), parse_inputs(inputs), dict(map(_attribute, attrs or ())))
+    elif attrs or not Path(op).is_file():
+        raise typer.BadParameter("a model takes no --attr" if attrs else f"there is no file {op!r}")
+    else:
+        bench_model(Path(op), init, parse_inputs(inputs))
 
 
 def _attribute(text: str) -> tuple[str, Any]:

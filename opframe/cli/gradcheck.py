@@ -43,12 +43,12 @@ def gradcheck(
     An input that no file gives is random, or all ones unless it is a float.
     """
     given = parse_inputs(inputs)
-    net = _with_known_sizes(model, init, given, plugin)
+    net = with_known_sizes(model, init, given, plugin)
     if not (outputs := [name for name, blob in net.outputs.items() if blob.dtype.kind == "f"]):
         raise of.GradientError(f"the model has no float output; its outputs are {list(net.outputs)}")
     net = net.extract(outputs)
     rng = np.random.default_rng(seed)
-    values = {blob: _value(blob, given.get(blob.name), rng) for blob in net.blobs.values() if blob._op is None}
+    values = {blob: value_for(blob, given.get(blob.name), rng) for blob in net.blobs.values() if blob._op is None}
     moving = [blob for blob, value in values.items() if _is_variable(blob) and value.size]
     if not moving:
         raise of.GradientError("the model has no float input and no trainable param")
@@ -63,7 +63,7 @@ def gradcheck(
     say(f"The gradients of {len(moving)} tensors ({elements:,} elements) match finite differences{kinks}")
 
 
-def _with_known_sizes(model: Path, init: Path | None, given: dict[str, Any], plugin: list[Path] | None) -> of.Net:
+def with_known_sizes(model: Path, init: Path | None, given: dict[str, Any], plugin: list[Path] | None) -> of.Net:
     net = open_model(model, init, given, plugin)
     if not (unknown := dict.fromkeys(names_in(tuple(blob.shape for blob in net.inputs.values())), _UNKNOWN_SIZE)):
         return net
@@ -81,7 +81,7 @@ def _is_variable(blob: of.Blob) -> bool:
     return blob._held.trainable if isinstance(blob._held, Param) else blob._held is None and blob.dtype.kind == "f"
 
 
-def _value(blob: of.Blob, given: Any, rng: np.random.Generator) -> Array:
+def value_for(blob: of.Blob, given: Any, rng: np.random.Generator) -> Array:
     held, shape = blob._held, tuple(map(int, blob.shape))  # type: ignore[arg-type]
     if isinstance(held, Param | Stored):
         array = (held.stored if isinstance(held, Param) else held).on_host()

@@ -23,6 +23,8 @@ def gradient(op: str) -> Callable[[F], F]:
     schema = catalog.get(op)
 
     def register(maker: F) -> F:
+        if not callable(maker):
+            raise SchemaError(f"{op}: a gradient maker must be a function, but is {maker!r:.80}")
         schema.rules.gradient = maker
         return maker
 

@@ -14,7 +14,7 @@ from opframe.schema.size import names_in
 
 
 def _named(net: Net, outputs: Sequence[Blob | str]) -> dict[str, Blob]:
-    listed = [outputs] if isinstance(outputs, str | Blob) else outputs
+    listed = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else outputs
     return {item if isinstance(item, str) else net._find(item).name: net._find(item) for item in listed}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from opframe import ops
 from opframe.graph.nodes import Blob
 from opframe.ops.definitions import composition, reference
+from opframe.ops.movement import reshaped
 from opframe.ops.reductions import per_channel
 from opframe.schema.tensor import Array
 from opframe.schema.window import Window
@@ -96,6 +97,43 @@ def conv_input_gradient(dY: Array, W: Array, *, window: Window, group: int) -> A
 def conv_weight_gradient(dY: Array, X: Array, *, window: Window, group: int) -> Array:
     dW = (_grouped_outputs(dY, group) @ _grouped_columns(X, window, group).swapaxes(2, 3)).sum(0)
     return np.asarray(dW.reshape(dY.shape[1], X.shape[1] // group, *window.kernel), X.dtype)
+
+
+# The kernels leave windows that lie very far apart to the next three, which go through a column buffer.
+
+
+def _geometry(window: Window) -> dict[str, Any]:
+    pad = window.pad_begin + window.pad_end
+    return {"kernel": window.kernel, "stride": window.stride, "dilation": window.dilation, "pad": pad}
+
+
+def _by_group(x: Blob, group: int) -> Any:
+    """[N, group, the channels of a group, positions]."""
+    return reshaped(x, (x.shape[0], group, x.shape[1] // group, math.prod(x.shape[2:])))
+
+
+def _filters_by_group(W: Blob, group: int) -> Any:
+    return reshaped(W, (group, W.shape[0] // group, math.prod(W.shape[1:])))
+
+
+@composition("Conv")
+def conv_ops(X: Blob, W: Blob, b: Blob | None, *, window: Window, group: int) -> Any:
+    Y = ops.MatMul(_filters_by_group(W, group), _by_group(ops.Im2Col(X, **_geometry(window)), group))
+    Y = reshaped(Y, (X.shape[0], W.shape[0], *window.output))
+    return Y if b is None else Y + per_channel(b, Y, "NCHW")
+
+
+@composition("ConvInputGradient")
+def conv_input_gradient_ops(dY: Blob, W: Blob, *, window: Window, group: int) -> Any:
+    columns = ops.MatMul(_filters_by_group(W, group), _by_group(dY, group), transpose_a=True)
+    columns = reshaped(columns, (dY.shape[0], group * math.prod(W.shape[1:]), *window.output))
+    return ops.Col2Im(columns, size=window.size, **_geometry(window))
+
+
+@composition("ConvWeightGradient")
+def conv_weight_gradient_ops(dY: Blob, X: Blob, *, window: Window, group: int) -> Any:
+    dW = ops.MatMul(_by_group(dY, group), _by_group(ops.Im2Col(X, **_geometry(window)), group), transpose_b=True)
+    return reshaped(ops.ReduceSum(dW, axes=0), (dY.shape[1], X.shape[1] // group, *window.kernel))
 
 
 @reference("ConvTranspose")

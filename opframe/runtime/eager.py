@@ -20,6 +20,7 @@ from opframe.runtime.selection import Request, select
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed, call_error, infer
+from opframe.schema.size import names_in
 from opframe.schema.tensor import TensorType
 
 MOST_PLANS = 256
@@ -55,6 +56,8 @@ class Prepared:
     def __init__(self, schema: OpSchema, inputs: Sequence[Any], attrs: Mapping[str, Any], device_name: str) -> None:
         types = [None if array is None else TensorType(array.shape, array.dtype) for array in inputs]
         self.schema, self.typed = schema, infer(schema, types, attrs, origin=caller_location())
+        if names := sorted(names_in(tuple(self.typed.attrs.values()))):
+            raise ShapeError(f"{schema.name} on arrays needs plain sizes, but is given the symbolic size {names[0]}")
         self.device = device = get_device(device_name)
         refuse_impossible(device_name, self.typed.outputs)
         self._absent = (None,) * (len(self.typed.inputs) - len(inputs))

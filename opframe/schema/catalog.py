@@ -21,7 +21,11 @@ _complete = _plugins_loaded = False
 def load_ops(path: str | os.PathLike[str]) -> list[str]:
     """Declare the ops of a YAML file, and give their names. Loading the same file again updates them."""
     _need_built_ins()
-    return _declare(Path(path).resolve())
+    try:
+        file = Path(path).resolve()
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"load_ops needs the path of a YAML file, but is given {path!r:.80}: {error}") from None
+    return _declare(file)
 
 
 def _declare(file: Path) -> list[str]:

@@ -209,11 +209,20 @@ def _exact_quotient(dividend: Dim, divisor: Size) -> Dim | None:
     return None
 
 
+def _lone_atom(value: Dim) -> _Atom | None:
+    (factors, coefficient), *others = _terms(value).items()
+    return factors[0] if len(factors) == 1 and coefficient == 1 and not others else None
+
+
 def _extreme(kind: str, smaller: bool, left: Dim, right: Dim) -> Dim:
     if at_least(left, right):
         return right if smaller else left
     if at_least(right, left):
         return left if smaller else right
+    for whole, part in ((left, right), (right, left)):
+        atom = _lone_atom(whole)
+        if atom and atom.kind in ("min", "max") and part in atom.operands:
+            return whole if atom.kind == kind else part
     operands = tuple(sorted((left, right), key=str))
     return _from_atom(_Atom(f"{kind}({operands[0]}, {operands[1]})", kind, operands))
 

@@ -145,3 +145,12 @@ def test_errors_have_no_traceback(fresh_python, tmp_path):
     (tmp_path / MODEL).write_bytes(b"not a model")
     done = fresh_python("-m", "opframe", "shapes", MODEL)
     assert done.returncode == 1 and done.stderr.startswith("FormatError: ") and done.stderr.count("\n") == 1
+
+
+def test_bench_gives_each_step_its_share_of_the_peak(opframe):
+    net = of.Net()
+    net.output("y", ops.Relu(ops.FC(net.input("x", ("N", 8)), net.param("w", np.ones((4, 8), np.float32)))))
+    net.save(MODEL)
+    printed = opframe("bench", MODEL, "--input", "x=3x8")
+    assert all(part in printed for part in ("FC + Relu", "3x8, 4x8", "of peak", "Arena"))
+    assert "no file" in opframe("bench", "absent.onnx", status=2)

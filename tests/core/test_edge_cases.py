@@ -109,6 +109,17 @@ def test_refusals(op, inputs, attrs, how):
         run(op, inputs, attrs, how)
 
 
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_windows_far_apart_cost_only_their_sums(order):
+    far, net = 2**31 - 1, of.Net()
+    shape = (1, 2, 1) if order == "NCHW" else (1, 1, 2)
+    x, w = net.input("x", shape), net.input("w", shape)
+    y = ops.Conv(x, w, ones(1), pad=far, stride=far, order=order)
+    blobs = [y, *of.grad(y, [x, w], seed=ones(*y.shape))]
+    results = of.compile(net)({"x": count(*shape) + 1, "w": count(*shape) + 3}, fetch=blobs)
+    assert [result.ravel().tolist() for result in results.values()] == [[1, 12, 1], [3, 4], [1, 2]]
+
+
 def test_shapes_beyond_32_bits():
     net = of.Net()
     net.output("y", ops.Im2Col(net.input("x", ("N", 64, "H", "W")), kernel=3, pad=1))
