@@ -101,7 +101,7 @@ def _buckets(blobs: Iterable[Blob]) -> list[list[Blob]]:
 
 
 def _elements(blob: Blob) -> Any:
-    return math.prod(blob.shape)  # type: ignore[type-var]
+    return math.prod(blob.shape)
 
 
 class _Rewriter:

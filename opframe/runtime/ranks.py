@@ -24,7 +24,8 @@ class Ranks:
 
     def __init__(self, comm: Any = None) -> None:
         self.comm = comm
-        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self.rank: int = 0 if comm is None else comm.rank
+        self.size: int = 1 if comm is None else comm.size
         self._roll: Any = None  # a duplicate, which keeps roll calls apart from the program's own messages
         self._leaver = np.array(-1)
 

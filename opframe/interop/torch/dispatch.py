@@ -92,7 +92,7 @@ class Opframe(torch.autograd.Function):
 
 
 # The Python layer of `apply` serves only torch.func, which `call` refuses.
-_record = super(torch.autograd.Function, Opframe).apply  # type: ignore[misc]
+_record = super(torch.autograd.Function, Opframe).apply
 
 
 def _real(name: str, sizes: Sequence[int], place: torch.device, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import os
 import weakref
 from collections.abc import Sequence
@@ -14,12 +15,13 @@ from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.tensors import CPU, TORCH_DTYPES
 from opframe.runtime import eager
 from opframe.runtime.derived import SharedArrays
-from opframe.runtime.devices import get_device
+from opframe.runtime.devices import KERNEL_PACKAGE, get_device
 from opframe.runtime.direct import contiguous
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
 from opframe.schema import catalog
-from opframe_kernels.cpu.native import threads
+
+threads = importlib.import_module(f"{KERNEL_PACKAGE}.cpu.native.threads")
 
 MOST_PLANS = 16  # of one graph with symbolic sizes
 
@@ -39,7 +41,7 @@ catalog.change_listeners.append(_forget_plans)
 @functools.cache
 def _shares_threads() -> bool:
     """GNU OpenMP hangs in a forked child, so that keeps to opframe's own workers."""
-    return os.getpid() == _importer and threads.connect_openmp(ctypes.CDLL(torch._C.__file__))
+    return os.getpid() == _importer and bool(threads.connect_openmp(ctypes.CDLL(torch._C.__file__)))
 
 
 os.register_at_fork(after_in_child=_shares_threads.cache_clear)
