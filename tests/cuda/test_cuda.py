@@ -39,8 +39,9 @@ def test_every_built_in_op_has_a_kernel_or_a_composition():
 def test_without_the_extra_or_a_gpu_kernels_are_listed_and_compiling_says_why(hidden, message):
     script = f"""
 import sys, opframe as of
+from opframe.runtime.registry import kernels_for
 sys.modules[{hidden!r}] = None
-print(len(of.runtime.registry.kernels_for("Conv", "cuda")))
+print(len(kernels_for("Conv", "cuda")))
 of.compile(of.Net("any"), device="cuda")
 """
     done = python("-c", script, CUDA_VISIBLE_DEVICES="")
