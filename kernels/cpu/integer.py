@@ -14,6 +14,7 @@ from .depthwise import is_depthwise
 from .integer_depthwise import depthwise_steps
 from .integer_product import integer_product_steps
 from .integer_terms import can_finish
+from .integer_winograd import suits_winograd, winograd_steps
 from .native.tasks import Buffer
 from .native.threads import Program
 from .pointwise import arrays_of, pointwise_step
@@ -40,6 +41,8 @@ def plan_integer_conv(call: Call) -> Program | None:
     if is_depthwise(call, weights):
         return None if call.placement else Program(depthwise_steps(call), call.threads)
     padding = None if call.inputs[slots.x_zero_point] is None else Buffer(slots.x_zero_point, np.uint8)
+    if suits_winograd(call, weights):
+        return Program(winograd_steps(call, padding), call.threads)
     images = window_images(call, Buffer(slots.x, np.uint8), features.shape, padding)
     product = conv_product(call, images, weights)
     return Program([*images.steps, *integer_product_steps(call, product, images.buffer)], call.threads)

@@ -11,9 +11,9 @@ from opframe.runtime.call import Call
 from ..rules.quantizing import slots_of
 from .depthwise import work
 from .integer_microkernel import dot_of, pair_instruction
-from .integer_terms import Bytes, Output, bytes_of, plan_output, range_of, requantizer, zero_of
+from .integer_terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
 from .native.frontend import inlined
-from .native.simd import convert, load, pointer_to, store, zeros
+from .native.simd import convert, load, pointer_to
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
 from .walk import Reduction, Tile, forward, plan_walk, tile_for, walker
@@ -40,11 +40,11 @@ def _pack_taps(begin: int, end: int, w: Bytes, packed: Any, channels: int, taps:
 @functools.cache
 def _walking_task(tile: Tile, signed: bool) -> Task:
     lanes, element = tile.lanes, np.int8 if signed else np.uint8
-    dot, (multipliers_at, requantize) = dot_of(2, pair_instruction(lanes)), requantizer(lanes)
+    dot, (bias_at, multipliers_at, put) = dot_of(2, pair_instruction(lanes)), finisher(lanes)
 
     @inlined
     def start(data: Any, place: Any) -> Any:
-        return load(data.output.terms + place.channel, lanes) if data.output.requantizes else zeros(np.int32, lanes)
+        return bias_at(data.output, place.channel)
 
     @inlined
     def fold(total: Any, data: Any, place: Any, source: int, tap: int) -> Any:
@@ -53,11 +53,8 @@ def _walking_task(tile: Tile, signed: bool) -> Task:
 
     @inlined
     def finish(total: Any, data: Any, place: Any) -> None:
-        y, at = data.output.y.data, place.target + place.channel
-        if data.output.requantizes:
-            store(y + at, requantize(total, multipliers_at(data.output, place.channel), data.limits))
-        else:
-            store(pointer_to(y, np.int32) + at, total)
+        multipliers = multipliers_at(data.output, place.channel)
+        put(total, data.output, multipliers, data.limits, place.target + place.channel, lanes)
 
     visit = walker(Reduction(start, fold, finish), tile)
 
@@ -68,7 +65,7 @@ def _walking_task(tile: Tile, signed: bool) -> Task:
             begin,
             end,
             walk,
-            Operands(pointer_to(x.data, element), zero, weights, walk.channels, output, range_of(output)),
+            Operands(pointer_to(x.data, element), zero, weights, walk.channels, output, limits_of(output)),
         )
 
     return depthwise_integers

@@ -18,9 +18,10 @@ from opframe.runtime.call import Call
 
 from ..rules.quantizing import slots_of
 from . import integer_microkernel
-from .blocks import OFFSET_LANES, grid, list_offsets, merged, offset_at, share
+from .blocks import OFFSET_LANES, grid, list_offsets, merged, offset_at
+from .integer_items import Cut, locate, plan_cut, plan_staging, prefetch_pace
 from .integer_microkernel import UNROLL, WORD, Method, Strip, dot_of, strip_step
-from .integer_terms import Bytes, Output, bytes_of, plan_output, range_of, requantizer, zero_of
+from .integer_terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
 from .microkernel import invoke, opaque
 from .native import host
 from .native.frontend import inlined, outlined
@@ -30,9 +31,7 @@ from .native.threads import Program
 from .product import Product, along, count, depth_runs
 
 MOST_ROWS = 96  # of an item, whose sums lie on the stack
-STAGED_BYTES = host.L2_BYTES // 2  # the rows of an item, which every panel reads again
 BLOCK_BYTES = host.L1_BYTES // 4  # of a panel, which every tile reads again while the next block arrives
-ITEMS_A_THREAD = 4
 HEADER_ROWS = 2  # before a panel's words: each column's sum, and its zero point as a signed byte
 
 
@@ -51,24 +50,15 @@ class Right(NamedTuple):
     packed: Any
     batch: Any  # a grid
     words: int
-    panels: int
+    block_words: int
     routine: int
 
 
 class Result(NamedTuple):
     batch: Any  # a grid
     channels: Any  # a grid: where an entry of the batch has its terms
-    rows: int
     pitch: int
     columns: int
-
-
-class Cut(NamedTuple):
-    row_blocks: int
-    column_blocks: int
-    rows_outermost: int
-    batch: int
-    block_words: int
 
 
 @functools.cache
@@ -126,24 +116,12 @@ def _stager(per_word: int, lanes: int) -> Callable[..., None]:
     return stage
 
 
-@inlined
-def _copy_few(source: Any, target: Any, size: int) -> None:
-    if size < 4:
-        target[0], target[size // 2], target[size - 1] = source[0], source[size // 2], source[size - 1]
-        return
-    at = 0
-    while at < size - 4:
-        store(target + at, load(source + at, 4))
-        at = opaque(at + 4)
-    store(target + (size - 4), load(source + (size - 4), 4))
-
-
 @functools.cache
 def _multiply_task(method: Method, vectors: int) -> Task:
     lanes, height, has_vnni = method.lanes, method.height(vectors), method.per_word == 4
     width, longest, dot = lanes * vectors, lanes * method.per_word, dot_of(method.per_word, method.instruction)
     stage_long, stage_medium, stage_short, stage_bytes = (_stager(method.per_word, n) for n in (longest, 8, 4, 1))
-    multipliers_at, requantize = requantizer(width)
+    bias_at, multipliers_at, put = finisher(width)
     row_room, sum_room = MOST_ROWS + OFFSET_LANES, MOST_ROWS * vectors
 
     @outlined
@@ -169,54 +147,27 @@ def _multiply_task(method: Method, vectors: int) -> Task:
                 total = dot(total, load(staged + at, lanes), splat(np.int32(0x01010101), lanes))
             totals[row] = sum_lanes(total)
 
-    @inlined
-    def finish(sums: Any, rows: int, columns: int, place: int, pitch: int, channel: int, output: Output) -> None:
-        if not output.requantizes:
-            for row in range(rows):
-                source, target = sums + row * width, pointer_to(output.y.data, sums) + (place + row * pitch)
-                if columns == width:
-                    store(target, load(source, width))
-                else:
-                    _copy_few(source, target, columns)
-            return
-        multipliers, limits, y = multipliers_at(output, channel), range_of(output), output.y.data + place
-        if columns == width:
-            for row in range(rows):
-                store(y + row * pitch, requantize(load(sums + row * width, width), multipliers, limits))
-            return
-        spilled = local(np.uint8, width)
-        for row in range(rows):
-            store(spilled, requantize(load(sums + row * width, width), multipliers, limits))
-            _copy_few(spilled, y + row * pitch, columns)
-
     @task
     def multiply_integers(
         begin: int, end: int, left: Left, right: Right, result: Result, output: Output, cut: Cut
     ) -> None:
         sums = pointer_to(local(zeros(np.int32, lanes), sum_room), np.int32)  # aligned as its vectors
         start, totals = local(np.int32, width), local(np.int32, MOST_ROWS)
-        tiles, staged, has_totals = -(-result.rows // height), -1, False
+        staged, has_totals, limits = -1, False, limits_of(output)
         for item in range(begin, end):
-            if cut.rows_outermost:
-                row_block, rest = divmod(item, cut.batch * cut.column_blocks)
-            else:
-                rest, row_block = divmod(item, cut.row_blocks)
-            entry, column_block = divmod(rest, cut.column_blocks)
-            top = share(tiles, cut.row_blocks, row_block) * height
-            rows = min(share(tiles, cut.row_blocks, row_block + 1) * height, result.rows) - top
-            if staged != entry * cut.row_blocks + row_block:
-                staged, has_totals = entry * cut.row_blocks + row_block, False
+            entry, top, rows, first, stop = locate(item, cut)
+            if staged != entry * cut.rows + top:
+                staged, has_totals = entry * cut.rows + top, False
                 stage(left, entry, top, rows)
             matrix, channel = right.packed + offset_at(right.batch, entry), offset_at(result.channels, entry)
             place = offset_at(result.batch, entry) + top * result.pitch
-            pace = min(UNROLL * height * width * WORD // rows + 1, width * WORD)
-            first = share(right.panels, cut.column_blocks, column_block)
-            for index in range(first, share(right.panels, cut.column_blocks, column_block + 1)):
+            pace = prefetch_pace(rows, height, width)
+            for index in range(first, stop):
                 header, column = matrix + index * (HEADER_ROWS + right.words) * width, index * width
-                bias = load(output.terms + (channel + column), width) if output.requantizes else zeros(sums, width)
+                bias = bias_at(output, channel + column)
                 store(start, bias - load(header, width) * zero_of(left.x, 0) if has_vnni else bias)
-                for done in range(0, max(right.words, 1), cut.block_words):
-                    words, block = min(cut.block_words, right.words - done), header + (HEADER_ROWS + done) * width
+                for done in range(0, max(right.words, 1), right.block_words):
+                    words, block = min(right.block_words, right.words - done), header + (HEADER_ROWS + done) * width
                     so_far, pitch = (sums, width) if done else (start, 0)
                     ahead = pointer_to(block + words * width, np.uint8)
                     strip = Strip(left.staged + done, left.pitch, words, block, so_far, pitch, sums, ahead, pace)
@@ -228,31 +179,12 @@ def _multiply_task(method: Method, vectors: int) -> Task:
                     for row in range(rows):
                         line = sums + row * width
                         store(line, load(line, width) - load(header + width, width) * totals[row])
-                columns = min(result.columns - column, width)
-                finish(sums, rows, columns, place + column, result.pitch, channel + column, output)
+                columns, multipliers = min(result.columns - column, width), multipliers_at(output, channel + column)
+                for row in range(rows):
+                    at = place + column + row * result.pitch
+                    put(load(sums + row * width, width), output, multipliers, limits, at, columns)
 
     return multiply_integers
-
-
-def _cut(product: Product, threads: int, height: int, width: int, words: int) -> Cut:
-    batch, rows, panels = count(product.batch), count(product.rows), -(-product.columns.size // width)
-    tiles = -(-rows // height)
-    most_tiles = min(max(STAGED_BYTES // max(words * WORD * height, 1), 1), MOST_ROWS // height)
-    row_blocks, column_blocks = -(-tiles // most_tiles), 1
-    # Cutting the rows fetches the panels again, and cutting the columns stages the rows again.
-    while threads > 1:
-        items = batch * row_blocks * column_blocks
-        if items >= ITEMS_A_THREAD * threads and (items % threads == 0 or items > 4 * ITEMS_A_THREAD * threads):
-            break
-        if row_blocks < tiles and (2 * rows / row_blocks > panels * width / column_blocks or column_blocks == panels):
-            row_blocks += 1
-        elif column_blocks < panels:
-            column_blocks += 1
-        else:
-            break
-    blocks = max(-(-words * width * WORD // BLOCK_BYTES), 1)
-    block_words = max(-(-words // (blocks * UNROLL)), 1) * UNROLL
-    return Cut(row_blocks, column_blocks, int(rows > product.columns.size), batch, block_words)
 
 
 def _packed_right(call: Call, product: Product, method: Method, vectors: int) -> Right:
@@ -271,7 +203,9 @@ def _packed_right(call: Call, product: Product, method: Method, vectors: int) ->
     for axis in reversed(product.batch):
         strides.append((axis.size, size if axis.right else 0))
         size *= axis.size if axis.right else 1
-    return Right(Buffer(packed, np.int32), grid(strides[::-1]), words, panels, strip_step(method, vectors).entry)
+    blocks = max(-(-words * width * WORD // BLOCK_BYTES), 1)
+    block_words = max(-(-words // (blocks * UNROLL)), 1) * UNROLL
+    return Right(Buffer(packed, np.int32), grid(strides[::-1]), words, block_words, strip_step(method, vectors).entry)
 
 
 def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[Step]:
@@ -280,21 +214,15 @@ def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[
         return []
     method, slots, columns = integer_microkernel.METHOD, slots_of(call), product.columns.size
     vectors = method.vectors_for(columns)
-    height, right = method.height(vectors), _packed_right(call, product, method, vectors)
-    cut = _cut(product, call.threads, height, vectors * method.lanes, right.words)
-
+    right, ((rows, row_pitch),) = _packed_right(call, product, method, vectors), merged(along(product.rows, "result"))
+    tile = method.height(vectors), vectors * method.lanes
+    cut = plan_cut(call, (count(product.batch), rows, columns), tile, right.words, MOST_ROWS)
     runs, length, _ = depth_runs(product)
-    line = host.CACHE_LINE // WORD
-    pitch = (-(-right.words // line) + 1 | 1) * line  # an odd number of lines spreads the rows over the cache
-    room = -(-count(product.rows) // (height * cut.row_blocks)) * height * pitch
-    staged = Buffer(call.workspace(call.threads * room, np.int32), np.int32, per_thread=room)
     x = bytes_of(call, slots.x, slots.x_zero_point, at=(source.slot, slots.x_zero_point))
-    batch, rows = grid(along(product.batch, "left")), grid(along(product.rows, "left"))
-    left = Left(x, batch, rows, runs, len(runs), length, staged, pitch)
-
-    ((row_count, row_pitch),) = merged(along(product.rows, "result"))
-    result = Result(*(grid(along(product.batch, name)) for name in ("result", "bias")), row_count, row_pitch, columns)
+    grids = grid(along(product.batch, "left")), grid(along(product.rows, "left"))
+    left = Left(x, *grids, runs, len(runs), length, *plan_staging(call, cut, right.words))
+    result = Result(grid(along(product.batch, "result")), grid(along(product.batch, "bias")), row_pitch, columns)
     output = plan_output(call, columns * count([axis for axis in product.batch if axis.bias]))
-    outputs, items = cut.batch * row_count * columns, cut.batch * cut.row_blocks * cut.column_blocks
+    outputs = cut.batch * rows * columns
     work = {"flops": 2 * outputs * right.words, "bytes": 2 * outputs}
-    return [Step(_multiply_task(method, vectors), items, left, right, result, output, cut, **work)]
+    return [Step(_multiply_task(method, vectors), cut.items, left, right, result, output, cut, **work)]

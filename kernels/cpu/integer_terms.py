@@ -13,8 +13,9 @@ import numpy as np
 from opframe.runtime.call import Call
 
 from ..rules.quantizing import LARGEST, slots_of
+from .microkernel import opaque
 from .native.frontend import inlined
-from .native.simd import address_of, at_least, at_most, convert, load, pointer_to, reinterpret
+from .native.simd import address_of, at_least, at_most, convert, load, local, pointer_to, reinterpret, store, zeros
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
 
@@ -71,7 +72,7 @@ def plan_output(call: Call, channels: int) -> Output:
     slots, place = slots_of(call), len(call.inputs)
     y = Buffer(place, np.uint8, call.placement.offset * call.outputs[0].dtype.itemsize if call.placement else 0)
     if not slots.scales:
-        return Output(Bytes(y, y, 0, 0), 0, Buffer(place, np.int32), 0, 0, 0)
+        return Output(Bytes(y, Buffer(slots.x_zero_point, np.uint8), 0, 0), 0, Buffer(place, np.int32), 0, 0, 0)
     sources, pitch = (*slots.scales, *slots.bias), channels + SLACK
     has_bias = int(any(call.inputs[slot] is not None for slot in slots.bias))
     scales, per_channel = tuple(Buffer(i, np.float32) for i in range(3)), int(call.inputs[sources[1]].size > 1)
@@ -83,22 +84,52 @@ def plan_output(call: Call, channels: int) -> Output:
 
 
 @inlined
-def range_of(output: Output) -> tuple[Any, Any, Any]:
+def limits_of(output: Output) -> tuple[Any, Any, Any]:
     """The bounds of a result before its zero point is added, and that as a byte."""
     zero = zero_of(output.y, 0)
     return np.float32(output.low - zero), np.float32(output.high - zero), np.uint8(zero ^ output.y.flip)
 
 
+@inlined
+def _copy_few(source: Any, target: Any, size: int) -> None:
+    if size < 4:
+        target[0], target[size // 2], target[size - 1] = source[0], source[size // 2], source[size - 1]
+        return
+    at = 0
+    while at < size - 4:
+        store(target + at, load(source + at, 4))
+        at = opaque(at + 4)
+    store(target + (size - 4), load(source + (size - 4), 4))
+
+
 @functools.cache
-def requantizer(lanes: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def finisher(lanes: int) -> tuple[Callable[..., Any], ...]:
+    """For a vector of channels: how its sums start, what rescales them, and how the first `count` are stored."""
+
+    @inlined
+    def bias_at(output: Output, channel: int) -> Any:
+        return load(output.terms + channel, lanes) if output.requantizes else zeros(np.int32, lanes)
+
     @inlined
     def multipliers_at(output: Output, channel: int) -> Any:
-        return load(pointer_to(output.terms + (output.terms_pitch + channel), np.float32), lanes)
+        return reinterpret(bias_at(output, output.terms_pitch + channel), np.float32)
 
     @inlined
-    def requantize(sums: Any, multipliers: Any, limits: tuple[Any, Any, Any]) -> Any:
-        low, high, zero = limits
-        real = at_most(at_least(convert(sums, np.float32) * multipliers, low), high)
-        return convert(reinterpret(real + ROUNDER, np.int32), np.uint8) + zero
+    def store_some(target: Any, vector: Any, count: int) -> None:
+        if count == lanes:
+            store(target, vector)
+        else:
+            spilled = pointer_to(local(vector, 1), target)
+            store(spilled, vector)
+            _copy_few(spilled, target, count)
 
-    return multipliers_at, requantize
+    @inlined
+    def put(sums: Any, output: Output, multipliers: Any, limits: tuple[Any, ...], at: int, count: int) -> None:
+        if output.requantizes:
+            low, high, zero = limits
+            real = at_most(at_least(convert(sums, np.float32) * multipliers, low), high)
+            store_some(output.y.data + at, convert(reinterpret(real + ROUNDER, np.int32), np.uint8) + zero, count)
+        else:
+            store_some(pointer_to(output.y.data, np.int32) + at, sums, count)
+
+    return bias_at, multipliers_at, put

@@ -99,6 +99,7 @@ class _Sweep:
         for position, blob in enumerate(op.inputs):
             if blob in self.cut_off and blob.dtype.kind != "f" and carries_gradient(schema, position):
                 self.cut_off.update(dict.fromkeys(op.outputs, self.cut_off[blob]))
+                self.varying.update(output for output in op.outputs if output.dtype.kind == "f")
         wanted = {schema.input_at(position).name for position in self._varying_inputs(op)}
         if wanted and not (is_written(schema, wanted) or schema.rules.pointwise or schema.rules.composition):
             self.cut_off.update((blob, op) for blob in op.outputs if blob.dtype.kind != "f")
