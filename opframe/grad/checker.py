@@ -44,6 +44,8 @@ def gradcheck(function: Callable[..., Any], *inputs: Any, seed: int = 0, device:
 
     The upstream gradient is random, so every element of every output counts. Float32 values are widened.
     """
+    if not callable(function):
+        raise GradientError(f"gradcheck needs a function of blobs, but is given {function!r:.80}")
     arrays = [None if x is None else host_array(x, f"input {i} of gradcheck") for i, x in enumerate(inputs)]
     arrays = [x.astype(np.float64) if x is not None and x.dtype.kind == "f" else x for x in arrays]
     check = _Check(function, arrays, seed, device)

@@ -67,7 +67,7 @@ WRONG = [
 ]
 # A longer run starts with the cases of a shorter one, so what few cases catch, the default number does too.
 FEW = 15
-NEED_MORE = {"through float", "imaginary part"}
+NEED_MORE = {"through float", "imaginary part", "empty input", "halves round up"}
 RUNS = [(0, FEW), *(pytest.param(seed, None, marks=pytest.mark.slow) for seed in range(3))]
 
 
