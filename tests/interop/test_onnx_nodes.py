@@ -21,6 +21,7 @@ CANNOT_APPLY = {
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "it counts a window's overhang",
     r"logsoftmax_small_log_probability_.*_expanded.*": "the log of a rounded sum, as spelled out, cannot be so exact",
     r"mod_.*float.*|reduce_prod_.*": "Mod and ReduceProd are read only for arithmetic on sizes",
+    r"(de)?quantizelinear_blocked.*": "scales in blocks are refused",
 }
 
 
