@@ -44,7 +44,7 @@ def check_op_case(path, load):
     wanted = [key for key in case.files if key.startswith("din")]
     for key in wanted:
         feeds[f"seed_{key}"] = case["dout0"]
-        seed = net.input(f"seed_{key}", case["dout0"].shape)
+        seed = net.input(f"seed_{key}", case["dout0"].shape, case["dout0"].dtype)
         net.output(key, *of.grad(net.outputs["out0"], [net.inputs[key[1:]]], seed=seed))
     results = of.compile(net)(feeds)
     for key in ["out0", *wanted]:

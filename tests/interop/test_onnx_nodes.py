@@ -72,7 +72,7 @@ def test_a_sample_of_the_node_tests():
 @pytest.mark.slow
 def test_every_node_test():
     cases = [case for case in cases_of() if not is_excused(case)]
-    assert not list(filter(None, map(failure_of, cases)))
+    assert not (failures := "\n".join(filter(None, map(failure_of, cases)))), failures
     assert sum("expanded" not in case.name for case in cases) > 500
 
 
