@@ -31,7 +31,7 @@ from .native.threads import Program
 from .product import Product, along, count, depth_runs
 
 MOST_ROWS = 96  # of an item, whose sums lie on the stack
-BLOCK_BYTES = host.L1_BYTES // 4  # of a panel, which every tile reads again while the next block arrives
+BLOCK_BYTES = host.L1_BYTES // 2  # of a panel, which every tile reads again while the next block arrives
 HEADER_ROWS = 2  # before a panel's words: each column's sum, and its zero point as a signed byte
 
 
@@ -209,7 +209,7 @@ def _packed_right(call: Call, product: Product, method: Method, vectors: int) ->
 
 
 def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[Step]:
-    """`source` holds the left operand. The depth ends in a run of it, and the result's rows are evenly spaced."""
+    """`source` holds the left operand. The result's rows must be evenly spaced."""
     if product.is_empty:
         return []
     method, slots, columns = integer_microkernel.METHOD, slots_of(call), product.columns.size
@@ -217,7 +217,9 @@ def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[
     right, ((rows, row_pitch),) = _packed_right(call, product, method, vectors), merged(along(product.rows, "result"))
     tile = method.height(vectors), vectors * method.lanes
     cut = plan_cut(call, (count(product.batch), rows, columns), tile, right.words, MOST_ROWS)
-    runs, length, _ = depth_runs(product)
+    runs, length, step = depth_runs(product)
+    if step != 1:
+        runs, length = np.arange(length) * step, 1
     x = bytes_of(call, slots.x, slots.x_zero_point, at=(source.slot, slots.x_zero_point))
     grids = grid(along(product.batch, "left")), grid(along(product.rows, "left"))
     left = Left(x, *grids, runs, len(runs), length, *plan_staging(call, cut, right.words))

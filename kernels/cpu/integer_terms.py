@@ -35,12 +35,13 @@ class Bytes(NamedTuple):
 def bytes_of(call: Call, data: int, zero_point: int, at: tuple[int, int] | None = None) -> Bytes:
     """Of two inputs. `at` gives their slots in a launch other than the op's own."""
     tensor, zero_points = [*call.inputs, *call.outputs][data], call.inputs[zero_point]
-    buffers = [Buffer(slot, np.uint8) for slot in at or (data, zero_point)]
-    return Bytes(*buffers, int(zero_points is not None and zero_points.size > 1), 128 * (tensor.dtype.kind == "i"))
+    values, points = (Buffer(slot, np.uint8) for slot in at or (data, zero_point))
+    several = zero_points is not None and zero_points.size > 1
+    return Bytes(values, points, int(several), 128 * (tensor.dtype.kind == "i"))
 
 
 @inlined
-def zero_of(tensor: Bytes, index: int) -> int:
+def zero_of(tensor: Bytes, index: int) -> Any:
     given = np.int64(tensor.zero_points[index * tensor.zero_step]) if address_of(tensor.zero_points) else 0
     return given ^ tensor.flip
 

@@ -167,7 +167,7 @@ def qlinear_matmul(*inputs: Any) -> Any:
 # Cases hold arrays: the battery's own integers are small, and its scales would saturate every result.
 
 
-def _integers(rng: np.random.Generator, shape: Any, dtype: Any) -> Array:
+def _integers(rng: np.random.Generator, shape: Any, dtype: Any) -> Any:
     limits = np.iinfo(dtype)
     return rng.integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
@@ -222,7 +222,7 @@ def _without_scales(rng: np.random.Generator, inputs: list[Any]) -> list[Any]:
 @cases("QLinearConv")
 def qlinear_conv_case(rng: np.random.Generator) -> Call:
     rank, order = int(rng.choice([1, 2, 2, 3])), str(rng.choice(["NCHW", "NHWC"]))
-    group, channels, filters = int(rng.choice([1, 1, 2, 3])), *rng.choice([1, 2, 3, 5, 8, 17, 35], 2).tolist()
+    group, (channels, filters) = int(rng.choice([1, 1, 2, 3])), map(int, rng.choice([1, 2, 3, 5, 8, 17, 35], 2))
     if rng.random() < 0.25:
         group, channels, filters = channels, 1, 1
     kernel, stride, dilation = rng.integers(1, [[4], [3], [3]], (3, rank))

@@ -123,9 +123,10 @@ class _Hoister:
     def _biased_matmul(self, op: Op) -> Build | None:
         for product, bias in (op.inputs, op.inputs[::-1]):
             maker = product._op
-            if maker and maker.type == "MatMul" and len(self.users[product]) == 1 and not maker.attrs["transpose_a"]:
-                if maker.inputs[1].ndim == 2 and bias.shape == product.shape[-1:]:
-                    return self._dense(maker.inputs[0], maker.inputs[1], 1 - maker.attrs["transpose_b"], bias)
+            if not maker or maker.type != "MatMul" or len(self.users[product]) > 1 or maker.attrs["transpose_a"]:
+                continue
+            if maker.inputs[1].ndim == 2 and bias.shape == product.shape[-1:]:
+                return self._dense(maker.inputs[0], maker.inputs[1], 1 - maker.attrs["transpose_b"], bias)
         return None
 
     def _matmul(self, op: Op) -> Build | None:
@@ -172,7 +173,7 @@ def use_integer_layers(net: Net, device: str) -> Net:
         return net
     users, builds = users_of(net), {}
     for op, wanted in found.items():
-        if wanted.axis is None and wanted.zero_point.itemsize == 1:
-            if build := _Hoister(wanted, users).quantized(wanted.source):
-                builds[op] = build
+        has_integer_form = wanted.axis is None and wanted.zero_point.itemsize == 1
+        if has_integer_form and (build := _Hoister(wanted, users).quantized(wanted.source)):
+            builds[op] = build
     return replace_ops(net, builds)

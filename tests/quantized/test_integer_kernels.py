@@ -73,6 +73,7 @@ CONVOLUTIONS = {
     "every remainder": ((2, 7, 5, 37), (67, 2, 3, 37), {"pad": (1, 0, 2, 1)}),
     "three channels": ((1, 20, 21, 3), (19, 3, 3, 3), {"stride": 2}),
     "one channel": ((1, 9, 9, 1), (5, 2, 2, 1), {"dilation": 3, "pad": 2}),
+    "one dilated line": ((1, 30, 1), (3, 4, 1), {"dilation": 3}),
     "grouped": ((2, 6, 6, 15), (6, 3, 3, 5), {"group": 3, "dilation": (1, 2), "pad": 1}),
     "channel multiplier": ((1, 6, 6, 4), (8, 3, 3, 1), {"group": 4, "pad": 1}),
     "several blocks": ((1, 16, 15, 300), (35, 3, 3, 300), {"stride": (1, 2), "pad": 1}),

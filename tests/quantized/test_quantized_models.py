@@ -122,7 +122,8 @@ def test_a_bad_scale_is_not_optimised_away():
 def small_model(rng):
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 17]>
-        small (float[N, 3, 24, 24] x) => (float[N, 10] y) <int64[5] split = {0, 4, 8, 6, 6}, int64[4] whole = {0, 32, 6, 6}> {
+        small (float[N, 3, 24, 24] x) => (float[N, 10] y)
+        <int64[5] split = {0, 4, 8, 6, 6}, int64[4] whole = {0, 32, 6, 6}> {
             stem = Conv <strides = [2, 2], pads = [1, 1, 1, 1]> (x, w1, b1)
             active = Relu (stem)
             pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (active)

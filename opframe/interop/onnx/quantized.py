@@ -31,9 +31,8 @@ def _axis(node: Node) -> dict[str, Any]:
 
 @converts("QuantizeLinear")
 def quantize(node: Node, x: Blob, scale: Blob, zero_point: Any = None) -> Any:
-    if precision := node.attrs.get("precision"):
-        if dtype_of(precision) != np.float32:
-            raise FormatError(f"QuantizeLinear divides in float32, but its precision is {dtype_of(precision)}")
+    if (precision := node.attrs.get("precision")) and dtype_of(precision) != np.float32:
+        raise FormatError(f"QuantizeLinear divides in float32, but its precision is {dtype_of(precision)}")
     if zero_point is None and node.attrs.get("output_dtype"):
         zero_point = np.zeros((), dtype_of(node.attrs["output_dtype"]))
     return node.add(node.type, _as(node, x, np.float32), _scale(node, scale), zero_point, **_axis(node))
