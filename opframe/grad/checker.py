@@ -77,7 +77,7 @@ class _Check:
         self.net = net = Net("gradcheck")
         net._widens = True
         self.blobs = [None if x is None else net.input(f"input {i}", x.shape, x.dtype) for i, x in enumerate(arrays)]
-        self.feeds = {blob.name: array for blob, array in zip(self.blobs, arrays) if blob is not None}
+        self.feeds: dict[str, Any] = {blob.name: array for blob, array in zip(self.blobs, arrays) if blob is not None}
         self.floats = {i: blob for i, blob in enumerate(self.blobs) if blob is not None and blob.dtype.kind == "f"}
         self.floats = {i: blob for i, blob in self.floats.items() if positions is None or i in positions}
         result = function(*self.blobs)

@@ -75,7 +75,7 @@ def table(net: Net) -> str:
 
 
 def _elements(blobs: Iterable[Blob]) -> int:
-    return sum(math.prod(blob.shape) for blob in blobs)  # type: ignore[arg-type]
+    return sum(math.prod(map(int, blob.shape)) for blob in blobs)  # type: ignore[arg-type]
 
 
 def _count(value: object) -> str:

@@ -56,7 +56,7 @@ def _as_matrices(A: Blob, B: Blob) -> tuple[Any, Any]:
 
 
 @composition("MatMul")
-def vector_product_ops(A: Blob, B: Blob, **attrs: bool) -> Any:
+def vector_product_ops(A: Blob, B: Blob, **attrs: Any) -> Any:
     """Kernels take matrices only."""
     return reshaped(ops.MatMul(*_as_matrices(A, B), **attrs), matmul_type(A.type, B.type, **attrs).shape)
 

@@ -359,9 +359,13 @@ def gather_type(X: TensorType, indices: TensorType, *, axis: int) -> TensorType:
     return TensorType(_with_size(X.shape, axis, *indices.shape), X.dtype)
 
 
+def _along(axis: int, indices: Array) -> Any:
+    return (*[slice(None)] * axis, indices)
+
+
 @reference("Gather")
 def gather(X: Array, indices: Array, *, axis: int) -> Any:
-    return X[(*[slice(None)] * axis, indices)]
+    return X[_along(axis, indices)]
 
 
 @cases("Gather")
@@ -381,7 +385,7 @@ def gather_gradient_type(dY: TensorType, indices: TensorType, like: TensorType, 
 @reference("GatherGradient")
 def gather_gradient(dY: Array, indices: Array, like: Array, *, axis: int) -> Array:
     dX = np.zeros(like.shape, dY.dtype)
-    np.add.at(dX, (*[slice(None)] * axis, indices), dY)
+    np.add.at(dX, _along(axis, indices), dY)
     return dX
 
 

@@ -103,7 +103,7 @@ def lrn_ops(X: Blob, *, size: int, alpha: float, beta: float, bias: float, order
     before, channels, after = math.prod(X.shape[:axis]), X.shape[axis], math.prod(X.shape[axis + 1 :])
     if channels == 0:
         return X
-    window = {"kernel": size, "pad": ((size - 1) // 2, size // 2), "count_include_pad": True}
+    window: dict[str, Any] = {"kernel": size, "pad": ((size - 1) // 2, size // 2), "count_include_pad": True}
     if order == "NCHW":
         mean = ops.AveragePool(reshaped(X * X, (before, channels, after)), order="NHWC", **window)
     else:

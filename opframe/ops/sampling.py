@@ -105,7 +105,7 @@ def _corners(X: Array, grid: Array, attrs: dict[str, Any]) -> Iterator[tuple[Any
 def grid_sample(X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool) -> Any:
     attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
     pixels = np.moveaxis(X, 1, -1)
-    Y = sum(
+    Y: Any = sum(
         np.where(exists, pixels[where] * np.prod(weights, 0)[..., None], 0)
         for where, exists, weights, _ in _corners(X, grid, attrs)
     )

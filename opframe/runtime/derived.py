@@ -32,18 +32,19 @@ class Holdings:
     def __init__(
         self, blocks: Sequence[Block], derivations: Sequence[Step], device: Device, shared: SharedArrays
     ) -> None:
-        self._blocks, self._derivations, self._device, self._shared = blocks, derivations, device, shared
+        self._derivations, self._device, self._shared = derivations, device, shared
+        self.blocks = sorted(blocks, key=lambda block: not isinstance(block.source, Param))
+        self._cells: list[Param] = [block.source for block in self.blocks if isinstance(block.source, Param)]
         read = [tensor.block for step in derivations for tensor in step.arrays if tensor]
         self._roots = [block for block in dict.fromkeys(read) if block.kind == "held"]
-        self._held = list(dict.fromkeys([*self._roots, *(block for block in blocks if block.kind == "held")]))
         self._root_serials: list[int] | None = None
-        self._derived: dict[Block, Stored] = {}
+        self._others: list[Stored] = []  # of the blocks after the params
         self._current: tuple[int, list[Any]] = (-1, [])
         self._lock = threading.Lock()
 
     @property
     def derived_bytes(self) -> int:
-        return sum(block.type.nbytes for block in self._blocks if block.kind == "derived")
+        return sum(block.type.nbytes for block in self.blocks if block.kind == "derived")
 
     def arrays(self) -> list[Any]:
         writes, arrays = self._current
@@ -52,14 +53,16 @@ class Holdings:
         with self._lock:
             with Param.lock:
                 writes = Param.writes
-                values = {block: getattr(block.source, "stored", block.source) for block in self._held}
-            serials = [values[block].serial for block in self._roots]
-            if serials != self._root_serials:
-                self._derived = self._derive(values)
+                roots = [getattr(block.source, "stored", block.source) for block in self._roots]
+                values = [cell.stored for cell in self._cells]
+            if (serials := [stored.serial for stored in roots]) != self._root_serials:
+                derived = self._derive(dict(zip(self._roots, roots)))
+                self._others = [derived.get(block) or block.source for block in self.blocks[len(self._cells) :]]
                 self._root_serials = serials
-            values |= self._derived
-            self._current = writes, [on_device(values[block], self._device) for block in self._blocks]
-            return self._current[1]
+            device, name = self._device, self._device.name
+            arrays = [s.copies[name] if name in s.copies else on_device(s, device) for s in values + self._others]
+            self._current = writes, arrays
+            return arrays
 
     def _recipes(self, values: dict[Block, Stored]) -> dict[Block, bytes]:
         recipes = {}
@@ -76,7 +79,7 @@ class Holdings:
     def _derive(self, values: dict[Block, Stored]) -> dict[Block, Stored]:
         device, recipes, shared = self._device, self._recipes(values), self._shared.by_recipe
         ready = {block: stored for block, recipe in recipes.items() if (stored := shared.get(recipe))} | values
-        kept = {block for block in self._blocks if block.kind == "derived"}
+        kept = {block for block in self.blocks if block.kind == "derived"}
         needed, steps = set(kept), []
         for step in reversed(self._derivations):
             if not step.writes or any(block in needed and block not in ready for block in step.writes):

@@ -27,7 +27,8 @@ def place_concat_inputs(
         for part in concat.inputs:
             maker, placement = part._op, Placement(offset, whole.shape[-1])  # type: ignore[arg-type]
             offset += part.shape[-1]
-            alone = maker and len(maker.outputs) == 1 and len(users[part]) == 1 and part not in steady
+            is_writer = maker and maker.type != "Concat" and len(maker.outputs) == 1
+            alone = is_writer and len(users[part]) == 1 and part not in steady
             if (
                 alone
                 and not (maker._fusion and maker._fusion.has_addend)

@@ -52,7 +52,7 @@ class Plan:
         self._allocators = [device.allocator(tensor) for tensor in self._fresh]
         lasting = [
             *of_kind("feed"),
-            *of_kind("held", "derived"),
+            *self.holdings.blocks,
             *(tensor.block for tensor in schedule.results),
         ]
         slots = {Tensor(block, block.type): slot for slot, block in enumerate(lasting)}

@@ -5,7 +5,9 @@ import pytest
 from opframe.runtime.reference import has_reference
 from opframe.runtime.registry import kernels_for
 from opframe.schema import catalog
+from opframe.schema.tensor import DTYPES
 
+FLOAT = DTYPES["float32"]
 BUILT_IN = [name for name in catalog.schemas if name in catalog.built_in]
 
 
@@ -29,4 +31,8 @@ def test_an_op_lacks_nothing(name):
     # A fused backward op may stop at the first gradient: differentiating it is refused with a message that says so.
     lines = [line for other in catalog.schemas.values() for line in (other.gradient or {}).values() if line]
     is_backward = name.endswith("Gradient") and any(name in line.callees for line in lines)
-    assert schema.gradient is not None or rules.gradient or rules.composition or rules.pointwise or is_backward
+    # So is differentiating through a quantized tensor, where `none` would give zeros in silence.
+    ends = [schema.types.get(o.dtype) or [DTYPES.get(o.dtype, FLOAT)] for o in (schema.inputs[0], schema.outputs[0])]
+    is_integer = any(all(dtype.kind in "iu" for dtype in dtypes) for dtypes in ends)
+    is_written = schema.gradient is not None or rules.gradient or rules.composition or rules.pointwise
+    assert is_written or is_backward or is_integer

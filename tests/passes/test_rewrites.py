@@ -70,6 +70,11 @@ def test_convolutions_write_into_their_concat(b):
     assert steps[1:3] == ["Conv + Relu (NHWC, into its Concat)", "Conv (NHWC, into its Concat)"]
 
 
+def test_a_concat_inside_a_concat_is_copied(b):
+    steps = b.steps(lambda x: ops.Concat(x, ops.Concat(b.conv(x, 3), x, axis=1), b.conv(x, 5), axis=1))
+    assert steps.count("Concat") == 2
+
+
 def test_spelled_out_gelu_and_layer_norm(b):
     def layer(x):
         h = ops.MatMul(x, b.param(16, 16)) + b.param(16)

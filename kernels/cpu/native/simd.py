@@ -44,9 +44,7 @@ class Emit:
 
     def as_type(self, value: Any, source: Any, target: Any) -> Any:
         if isinstance(target, Vector) and not isinstance(source, Vector):
-            return broadcast(
-                self.builder, self.context.cast(self.builder, value, source, target.dtype), target.lanes
-            )
+            return broadcast(self.builder, self.context.cast(self.builder, value, source, target.dtype), target.lanes)
         return self.context.cast(self.builder, value, source, target)
 
     def address(self, pointer: Any, vector: Vector) -> Any:
@@ -200,9 +198,7 @@ def masked_load(builder: ir.IRBuilder, address: Any, mask: Any, kind: ir.VectorT
 
 
 def masked_store(builder: ir.IRBuilder, address: Any, mask: Any, value: Any) -> None:
-    call_llvm(
-        builder, f"llvm.masked.store.{mangled(value.type)}.p0", ir.VoidType(), value, address, I32(1), mask
-    )
+    call_llvm(builder, f"llvm.masked.store.{mangled(value.type)}.p0", ir.VoidType(), value, address, I32(1), mask)
 
 
 @primitive
@@ -331,9 +327,7 @@ def shuffler(order: Sequence[int]) -> Callable[..., Any]:
 
     @primitive
     def shuffle(first: Any, second: Any) -> tuple[Any, Emitter]:
-        return Vector(first.dtype, len(picked)), lambda e, a, b: e.builder.shuffle_vector(
-            a, b, indices(picked)
-        )
+        return Vector(first.dtype, len(picked)), lambda e, a, b: e.builder.shuffle_vector(a, b, indices(picked))
 
     return shuffle
 
@@ -341,9 +335,7 @@ def shuffler(order: Sequence[int]) -> Callable[..., Any]:
 @primitive
 def select(mask: Any, chosen: Any, otherwise: Any) -> tuple[Any, Emitter]:
     vector = _vector_among(chosen, otherwise)
-    return vector, lambda e, m, a, b: e.builder.select(
-        m, e.as_type(a, chosen, vector), e.as_type(b, otherwise, vector)
-    )
+    return vector, lambda e, m, a, b: e.builder.select(m, e.as_type(a, chosen, vector), e.as_type(b, otherwise, vector))
 
 
 @primitive

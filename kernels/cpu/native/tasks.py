@@ -21,6 +21,7 @@ import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
 from numba import from_dtype, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from . import cache, frontend
@@ -64,9 +65,7 @@ class Task:
         """Where `void entry(int64* words, tuple* arrays, int64 begin, int64 end, int64 thread)` is."""
         if kinds not in self._addresses:
             key = f"{frontend.fingerprint(self.function)}{kinds}{frontend.source_digest(__name__)}"
-            self._addresses[kinds] = cache.entry_point(
-                self.function.__name__, key, lambda: self.module(kinds)
-            )
+            self._addresses[kinds] = cache.entry_point(self.function.__name__, key, lambda: self.module(kinds))
         return self._addresses[kinds]
 
     def module(self, kinds: tuple[Any, ...]) -> Any:
@@ -102,16 +101,12 @@ class Task:
             if kind[0] != "scalar":
                 return context.make_tuple(builder, numba_type, [unpack(item) for item in kind[1]])
             if isinstance(numba_type, types.Float):
-                return context.cast(
-                    builder, builder.bitcast(word(), ir.DoubleType()), types.float64, numba_type
-                )
+                return context.cast(builder, builder.bitcast(word(), ir.DoubleType()), types.float64, numba_type)
             return builder.trunc(word(), value_type)
 
         callee = context.declare_function(module, body.fndesc)
         arguments = [begin, end, *map(unpack, kinds)]
-        context.call_conv.call_function(
-            builder, callee, body.signature.return_type, body.signature.args, arguments
-        )
+        context.call_conv.call_function(builder, callee, body.signature.return_type, body.signature.args, arguments)
         builder.ret_void()
         library.add_ir_module(module)
         library.add_linking_library(body.library)
@@ -137,9 +132,7 @@ class Step:
         self.entry = task.address(self.kinds)
         self.words = [id(None), *_words(arguments)]
         nanoseconds = bytes / _BYTES_A_NANOSECOND + flops / _FLOPS_A_NANOSECOND
-        chunks = (
-            1 if nanoseconds < _SERIAL_NANOSECONDS else min(nanoseconds / _CHUNK_NANOSECONDS, _MOST_CHUNKS)
-        )
+        chunks = 1 if nanoseconds < _SERIAL_NANOSECONDS else min(nanoseconds / _CHUNK_NANOSECONDS, _MOST_CHUNKS)
         self.chunk = max(1, -(-count // max(int(chunks), 1)))
 
     def words_for(self, slots: Sequence[int]) -> list[int]:
@@ -148,7 +141,7 @@ class Step:
 
     def assembly(self) -> str:
         """The machine code of the task, to read while tuning."""
-        with cache.global_compiler_lock:
+        with global_compiler_lock:
             return cache.assembly(self.task.module(self.kinds))
 
 

@@ -180,7 +180,7 @@ def _member(_begin: int, _end: int, state: int) -> None:
     """What each of OpenMP's threads runs. OpenMP passes one argument, the words, and no other is read."""
     pool, thread = _words_at(state), np.int64(_int_from(_words_at(state)[OPENMP_THREAD]))
     if thread < pool[THREADS]:
-        _work(pool, thread)
+        _work(pool, thread)  # type: ignore[arg-type]
 
 
 def _c_address(function: Any) -> int:
