@@ -94,8 +94,12 @@ def dot_of(per_word: int, instruction: str) -> Callable[..., Any]:
 
 @primitive
 def pinned(vector: Any) -> tuple[Any, Emitter]:
-    """The same register, at this point. LLVM would regroup integer sums and gather products until they spill."""
-    return vector, lambda e, v: e.builder.asm(ir.FunctionType(v.type, [v.type]), "", "=v,0", [v], side_effect=True)
+    """The same register, which no later load may pass. LLVM would gather the products of a tile until they spill."""
+
+    def emit(e: Emit, v: Any) -> Any:
+        return e.builder.asm(ir.FunctionType(v.type, [v.type]), "", "=v,0,~{memory}", [v], side_effect=True)
+
+    return vector, emit
 
 
 @inlined

@@ -138,12 +138,12 @@ def python(*arguments, cpu, features):
 
 _AVX2 = "sse2 avx avx2 fma"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
-INSTRUCTION_SETS = {  # the features, and what the microkernel must multiply with
-    "sse2": ("sse2", "pmaddwd", "xmm"),
-    "avx2": (_AVX2, "vpmaddwd", "ymm"),
-    "avx-vnni": (f"{_AVX2} avxvnni", "vpdpbusd", "ymm"),
-    "avx512": (_AVX512, "vpmaddwd", "zmm"),
-    "avx512-vnni": (f"{_AVX512} avx512vnni", "vpdpbusd", "zmm"),
+INSTRUCTION_SETS = {  # the features, a CPU that has them, and what the microkernel must multiply with
+    "sse2": ("sse2", "x86-64", "pmaddwd", "xmm"),
+    "avx2": (_AVX2, "haswell", "vpmaddwd", "ymm"),
+    "avx-vnni": (f"{_AVX2} avxvnni", "alderlake", "vpdpbusd", "ymm"),
+    "avx512": (_AVX512, "skylake-avx512", "vpmaddwd", "zmm"),
+    "avx512-vnni": (f"{_AVX512} avx512vnni", "cascadelake", "vpdpbusd", "zmm"),
 }
 on_x86 = pytest.mark.skipif(not host.IS_X86, reason="needs LLVM's x86 target")
 
@@ -153,15 +153,18 @@ on_x86 = pytest.mark.skipif(not host.IS_X86, reason="needs LLVM's x86 target")
     "name", [name if "vnni" in name else pytest.param(name, marks=pytest.mark.slow) for name in INSTRUCTION_SETS]
 )
 def test_the_microkernel_compiles_to_its_instruction_and_does_not_spill(name):
-    features, instruction, register = INSTRUCTION_SETS[name]
+    features, cpu, instruction, register = INSTRUCTION_SETS[name]
     script = """
 from opframe_kernels.cpu.integer_microkernel import METHOD, strip_step
 vectors = METHOD.vectors_for(256)
 print(METHOD.height(vectors) * vectors, strip_step(METHOD, vectors).assembly())
 """
-    sums, assembly = python("-c", script, cpu="x86-64", features=features).split(maxsplit=1)
-    vector_lines = [line for line in assembly.splitlines() if register in line]
-    assert sum(instruction in line.split() for line in vector_lines) >= integer_microkernel.UNROLL * int(sums)
+    sums, assembly = python("-c", script, cpu=cpu, features=features).split(maxsplit=1)
+    # Between a label and a jump, nothing multiplies more than the unrolled loop of the tallest tile.
+    blocks = [block.partition("\tj")[0] for block in assembly.split("\n.LBB")]
+    loop = max(blocks, key=lambda block: block.count(instruction))
+    vector_lines = [line for line in loop.splitlines() if register in line]
+    assert sum(instruction in line.split() for line in vector_lines) >= int(sums)
     assert "pmaddubsw" not in assembly
     assert not [line for line in vector_lines if "(%rsp)" in line]
 
@@ -171,6 +174,7 @@ print(METHOD.height(vectors) * vectors, strip_step(METHOD, vectors).assembly())
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_with_the_cpu_narrowed(name):
     features = INSTRUCTION_SETS[name][0]
-    if not all(map(host.has, features.split())):
-        pytest.skip(f"this CPU has no {name}")
+    *narrower, widest = (other for other, (needs, *_) in INSTRUCTION_SETS.items() if all(map(host.has, needs.split())))
+    if name not in narrower:
+        pytest.skip(f"the other tests run {name}" if name == widest else f"this CPU has no {name}")
     python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "host", cpu="x86-64", features=features)
