@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow lint docs bench
+.PHONY: demo test test-slow test-new-numpy lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -13,6 +13,13 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+# numba-cuda needs mending under NumPy 2.5, which only Python 3.12 and later can install.
+NEWER_PYTHON ?= python3.12
+test-new-numpy:
+	$(NEWER_PYTHON) -m venv $(VENV)-numpy
+	$(VENV)-numpy/bin/python -m pip install --quiet --editable ".[cuda]" "numpy>=2.5" pytest pytest-xdist hypothesis
+	$(VENV)-numpy/bin/python -m pytest -n 2 tests/cuda -m "slow or not slow" -k "stand_in or variant"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -292,6 +292,7 @@ ConvTranspose:
   window: {input: S, kernel: K, output: O, transposed: true}
   attrs:
     group: *group
+    auto_pad: {<<: *auto_pad, doc: SAME pads so that the output is the input times the stride.}
     output_padding: {type: ints, default: 0, min: 0, doc: Added to the end of each spatial axis.}
   require:
     - C % group == 0

@@ -181,7 +181,8 @@ class _Block:
         fields = {"type": node} if isinstance(node.value, str) else node.fields(what, _ATTRIBUTE_FIELDS)
         if "type" not in fields:
             raise node.fail(f"{what} needs a type")
-        kind = _one_of(fields["type"], f"the type of {name}", [*SCALAR_KINDS, *LIST_KINDS])
+        kind = _one_of(fields["type"], f"the type of {name}", [*SCALAR_KINDS, *LIST_KINDS, "string"])
+        kind = "str" if kind == "string" else kind
         limits = [_number(fields[end], f"{end} of {name}") if end in fields else None for end in ("min", "max")]
         if kind in ("str", "dtype", "bool") and limits != [None, None]:
             raise node.fail(f"{what} is a {kind}, which has no min or max")

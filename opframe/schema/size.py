@@ -24,7 +24,7 @@ _Terms: TypeAlias = dict[tuple[_Atom, ...], int]
 class Size:
     """An immutable integer expression such as `Size("(H - 1)//2 + 1")`. Names stand for sizes of 0 or more.
 
-    It has `+ - * // %`. Sizes with the same normal form are equal, and a result without names is an `int`.
+    It has `+ - * // %`. Sizes with the same normal form are equal, to its text too, and a result without names is an `int`.
     """
 
     __slots__ = ("_terms", "_text")
@@ -46,7 +46,7 @@ class Size:
         return hash(self._text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size) and self._text == other._text
+        return isinstance(other, Size | str) and self._text == str(other)
 
     def __neg__(self) -> "Dim":
         return _multiply(self, -1)

@@ -67,20 +67,28 @@ class Window:
     output: tuple[Any, ...]
 
 
+def _auto_pad(attrs: Mapping[str, Any]) -> str:
+    auto_pad: str = attrs.get("auto_pad", "NOTSET")
+    if auto_pad != "NOTSET" and any(pad := attrs["pad"]):
+        raise ShapeError(f"takes pad or auto_pad, but is given both: pad = {pad} and auto_pad = {auto_pad}")
+    return auto_pad
+
+
+def _halves(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
+    begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return begin, total - begin
+
+
 def slide(size: Sequence[Dim], attrs: Mapping[str, Any]) -> Window:
     """The windows over `size`. `attrs` has the four window attributes per axis, and maybe the two modes."""
     kernel, stride, dilation, pad = (attrs[name] for name in ATTRIBUTES)
     begins, ends, output = list(pad[: len(size)]), list(pad[len(size) :]), []
-    auto_pad = attrs.get("auto_pad", "NOTSET")
-    if auto_pad != "NOTSET" and any(pad):
-        raise ShapeError(f"takes pad or auto_pad, but is given both: pad = {pad} and auto_pad = {auto_pad}")
+    auto_pad = _auto_pad(attrs)
     for axis, (length, step) in enumerate(zip(size, stride)):
         span = (kernel[axis] - 1) * dilation[axis] + 1
         if auto_pad.startswith("SAME"):
             count = (length + step - 1) // step
-            total = maximum((count - 1) * step + span - length, 0)
-            begins[axis] = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-            ends[axis] = total - begins[axis]
+            begins[axis], ends[axis] = _halves(maximum((count - 1) * step + span - length, 0), auto_pad)
         padded = length + begins[axis] + ends[axis]
         rounds_up = attrs.get("ceil_mode") and auto_pad == "NOTSET"
         slack = padded - span + (step - 1 if rounds_up else 0)
@@ -105,10 +113,13 @@ def slide_back(output: Sequence[Dim], attrs: Mapping[str, Any]) -> Window:
         raise ShapeError(
             f"needs output_padding below stride or dilation, but they are {extra}, {stride} and {dilation}"
         )
-    size = tuple(
-        (output[i] - 1) * stride[i] + (kernel[i] - 1) * dilation[i] + 1 - pad[i] - pad[rank + i] + extra[i]
-        for i in range(rank)
-    )
+    full = [(output[i] - 1) * stride[i] + (kernel[i] - 1) * dilation[i] + 1 + extra[i] for i in range(rank)]
+    if (auto_pad := _auto_pad(attrs)).startswith("SAME"):
+        size = tuple(count * step for count, step in zip(output, stride))
+        begins, ends = zip(*(_halves(maximum(whole - kept, 0), auto_pad) for whole, kept in zip(full, size)))
+        pad = begins + ends
+    else:
+        size = tuple(whole - begin - end for whole, begin, end in zip(full, pad, pad[rank:]))
     if any(at_least(length, 1) is False for length in (*size, *output)):
         raise ShapeError(f"needs spatial sizes of 1 or more, but {tuple(output)} with pad = {pad} gives {size}")
     return Window(size, kernel, stride, dilation, pad[:rank], pad[rank:], tuple(output))

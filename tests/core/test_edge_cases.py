@@ -47,6 +47,9 @@ VALUES = [
     ("MaxPool", [row(1, 2, 3, 4, 5, 6, 7)], {**POOL, "stride": 4, "pad": 1}, [2, 6]),
     ("Conv", [row(1, 2, 3, 4, 5, 6), row(1, 10)], {**SAME, "auto_pad": "SAME_UPPER"}, [30, 41, 52, 63, 4, 5]),
     ("Conv", [row(1, 2, 3, 4, 5, 6), row(1, 10)], {**SAME, "auto_pad": "SAME_LOWER"}, [20, 30, 41, 52, 63, 4]),
+    ("ConvTranspose", [row(1, 2), row(1, 10, 100)], {"stride": 2, "auto_pad": "SAME_UPPER"}, [1, 10, 102, 20]),
+    ("ConvTranspose", [row(1, 2), row(1, 10, 100)], {"stride": 2, "auto_pad": "SAME_LOWER"}, [10, 102, 20, 200]),
+    ("ConvTranspose", [row(1, 2), row(3)], {"stride": 2, "auto_pad": "SAME_UPPER"}, [3, 0, 6, 0]),
     ("GridSample", [IMAGE, WILD], {}, [2.5, 0]),
     ("GridSample", [IMAGE, WILD], {"padding_mode": "border"}, [2.5, 3]),
     *(

@@ -21,7 +21,7 @@ Scale:
   ordered: [X, Y]
   attrs:
     factor: {type: float, default: 1e-5, min: 0}
-    on: {type: str, default: no}
+    on: {type: string, default: no}
   require:
     - C % 2 == 0
   gradient:

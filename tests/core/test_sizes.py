@@ -40,6 +40,8 @@ def test_equal_sizes_are_seen_to_be_equal():
     assert H // 2 // 3 == H // 6
     assert 6 * H * (W + 1) // (2 * W + 2) == 3 * H
     assert (4 * H) % 2 == 0
+    assert (H, 2) == ("H", 2)
+    assert maximum(minimum(H, 512), H) == H
     assert pickle.loads(pickle.dumps(H // 2 + W)) == H // 2 + W
 
 
