@@ -35,7 +35,8 @@ class Method(NamedTuple):
 
     def height(self, vectors: int) -> int:
         """Beside the sums, a tile holds a row of the panel, a word of the left and, without VNNI, a product."""
-        return min((self.registers.number - vectors - 1 - (self.per_word == 2)) // vectors, MOST_HEIGHT)
+        copies = 4 * (self.registers == Registers(16, 16))  # SSE's instructions overwrite an operand
+        return min((self.registers.number - vectors - 1 - (self.per_word == 2) - copies) // vectors, MOST_HEIGHT)
 
     def vectors_for(self, columns: int) -> int:
         """The width of panel that takes the fewest multiplications and loads."""

@@ -139,7 +139,7 @@ def python(*arguments, cpu, features):
 _AVX2 = "sse2 avx avx2 fma"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
 INSTRUCTION_SETS = {  # the features, a CPU that has them, and what the microkernel must multiply with
-    "sse2": ("sse2", "x86-64", "pmaddwd", "xmm"),
+    "sse2": ("sse2", "nehalem", "pmaddwd", "xmm"),
     "avx2": (_AVX2, "haswell", "vpmaddwd", "ymm"),
     "avx-vnni": (f"{_AVX2} avxvnni", "alderlake", "vpdpbusd", "ymm"),
     "avx512": (_AVX512, "skylake-avx512", "vpmaddwd", "zmm"),
