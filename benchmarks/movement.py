@@ -89,9 +89,7 @@ def shuffle(batch: int, channels: int, side: int, group: int, order: str) -> Cas
         partial(ops.ChannelShuffle, x, group=group, order=order),
         lambda out: np.copyto(out.reshape(swapped.shape), swapped),
         lambda out=None: (
-            torch.channel_shuffle(channels_first, group)
-            if out is None
-            else torch_copy(torch.from_numpy(swapped), out)
+            torch.channel_shuffle(channels_first, group) if out is None else torch_copy(torch.from_numpy(swapped), out)
         ),
     )
 
@@ -118,9 +116,7 @@ def im2col(batch: int, channels: int, side: int, kernel: int, stride: int, order
         if order == "NCHW":
             return functional.unfold(tensor, kernel, padding=pad, stride=stride)
         padded = functional.pad(tensor, (0, 0, pad, pad, pad, pad))
-        return torch_copy(
-            padded.unfold(1, kernel, stride).unfold(2, kernel, stride).permute(0, 1, 2, 4, 5, 3), out
-        )
+        return torch_copy(padded.unfold(1, kernel, stride).unfold(2, kernel, stride).permute(0, 1, 2, 4, 5, 3), out)
 
     return Case(
         f"{x.shape}, {kernel}x{kernel}, stride {stride}",
@@ -191,9 +187,7 @@ def against_limit(title: str, cases: Iterator[Case], peers: bool) -> None:
                 }
             )
             if peers:
-                seconds |= best_seconds(
-                    {"NumPy": partial(case.numpy, out), "PyTorch": partial(case.torch, out)}, 1
-                )
+                seconds |= best_seconds({"NumPy": partial(case.numpy, out), "PyTorch": partial(case.torch, out)}, 1)
             limit = seconds.pop("limit")
             rows.append([case.name, moved / limit / 1e9, *(limit / taken for taken in seconds.values())])
     shares = list(zip(*rows))[2:]
@@ -222,9 +216,7 @@ def main() -> None:
     parts = ("transpose", "shuffle", "im2col", "col2im", "layers")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
-    parser.add_argument(
-        "--no-peers", action="store_true", help="do not time NumPy and PyTorch on large tensors"
-    )
+    parser.add_argument("--no-peers", action="store_true", help="do not time NumPy and PyTorch on large tensors")
     options = parser.parse_args()
     large = partial(against_limit, peers=not options.no_peers)
     listing = Path(os.environ.get("SHARED", "../shared"), "transpose_cases.json")
@@ -256,9 +248,7 @@ def main() -> None:
             ("Im2Col", im2col, RESNET_WINDOWS),
             ("Col2Im", col2im, RESNET_WINDOWS),
         ):
-            against_torch(
-                f"{title}, {order}", (make_layer(n, *layer, order) for n in (1, 8) for layer in layers)
-            )
+            against_torch(f"{title}, {order}", (make_layer(n, *layer, order) for n in (1, 8) for layer in layers))
 
 
 if __name__ == "__main__":

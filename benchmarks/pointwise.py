@@ -47,9 +47,7 @@ def mean(shape: tuple[int, ...], *axes: int) -> Case:
 
 
 def softmax(shape: tuple[int, ...], axis: int) -> Case:
-    return Case(
-        f"Softmax on {axis}", [shape], partial(ops.Softmax, axis=axis), partial(torch.softmax, dim=axis)
-    )
+    return Case(f"Softmax on {axis}", [shape], partial(ops.Softmax, axis=axis), partial(torch.softmax, dim=axis))
 
 
 def large_cases() -> Iterator[Case]:
@@ -103,9 +101,7 @@ def against_torch(case: Case) -> list[Any]:
     net.output("y", case.opframe(*(net.input(name, x.shape, x.dtype) for name, x in feeds.items())))
     run, tensors = of.compile(net), [torch.from_numpy(x) for x in feeds.values()]
     case.check(run(feeds)["y"], tensors)
-    ours, theirs = best_seconds(
-        {"opframe": partial(run, feeds), "PyTorch": partial(case.torch, *tensors)}
-    ).values()
+    ours, theirs = best_seconds({"opframe": partial(run, feeds), "PyTorch": partial(case.torch, *tensors)}).values()
     return [case.label, ours * 1e6, theirs * 1e6, theirs / ours]
 
 

@@ -5,9 +5,7 @@ import hypothesis
 import numpy as np
 import pytest
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=100
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
 
 SHARED = Path(os.environ.get("SHARED") or Path(__file__).parents[2] / "shared")

@@ -37,9 +37,7 @@ def run(planner, op, inputs, output_types, **options):
     types = [*output_types, *((extra.shape, extra.dtype) for extra in extras)]
     sizes = [int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in types]
     memories = [np.full(size + 2 * GUARD, PATTERN, np.uint8) for size in sizes]
-    arrays = [
-        memory[GUARD:-GUARD].view(dtype).reshape(shape) for memory, (shape, dtype) in zip(memories, types)
-    ]
+    arrays = [memory[GUARD:-GUARD].view(dtype).reshape(shape) for memory, (shape, dtype) in zip(memories, types)]
     launch(*inputs, *arrays)
     for memory in memories:
         assert (memory[:GUARD] == PATTERN).all() and (memory[-GUARD:] == PATTERN).all()

@@ -2,9 +2,8 @@
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner, takes_placement
-from opframe.schema.tensor import ArrayType
+from opframe.schema.tensor import ArrayType, c_strides
 
-from .copying import contiguous_strides
 from .native.tasks import Buffer
 from .native.threads import Program
 from .product import Axis, Product, product_steps
@@ -14,8 +13,8 @@ from .windows import Images, is_scattered, window_images
 def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
     window, groups, output = call.window, call.attrs["group"], call.outputs[0]
     channels, filters = weights.shape[-1], weights.shape[0] // groups
-    filter_stride, *tap_strides, _ = contiguous_strides(weights.shape)
-    image_stride, *pixel_strides, _ = contiguous_strides((*output.shape[:-1], call.output_rows.pitch))
+    filter_stride, *tap_strides, _ = c_strides(weights.shape)
+    image_stride, *pixel_strides, _ = c_strides((*output.shape[:-1], call.output_rows.pitch))
     pixels = [
         Axis(size, left=stride * source, result=target)
         for size, stride, source, target in zip(window.output, window.stride, images.strides, pixel_strides)

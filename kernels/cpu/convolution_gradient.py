@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
+from opframe.schema.tensor import c_strides
 
 from .blocks import merged
-from .copying import contiguous_strides
 from .native.tasks import Buffer
 from .native.threads import Program
 from .product import Axis, Product, long_product_steps, product_steps
@@ -54,8 +54,8 @@ def direct_input_gradient(call: Call) -> Program:
         for phases, size in zip(axes, window.output)
     ]
     images = padded_images(call, dy, upstream.shape, begins, ends)
-    filter_stride, *tap_strides, _ = contiguous_strides(weights.shape)
-    image_stride, *pixel_strides, _ = contiguous_strides(gradient.shape)
+    filter_stride, *tap_strides, _ = c_strides(weights.shape)
+    image_stride, *pixel_strides, _ = c_strides(gradient.shape)
     steps = list(images.steps)
     for phases in itertools.product(*axes):
         left, right, result = images.buffer, w, dx
@@ -92,7 +92,7 @@ def direct_weight_gradient(call: Call) -> Program:
     channels, filters = gradient.shape[-1], gradient.shape[0] // groups
     images = window_images(call, x, features.shape)
     filter_size = math.prod(gradient.shape[1:])
-    image_stride, *pixel_strides, _ = contiguous_strides(upstream.shape)
+    image_stride, *pixel_strides, _ = c_strides(upstream.shape)
     pixels = [
         Axis(size, left=source, right=stride * target)
         for size, stride, source, target in zip(window.output, window.stride, pixel_strides, images.strides)
@@ -100,7 +100,7 @@ def direct_weight_gradient(call: Call) -> Program:
     tap_strides = [dilation * stride for dilation, stride in zip(window.dilation, images.strides)]
     runs = merged([*zip(window.kernel, tap_strides), (channels, 1)])
     columns = runs.pop()[0] if runs[-1][1] == 1 else 1
-    run_strides = contiguous_strides([*(size for size, _ in runs), columns])
+    run_strides = c_strides([*(size for size, _ in runs), columns])
     product = Product(
         dtype,
         batch=(

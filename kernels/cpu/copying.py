@@ -38,10 +38,6 @@ def fill_steps(target: Buffer, shape: Sequence[int], target_strides: Sequence[in
     return _plan(element, as_bytes(target), element.size, shape, [0] * len(shape), target_strides)
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def _plan(
     source: Any, target: Buffer, width: int, shape: Sequence[int], froms: Sequence[int], tos: Sequence[int]
 ) -> list[Step]:
@@ -84,9 +80,7 @@ def _grid(axes: Sequence[Axis], box: Sequence[Axis]) -> tuple[int, Grid]:
 
 def _stacked(box: Sequence[Axis]) -> Box:
     sources = _offsets([(axis.size, axis.source) for axis in box[2:]])
-    return Box(
-        box[0], box[1], sources.size, sources, _offsets([(axis.size, axis.target) for axis in box[2:]])
-    )
+    return Box(box[0], box[1], sources.size, sources, _offsets([(axis.size, axis.target) for axis in box[2:]]))
 
 
 def _simplified(width: int, given: Sequence[Axis]) -> tuple[int, list[Axis]]:

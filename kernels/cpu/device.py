@@ -18,7 +18,6 @@ from opframe.schema.tensor import ArrayType
 from .native import cache
 from .native.threads import Program
 
-
 _WORTH_ALIGNING = 1 << 23
 
 
@@ -26,7 +25,7 @@ class Cpu(Device):
     name = "cpu"
 
     def allocator(self, tensor: ArrayType) -> Callable[[], Any]:
-        # With cold caches aligning takes up to ten microseconds, more than it saves a kernel on data that fits the caches.
+        # Aligning takes microseconds: more than it saves a kernel on data that fits the caches.
         if tensor.nbytes < _WORTH_ALIGNING:
             return functools.partial(np.empty, *tensor)
         return super().allocator(tensor)

@@ -34,13 +34,13 @@ def _dot_task(lanes: int) -> Task:
     def tile(height: int, left: Any, columns: Any, depth: int, dots: Any) -> None:
         sums, rows = local(zeros(left, lanes), SUMS), local(left, TALL)
         for r in range(height):
-            rows[r] = microkernel.opaque(left + r * depth)
+            rows[r] = opaque(left + r * depth)
             for c in range(WIDE):
                 sums[r * WIDE + c] = zeros(left, lanes)
         k = 0
         while k + lanes <= depth:
             add_products(sums, height, rows, columns, k, lanes)
-            k = microkernel.opaque(k + lanes)
+            k = opaque(k + lanes)
         if k < depth:
             add_products(sums, height, rows, columns, k, depth % lanes)
         for i in range(height * WIDE):
@@ -64,7 +64,7 @@ def _dot_task(lanes: int) -> Task:
             entry, first = divmod(item * WIDE, -(-width // WIDE) * WIDE)
             left, right = a + offset_at(lefts, entry), b + offset_at(rights, entry)
             for c in range(WIDE):
-                columns[c] = microkernel.opaque(right + min(first + c, width - 1) * depth)
+                columns[c] = opaque(right + min(first + c, width - 1) * depth)
             held = min(WIDE, width - first)
             for top in range(0, rows, TALL):
                 if rows - top == 1:

@@ -54,9 +54,7 @@ def vectorised(rule: Callable[..., Any]) -> Callable[..., Any]:
         formula = trace(rule, dtypes)
 
         def emitter(e: Emit, *values: Any) -> Any:
-            return emit(
-                e.builder, formula, [Value(e.builder, v, d) for v, d in zip(values, dtypes)], lanes
-            ).ir
+            return emit(e.builder, formula, [Value(e.builder, v, d) for v, d in zip(values, dtypes)], lanes).ir
 
         result = from_dtype(formula.dtype)
         return (Vector(result, lanes) if lanes > 1 else result), emitter

@@ -66,7 +66,5 @@ def plan_gather_gradient(call: Call) -> Program:
     bands = min(-(-call.threads // outer), size)
     arrays = Buffer(0, dx.dtype), Buffer(1, indices.dtype), Buffer(3, dx.dtype)
     scatter = _scatterer(host.lanes(dx.dtype), dx.dtype.itemsize)
-    step = Step(
-        scatter, outer * bands, *arrays, size, indices.size, row, bands, bytes=dx.nbytes + 2 * dy.nbytes
-    )
+    step = Step(scatter, outer * bands, *arrays, size, indices.size, row, bands, bytes=dx.nbytes + 2 * dy.nbytes)
     return Program([step], call.threads)

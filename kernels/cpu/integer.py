@@ -6,10 +6,10 @@ import numpy as np
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner, takes_placement
+from opframe.schema.tensor import c_strides
 
 from ..rules.quantizing import conversion, slots_of
 from .convolution import conv_product
-from .copying import contiguous_strides
 from .depthwise import is_depthwise
 from .integer_depthwise import depthwise_steps
 from .integer_product import integer_product_steps
@@ -49,7 +49,7 @@ def plan_integer_conv(call: Call) -> Program | None:
 
 
 def _batch_strides(shape: tuple[int, ...], rank: int) -> list[int]:
-    strides = [stride if size > 1 else 0 for size, stride in zip(shape[:-2], contiguous_strides(shape))]
+    strides = [stride if size > 1 else 0 for size, stride in zip(shape[:-2], c_strides(shape))]
     return [0] * (rank - len(shape)) + strides
 
 

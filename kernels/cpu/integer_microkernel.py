@@ -12,10 +12,24 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from .microkernel import MOST_HEIGHT, REGISTERS, Registers, opaque
+from .microkernel import MOST_HEIGHT, REGISTERS, Registers
 from .native import host
 from .native.frontend import inlined
-from .native.simd import I8, I32, Emit, Emitter, call_llvm, indices, load, local, prefetch, primitive, splat, store
+from .native.simd import (
+    I8,
+    I32,
+    Emit,
+    Emitter,
+    call_llvm,
+    indices,
+    load,
+    local,
+    opaque,
+    prefetch,
+    primitive,
+    splat,
+    store,
+)
 from .native.tasks import Step, task
 
 WORD = 4

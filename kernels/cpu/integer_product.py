@@ -22,10 +22,10 @@ from .blocks import OFFSET_LANES, grid, list_offsets, merged, offset_at
 from .integer_items import Cut, locate, plan_cut, plan_staging, prefetch_pace
 from .integer_microkernel import UNROLL, WORD, Method, Strip, dot_of, strip_step
 from .integer_terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
-from .microkernel import invoke, opaque
+from .microkernel import invoke
 from .native import host
 from .native.frontend import inlined, outlined
-from .native.simd import any_lane, convert, load, local, pointer_to, splat, store, sum_lanes, zeros
+from .native.simd import any_lane, convert, load, local, opaque, pointer_to, splat, store, sum_lanes, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
 from .product import Product, along, count, depth_runs

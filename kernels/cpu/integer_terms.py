@@ -13,9 +13,20 @@ import numpy as np
 from opframe.runtime.call import Call
 
 from ..rules.quantizing import LARGEST, slots_of
-from .microkernel import opaque
 from .native.frontend import inlined
-from .native.simd import address_of, at_least, at_most, convert, load, local, pointer_to, reinterpret, store, zeros
+from .native.simd import (
+    address_of,
+    at_least,
+    at_most,
+    convert,
+    load,
+    local,
+    opaque,
+    pointer_to,
+    reinterpret,
+    store,
+    zeros,
+)
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
+from opframe.schema.tensor import c_strides
 
 from .blocks import grid, offset_at
-from .copying import contiguous_strides
 from .dots import dot_steps
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
@@ -20,7 +20,7 @@ LEAST_DOT_DEPTH = 64  # every result costs a sum across lanes
 
 
 def _batch_strides(shape: tuple[int, ...], rank: int) -> list[int]:
-    strides = [stride if size > 1 else 0 for size, stride in zip(shape[:-2], contiguous_strides(shape))]
+    strides = [stride if size > 1 else 0 for size, stride in zip(shape[:-2], c_strides(shape))]
     return [0] * (rank - len(shape)) + strides
 
 

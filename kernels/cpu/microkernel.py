@@ -12,12 +12,10 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from .native import host
 from .native.frontend import inlined
 from .native.simd import (
-    Emitter,
     address_of,
     at_least,
     at_most,
@@ -26,9 +24,9 @@ from .native.simd import (
     load,
     load_first,
     local,
+    opaque,
     pointer_to,
     prefetch,
-    primitive,
     store,
     store_first,
     zeros,
@@ -93,12 +91,6 @@ class Strip(NamedTuple):
     later_pitch: int
     ahead: Any  # bytes that are needed next, and are prefetched meanwhile...
     ahead_step: int  # ...this many for each UNROLL rows of the panel
-
-
-@primitive
-def opaque(word: Any) -> tuple[Any, Emitter]:
-    """The same integer or pointer, hidden from LLVM, which would unroll the inner loop and spill its rows."""
-    return word, lambda e, w: e.builder.asm(ir.FunctionType(w.type, [w.type]), "", "=r,0", [w], side_effect=False)
 
 
 @inlined

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner, takes_placement
 from opframe.schema.indexing import slice_plan
+from opframe.schema.tensor import c_strides
 
-from .copying import contiguous_strides, copy_steps, fill_steps
+from .copying import copy_steps, fill_steps
 from .native.tasks import Buffer, Step
 from .native.threads import Program
 
@@ -18,7 +19,7 @@ def _output(call: Call) -> Buffer:
 def _copy_view(call: Call, strides: Sequence[int], offset: int = 0) -> Program:
     """The output is the view of the first input with these strides."""
     (y,) = call.outputs
-    steps = copy_steps(Buffer(0, y.dtype, offset), _output(call), y.shape, strides, contiguous_strides(y.shape))
+    steps = copy_steps(Buffer(0, y.dtype, offset), _output(call), y.shape, strides, c_strides(y.shape))
     return Program(steps, call.threads)
 
 
@@ -46,7 +47,7 @@ def plan_expand(call: Call) -> Program:
 @planner("Concat", device="cpu", strides=True)
 @takes_placement
 def plan_concat(call: Call) -> Program:
-    axis, target, layout = call.attrs["axis"], _output(call), contiguous_strides(call.outputs[0].shape)
+    axis, target, layout = call.attrs["axis"], _output(call), c_strides(call.outputs[0].shape)
     steps: list[Step] = []
     for slot, (x, strides) in enumerate(zip(call.inputs, call.strides)):
         if not (call.in_place_already and call.in_place_already[slot]):
@@ -70,7 +71,7 @@ def plan_slice(call: Call) -> Program:
 @planner("SliceGradient", device="cpu", strides=True)
 def plan_slice_gradient(call: Call) -> Program:
     dy, (dx,) = call.inputs[0], call.outputs
-    strides, offset = _sliced(call, dx.shape, contiguous_strides(dx.shape))
+    strides, offset = _sliced(call, dx.shape, c_strides(dx.shape))
     steps = fill_steps(_output(call), [dx.size], [1], 0) if dy.size < dx.size else []
     steps += copy_steps(Buffer(0, dy.dtype), _output(call) + offset, dy.shape, call.strides[0], strides)
     return Program(steps, call.threads)
@@ -102,7 +103,7 @@ def plan_pad(call: Call) -> Program:
     """Copies what the negative pads leave, then grows that block axis by axis to the output's size."""
     x, (y,) = call.inputs[0], call.outputs
     mode, value, begins = call.attrs["mode"], call.attrs["value"], call.attrs["pads"][: x.ndim]
-    layout = contiguous_strides(y.shape)
+    layout = c_strides(y.shape)
     shape = tuple(min(size + begin, full) - max(begin, 0) for size, begin, full in zip(x.shape, begins, y.shape))
     if any(size <= 0 for size in shape):
         return Program(fill_steps(_output(call), [y.size], [1], value), call.threads)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .microkernel import STAGED_ROWS, Registers, opaque, strip_routine
+from .microkernel import STAGED_ROWS, Registers, strip_routine
 from .native.frontend import inlined
 from .native.host import CACHE_LINE
-from .native.simd import load, load_first, local, prefetch, shuffler, store, zeros
+from .native.simd import load, load_first, local, opaque, prefetch, shuffler, store, zeros
 from .native.tasks import Step, task
 
 # A panel table has a row of these words for each panel. A panel is `depth` rows of WIDTH elements, and

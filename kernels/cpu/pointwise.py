@@ -39,16 +39,12 @@ BLOCK_ELEMENTS = 4096
 # A result that no cache will keep is streamed past them, which saves reading it first.
 STREAM_BYTES, STREAM_ROW_BYTES, STREAM_BLOCK_ELEMENTS = max(host.L3_BYTES, 32 << 20), 8192, 65536
 COLUMN_MULTIPLE = 64  # at least the longest vector, and whole cache lines
-INTERLEAVED = (
-    4  # vectors at once, so that a polynomial's chain of dependent instructions keeps the units busy
-)
+INTERLEAVED = 4  # vectors at once, so that a polynomial's chain of dependent instructions keeps the units busy
 
 
 def _emit_rows(block: Block, rows: Value, columns: Value, lanes: int, streaming: bool = False) -> None:
     code, columns = block.code, bounded(columns, block.formula, lanes)
-    has_polynomial = any(
-        s.op in functions.POLYNOMIALS and s.dtype == np.float32 for s in block.formula.instructions
-    )
+    has_polynomial = any(s.op in functions.POLYNOMIALS and s.dtype == np.float32 for s in block.formula.instructions)
     with code.loop(0, rows) as index:
         row = block.row(index)
         constants, result = row.constants(), row.starts[-1]
@@ -84,9 +80,7 @@ def _in_place(rule: Formula) -> llvm.ModuleRef:
     code = Code((I8.as_pointer(), I64, I64, I64))
     start, rows, columns, pitch = code.arguments
     stride = pitch * rule.dtype.itemsize
-    block = Block(
-        code, rule, (Variation(True, True),), [start, code.disguised(start)], [stride] * 2, [stride] * 2
-    )
+    block = Block(code, rule, (Variation(True, True),), [start, code.disguised(start)], [stride] * 2, [stride] * 2)
     for lanes in lane_choices(rule):
         with code.builder.if_then((columns >= lanes).ir):
             _emit_rows(block, rows, columns, lanes)
@@ -122,9 +116,7 @@ def pointwise_step(formula: Formula, operands: Sequence[Array], result: Array) -
 
 
 def fill_step(value: float, result: Array) -> Step:
-    return pointwise_step(
-        trace(lambda _: value, [result.dtype], result.dtype)._replace(operand_dtypes=()), [], result
-    )
+    return pointwise_step(trace(lambda _: value, [result.dtype], result.dtype)._replace(operand_dtypes=()), [], result)
 
 
 def arrays_of(call: Call) -> tuple[list[Array], list[Array]]:
@@ -137,6 +129,4 @@ def arrays_of(call: Call) -> tuple[list[Array], list[Array]]:
 @planner(POINTWISE, device="cpu", in_place=True)
 def plan_pointwise(call: Call) -> Launch:
     operands, (result,) = arrays_of(call)
-    return Program(
-        [pointwise_step(call.formula, operands, result)] if all(result.shape) else [], call.threads
-    )
+    return Program([pointwise_step(call.formula, operands, result)] if all(result.shape) else [], call.threads)

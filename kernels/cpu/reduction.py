@@ -141,9 +141,7 @@ def _reduce_rows(formula: Formula, pattern: Pattern, lanes: int, reducer: Reduce
         with code.loop(begin, end, count) as first:
             group = [(row := block.row(first + i), row.constants()) for i in range(count)]
             with code.loop(0, vectors) as index:
-                values = [
-                    row.evaluate(constants, (index * lanes).at_most(last), lanes) for row, constants in group
-                ]
+                values = [row.evaluate(constants, (index * lanes).at_most(last), lanes) for row, constants in group]
                 totals[index] = totals.joined(totals[index], functools.reduce(reducer.combine, values))
     divisor = block.setting()
     with code.loop(0, vectors) as index:

@@ -86,9 +86,7 @@ class Code:
         return Value.from_memory(self.builder, loaded, dtype)
 
     def store(self, pointer: Any, index: Value | int, value: Value) -> None:
-        self.builder.store(
-            value.to_memory(), self._element(pointer, index, value.dtype, value.lanes), align=1
-        )
+        self.builder.store(value.to_memory(), self._element(pointer, index, value.dtype, value.lanes), align=1)
 
     def stream(self, pointer: Any, index: Value, value: Value) -> None:
         """A store that bypasses the caches. It must be aligned to one register, and fenced afterwards."""
@@ -159,18 +157,12 @@ class Block(NamedTuple):
     def constants(self) -> dict[int, Value]:
         """The operands that are constant along the first row, read once: LLVM cannot know that they stay."""
         dtypes = self.formula.operand_dtypes
-        return {
-            i: self.code.load(self.starts[i], 0, dtypes[i], 1)
-            for i, v in enumerate(self.pattern)
-            if not v.columns
-        }
+        return {i: self.code.load(self.starts[i], 0, dtypes[i], 1) for i, v in enumerate(self.pattern) if not v.columns}
 
     def evaluate(self, constants: dict[int, Value], column: Value, lanes: int) -> Value:
         """The formula at some columns of the first row."""
         operands = [
-            constants[i].splat(lanes)
-            if i in constants
-            else self.code.load(self.starts[i], column, dtype, lanes)
+            constants[i].splat(lanes) if i in constants else self.code.load(self.starts[i], column, dtype, lanes)
             for i, dtype in enumerate(self.formula.operand_dtypes)
         ]
         return functions.emit(self.code.builder, self.formula, operands, lanes)
@@ -291,9 +283,7 @@ class Array(NamedTuple):
     dtype: npt.DTypeLike
 
 
-def walk(
-    routine: int, axes: Sequence[Axis], arrays: Sequence[Array], formula: Formula, setting: int = 0
-) -> Step:
+def walk(routine: int, axes: Sequence[Axis], arrays: Sequence[Array], formula: Formula, setting: int = 0) -> Step:
     """A step that calls `routine` on every block. The last three axes are its layers, rows and columns."""
     widths = [np.dtype(array.dtype).itemsize for array in arrays]
     table = [routine, len(arrays), len(axes)]
@@ -311,16 +301,12 @@ def walk(
     moved = sum(math.prod(array.shape) * width for array, width in zip(arrays, widths))
     items = math.prod(axis.tiles for axis in axes)
     buffers = [Buffer(array.slot, array.dtype) for array in arrays]
-    return Step(
-        _walk, items, np.array(table, np.int64), *buffers, bytes=moved / 2, flops=elements * cost(formula)
-    )
+    return Step(_walk, items, np.array(table, np.int64), *buffers, bytes=moved / 2, flops=elements * cost(formula))
 
 
 def cost(formula: Formula) -> float:
     """About how many of a matrix product's flops take as long as one element."""
-    costs = (
-        dict.fromkeys(("Sin", "Cos"), 400) | dict.fromkeys(("Div", "Sqrt"), 6) | {"Operand": 0, "Constant": 0}
-    )
+    costs = dict.fromkeys(("Sin", "Cos"), 400) | dict.fromkeys(("Div", "Sqrt"), 6) | {"Operand": 0, "Constant": 0}
     total = 0.0
     for step in formula.instructions:
         if step.op in functions.POLYNOMIALS:

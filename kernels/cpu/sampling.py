@@ -9,8 +9,9 @@ import numpy as np
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
+from opframe.schema.tensor import c_strides
 
-from .copying import contiguous_strides, fill_steps
+from .copying import fill_steps
 from .native import host
 from .native.frontend import inlined
 from .native.simd import address_of, fma, load, local, pointer_to, prefetch, store, zeros
@@ -135,7 +136,7 @@ def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geome
     strides = (1, channels, 1, channels) if last else (pixels, 1, points, 1)
     index_type = np.int32 if channels * pixels < 2**30 else np.int64
     sizes = np.array(size[::-1], index_type)
-    steps = np.array(contiguous_strides(size)[::-1], index_type) * strides[1]
+    steps = np.array(c_strides(size)[::-1], index_type) * strides[1]
     padding, aligned = PADDINGS.index(call.attrs["padding_mode"]), call.attrs["align_corners"]
     mode, lanes = call.attrs["mode"], host.lanes(features.dtype)
     variant = Variant(len(size), mode, lanes, mode == "linear" and strides[1] == 1 and size[-1] > 1)

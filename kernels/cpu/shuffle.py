@@ -2,8 +2,9 @@
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
+from opframe.schema.tensor import c_strides
 
-from .copying import contiguous_strides, copy_steps
+from .copying import copy_steps
 from .native.tasks import Buffer
 from .native.threads import Program
 
@@ -18,7 +19,7 @@ def _swap_channels(call: Call, inverse: bool) -> Program:
     strides = call.strides[0]
     shape = (*x.shape[:axis], columns, rows, *x.shape[axis + 1 :])
     reads = (*strides[:axis], strides[axis], columns * strides[axis], *strides[axis + 1 :])
-    steps = copy_steps(Buffer(0, x.dtype), Buffer(1, x.dtype), shape, reads, contiguous_strides(shape))
+    steps = copy_steps(Buffer(0, x.dtype), Buffer(1, x.dtype), shape, reads, c_strides(shape))
     return Program(steps, call.threads)
 
 

@@ -64,9 +64,7 @@ def transpose(tile: Tile, memory: _Memory, source: Any, target: Any, from_pitch:
     zips = low, [lane + side // 2 for lane in low]
     for column in range(0, tile.across, side):
         rows = [
-            memory.joined(
-                [memory.load(source, side, column, row, from_pitch) for row in range(first, lanes, side)]
-            )
+            memory.joined([memory.load(source, side, column, row, from_pitch) for row in range(first, lanes, side)])
             for first in range(side)
         ]
         for _ in range(side.bit_length() - 1):

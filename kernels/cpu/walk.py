@@ -14,9 +14,9 @@ import numpy as np
 import numpy.typing as npt
 
 from opframe.runtime.call import Call
+from opframe.schema.tensor import c_strides
 from opframe.schema.window import Window
 
-from .copying import contiguous_strides
 from .native import host
 from .native.frontend import inlined
 from .native.simd import local
@@ -103,9 +103,9 @@ def plan_walk(
 ) -> Walk:
     """Taps are counted only with a `kernel`. A pixel's scale is the product of those on its axes."""
     shape = [*(reach.sources for reach in reaches), channels]
-    tap_strides = contiguous_strides(kernel) or [0] * len(reaches)
+    tap_strides = c_strides(kernel) or [0] * len(reaches)
     axes, rows, targets = [], [], 0
-    for reach, stride, tap_stride in zip(reaches, contiguous_strides(shape), tap_strides):
+    for reach, stride, tap_stride in zip(reaches, c_strides(shape), tap_strides):
         axes.append((len(reach.counts), targets, reach.step * stride, reach.tap_step * tap_stride))
         rows.append(np.stack([reach.first * stride, reach.counts, reach.tap * tap_stride], axis=1))
         targets += len(reach.counts)

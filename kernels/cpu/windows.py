@@ -8,9 +8,9 @@ import numpy as np
 
 from opframe.errors import ShapeError
 from opframe.runtime.call import Call
+from opframe.schema.tensor import c_strides
 from opframe.schema.window import Window
 
-from .copying import contiguous_strides
 from .native import host
 from .native.frontend import inlined
 from .native.simd import load, splat, store
@@ -86,7 +86,7 @@ def padded_images(
     """`source` itself where it needs no padding, and otherwise a copy with zeros, or `fill[0]`, around each image."""
     batch, *size, channels = shape
     if not any([*begins, *ends]):
-        image_stride, *strides, _ = contiguous_strides(shape)
+        image_stride, *strides, _ = c_strides(shape)
         return Images([], source, image_stride, tuple(strides))
     dtype = np.dtype(source.dtype)
     padded_shape = (batch, *map(sum, zip(size, begins, ends)), channels)
@@ -99,7 +99,7 @@ def padded_images(
     moved = 2 * math.prod(padded_shape) * dtype.itemsize
     value = fill or np.zeros(1, dtype)
     step = Step(_pad_lines, math.prod(padded_shape[:-2]), source, padded, axes, sizes, value, bytes=moved)
-    image_stride, *strides, _ = contiguous_strides(padded_shape)
+    image_stride, *strides, _ = c_strides(padded_shape)
     return Images([step], padded, image_stride, tuple(strides))
 
 

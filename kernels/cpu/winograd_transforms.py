@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .microkernel import opaque
 from .native import host
 from .native.frontend import inlined
 from .native.simd import (
@@ -22,6 +21,7 @@ from .native.simd import (
     fma,
     load,
     local,
+    opaque,
     prefetch,
     store,
     zeros,

@@ -1,6 +1,5 @@
 """A net as a table of ops, shapes, parameters and FLOPs."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param
 from opframe.schema.inference import flops
 from opframe.schema.size import Dim
+from opframe.schema.tensor import ArrayType
 
 _WIDEST_COLUMN = 64  # a longer cell pushes out its own row only, so the table's length stays linear
 
@@ -75,7 +75,7 @@ def table(net: Net) -> str:
 
 
 def _elements(blobs: Iterable[Blob]) -> int:
-    return sum(math.prod(map(int, blob.shape)) for blob in blobs)  # type: ignore[arg-type]
+    return sum(ArrayType(blob.shape, blob.dtype).size for blob in blobs)  # type: ignore[arg-type]
 
 
 def _count(value: object) -> str:

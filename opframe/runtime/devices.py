@@ -113,9 +113,8 @@ def refuse_impossible(device: str, tensors: Iterable[Any]) -> None:
 
 
 def out_of_memory(device: str, tensor: ArrayType) -> DeviceError:
-    return DeviceError(
-        f"the device {device!r} has no memory for {tensor.dtype.name}{list(tensor.shape)}, {tensor.nbytes / 2**30:,.1f} GiB"
-    )
+    wanted = f"{tensor.dtype.name}{list(tensor.shape)}, {tensor.nbytes / 2**30:,.1f} GiB"
+    return DeviceError(f"the device {device!r} has no memory for {wanted}")
 
 
 def check_device(name: str) -> str:

@@ -18,14 +18,13 @@ BOOL = np.dtype(bool)
 # The operands of one instruction share a dtype, but for the condition of Where. Max and Min keep a NaN.
 # On integers, arithmetic wraps; Div truncates, and gives 0 for a divisor of 0; Pow gives 1 / x**-n,
 # truncated, for a negative n. Round goes to even. Cast from float to integer saturates, and makes NaN 0.
-ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Max", "Min", "Pow"}
 FLOAT_ONLY = {"Exp", "Expm1", "Log", "Log1p", "Sqrt", "Tanh", "Erf", "Sin", "Cos", "Floor", "Round"}
 COMPARISONS = {"Less", "LessOrEqual", "Equal"}
 LOGIC = {"And", "Or", "Not"}
 
 
 class Instruction(NamedTuple):
-    op: str  # of the sets above, or Where, Cast, Operand, Constant
+    op: str  # a value of _PRIMITIVES, or Erf, Cast, Operand, Constant
     operands: tuple[int, ...]  # earlier instructions
     dtype: np.dtype[Any]
     value: Any = None  # an Operand's position; a Constant's bytes, so that NaN and -0.0 compare rightly

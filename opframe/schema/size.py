@@ -24,7 +24,8 @@ _Terms: TypeAlias = dict[tuple[_Atom, ...], int]
 class Size:
     """An immutable integer expression such as `Size("(H - 1)//2 + 1")`. Names stand for sizes of 0 or more.
 
-    It has `+ - * // %`. Sizes with the same normal form are equal, to its text too, and a result without names is an `int`.
+    It has `+ - * // %`, and a result without names is an `int`. A size equals any other with the same
+    normal form, and that form's text.
     """
 
     __slots__ = ("_terms", "_text")

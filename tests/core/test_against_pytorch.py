@@ -85,7 +85,9 @@ PLAIN = {
             lambda x, theirs=theirs: F.pad(x, (1, 3, 2, 0), theirs),
             [IMAGE],
         )
-        for mode, theirs in {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}.items()
+        for mode, theirs in {
+            "constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular",
+        }.items()
     },
     "SoftmaxWithLoss": (
         lambda x: ops.SoftmaxWithLoss(x, [2, 0, 5])[1],

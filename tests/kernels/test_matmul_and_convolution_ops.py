@@ -70,9 +70,10 @@ def test_a_product_may_overwrite_its_operand():
     assert_close(ops.MatMul(a.T, b[::-1], out=a), expected)
 
 
-def test_padding_beyond_any_memory_is_refused():
+def test_padding_beyond_any_memory_is_never_made():
     x, w = randoms((1, 2, 5, 5), (3, 2, 3, 3))
     assert ops.Conv(x, w, stride=2**31 - 1).shape == (1, 3, 1, 1)
     for huge in (10**8, 2**31 - 1):
-        with pytest.raises(of.Error, match="memory"):
-            ops.Conv(x, w, pad=huge, stride=huge)
+        expected = np.zeros((1, 3, 3, 3), "float32")
+        expected[..., 1, 1] = (x[:, :, :3, :3] * w).sum((1, 2, 3))
+        assert_close(ops.Conv(x, w, pad=huge, stride=huge), expected)

@@ -18,17 +18,12 @@ def sample_indices(shape, order, kernel, stride, dilation, pad):
     index = index if order == "NCHW" else np.moveaxis(index, -1, 1)
     rank = len(kernel)
     index = np.pad(index, [(0, 0), (0, 0), *zip(pad[:rank], pad[rank:])], constant_values=-1)
-    outputs = [
-        (n - (k - 1) * d - 1) // s + 1 for n, k, d, s in zip(index.shape[2:], kernel, dilation, stride)
-    ]
+    outputs = [(n - (k - 1) * d - 1) // s + 1 for n, k, d, s in zip(index.shape[2:], kernel, dilation, stride)]
     taps = [
         index[
             (
                 ...,
-                *(
-                    slice(t * d, t * d + (o - 1) * s + 1, s)
-                    for t, d, o, s in zip(tap, dilation, outputs, stride)
-                ),
+                *(slice(t * d, t * d + (o - 1) * s + 1, s) for t, d, o, s in zip(tap, dilation, outputs, stride)),
             )
         ]
         for tap in np.ndindex(*kernel)

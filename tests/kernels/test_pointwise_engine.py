@@ -108,8 +108,6 @@ def test_random_uniform_is_the_stated_hash(seed, key):
     golden = np.uint64(0x9E3779B97F4A7C15)
     stream = mix(mix(np.array([seed]).view(np.uint64) + golden) + np.array([key]).view(np.uint64) * golden)
     for size in (*range(1, 35), 100_003):
-        expected = (
-            mix(stream + np.arange(1, size + 1, dtype=np.uint64) * golden) >> np.uint64(40)
-        ) * 2.0**-24
+        expected = (mix(stream + np.arange(1, size + 1, dtype=np.uint64) * golden) >> np.uint64(40)) * 2.0**-24
         (y,) = run(plan_random_uniform, "RandomUniform", [np.int64(key)], [((size,), "float32")], seed=seed)
         np.testing.assert_array_equal(y, expected)

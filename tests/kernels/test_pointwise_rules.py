@@ -67,10 +67,7 @@ def awkward(dtype):
         ]
         return np.resize(np.array([v for v in values if info.min <= v <= info.max], dtype), 64)
     edges = [
-        sign * (2.0**bits + step)
-        for bits in (7, 8, 15, 16, 31, 32, 63, 64)
-        for step in (-1, 0)
-        for sign in (1, -1)
+        sign * (2.0**bits + step) for bits in (7, 8, 15, 16, 31, 32, 63, 64) for step in (-1, 0) for sign in (1, -1)
     ]
     return np.array(SPECIAL + edges).astype(dtype)
 
@@ -124,9 +121,7 @@ def test_integer_division_and_power_never_trap(dtype):
 
     quotients = wrapped(lambda x, y: 0 if y == 0 else abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1))
     assert_identical(apply(np.divide, a, b), quotients)
-    assert_identical(
-        apply(np.power, a, b), wrapped(lambda x, y: pow(x, abs(y), 2**64) * (y >= 0 or abs(x) == 1))
-    )
+    assert_identical(apply(np.power, a, b), wrapped(lambda x, y: pow(x, abs(y), 2**64) * (y >= 0 or abs(x) == 1)))
     assert apply(np.power, np.array(3, dtype), np.array(4, dtype)) == 81
 
 
@@ -143,9 +138,7 @@ def test_casts(source):
         expected = x.astype(target)
         if x.dtype.kind == "f" and target in INTEGERS:
             info = np.iinfo(target)
-            expected = np.array(
-                [0 if v != v else int(min(max(v, info.min), info.max)) for v in x.tolist()], target
-            )
+            expected = np.array([0 if v != v else int(min(max(v, info.min), info.max)) for v in x.tolist()], target)
         assert_identical(apply(lambda x, target=target: x.astype(target), x), expected)
 
 
@@ -173,9 +166,7 @@ def exactly(rule, x):
 def test_functions_are_accurate_over_all_floats(rule):
     rng = np.random.default_rng(0)
     anywhere = rng.integers(0, 2**32, 100_000, np.uint32).view(np.float32)
-    x = np.concatenate(
-        [SPECIAL, anywhere, rng.uniform(-5, 5, 200_000), rng.uniform(-105, 90, 50_000)]
-    ).astype("f")
+    x = np.concatenate([SPECIAL, anywhere, rng.uniform(-5, 5, 200_000), rng.uniform(-105, 90, 50_000)]).astype("f")
     assert_within_ulps(apply(rule, x), exactly(rule, x), MOST_ULPS[rule])
     x = x[::100].astype(np.float64)
     assert_within_ulps(apply(rule, x), exactly(rule, x), 4)

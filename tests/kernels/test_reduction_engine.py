@@ -13,9 +13,7 @@ REFERENCES = {"ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceMax": np.max}
 def reduce(op, inputs, axes, rule=lambda x: x, threads=2):
     formula = trace(rule, [x.dtype for x in inputs])
     shape = [size for i, size in enumerate(np.broadcast_shapes(*(x.shape for x in inputs))) if i not in axes]
-    return run(
-        plan_reduction, op, inputs, [(shape, formula.dtype)], formula=formula, axes=axes, threads=threads
-    )[0]
+    return run(plan_reduction, op, inputs, [(shape, formula.dtype)], formula=formula, axes=axes, threads=threads)[0]
 
 
 def check(op, shapes, axes, dtype="float32", rule=lambda x: x):
@@ -39,9 +37,7 @@ def test_every_row_length(op, dtype):
 
 
 @pytest.mark.parametrize("op", REFERENCES)
-@pytest.mark.parametrize(
-    "shape", [(3, 2, 5, 1, 19), (2, 131, 3, 70), (300, 3, 67), (3, 2, 20_011), (9, 600, 5), ()]
-)
+@pytest.mark.parametrize("shape", [(3, 2, 5, 1, 19), (2, 131, 3, 70), (300, 3, 67), (3, 2, 20_011), (9, 600, 5), ()])
 def test_every_set_of_axes(op, shape):
     for count in range(bool(shape), len(shape) + 1):
         for axes in itertools.combinations(range(len(shape)), count):
@@ -50,9 +46,7 @@ def test_every_set_of_axes(op, shape):
 
 @pytest.mark.parametrize("dtype", ["int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"])
 def test_other_dtypes(dtype):
-    for op, axes in itertools.product(
-        ["ReduceMax"] if dtype == "bool" else ["ReduceSum", "ReduceMax"], [(0,), (1,)]
-    ):
+    for op, axes in itertools.product(["ReduceMax"] if dtype == "bool" else ["ReduceSum", "ReduceMax"], [(0,), (1,)]):
         check(op, [(70, 67)], axes, dtype)
 
 
@@ -100,9 +94,7 @@ def test_reducing_nothing_gives_the_identity(op, dtype, identity):
 @pytest.mark.parametrize("axes", [(0, 1), (0,)])
 def test_float32_sums_of_many_elements_stay_accurate(axes):
     tall, wide = np.full((5_000_000, 1), 0.1, "float32"), np.ones(20, "float32")
-    np.testing.assert_allclose(
-        reduce("ReduceMean", [tall, wide], axes, np.multiply), np.float32(0.1), rtol=2e-7
-    )
+    np.testing.assert_allclose(reduce("ReduceMean", [tall, wide], axes, np.multiply), np.float32(0.1), rtol=2e-7)
 
 
 @pytest.mark.parametrize("axes", [(0,), (2,), (0, 2), (0, 1), (0, 1, 2)])

@@ -19,7 +19,7 @@ from numba.extending import models, register_model
 
 from . import host
 
-I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+I8, I32, I64 = (ir.IntType(bits) for bits in (8, 32, 64))
 Emitter = Callable[..., Any]
 
 
@@ -282,6 +282,12 @@ def pointer_to(address: Any, like: Any) -> tuple[Any, Emitter]:
     result = types.CPointer(_element(like))
     method = "inttoptr" if isinstance(address, types.Integer) else "bitcast"
     return result, lambda e, a, _: getattr(e.builder, method)(a, e.context.get_value_type(result))
+
+
+@primitive
+def opaque(word: Any) -> tuple[Any, Emitter]:
+    """The same integer or pointer, hidden from LLVM, which would unroll the inner loop and spill its rows."""
+    return word, lambda e, w: e.builder.asm(ir.FunctionType(w.type, [w.type]), "", "=r,0", [w], side_effect=False)
 
 
 @primitive
