@@ -10,7 +10,7 @@ from opframe.runtime.call import Call
 from . import microkernel
 from .blocks import Finish, grid, offset_at
 from .native.frontend import inlined
-from .native.simd import call_native, fma, load, load_first, local, sum_lanes, zeros
+from .native.simd import call_native, fma, load, load_first, local, opaque, sum_lanes, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .product import Product, along, count, finishing
 

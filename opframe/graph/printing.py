@@ -1,8 +1,9 @@
 """A net as a table of ops, shapes, parameters and FLOPs."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opframe.errors import ShapeError
 from opframe.graph.net import Net
@@ -10,7 +11,6 @@ from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param
 from opframe.schema.inference import flops
 from opframe.schema.size import Dim
-from opframe.schema.tensor import ArrayType
 
 _WIDEST_COLUMN = 64  # a longer cell pushes out its own row only, so the table's length stays linear
 
@@ -75,7 +75,8 @@ def table(net: Net) -> str:
 
 
 def _elements(blobs: Iterable[Blob]) -> int:
-    return sum(ArrayType(blob.shape, blob.dtype).size for blob in blobs)  # type: ignore[arg-type]
+    shapes: list[Any] = [blob.shape for blob in blobs]
+    return int(sum(map(math.prod, shapes)))
 
 
 def _count(value: object) -> str:
