@@ -12,6 +12,7 @@ DIRECTIONS = 3
 RELATIVE = 2e-6
 # Steps, as shares of the input's scale. The others are tried only where the first disagrees.
 STEPS = (1e-6, 3e-8, 1e-4, 1e-9)
+_CANCELLED = 1e-10  # what rounding of size 1 does to a slope at the longest step, with room to spare
 _EPSILON = float(np.finfo(np.float64).eps)
 
 
@@ -59,6 +60,8 @@ class Differences:
         self.centre = weighted(self.point)
         self.scale = scale_of(self.point)
         self.floor = relative / 200 * float(np.abs(self.analytic * self.scale).max(initial=0))
+        # A saturated function, such as 1 - tanh², is tiny but rounds as its terms of size 1 do.
+        self.floor += _CANCELLED * min(float(self.scale.max(initial=0)), 1)
 
     def _probe(self, indices: Array, direction: Array, step: float) -> Probe:
         shift = step * direction * self.scale[indices]

@@ -124,3 +124,15 @@ def test_gradcheck_steps_around_kinks(function, x):
 def test_gradcheck_at_other_scales(rng, scale):
     weights = rng.random((2, 3), "float32")
     assert not of.gradcheck(lambda x: ops.Log(ops.FC(x, weights)), scale * rng.uniform(1, 2, (4, 3))).kinks
+
+
+@pytest.mark.parametrize("x", np.linspace(5, 19, 8))
+def test_gradcheck_of_a_saturated_function(x):
+    assert of.gradcheck(lambda x: 1 - ops.Tanh(x) ** 2, x).elements == 1
+
+
+def test_gradcheck_sees_a_fault_in_a_small_gradient():
+    with declared(CUBE):
+        with_slope(lambda x: 3.06 * x * x)
+        with pytest.raises(of.GradientError):
+            of.gradcheck(lambda x: 1e-7 * ops.Cube(x), np.array([1.0, 2]))
