@@ -21,7 +21,7 @@ from opframe.schema.declaration import OpSchema
 
 CASES = 60
 # The simulator runs about a thousand threads a second.
-SIMULATED_CASES = 6
+SIMULATED_CASES, SIMULATED_BUILT_IN_CASES = 24, 6  # the built-in kernels have tiles, and so many more threads
 SIMULATED_WORK = 300
 
 
@@ -73,7 +73,8 @@ def examine(
         own = worker if worker and name == "cpu" else Worker(forks)
         run = Run(schema, name, names, own, plugins or _defining_files(schema))
         try:
-            count = cases or (SIMULATED_CASES if small else CASES)
+            few = SIMULATED_BUILT_IN_CASES if schema.name in catalog.built_in else SIMULATED_CASES
+            count = cases or (few if small else CASES)
             outcomes += run.replay(replayed) if replayed else run.sample(seed, count, SIMULATED_WORK if small else None)
         except (SchemaError, Died) as error:
             outcomes.append(Outcome("shapes", name, FAILED, str(error)))

@@ -58,7 +58,8 @@ class Node:
         if self.is_null:
             return {}
         if not isinstance(self.value, dict):
-            raise self.fail(f"{what} must be a mapping of names to values")
+            given = ascii(self.value[:80]) if isinstance(self.value, str) else "a list"  # shows a no-break space
+            raise self.fail(f"{what} must be a mapping of names to values, but is {given}")
         for name, node in self.value.items():
             if known is not None and name not in known:
                 hint = '; inside { }, put text with commas in "quotes"' if node.is_null else suggestion(name, known)
@@ -79,6 +80,8 @@ def read(path: Path) -> Node:
         line = error.problem_mark.line if error.problem_mark else 0
         text = b"".join(data.splitlines()[line : line + 1])
         hint = "; this line has a tab, and YAML indents with spaces" if b"\t" in text else ""
+        if text.startswith(b"```"):
+            hint = "; this line is a Markdown fence, which is not part of the YAML"
         if not hint and "flow" in str(error.context):
             hint = '; inside { } or [ ], put a value with commas or brackets in "quotes"'
         raise LocatedError(line + 1, f"{error.problem} {error.context or ''}".strip() + hint) from None

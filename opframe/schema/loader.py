@@ -38,6 +38,8 @@ def read_schemas(path: Path) -> list[OpSchema]:
         for name, block in document.read(path).fields("a schema file").items():
             op = f"{name}: "
             schemas.append(_Block(name, block).schema(f"{path}:{block.line}"))
+        if not schemas:
+            raise SchemaError(f"{path} declares no op")
         return schemas
     except LocatedError as error:
         raise SchemaError(f"{path}:{error.line}: {op}{error}") from None
