@@ -54,4 +54,4 @@ def main():
 
 
 if __name__ == "__main__":
-    raise SystemExit(main() < 0.95)
+    raise SystemExit(0 if main() >= 0.95 else "That is below the 95% which this net should reach.")

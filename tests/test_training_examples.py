@@ -1,12 +1,16 @@
+import runpy
+
 import numpy as np
 import pytest
 from PIL import Image
 
-from examples import digits, shufflenet, spatial_transformer
+from examples import shufflenet, spatial_transformer
 
 
 def test_the_demo_reaches_its_accuracy(capsys):
-    assert digits.main() >= 0.95
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_module("examples.digits", run_name="__main__")
+    assert ending.value.code == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("Im2Col", "ChannelShuffleGradient", "match finite differences"))
 
