@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner, takes_placement
-from opframe.schema.indexing import slice_plan
+from opframe.schema.indexing import sliced_view
 from opframe.schema.tensor import c_strides
 
 from .copying import copy_steps, fill_steps
@@ -56,22 +56,15 @@ def plan_concat(call: Call) -> Program:
     return Program(steps, call.threads)
 
 
-def _sliced(call: Call, shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], int]:
-    """The strides and the offset of the call's slice of an array."""
-    plan = slice_plan(shape, call.attrs)
-    offset = sum(start * stride for (start, _, _), stride in zip(plan, strides))
-    return [step * stride for (_, step, _), stride in zip(plan, strides)], offset
-
-
 @planner("Slice", device="cpu", strides=True)
 def plan_slice(call: Call) -> Program:
-    return _copy_view(call, *_sliced(call, call.inputs[0].shape, call.strides[0]))
+    return _copy_view(call, *sliced_view(call.attrs, call.inputs[0].shape, call.strides[0]))
 
 
 @planner("SliceGradient", device="cpu", strides=True)
 def plan_slice_gradient(call: Call) -> Program:
     dy, (dx,) = call.inputs[0], call.outputs
-    strides, offset = _sliced(call, dx.shape, c_strides(dx.shape))
+    strides, offset = sliced_view(call.attrs, dx.shape, c_strides(dx.shape))
     steps = fill_steps(_output(call), [dx.size], [1], 0) if dy.size < dx.size else []
     steps += copy_steps(Buffer(0, dy.dtype), _output(call) + offset, dy.shape, call.strides[0], strides)
     return Program(steps, call.threads)

@@ -6,7 +6,7 @@ import numpy as np
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
-from opframe.schema.indexing import slice_plan
+from opframe.schema.indexing import sliced_view
 from opframe.schema.tensor import c_strides
 
 from .copying import bits, clear_step, copy_step, strided
@@ -68,22 +68,16 @@ def plan_concat(call: Call) -> Program:
     return Program(steps)
 
 
-def _sliced(call: Call, shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], int]:
-    plan = slice_plan(shape, call.attrs)
-    offset = sum(start * stride for (start, _, _), stride in zip(plan, strides))
-    return [step * stride for (_, step, _), stride in zip(plan, strides)], offset
-
-
 @planner("Slice", device="cuda", strides=True)
 def plan_slice(call: Call) -> Program:
-    return _copy_view(call, *_sliced(call, call.inputs[0].shape, call.strides[0]))
+    return _copy_view(call, *sliced_view(call.attrs, call.inputs[0].shape, call.strides[0]))
 
 
 @planner("SliceGradient", device="cuda", strides=True)
 def plan_slice_gradient(call: Call) -> Program:
     dy, (dx,) = call.inputs[0], call.outputs
     source = strided(0, dy.dtype, call.strides[0])
-    target = strided(2, dx.dtype, *_sliced(call, dx.shape, c_strides(dx.shape)))
+    target = strided(2, dx.dtype, *sliced_view(call.attrs, dx.shape, c_strides(dx.shape)))
     return Program(
         lambda alignment: [
             clear_step(2, dx.dtype, dx.size * (dy.size < dx.size), alignment),

@@ -5,14 +5,12 @@ from typing import Any
 
 from opframe.errors import GradientError, ShapeError
 from opframe.grad.makers import carries_gradient, input_gradients, is_written, zeros_like
-from opframe.graph.expansion import compose, formula_of, spell_out
+from opframe.graph.expansion import DEEPEST_COMPOSITION, compose, formula_of, spell_out
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import check_stands_for, needed_ops
 from opframe.graph.state import Param, Stored, host_array
 from opframe.schema.tensor import TensorType, shapes_differ
-
-DEEPEST_COMPOSITION = 32
 
 
 def grad(outputs: Blob | Sequence[Blob], inputs: Blob | Sequence[Blob], seed: Any = None) -> Any:

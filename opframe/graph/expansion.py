@@ -13,6 +13,7 @@ from opframe.schema.inference import Typed
 from opframe.schema.keywords import call_rule, sees_channels_first
 from opframe.schema.tensor import channels_first_axes, channels_last_axes
 
+DEEPEST_COMPOSITION = 32
 OTHER_ORDER = {"NCHW": "NHWC", "NHWC": "NCHW"}
 
 

@@ -39,10 +39,11 @@ class _ThroughNet:
         self._plan = Plan(net, device, _ARENAS, SharedArrays(), optimize=True)
         positions = {blob.name: position for position, blob in enumerate(blobs) if blob is not None}
         self._fed = [positions[name] for name in self._plan.feed_names]
+        self._may_refuse = any(step.role == "check" for step in self._plan.schedule.steps)
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> Sequence[Any]:
         plan = self._plan
-        if outs and any(step.role == "check" for step in plan.schedule.steps):
+        if outs and self._may_refuse:
             for out, result in zip(outs, self.run(inputs)):  # a check that fails midway must leave them as they were
                 plan.device.assign(out, result)
             return outs

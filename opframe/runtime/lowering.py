@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opframe.errors import DeviceError, SchemaError
-from opframe.graph.expansion import OTHER_ORDER, compose, in_other_order, spell_out
+from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, compose, in_other_order, spell_out
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite, users_of
@@ -16,8 +16,6 @@ from opframe.runtime.reference import has_reference, reference_launch
 from opframe.runtime.selection import Planned, Request, candidates, select
 from opframe.schema.inference import infer
 from opframe.schema.tensor import channels_first_axes, channels_last_axes, permuted
-
-DEEPEST_COMPOSITION = 32
 
 Expansion = Callable[..., Any]  # (net, op, *inputs) -> outputs
 

@@ -40,3 +40,10 @@ def slice_plan(shape: Sequence[Dim], attrs: Mapping[str, Any]) -> list[tuple[Any
         # With one element or none the step is moot, and a huge one would overflow a stride.
         plan[axis] = (0 if count == 0 else first, 1 if count in (0, 1) else step, count)
     return plan
+
+
+def sliced_view(attrs: Mapping[str, Any], shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], int]:
+    """The strides and the offset of a slice of an array."""
+    plan = slice_plan(shape, attrs)
+    offset = sum(start * stride for (start, _, _), stride in zip(plan, strides))
+    return [step * stride for (_, step, _), stride in zip(plan, strides)], offset
