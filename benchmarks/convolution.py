@@ -93,14 +93,7 @@ def main() -> None:
                     ours, peer = measure(direction, layer, options.rounds)
                     flops = layer.flops * (1 if direction == "forward" else 2)
                     rows.append(
-                        (
-                            net,
-                            str(layer),
-                            round(ours * 1e6),
-                            round(peer * 1e6),
-                            peer / ours,
-                            flops / ours / peak,
-                        )
+                        (net, str(layer), round(ours * 1e6), round(peer * 1e6), peer / ours, flops / ours / peak)
                     )
         print(f"\n## {direction.capitalize()}\n")
         print_table(["net", "layer", "opframe µs", "PyTorch µs", "x PyTorch", "of peak"], rows)
@@ -109,12 +102,7 @@ def main() -> None:
         print_table(
             ["net", "x PyTorch, geometric mean", "lowest", "of peak, geometric mean"],
             [
-                (
-                    net,
-                    geometric_mean(r[4] for r in own),
-                    min(r[4] for r in own),
-                    geometric_mean(r[5] for r in own),
-                )
+                (net, geometric_mean(r[4] for r in own), min(r[4] for r in own), geometric_mean(r[5] for r in own))
                 for net, own in groups.items()
                 if own
             ],

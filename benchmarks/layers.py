@@ -31,15 +31,7 @@ def _mobilenet_v2() -> Iterator[_Layer]:
     yield _Layer(3, 32, 224, kernel=3, stride=2)
     channels, side = 32, 112
     # Expansion, output channels, blocks, and the stride of the first block.
-    stages = (
-        (1, 16, 1, 1),
-        (6, 24, 2, 2),
-        (6, 32, 3, 2),
-        (6, 64, 4, 2),
-        (6, 96, 3, 1),
-        (6, 160, 3, 2),
-        (6, 320, 1, 1),
-    )
+    stages = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
     for expansion, out_channels, blocks, first_stride in stages:
         for stride in [first_stride] + [1] * (blocks - 1):
             hidden = expansion * channels

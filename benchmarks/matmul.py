@@ -62,12 +62,7 @@ def main() -> None:
             rate = 2 * float(np.prod(sizes)) / seconds["opframe"]
             name = " x ".join(map(str, sizes)) + ", transposed B" * case[4]
             rows.append(
-                (
-                    name,
-                    rate / 1e9,
-                    rate / peak,
-                    *(seconds[peer] / seconds["opframe"] for peer in ("numpy", "torch")),
-                )
+                (name, rate / 1e9, rate / peak, *(seconds[peer] / seconds["opframe"] for peer in ("numpy", "torch")))
             )
         print(f"\n## {family}\n")
         means = [geometric_mean(column) for column in list(zip(*rows))[1:]]

@@ -147,10 +147,7 @@ def col2im(batch: int, channels: int, side: int, kernel: int, stride: int, order
         if order == "NCHW":
             return functional.fold(tensor.flatten(2), side, kernel, padding=pad, stride=stride)
         # PyTorch has no channels-last fold; slices are its quickest way.
-        padded, taps = (
-            torch.zeros(padded_shape),
-            tensor.view(batch, outputs, outputs, kernel, kernel, channels),
-        )
+        padded, taps = (torch.zeros(padded_shape), tensor.view(batch, outputs, outputs, kernel, kernel, channels))
         for i, j in np.ndindex(kernel, kernel):
             padded[:, i::stride, j::stride][:, :outputs, :outputs] += taps[:, :, :, i, j]
         return torch_copy(padded[:, pad : pad + side, pad : pad + side], out)
@@ -229,21 +226,14 @@ def main() -> None:
         cases = json.loads(listing.read_bytes())["cases"]
         large("Transpose", (transpose(case["shape"], case["axes"]) for case in cases))
     for order in ORDERS if "shuffle" in options.only else ():
-        large(
-            f"ChannelShuffle, {order}",
-            (shuffle(large_batch(c, s, s), c, s, g, order) for c, s, g in SHUFFLES),
-        )
+        large(f"ChannelShuffle, {order}", (shuffle(large_batch(c, s, s), c, s, g, order) for c, s, g in SHUFFLES))
     for title, make in ("Im2Col", im2col), ("Col2Im", col2im):
         for order in ORDERS if title.lower() in options.only else ():
             sized = (make(large_batch(c, s // t, s // t, k, k), c, s, k, t, order) for c, s, k, t in WINDOWS)
             large(f"{title}, {order}", sized)
     for order, axes in zip(ORDERS, [(0, 2, 3, 1), (0, 3, 1, 2)]) if "layers" in options.only else ():
         for title, make_layer, layers in (
-            (
-                "Transpose",
-                lambda n, c, s, o, axes=axes: transpose(image_shape(n, c, s, o), axes),
-                RESNET_MAPS,
-            ),
+            ("Transpose", lambda n, c, s, o, axes=axes: transpose(image_shape(n, c, s, o), axes), RESNET_MAPS),
             ("ChannelShuffle", shuffle, SHUFFLES),
             ("Im2Col", im2col, RESNET_WINDOWS),
             ("Col2Im", col2im, RESNET_WINDOWS),

@@ -26,17 +26,7 @@ def make_call(inputs, shape, threads=2, constant=False, window=None, epilogue=No
     types = [None if x is None else ArrayType(x.shape, x.dtype) for x in inputs]
     output = ArrayType(tuple(shape), inputs[0].dtype)
     constants = [False] + [constant] * (len(inputs) - 1)
-    return Call(
-        "",
-        types,
-        [output],
-        attrs,
-        "cpu",
-        threads,
-        window,
-        constant=constants,
-        epilogue=epilogue or Epilogue(),
-    )
+    return Call("", types, [output], attrs, "cpu", threads, window, constant=constants, epilogue=epilogue or Epilogue())
 
 
 def run(planner, inputs, shape, addend=None, **options):

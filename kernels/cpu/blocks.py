@@ -100,16 +100,7 @@ def pack_panels(begin: int, end: int, source: Any, packed: Any, right: Right, ta
         list_offsets(right.rows, top, depth if right.column_step == 1 else 1, rows)
         matrix, panels = source + offset_at(right.batch, entry), packed + entry * right.width * right.depth
         for index in range(first, min(first + wide, right.panel_count)):
-            pack_block(
-                matrix,
-                right,
-                rows,
-                depth,
-                index,
-                index + 1,
-                _packed_at(panels, right, index, top),
-                right.depth,
-            )
+            pack_block(matrix, right, rows, depth, index, index + 1, _packed_at(panels, right, index, top), right.depth)
 
 
 class Left(NamedTuple):

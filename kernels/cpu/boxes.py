@@ -155,15 +155,7 @@ def box_streamer(tile: Tile | None) -> Task:
 
     @task
     def stream_boxes(
-        begin: int,
-        end: int,
-        source: Any,
-        target: Any,
-        grid: Grid,
-        box: Box,
-        reads: Runs,
-        writes: Runs,
-        pitch: int,
+        begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box, reads: Runs, writes: Runs, pitch: int
     ) -> None:
         stage, cursor = line_aligned(local(np.uint8, room)), local(np.int64, 3)
         read, written = _origin(grid, begin)

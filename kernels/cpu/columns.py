@@ -124,10 +124,7 @@ def _sample_pixels(source: Any, target: Any, batch: _Rows, walk: Walk) -> None:
 def _sampler(width: int, step: int, lanes: int) -> Callable[..., None]:
     """Samples with the widest vector that fits. A `step` of 0 stands for the walk's, with one lane."""
     narrower = _sampler(width, step, lanes // 2) if lanes > 1 else _sample_nothing
-    move, moved = (
-        tiles.mover(tiles.Tile(tiles.gather, width, lanes, 1, step if lanes > 1 else 1)),
-        lanes * width,
-    )
+    move, moved = (tiles.mover(tiles.Tile(tiles.gather, width, lanes, 1, step if lanes > 1 else 1)), lanes * width)
 
     @inlined
     def sample(source: Any, target: Any, batch: _Rows, walk: Walk) -> None:

@@ -21,11 +21,7 @@ ALIASING_BYTES = 1 << 10  # rows a multiple of this apart share a few cache sets
 
 
 def copy_steps(
-    source: Buffer,
-    target: Buffer,
-    shape: Sequence[int],
-    source_strides: Sequence[int],
-    target_strides: Sequence[int],
+    source: Buffer, target: Buffer, shape: Sequence[int], source_strides: Sequence[int], target_strides: Sequence[int]
 ) -> list[Step]:
     """Steps that copy one strided view to another. Strides count elements; the source's may be any."""
     width = np.dtype(target.dtype).itemsize

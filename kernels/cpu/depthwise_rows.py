@@ -184,11 +184,7 @@ def row_correlator(side: int, stride: int, lanes: int) -> Callable[..., None]:
                 source = (side - open_windows * stride - rows.left) * channels + channel
                 for newest in range(rows.output_width + open_windows - 1):
                     inside = newest < rows.output_width
-                    _shift(
-                        upstream,
-                        open_windows,
-                        load(dy + newest * channels + channel, lanes) if inside else zero,
-                    )
+                    _shift(upstream, open_windows, load(dy + newest * channels + channel, lanes) if inside else zero)
                     for tap in range(side - stride, side):
                         if np.uint64(source) < np.uint64(pitch):
                             for r in range(at_once):

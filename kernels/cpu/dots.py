@@ -48,13 +48,7 @@ def _dot_task(lanes: int) -> Task:
 
     @task
     def multiply_rows(
-        begin: int,
-        end: int,
-        arrays: tuple[Any, ...],
-        lefts: Any,
-        rights: Any,
-        sizes: tuple[int, ...],
-        finish: Finish,
+        begin: int, end: int, arrays: tuple[Any, ...], lefts: Any, rights: Any, sizes: tuple[int, ...], finish: Finish
     ) -> None:
         """An item is WIDE columns of one matrix."""
         a, b, y, bias, addend = arrays
@@ -92,12 +86,7 @@ def dot_steps(
     call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None
 ) -> list[Step]:
     """For dense matrices: rows and columns are each `depth` adjacent elements."""
-    batch, rows, depth, width = (
-        count(product.batch),
-        count(product.rows),
-        count(product.depth),
-        product.columns.size,
-    )
+    batch, rows, depth, width = (count(product.batch), count(product.rows), count(product.depth), product.columns.size)
     lanes = microkernel.REGISTERS.lanes(product.dtype)
     arrays, finish = finishing(product, (left, right, result), bias, call.epilogue)
     step = Step(

@@ -49,13 +49,7 @@ def _describe(call: Call) -> Product | None:
 def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None) -> Program:
     methods = [
         partial(
-            product_steps,
-            product=product,
-            left=left,
-            right=right,
-            result=result,
-            bias=bias,
-            epilogue=call.epilogue,
+            product_steps, product=product, left=left, right=right, result=result, bias=bias, epilogue=call.epilogue
         )
     ]
     (depth,) = product.depth

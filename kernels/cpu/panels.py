@@ -167,8 +167,7 @@ def staging_routine(dtype: np.dtype[Any]) -> int:
                 else:
                     for k in range(top, bottom):
                         store(
-                            strip + k * STAGED_ROWS,
-                            load_first(s.source + (row + k * s.step), end - row, STAGED_LANES),
+                            strip + k * STAGED_ROWS, load_first(s.source + (row + k * s.step), end - row, STAGED_LANES)
                         )
                 strip += s.pitch
 

@@ -157,10 +157,7 @@ def long_product_steps(call: Call, product: Product, left: Buffer, right: Buffer
     partial = Buffer(call.workspace(parts * size, dtype), dtype) if parts > 1 else result
     multiply = multiply_step(call, product, (left, right, partial), packed=False, parts=parts)
     items = -(-size // blocks.SUM_LANES) if parts > 1 else 0
-    return [
-        multiply,
-        Step(blocks.sum_parts, items, partial, result, parts, size, bytes=parts * size * dtype.itemsize),
-    ]
+    return [multiply, Step(blocks.sum_parts, items, partial, result, parts, size, bytes=parts * size * dtype.itemsize)]
 
 
 def pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
@@ -320,10 +317,7 @@ def multiply_step(
         blocks.multiply_blocks,
         parts * cut.batch * cut.row_blocks * cut.column_blocks,
         arrays,
-        (
-            scratch(staged * strips * strip_size),
-            scratch((not packed) * cut.block_runs * cut.block_length * widest),
-        ),
+        (scratch(staged * strips * strip_size), scratch((not packed) * cut.block_runs * cut.block_length * widest)),
         blocks.Left(
             grid(along(product.batch, "left")),
             grid(along(product.rows, "left")),
@@ -335,10 +329,7 @@ def multiply_step(
         ),
         product.right(matrices),
         blocks.Result(
-            grid(along(product.batch, "result")),
-            grid(along(product.rows, "result")),
-            count(product.rows),
-            outputs,
+            grid(along(product.batch, "result")), grid(along(product.rows, "result")), count(product.rows), outputs
         ),
         finish,
         cut,

@@ -290,12 +290,7 @@ def walk(routine: int, axes: Sequence[Axis], arrays: Sequence[Array], formula: F
     table += [stride * width for axis in axes[-3:-1] for stride, width in zip(axis.strides, widths)]
     table.append(setting)
     for axis in reversed(axes):
-        table += [
-            axis.tiles,
-            axis.tile,
-            axis.size,
-            *(s * w * axis.tile for s, w in zip(axis.strides, widths)),
-        ]
+        table += [axis.tiles, axis.tile, axis.size, *(s * w * axis.tile for s, w in zip(axis.strides, widths))]
         table[-1] += axis.spread * widths[-1]
     elements = math.prod(axis.size for axis in axes)
     moved = sum(math.prod(array.shape) * width for array, width in zip(arrays, widths))

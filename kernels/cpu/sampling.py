@@ -148,11 +148,7 @@ def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geome
         jobs = across_channels(variant)
     else:
         jobs = across_few_channels(variant, 4 if channels <= 4 else lanes)
-    return (
-        variant,
-        jobs,
-        Geometry(sizes, steps, padding, aligned, channels, pixels, points, fetched, *strides),
-    )
+    return (variant, jobs, Geometry(sizes, steps, padding, aligned, channels, pixels, points, fetched, *strides))
 
 
 def _work(variant: Variant, g: Geometry, features: Any) -> tuple[int, int]:

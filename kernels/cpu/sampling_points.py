@@ -6,19 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .native.frontend import inlined
-from .native.simd import (
-    absolute,
-    at_least,
-    at_most,
-    convert,
-    floor,
-    load,
-    local,
-    round_even,
-    select,
-    store,
-    zeros,
-)
+from .native.simd import absolute, at_least, at_most, convert, floor, load, local, round_even, select, store, zeros
 
 PADDINGS = ("zeros", "border", "reflection")
 ZEROS, BORDER, REFLECTION = range(3)

@@ -149,13 +149,7 @@ def _rows_step(x: Array, y: Array, size: int, logarithm: bool, scoring: tuple[in
     """Along rows of `size`. `scoring` is the slots of int64 labels and of the rows' losses."""
     dtype, elements = np.dtype(x.dtype), math.prod(x.shape)
     labels, losses = scoring or (x.slot, x.slot)
-    arguments = (
-        Buffer(x.slot, dtype),
-        Buffer(y.slot, dtype),
-        size,
-        Buffer(labels, np.int64),
-        Buffer(losses, dtype),
-    )
+    arguments = (Buffer(x.slot, dtype), Buffer(y.slot, dtype), size, Buffer(labels, np.int64), Buffer(losses, dtype))
     flops = (elements + 16 * elements // size) * (24 if dtype == np.float32 else 400)
     return Step(_rows_task(dtype, logarithm), elements // size, *arguments, int(scoring is not None), flops=flops)
 

@@ -145,8 +145,7 @@ def _convolve(begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: 
             ToPlanes(x, p.source, Planes(inputs, channels, p.input_pitch, channels), p.zeros),
         )
         for index in range(
-            share(p.panel_count, p.column_blocks, column_block),
-            share(p.panel_count, p.column_blocks, column_block + 1),
+            share(p.panel_count, p.column_blocks, column_block), share(p.panel_count, p.column_blocks, column_block + 1)
         ):
             panel = p.panels + index * PANEL_WORDS
             column, size = panel[FIRST_COLUMN], panel[WIDTH] * channels
@@ -321,10 +320,7 @@ def _plan_adjoint(call: Call, layer: Layer) -> Program:
     for first in range(0, tiles, chunk):
         count = min(chunk, tiles - first)
         for slot, (routine, tiling, planes) in enumerate(zip(routines, tilings, (left, right))):
-            job, moved = (
-                ToPlanes(Buffer(slot, FLOAT), tiling, planes, zeros),
-                8 * count * points * planes.channels,
-            )
+            job, moved = (ToPlanes(Buffer(slot, FLOAT), tiling, planes, zeros), 8 * count * points * planes.channels)
             steps.append(Step(_transform_to_planes, count, routine, job, first, bytes=moved))
         product = Product(
             FLOAT,
@@ -347,8 +343,5 @@ def plan_weight_gradient(call: Call) -> Program | None:
     if (layer := _forward_layer(call, call.inputs[0].shape[0], call.outputs[0].shape)) is None:
         return None
     return _cheapest(
-        call,
-        layer,
-        False,
-        {0: convolution_gradient.direct_weight_gradient, 4: partial(_plan_adjoint, layer=layer)},
+        call, layer, False, {0: convolution_gradient.direct_weight_gradient, 4: partial(_plan_adjoint, layer=layer)}
     )

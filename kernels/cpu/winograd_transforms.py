@@ -13,19 +13,7 @@ import numpy as np
 
 from .native import host
 from .native.frontend import inlined
-from .native.simd import (
-    address_of,
-    at_least,
-    at_most,
-    call_native,
-    fma,
-    load,
-    local,
-    opaque,
-    prefetch,
-    store,
-    zeros,
-)
+from .native.simd import address_of, at_least, at_most, call_native, fma, load, local, opaque, prefetch, store, zeros
 from .native.tasks import Step, task
 
 LINE = host.CACHE_LINE // 4

@@ -61,11 +61,7 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     builder.branch(loop)
     builder.position_at_end(loop)
     product, square, bits = carried = [Value(builder, builder.phi(v.ir.type), v.dtype) for v in starts]
-    product, square, bits = nexts = (
-        where((bits & 1) > 0, product * square, product),
-        square * square,
-        bits >> 1,
-    )
+    product, square, bits = nexts = (where((bits & 1) > 0, product * square, product), square * square, bits >> 1)
     for phi, start, following in zip(carried, starts, nexts):
         phi.ir.add_incoming(start.ir, before)
         phi.ir.add_incoming(following.ir, loop)

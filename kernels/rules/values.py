@@ -151,9 +151,7 @@ class Value:
         """Whether any lane of a condition holds."""
         packed = ir.IntType(self.lanes)
         return Value(
-            self.builder,
-            self.builder.icmp_unsigned("!=", self.builder.bitcast(self.ir, packed), packed(0)),
-            BOOL,
+            self.builder, self.builder.icmp_unsigned("!=", self.builder.bitcast(self.ir, packed), packed(0)), BOOL
         )
 
     def call(self, name: str, *others: "Value") -> "Value":

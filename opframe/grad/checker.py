@@ -106,10 +106,7 @@ class _Check:
             return np.concatenate([(value * weights).ravel() for value, weights in zip(values, self.upstream)])
 
         (analytic,) = self._fetch([self.gradients[position]], feeds)
-        for what, values in [
-            ("its gradient", analytic),
-            *(("an output", y) for y in self._fetch(self.outputs, feeds)),
-        ]:
+        for what, values in [("its gradient", analytic), *(("an output", y) for y in self._fetch(self.outputs, feeds))]:
             if not np.isfinite(values).all():
                 index = _index(int(np.argmin(np.isfinite(values))), values.shape)
                 raise WrongGradient(position, f"{what} is {values[index]} at index {index}")
@@ -143,8 +140,7 @@ class _Check:
                 raise WrongGradient(position, mismatch.describe(shape) + ", at a point just off the given one's kinks")
             if count > min(size // 4, 4 * MOST_KINKS_SOUGHT):
                 raise WrongGradient(
-                    position,
-                    mismatch.describe(shape) + "; they are noisy, as when float32 is used for float64",
+                    position, mismatch.describe(shape) + "; they are noisy, as when float32 is used for float64"
                 )
         return kinks
 

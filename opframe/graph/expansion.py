@@ -25,11 +25,7 @@ def as_outputs(schema: OpSchema, result: Any, role: str) -> tuple[Any, ...]:
 
 
 def through_order(
-    schema: OpSchema,
-    order: str,
-    inputs: Sequence[Any],
-    run: Callable[..., Any],
-    transpose: Callable[[Any, Any], Any],
+    schema: OpSchema, order: str, inputs: Sequence[Any], run: Callable[..., Any], transpose: Callable[[Any, Any], Any]
 ) -> tuple[Any, ...]:
     """`run` on the inputs moved to `order`, with its results moved back."""
     there, back = (channels_last_axes, channels_first_axes)[:: 1 if order == "NHWC" else -1]

@@ -307,13 +307,7 @@ class Net:
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         """If the block fails, take back what it added."""
-        tables: list[dict[Any, Any]] = [
-            self._blobs,
-            self._inputs,
-            self._outputs,
-            self._updates,
-            self._gradients,
-        ]
+        tables: list[dict[Any, Any]] = [self._blobs, self._inputs, self._outputs, self._updates, self._gradients]
         tables.append(self.params._cells)
         op_count, lengths = len(self._ops), [len(table) for table in tables]
         try:

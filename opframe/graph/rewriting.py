@@ -123,10 +123,7 @@ def _keep_symbolic_zeros(op: Op, source_shape: Sequence[Dim], bound: Sequence[Di
     if op.attrs["allowzero"] or not any(new == 0 != old for old, new in zip(op.attrs["shape"], bound)):
         return {}
     pairs = enumerate(zip(op.attrs["shape"], bound))
-    return {
-        "shape": tuple(source_shape[axis] if old == 0 else new for axis, (old, new) in pairs),
-        "allowzero": True,
-    }
+    return {"shape": tuple(source_shape[axis] if old == 0 else new for axis, (old, new) in pairs), "allowzero": True}
 
 
 def check_stands_for(op: Op, old: Blob, new: Any) -> None:

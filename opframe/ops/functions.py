@@ -22,10 +22,7 @@ def op_function(schema: OpSchema) -> Callable[..., Any]:
     def function(*inputs: Any, out: Any = None, name: Any = None, stream: Any = None, **attrs: Any) -> Any:
         try:
             prepared = plans.get(plan_key(op, inputs, attrs)) if stream is None else None
-        except (
-            TypeError,
-            ValueError,
-        ):  # an attribute that cannot be hashed; inference says what is wrong with it
+        except (TypeError, ValueError):  # an attribute that cannot be hashed; inference says what is wrong with it
             prepared = None
         if prepared is not None:
             return prepared(inputs, out)

@@ -7,13 +7,7 @@ import numpy as np
 
 Call = tuple[list[Any], dict[str, Any]]  # the inputs' shapes, and the attributes
 
-_SIZES = (
-    (1, 2, 3, 4, 5),
-    (2, 3, 4, 5, 7),
-    (0, 1, 2, 3, 4),
-    (1, 2, 3, 8, 9, 17, 33, 65),
-    (1, 3, 16, 37, 64, 131, 257),
-)
+_SIZES = ((1, 2, 3, 4, 5), (2, 3, 4, 5, 7), (0, 1, 2, 3, 4), (1, 2, 3, 8, 9, 17, 33, 65), (1, 3, 16, 37, 64, 131, 257))
 _MOST_ELEMENTS = 150_000
 
 

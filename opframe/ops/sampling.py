@@ -69,10 +69,7 @@ def _axis_taps(coordinate: Any, size: int, mode: str, padding_mode: str, align_c
         taps = []
         for offset in (-1, 0, 1, 2):
             d = np.abs(at - np.floor(at) - offset)
-            near = (
-                ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1,
-                (3 * (_CUBIC + 2) * d - 2 * (_CUBIC + 3)) * d,
-            )
+            near = (((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1, (3 * (_CUBIC + 2) * d - 2 * (_CUBIC + 3)) * d)
             far = _CUBIC * (((d - 5) * d + 8) * d - 4), _CUBIC * ((3 * d - 10) * d + 8)
             weight, slope = near if offset in (0, 1) else far
             index = _inside(np.floor(at) + offset, size, padding_mode, align_corners)[0]

@@ -136,10 +136,7 @@ class Compiled:
             raise GraphError(f"the net {net.name!r} has no outputs and no updates; call net.output before of.compile")
         # A blob may be fetched that was added after compiling, so this walks the live net's ops.
         ops = needed_ops(results[0].net._ops, results)
-        read = {
-            *results,
-            *(blob for op in needed_ops(ops, results, data_only=True) for blob in data_inputs(op)),
-        }
+        read = {*results, *(blob for op in needed_ops(ops, results, data_only=True) for blob in data_inputs(op))}
         missing = [name for name, blob in results[0].net._inputs.items() if blob in read and name not in shapes]
         if not missing:
             copier = bound_copier(net, shapes, ops)
@@ -147,14 +144,7 @@ class Compiled:
             for param, value in net._updates.items():
                 copier.target.update(copier[param], copier[value])
             if not (unbound := unbound_names(copier.target)):
-                return Plan(
-                    copier.target,
-                    self._device,
-                    self._arenas,
-                    self._shared,
-                    self._optimize,
-                    self._check_finite,
-                )
+                return Plan(copier.target, self._device, self._arenas, self._shared, self._optimize, self._check_finite)
             missing = [n for n, b in net._inputs.items() if n not in shapes and unbound & set(names_in(b.shape))]
             if not missing:
                 raise ShapeError(f"no input's shape gives a value to the size {min(unbound)}")

@@ -33,10 +33,7 @@ class Layout:
 def lay_out(steps: Sequence[Step]) -> Layout:
     lives = _lives(steps)
     distinct = list(dict.fromkeys(lives.values()))
-    placements = [
-        _in_time_order(distinct),
-        *([_largest_first(distinct)] if len(distinct) <= _MOST_FOR_GREEDY else []),
-    ]
+    placements = [_in_time_order(distinct), *([_largest_first(distinct)] if len(distinct) <= _MOST_FOR_GREEDY else [])]
     ends = [max((offset + life.size for life, offset in placement.items()), default=0) for placement in placements]
     best = placements[ends.index(min(ends))]
     changes = [0] * (len(steps) + 1)

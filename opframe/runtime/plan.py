@@ -20,13 +20,7 @@ class Plan:
     """The arrays of a run are, in order: feeds, holdings, results, views of those, temporaries, and None."""
 
     def __init__(
-        self,
-        net: Net,
-        device: Device,
-        arenas: Arenas,
-        shared: SharedArrays,
-        optimize: bool,
-        check_finite: bool = False,
+        self, net: Net, device: Device, arenas: Arenas, shared: SharedArrays, optimize: bool, check_finite: bool = False
     ) -> None:
         net = pruned(net)
         refuse_impossible(device.name, (blob for op in net._ops for blob in op.outputs))
@@ -50,11 +44,7 @@ class Plan:
         self.holdings = Holdings(of_kind("held", "derived"), schedule.derivations, device, shared)
         self._fresh = [tensor.block.type for tensor in schedule.results]
         self._allocators = [device.allocator(tensor) for tensor in self._fresh]
-        lasting = [
-            *of_kind("feed"),
-            *self.holdings.blocks,
-            *(tensor.block for tensor in schedule.results),
-        ]
+        lasting = [*of_kind("feed"), *self.holdings.blocks, *(tensor.block for tensor in schedule.results)]
         slots = {Tensor(block, block.type): slot for slot, block in enumerate(lasting)}
         views = [tensor for tensor in tensors if tensor.block.kind != "temporary" and tensor not in slots]
         self._views = [(slots[Tensor(tensor.block, tensor.block.type)], tensor.type) for tensor in views]

@@ -109,12 +109,7 @@ class Scheduler:
             once = all(given[position] is None or given[position] in self.steady for position in packing.sources)
             tensor.block.kind = "derived" if once else kind
             step = Step(
-                packing.launch,
-                [*sources, tensor],
-                [tensor.block],
-                op,
-                "pack",
-                (identity, index, packing.layout),
+                packing.launch, [*sources, tensor], [tensor.block], op, "pack", (identity, index, packing.layout)
             )
             (self.schedule.derivations if once else steps).append(step)
         in_place = bool(planned.kernel and planned.kernel.in_place)

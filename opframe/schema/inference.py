@@ -42,12 +42,7 @@ class Typed:
         resolved = {"auto_pad": "NOTSET"} if "auto_pad" in self.attrs else {}
         if self.attrs.get("auto_pad", "NOTSET") != "NOTSET" and "ceil_mode" in self.attrs:
             resolved["ceil_mode"] = False  # type: ignore[assignment]
-        return {
-            **self.attrs,
-            **resolved,
-            "pad": self.window.pad_begin + self.window.pad_end,
-            "window": self.window,
-        }
+        return {**self.attrs, **resolved, "pad": self.window.pad_begin + self.window.pad_end, "window": self.window}
 
 
 def infer(
@@ -80,11 +75,7 @@ def call_error(
     if schema.ordered:
         shown.append(f"order = {attrs.get('order') or 'NCHW'}")
     opening = schema.name + (" " if problem.startswith(("needs", "takes", "is ", "does", "has ")) else ": ")
-    lines = [
-        opening + problem,
-        *([", ".join(shown)] if shown else []),
-        *([f"added at {origin}"] if origin else []),
-    ]
+    lines = [opening + problem, *([", ".join(shown)] if shown else []), *([f"added at {origin}"] if origin else [])]
     return ShapeError("\n  ".join(lines))
 
 

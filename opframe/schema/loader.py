@@ -229,9 +229,7 @@ class _Block:
                 Operand(
                     _identifier(name, node, f"the name of an {side[:-1]}"),
                     _one_of(
-                        Node(node.line, dtype.strip()),
-                        f"the type of {name}",
-                        [*self.types, *dtype_attrs, *DTYPES],
+                        Node(node.line, dtype.strip()), f"the type of {name}", [*self.types, *dtype_attrs, *DTYPES]
                     ),
                     _parse_pattern(bracket + shape, fields["type"]) if bracket else None,
                     text,

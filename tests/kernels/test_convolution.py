@@ -156,13 +156,7 @@ def compare_winograd_remainders():
     counts = itertools.cycle([(16, 16), (17, 34), (40, 23), (33, 70), (24, 49)])
     pads = itertools.cycle([1, (2, 0, 0, 3), 2, (0, 1, 4, 1), (3, 3, 0, 0), 1, (1, 2, 1, 0)])
     for index, size in enumerate(itertools.product((1, 2, 3, 4, 9), (2, 3, 4, 5, 14))):
-        compare(
-            WINOGRAD,
-            window_of(size, 3, pad=next(pads)),
-            1 + index % 3,
-            *next(counts),
-            constant=index % 2 == 0,
-        )
+        compare(WINOGRAD, window_of(size, 3, pad=next(pads)), 1 + index % 3, *next(counts), constant=index % 2 == 0)
 
 
 def test_winograd_with_every_remainder_of_its_tile(side):

@@ -40,13 +40,7 @@ def compare(window, channels, batch=2, dtype="float32"):
     pads = [pad for pair in zip(window.pad_begin[::-1], window.pad_end[::-1]) for pad in pair]
     conv = getattr(torch.nn.functional, f"conv{len(window.size)}d")
     y = conv(
-        torch.nn.functional.pad(tx, pads),
-        tw,
-        torch.tensor(b).double(),
-        window.stride,
-        0,
-        window.dilation,
-        channels,
+        torch.nn.functional.pad(tx, pads), tw, torch.tensor(b).double(), window.stride, 0, window.dilation, channels
     )
     tolerance = 1e-4 if dtype == "float32" else 1e-12
     for got, want in zip(all_three(x, w, b, dy, window), (y, *torch.autograd.grad(y, (tx, tw), tdy))):
@@ -131,8 +125,7 @@ def test_input_of_only_padding_gives_the_bias():
 
 
 @pytest.mark.parametrize(
-    ("auto_pad", "expected"),
-    [("SAME_UPPER", [30, 41, 52, 63, 4, 5]), ("SAME_LOWER", [20, 30, 41, 52, 63, 4])],
+    ("auto_pad", "expected"), [("SAME_UPPER", [30, 41, 52, 63, 4, 5]), ("SAME_LOWER", [20, 30, 41, 52, 63, 4])]
 )
 def test_same_padding_with_dilation(auto_pad, expected):
     x, w = np.arange(1, 7, dtype="float32").reshape(1, 6, 1), np.float32([[[1], [10]]])

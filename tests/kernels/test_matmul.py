@@ -6,13 +6,7 @@ from products import REGISTER_FILES, assert_close, check_epilogue, randoms, run
 
 from opframe.runtime.call import Epilogue
 from opframe_kernels.cpu import blocks, microkernel
-from opframe_kernels.cpu.matmul import (
-    LEAST_DOT_DEPTH,
-    MOST_DOT_ROWS,
-    plan_fc,
-    plan_integer_matmul,
-    plan_matmul,
-)
+from opframe_kernels.cpu.matmul import LEAST_DOT_DEPTH, MOST_DOT_ROWS, plan_fc, plan_integer_matmul, plan_matmul
 from opframe_kernels.cpu.peak import fma_peak
 
 BOTH = (False, True)
@@ -28,9 +22,7 @@ def multiply(a, b, transpose_a=False, transpose_b=False, planner=plan_matmul, **
 def check(rows, depth, columns, *transposes, dtype="float32", **options):
     a, b = randoms((rows, depth), (depth, columns), dtype=dtype)
     assert_close(
-        multiply(a, b, *transposes, **options),
-        a.astype(float) @ b,
-        (rows, depth, columns, transposes, options),
+        multiply(a, b, *transposes, **options), a.astype(float) @ b, (rows, depth, columns, transposes, options)
     )
 
 

@@ -20,12 +20,7 @@ def sample_indices(shape, order, kernel, stride, dilation, pad):
     index = np.pad(index, [(0, 0), (0, 0), *zip(pad[:rank], pad[rank:])], constant_values=-1)
     outputs = [(n - (k - 1) * d - 1) // s + 1 for n, k, d, s in zip(index.shape[2:], kernel, dilation, stride)]
     taps = [
-        index[
-            (
-                ...,
-                *(slice(t * d, t * d + (o - 1) * s + 1, s) for t, d, o, s in zip(tap, dilation, outputs, stride)),
-            )
-        ]
+        index[(..., *(slice(t * d, t * d + (o - 1) * s + 1, s) for t, d, o, s in zip(tap, dilation, outputs, stride)))]
         for tap in np.ndindex(*kernel)
     ]
     if order == "NCHW":
@@ -93,17 +88,7 @@ def test_random_windows(batch, order, rank):
 
 @pytest.mark.parametrize("order", ["NCHW", "NHWC"])
 def test_images_of_many_bands_and_rows_longer_than_the_stage(batch, order):
-    check(
-        batch,
-        5,
-        (150, 130),
-        order,
-        "float32",
-        kernel=(3, 3),
-        stride=(2, 1),
-        dilation=(2, 1),
-        pad=(1, 2, 3, 0),
-    )
+    check(batch, 5, (150, 130), order, "float32", kernel=(3, 3), stride=(2, 1), dilation=(2, 1), pad=(1, 2, 3, 0))
     for length in columns.STAGE_BYTES // 4, columns.STAGE_BYTES // 4 + 1:
         check(batch, 1, (length,), order, "float32", kernel=(3,), stride=(1,), dilation=(1,), pad=(1, 1))
 

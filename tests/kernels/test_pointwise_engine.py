@@ -72,10 +72,7 @@ def test_every_broadcast_of_two_operands():
 def test_many_operands_of_mixed_dtypes():
     check(lambda *xs: sum(xs), randoms([(3, 21)] * 70))
     x, y = randoms([(5, 37), (5, 1)])
-    check(
-        lambda x, keep, y: np.where(keep, x.astype("float64"), y.astype("float64")),
-        [x, x > 0, y.astype("int16")],
-    )
+    check(lambda x, keep, y: np.where(keep, x.astype("float64"), y.astype("float64")), [x, x > 0, y.astype("int16")])
 
 
 def test_new_sizes_compile_nothing():

@@ -12,25 +12,7 @@ from opframe_kernels.cpu.pointwise import plan_pointwise
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 DTYPES = ["bool", *INTEGERS, "float32", "float64"]
-SPECIAL = [
-    0.0,
-    1e-45,
-    1e-40,
-    1e-38,
-    1e-20,
-    0.25,
-    0.5,
-    1,
-    1.5,
-    2,
-    2.5,
-    3,
-    88.7,
-    103,
-    2**24 - 1,
-    3e38,
-    math.inf,
-]
+SPECIAL = [0.0, 1e-45, 1e-40, 1e-38, 1e-20, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 88.7, 103, 2**24 - 1, 3e38, math.inf]
 SPECIAL = [*SPECIAL, *(-x for x in SPECIAL), math.nan]
 MOST_ULPS = {np.exp: 1.5, np.expm1: 2, np.log: 1.5, np.log1p: 2, np.tanh: 3, erf: 3, np.sin: 1, np.cos: 1}
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -47,24 +29,7 @@ def awkward(dtype):
         return np.array([False, True] * 32)
     if dtype in INTEGERS:
         info = np.iinfo(dtype)
-        values = [
-            0,
-            1,
-            2,
-            3,
-            7,
-            100,
-            -1,
-            -2,
-            -3,
-            -7,
-            info.min,
-            info.min + 1,
-            info.max - 1,
-            info.max,
-            2049,
-            65520,
-        ]
+        values = [0, 1, 2, 3, 7, 100, -1, -2, -3, -7, info.min, info.min + 1, info.max - 1, info.max, 2049, 65520]
         return np.resize(np.array([v for v in values if info.min <= v <= info.max], dtype), 64)
     edges = [
         sign * (2.0**bits + step) for bits in (7, 8, 15, 16, 31, 32, 63, 64) for step in (-1, 0) for sign in (1, -1)
@@ -93,20 +58,10 @@ def assert_within_ulps(actual, exact, most):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_arithmetic_and_comparisons(dtype):
     a, b = pairs(dtype)
-    for rule in (
-        np.add,
-        np.multiply,
-        np.maximum,
-        np.minimum,
-        np.less,
-        np.less_equal,
-        np.equal,
-        np.logical_and,
-    ):
+    for rule in (np.add, np.multiply, np.maximum, np.minimum, np.less, np.less_equal, np.equal, np.logical_and):
         np.testing.assert_array_equal(apply(rule, a, b), rule(a, b), strict=True)
     assert_identical(
-        apply(lambda a, b: np.where(~(a != 0) | (a > b), abs(a), b), a, b),
-        np.where((a == 0) | (a > b), abs(a), b),
+        apply(lambda a, b: np.where(~(a != 0) | (a > b), abs(a), b), a, b), np.where((a == 0) | (a > b), abs(a), b)
     )
     if dtype != "bool":
         assert_identical(apply(lambda a, b: -(a - b), a, b), -(a - b))

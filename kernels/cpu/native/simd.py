@@ -248,13 +248,7 @@ def fence() -> tuple[Any, Emitter]:
 def prefetch(pointer: Any) -> tuple[Any, Emitter]:
     """A hint, which never faults."""
     return types.void, lambda e, p: call_llvm(
-        e.builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        e.builder.bitcast(p, I8.as_pointer()),
-        I32(0),
-        I32(3),
-        I32(1),
+        e.builder, "llvm.prefetch.p0", ir.VoidType(), e.builder.bitcast(p, I8.as_pointer()), I32(0), I32(3), I32(1)
     )
 
 
