@@ -15,10 +15,11 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
-from harness import geometric_mean, print_table
+from harness import print_table
 
 from opframe import Error, ops
 from opframe.runtime.devices import get_device

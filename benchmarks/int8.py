@@ -12,18 +12,20 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from harness import best_seconds, geometric_mean, machine, print_table
+from harness import machine, print_table
 from layers import NETS, layers
 from models import model_file
 from quantizing import photographs, quantize, session
 
 import opframe as of
 from opframe import ops
+from opframe.runtime.profiling import best_seconds
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 MODELS = ("squeezenet", "resnet18")

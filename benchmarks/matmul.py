@@ -3,14 +3,16 @@
 import os
 import sys
 from collections.abc import Callable
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 import torch
-from harness import best_seconds, geometric_mean, machine, print_table
+from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
+from opframe.runtime.profiling import best_seconds
 from opframe_kernels.cpu.peak import fma_peak
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

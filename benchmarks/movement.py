@@ -15,16 +15,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 import torch
-from harness import best_seconds, geometric_mean, machine, print_table
+from harness import machine, print_table
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
 import opframe as of
 from opframe import ops
+from opframe.runtime.profiling import best_seconds
 
 ORDERS = ("NCHW", "NHWC")
 THREADS = of.get_num_threads()

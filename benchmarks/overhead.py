@@ -7,10 +7,11 @@ import tempfile
 import time
 
 import numpy as np
-from harness import best_seconds, machine, print_table
+from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
+from opframe.runtime.profiling import best_seconds
 
 FIRST_RESULT = (
     "import numpy as np; from opframe import ops; "

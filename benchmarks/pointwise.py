@@ -9,15 +9,17 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from harness import best_seconds, geometric_mean, machine, print_table
+from harness import machine, print_table
 from torch.nn import functional
 
 import opframe as of
 from opframe import ops
+from opframe.runtime.profiling import best_seconds
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

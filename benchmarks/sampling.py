@@ -6,14 +6,16 @@ forward pass. opframe runs in each order, and each is a row.
 
 import argparse
 from collections.abc import Callable
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 import torch
-from harness import best_seconds, geometric_mean, machine, print_table
+from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
+from opframe.runtime.profiling import best_seconds
 
 SHAPES = [(8, 64, 56, 56), (8, 3, 224, 224)]
 OTHERS = [

@@ -3,11 +3,12 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from harness import best_seconds, machine, print_table
+from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
 from opframe.interop.torch import torch_op
+from opframe.runtime.profiling import best_seconds
 
 N, C, H, W = SHAPE = 8, 64, 56, 56
 CALLS = 100

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import best_seconds, machine, print_table
+from harness import machine, print_table
 
 import opframe as of
+from opframe.runtime.profiling import best_seconds
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import shufflenet

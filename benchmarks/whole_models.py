@@ -9,10 +9,11 @@ import time
 
 import numpy as np
 import onnxruntime
-from harness import best_seconds, machine, print_table
+from harness import machine, print_table
 from models import MODELS, model_file, random_feeds
 
 import opframe as of
+from opframe.runtime.profiling import best_seconds
 
 FIRST_RESULT = """
 import sys, numpy as np, opframe as of

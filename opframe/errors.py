@@ -46,4 +46,5 @@ def suggestion(wrong: object, known: Iterable[str]) -> str:
 
 
 def missing_extra(feature: str, extra: str) -> Error:
-    return Error(f"{feature} needs the '{extra}' extra: in opframe's checkout, run pip install \".[{extra}]\"")
+    commands = f'pip install ".[{extra}]" in a clone, or pip install "opframe[{extra}] @ git+URL"'
+    return Error(f"{feature} needs the '{extra}' extra: run {commands}")

@@ -6,8 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from opframe.ops.describing import call_text, facts
-from opframe.ops.functions import describe_attribute, describe_operand, signature
+from opframe.ops.describing import call_text, describe_attribute, describe_operand, facts, signature
 from opframe.schema import catalog
 from opframe.schema.attributes import LIST_KINDS, Attribute
 from opframe.schema.declaration import Operand, OpSchema

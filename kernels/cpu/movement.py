@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner, takes_placement
 from opframe.schema.indexing import sliced_view
-from opframe.schema.tensor import c_strides
+from opframe.schema.tensor import c_strides, with_size
 
 from .copying import copy_steps, fill_steps
 from .native.tasks import Buffer, Step
@@ -21,10 +21,6 @@ def _copy_view(call: Call, strides: Sequence[int], offset: int = 0) -> Program:
     (y,) = call.outputs
     steps = copy_steps(Buffer(0, y.dtype, offset), _output(call), y.shape, strides, c_strides(y.shape))
     return Program(steps, call.threads)
-
-
-def _resized(sizes: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
-    return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
 @planner("Identity", device="cpu", strides=True)
@@ -75,20 +71,20 @@ def _border(
 ) -> list[Step]:
     """Extend the filled block of `shape` by `pad` beyond its slice at `edge`, in the direction `outward`."""
     size, stride = shape[axis], outward * layout[axis]
-    strides = _resized(layout, axis, stride)
+    strides = with_size(layout, axis, stride)
     steps: list[Step] = []
     period = size if mode == "wrap" else 1
     if mode == "reflect" and size > 1:
         # After one reflection the pattern repeats.
         mirrored, period = min(pad, size - 1), 2 * size - 2
-        inward = _resized(layout, axis, -stride)
-        steps += copy_steps(edge + -stride, edge + stride, _resized(shape, axis, mirrored), inward, strides)
+        inward = with_size(layout, axis, -stride)
+        steps += copy_steps(edge + -stride, edge + stride, with_size(shape, axis, mirrored), inward, strides)
         edge, pad = edge + mirrored * stride, pad - mirrored
     pattern = edge + (1 - period) * stride
     repeats, rest = divmod(pad, period)
-    block = (repeats, *_resized(shape, axis, period))
+    block = (repeats, *with_size(shape, axis, period))
     steps += copy_steps(pattern, edge + stride, block, (0, *strides), (period * stride, *strides))
-    return steps + copy_steps(pattern, edge + (1 + pad - rest) * stride, _resized(shape, axis, rest), strides, strides)
+    return steps + copy_steps(pattern, edge + (1 + pad - rest) * stride, with_size(shape, axis, rest), strides, strides)
 
 
 @planner("Pad", device="cpu", strides=True)
@@ -107,10 +103,10 @@ def plan_pad(call: Call) -> Program:
         before, size, stride = max(begins[axis], 0), shape[axis], layout[axis]
         after = y.shape[axis] - before - size
         if mode == "constant":
-            steps += fill_steps(corner + -before * stride, _resized(shape, axis, before), layout, value)
-            steps += fill_steps(corner + size * stride, _resized(shape, axis, after), layout, value)
+            steps += fill_steps(corner + -before * stride, with_size(shape, axis, before), layout, value)
+            steps += fill_steps(corner + size * stride, with_size(shape, axis, after), layout, value)
         else:
             steps += _border(corner, shape, layout, axis, -1, before, mode)
             steps += _border(corner + (size - 1) * stride, shape, layout, axis, 1, after, mode)
-        corner, shape = corner + -before * stride, _resized(shape, axis, y.shape[axis])
+        corner, shape = corner + -before * stride, with_size(shape, axis, y.shape[axis])
     return Program(steps, call.threads)

@@ -2,7 +2,7 @@
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
-from opframe.schema.tensor import c_strides
+from opframe.schema.tensor import c_strides, channel_axis
 
 from .copying import copy_steps
 from .native.tasks import Buffer
@@ -11,7 +11,7 @@ from .native.threads import Program
 
 def _swap_channels(call: Call, inverse: bool) -> Program:
     (x,) = call.inputs
-    axis = 1 if call.attrs["order"] == "NCHW" else x.ndim - 1
+    axis = channel_axis(call.attrs["order"], x.ndim)
     rows = call.attrs["group"]
     columns = x.shape[axis] // rows
     if inverse:

@@ -9,7 +9,7 @@ import numpy as np
 from opframe.errors import ShapeError
 from opframe.runtime.call import Call
 from opframe.schema.tensor import c_strides
-from opframe.schema.window import Window
+from opframe.schema.window import Window, reached_pad_end
 
 from .native import host
 from .native.frontend import inlined
@@ -112,11 +112,4 @@ def is_scattered(window: Window) -> bool:
 
 def window_images(call: Call, source: Buffer, shape: Sequence[int], fill: Buffer | None = None) -> Images:
     """The images under `call.window`, padded as far as its windows reach."""
-    w = call.window
-    ends = [
-        max((output - 1) * stride + (kernel - 1) * dilation + 1 - begin - size, 0)
-        for size, kernel, stride, dilation, begin, output in zip(
-            w.size, w.kernel, w.stride, w.dilation, w.pad_begin, w.output
-        )
-    ]
-    return padded_images(call, source, shape, w.pad_begin, ends, fill)
+    return padded_images(call, source, shape, call.window.pad_begin, reached_pad_end(call.window), fill)

@@ -7,7 +7,7 @@ import numpy as np
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 from opframe.schema.indexing import sliced_view
-from opframe.schema.tensor import c_strides
+from opframe.schema.tensor import c_strides, channel_axis
 
 from .copying import bits, clear_step, copy_step, strided
 from .indexing import Access, Limit, divisor
@@ -45,7 +45,7 @@ def plan_expand(call: Call) -> Program:
 @planner("ChannelShuffleGradient", device="cuda", strides=True)
 def plan_channel_shuffle(call: Call) -> Program:
     (x,), (strides,) = call.inputs, call.strides
-    axis = 1 if call.attrs["order"] == "NCHW" else x.ndim - 1
+    axis = channel_axis(call.attrs["order"], x.ndim)
     split = call.attrs["group"], x.shape[axis] // call.attrs["group"]
     rows, columns = split if call.op == "ChannelShuffle" else split[::-1]
     reads = (*strides[:axis], strides[axis], columns * strides[axis], *strides[axis + 1 :])

@@ -11,13 +11,14 @@ from opframe.battery.guards import POISONS, forced_kernels, launch
 from opframe.battery.oracle import is_real
 from opframe.battery.trial import Fault, NotApplicable, Remark, Trial, Unchecked, blamed, poisoning, speaks_of_nan
 from opframe.errors import DeviceError
-from opframe.graph.expansion import OTHER_ORDER, as_outputs, compose, through_order
+from opframe.graph.expansion import OTHER_ORDER, compose, through_order
 from opframe.graph.net import Net
 from opframe.runtime.compiled import Compiled
 from opframe.runtime.direct import Direct, element_strides
 from opframe.runtime.reference import has_reference
 from opframe.runtime.selection import Request, candidates, select
 from opframe.runtime.threads import get_num_threads, set_num_threads
+from opframe.schema.declaration import as_tuple
 from opframe.schema.inference import infer
 from opframe.schema.size import substitute
 from opframe.schema.tensor import TensorType
@@ -111,7 +112,7 @@ def _in_net(trial: Trial, optimize: bool, spelled_out: bool = False) -> None:
     ]
     with _calling(trial, who), poisoning(trial.device):
         made = compose(schema, trial.typed, *blobs) if spelled_out else net.add(schema.name, blobs, **trial.case.attrs)
-        for position, blob in enumerate(as_outputs(schema, made, "call")):
+        for position, blob in enumerate(as_tuple(made)):
             net.output(f"y{position}", blob)
         run = Compiled(net, trial.device.name, optimize, check_finite=False)
         results = run({f"x{i}": x for i, x in enumerate(arrays) if f"x{i}" in net.inputs})

@@ -13,10 +13,10 @@ from opframe.grad.backward import grad
 from opframe.grad.checker import WrongGradient, compare_gradients
 from opframe.grad.differences import Differences
 from opframe.grad.makers import carries_gradient
-from opframe.graph.expansion import as_outputs
 from opframe.graph.net import Net
 from opframe.runtime.compiled import Compiled
 from opframe.runtime.reference import has_reference
+from opframe.schema.declaration import as_tuple
 
 _MOST_SINGLY = 4  # larger inputs are checked along random directions, in a few runs
 _SINGLE_PRECISION = 2e-4
@@ -57,7 +57,7 @@ def _function(trial: Trial, every_output: bool = False) -> Function:
 
     def function(*blobs: Any) -> list[Any]:
         net = next(blob for blob in blobs if blob is not None).net
-        outputs = as_outputs(trial.schema, net.add(trial.schema.name, blobs, **trial.case.attrs), "call")
+        outputs = as_tuple(net.add(trial.schema.name, blobs, **trial.case.attrs))
         return [outputs[position] for position in floats]
 
     return function

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from opframe.battery.case import Case
 from opframe.errors import Error
+from opframe.graph.printing import printable
 
 PASSED, FAILED, UNCHECKED, NOT_APPLICABLE = "passed", "FAILED", "not checked", "does not apply"
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Outcome:
 
     def __str__(self) -> str:
         label = self.property if self.device == "cpu" else f"{self.property} ({self.device})"
-        first, *rest = _CONTROL.sub(lambda match: repr(match[0])[1:-1], self.detail).splitlines() or [""]
+        first, *rest = map(printable, self.detail.split("\n"))
         lines = [f"  {label:<17}{self.status:<16}{first}", *(f"      {line}" for line in rest)]
         if self.snippet:  # flush left, so that it can be pasted
             lines += [textwrap.indent(f"in {self.call}\nTo reproduce it:", " " * 6), "", self.snippet, ""]

@@ -11,13 +11,12 @@ from opframe.battery.case import Case
 from opframe.battery.data import RANGES, inputs_of, limits
 from opframe.battery.generation import sketcher
 from opframe.battery.oracle import Arrays, Oracle, is_real
-from opframe.graph.expansion import as_outputs
 from opframe.runtime import eager
 from opframe.runtime.devices import Device, get_device
 from opframe.runtime.reference import has_reference, run_reference
 from opframe.runtime.selection import array_type
 from opframe.schema.attributes import LIST_KINDS
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.tensor import ArrayType
 
 
@@ -112,7 +111,7 @@ class Trial:
         given = [device.adopt(x, "an input") if isinstance(x, np.ndarray) else x for x in arrays]
         with poisoning(device):
             results = eager.run(self.schema.name, tuple(given), self.case.attrs | attrs, None, None)
-        return [np.asarray(device.to_host(result)) for result in as_outputs(self.schema, results, "call")]
+        return [np.asarray(device.to_host(result)) for result in as_tuple(results)]
 
     def _oracle_at(self, data: str) -> Oracle:
         schema = self.schema

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from opframe.cli.inputs import parse_inputs
-from opframe.cli.models import Init
+from opframe.cli.opening import Init
 from opframe.cli.plugins import Plugins, load_plugins
 from opframe.schema import catalog
 

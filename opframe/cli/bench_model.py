@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import opframe as of
-from opframe.cli.gradcheck import value_for, with_known_sizes
+from opframe.cli.opening import value_for, with_known_sizes
 from opframe.cli.output import print_table, say
 from opframe.runtime.devices import KERNEL_PACKAGE
 from opframe.runtime.profiling import profile

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import time
 from collections.abc import Callable, Mapping
 from random import Random
 from typing import Any
@@ -18,21 +17,20 @@ from opframe.battery.trial import Fault, NotApplicable, Trial, Undefined, blamed
 from opframe.cli.inputs import shape_of, wrong_input
 from opframe.cli.output import print_table, say
 from opframe.errors import suggestion
-from opframe.graph.expansion import as_outputs
 from opframe.runtime.devices import KERNEL_PACKAGE
 from opframe.runtime.direct import Direct
+from opframe.runtime.profiling import best_seconds
 from opframe.runtime.reference import has_reference, run_reference
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, array_type, candidates, select
 from opframe.schema import window
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import complete_attributes, flops
 from opframe.schema.tensor import DTYPES
 
 _STYLE = LARGE._replace(most_work=4_000_000, usual=0.9)
 _MOST_DRAWS, _CHOICES = 200, 20
-_ROUNDS, _BURST_SECONDS = 3, 0.04
-_COPY, _REFERENCE = "copy", "reference"
+_COPY, _SERIAL_COPY, _REFERENCE = "copy", "serial copy", "reference"
 
 
 def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any]) -> None:
@@ -59,7 +57,8 @@ def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any])
         contenders[_REFERENCE] = lambda: [np.asarray(y, order="C") for y in run_reference(schema, trial.typed, arrays)]
     read = [tensor for operand, tensor in schema.by_input(trial.typed.inputs) if tensor and not operand.shape_only]
     moved = sum(array_type(tensor).nbytes for tensor in (*read, *trial.typed.outputs))
-    seconds = _best_seconds([*contenders.items(), *((_COPY, copy) for copy in _copies(moved // 2))])
+    seconds = best_seconds(contenders | _copies(moved // 2))
+    seconds[_COPY] = min(seconds[_COPY], seconds.pop(_SERIAL_COPY))
     _report(seconds, moved, flops(schema, trial.typed))
 
 
@@ -128,29 +127,13 @@ def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
                 Direct(request, planned, device).run, arrays, outputs
             )
     op = getattr(of.ops, schema.name)
-    return runs or {
-        f"ops.{schema.name}": lambda: as_outputs(schema, op(*arrays, **trial.case.attrs, out=outputs), "call")
-    }
+    return runs or {f"ops.{schema.name}": lambda: as_tuple(op(*arrays, **trial.case.attrs, out=outputs))}
 
 
-def _copies(size: int) -> list[Callable[[], Any]]:
+def _copies(size: int) -> dict[str, Callable[[], Any]]:
     """On one thread and on all; the limit is whichever is faster."""
     source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
-    return [lambda: np.copyto(target, source), lambda: of.ops.Identity(source, out=target)]
-
-
-def _best_seconds(contenders: list[tuple[str, Callable[[], Any]]]) -> dict[str, float]:
-    """They take turns, so that a noisy moment hits them alike."""
-    best = {name: math.inf for name, _ in contenders}
-    for _ in range(_ROUNDS):
-        for name, run in contenders:
-            now = time.perf_counter()
-            deadline = now + _BURST_SECONDS
-            while (start := now) < deadline:
-                run()
-                now = time.perf_counter()
-                best[name] = min(best[name], now - start)
-    return best
+    return {_SERIAL_COPY: lambda: np.copyto(target, source), _COPY: lambda: of.ops.Identity(source, out=target)}
 
 
 def _report(seconds: Mapping[str, float], moved: int, work: int) -> None:

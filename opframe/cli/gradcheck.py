@@ -5,7 +5,6 @@ own, in which every element takes part, and `of.gradcheck` checks the gradient f
 """
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,17 +12,15 @@ import typer
 
 import opframe as of
 from opframe.cli.inputs import parse_inputs
-from opframe.cli.models import DeviceName, Init, Model, open_model
+from opframe.cli.opening import DeviceName, Init, Model, value_for, with_known_sizes
 from opframe.cli.output import say
 from opframe.cli.plugins import Plugins
 from opframe.grad.differences import MOST_SINGLY, scale_of
-from opframe.graph.binding import bind_sizes
 from opframe.graph.printing import costs, total_flops
 from opframe.graph.state import Param, Stored
-from opframe.schema.size import names_in, substitute
+from opframe.schema.declaration import as_tuple
 from opframe.schema.tensor import Array
 
-_UNKNOWN_SIZE = 2
 _MOST_FLOPS_SINGLY = 2e10  # of one forward run for each tensor
 
 
@@ -63,35 +60,8 @@ def gradcheck(
     say(f"The gradients of {len(moving)} tensors ({elements:,} elements) match finite differences{kinks}")
 
 
-def with_known_sizes(model: Path, init: Path | None, given: dict[str, Any], plugin: list[Path] | None) -> of.Net:
-    net = open_model(model, init, given, plugin)
-    if not (unknown := dict.fromkeys(names_in(tuple(blob.shape for blob in net.inputs.values())), _UNKNOWN_SIZE)):
-        return net
-    arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
-    known = unknown | bind_sizes(net.inputs, {name: array.shape for name, array in arrays.items()})
-    guessed = {name: of.TensorType(substitute(blob.shape, known), blob.dtype) for name, blob in net.inputs.items()}
-    try:
-        return open_model(model, init, guessed | arrays, None)
-    except of.ShapeError as error:
-        tried = ", ".join(f"{name} = {size}" for name, size in known.items())
-        raise of.ShapeError(f"{error}\n  {tried} was tried; give the shapes with --input") from None
-
-
 def _is_variable(blob: of.Blob) -> bool:
     return blob._held.trainable if isinstance(blob._held, Param) else blob._held is None and blob.dtype.kind == "f"
-
-
-def value_for(blob: of.Blob, given: Any, rng: np.random.Generator) -> Array:
-    held, shape = blob._held, tuple(map(int, blob.shape))  # type: ignore[arg-type]
-    if isinstance(held, Param | Stored):
-        array = (held.stored if isinstance(held, Param) else held).on_host()
-    elif held is not None:
-        array = np.array(held).astype(blob.dtype).reshape(shape)
-    elif isinstance(given, np.ndarray):
-        array = given
-    else:
-        array = rng.standard_normal(shape) if blob.dtype.kind == "f" else np.ones(shape, blob.dtype)
-    return array
 
 
 def _replay(
@@ -114,7 +84,7 @@ def _replay(
         widened = {name: "float64" for name in dtypes if op.attrs[name] in ("float16", "float32")}
         with target._added_at(op.origin):
             results = target.add(op.type, [copies[blob] for blob in op.inputs], **{**op.attrs, **widened})
-            for blob, result in zip(op.outputs, results if isinstance(results, tuple) else [results]):
+            for blob, result in zip(op.outputs, as_tuple(results)):
                 narrow = result.dtype in ("float16", "float32")  # from an op with a fixed dtype
                 copies[blob] = target.add("Cast", [result], to="float64") if narrow else result
     return [copies[blob] for blob in net.outputs.values()]

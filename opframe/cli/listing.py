@@ -6,8 +6,7 @@ import typer
 
 from opframe.cli.output import print_table, say
 from opframe.cli.plugins import Plugins, load_plugins
-from opframe.ops.describing import call_text, facts, gradient_kind
-from opframe.ops.functions import docstring
+from opframe.ops.describing import call_text, docstring, facts, gradient_kind
 from opframe.runtime.devices import DEVICES, KERNEL_PACKAGE
 from opframe.runtime.reference import has_reference
 from opframe.runtime.registry import Kernel, kernels_for

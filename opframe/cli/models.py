@@ -10,39 +10,13 @@ import numpy as np
 import typer
 
 import opframe as of
-from opframe.cli.inputs import UNNAMED, parse_inputs, wrong_input
+from opframe.cli.inputs import parse_inputs, wrong_input
+from opframe.cli.opening import DeviceName, Init, Model, Shapes, open_model
 from opframe.cli.output import print_table, say
-from opframe.cli.plugins import Plugins, load_plugins
+from opframe.cli.plugins import Plugins
 from opframe.graph import printing
 from opframe.runtime.devices import get_device
 from opframe.schema.tensor import Array
-
-Model = Annotated[
-    Path,
-    typer.Argument(metavar="MODEL", exists=True, dir_okay=False, help="A .safetensors, .onnx, .pb or .pbtxt file."),
-]
-Init = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A Caffe2 model's init net.")]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--input", metavar="NAME=SHAPE", help="An input's shape, as in data=1x3x224x224. May be repeated."),
-]
-DeviceName = Annotated[str, typer.Option("--device", help="cpu or cuda.")]
-
-
-def open_model(model: Path, init: Path | None, given: dict[str, Any], plugin: list[Path] | None) -> of.Net:
-    """The net, with its inputs at the given shapes. An unnamed array in `given` gets the name of the input left."""
-    load_plugins(plugin)
-    types = {name: _declared(value) for name, value in given.items() if name != UNNAMED}
-    net: of.Net = of.load(model, init=init, inputs=types or None)
-    if UNNAMED in given:
-        if len(left := [name for name in net.inputs if name not in given]) != 1:
-            raise wrong_input(f"name the .npy file, as in NAME=FILE.npy; the model's inputs are {list(net.inputs)}")
-        given[left[0]] = given.pop(UNNAMED)
-    return net
-
-
-def _declared(value: Any) -> Any:
-    return of.TensorType(value.shape, value.dtype) if isinstance(value, np.ndarray) else value
 
 
 def shapes(

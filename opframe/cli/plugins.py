@@ -22,15 +22,12 @@ Plugins = Annotated[
 ]
 
 
-def load_plugins(paths: Iterable[Path] | None) -> list[str]:
-    """Import these files, and give the names of the ops that they declared."""
+def load_plugins(paths: Iterable[Path] | None) -> None:
     files = dict.fromkeys(Path(path).resolve() for path in paths or ())
     if files:
-        catalog.load_installed_plugins()  # first, so that their ops are not taken for these files'
-    before = dict(catalog.schemas)
+        catalog.load_installed_plugins()  # first, so that a file may build on their ops
     for file in files:
         _import(file)
-    return [name for name, schema in catalog.schemas.items() if before.get(name) is not schema]
 
 
 def _import(file: Path) -> None:

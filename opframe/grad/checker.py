@@ -15,6 +15,7 @@ from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import needed_ops
 from opframe.graph.state import host_array
 from opframe.runtime.compiled import Compiled
+from opframe.schema.declaration import as_tuple
 from opframe.schema.tensor import Array
 
 MOST_KINKS_SOUGHT = 6  # in a large input, where finding each takes a search
@@ -80,8 +81,7 @@ class _Check:
         self.feeds: dict[str, Any] = {blob.name: array for blob, array in zip(self.blobs, arrays) if blob is not None}
         self.floats = {i: blob for i, blob in enumerate(self.blobs) if blob is not None and blob.dtype.kind == "f"}
         self.floats = {i: blob for i, blob in self.floats.items() if positions is None or i in positions}
-        result = function(*self.blobs)
-        listed = result if isinstance(result, list | tuple) else [result]
+        listed = as_tuple(function(*self.blobs))
         self.outputs = [blob for blob in listed if isinstance(blob, Blob) and blob.dtype.kind == "f"]
         if not self.outputs or not self.floats:
             raise GradientError("gradcheck needs a float input, and a function that gives float blobs")

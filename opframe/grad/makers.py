@@ -31,8 +31,8 @@ def gradient(op: str) -> Callable[[F], F]:
     return register
 
 
-def zeros_like(blob: Blob) -> Any:
-    return blob.net.add("Expand", [blob.dtype.type(0)], shape=blob.shape)
+def zeros_like(blob: Blob, shape: Any = None) -> Any:
+    return blob.net.add("Expand", [blob.dtype.type(0)], shape=blob.shape if shape is None else shape)
 
 
 def carries_gradient(schema: OpSchema, position: int) -> bool:

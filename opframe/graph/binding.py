@@ -1,14 +1,18 @@
 """Binding a net's symbolic sizes to the shapes of its inputs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opframe.errors import GraphError, ShapeError, suggestion
-from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Copier
 from opframe.schema.size import Dim, Size, at_least, differ, names_in, substitute, symbol
-from opframe.schema.tensor import Shape, TensorType
+from opframe.schema.tensor import DType, Shape, TensorType
+
+if TYPE_CHECKING:
+    from opframe.graph.net import Net
 
 
 def check_input_names(inputs: Mapping[str, Any], given: Iterable[str]) -> None:
@@ -60,16 +64,40 @@ def bound_copier(net: Net, shapes: Mapping[str, Shape], ops: Sequence[Op]) -> Co
     return copier
 
 
-def infer_shapes(net: Net, given: Mapping[str, Any]) -> dict[str, TensorType]:
+def given_type(name: str, value: Any, dtype: DType) -> TensorType:
+    """Of an input that is given as a shape, a type or an array."""
+    try:
+        return TensorType(getattr(value, "shape", value), getattr(value, "dtype", dtype))
+    except ShapeError as error:
+        raise ShapeError(f"the input {name!r}: {error}") from None
+
+
+def _given_shapes(net: Net, given: Mapping[str, Any]) -> dict[str, Shape]:
+    if not isinstance(given, Mapping):
+        raise GraphError(f"shapes are given as a dict by name, with keys from {list(net._inputs)}")
     check_input_names(net._inputs, given)
     shapes = {}
     for name, value in given.items():
         declared = net._inputs[name]
-        tensor = TensorType(getattr(value, "shape", value), getattr(value, "dtype", declared.dtype))
+        tensor = given_type(name, value, declared.dtype)
         if tensor.dtype != declared.dtype:
             raise ShapeError(f"the input {name!r} is {declared.type}, but is given as {tensor}")
         shapes[name] = tensor.shape
-    copier = bound_copier(net, shapes, net._ops)
+    return shapes
+
+
+def with_input_shapes(net: Net, given: Mapping[str, Any]) -> Net:
+    """The whole net again, with those inputs narrowed."""
+    copier = bound_copier(net, _given_shapes(net, given), net._ops)
+    for blob in net._blobs.values():
+        copier[blob]
+    bound = copier.finish()
+    bound._inputs.update({name: bound._inputs.pop(name) for name in net._inputs})  # in their first order
+    return bound
+
+
+def infer_shapes(net: Net, given: Mapping[str, Any]) -> dict[str, TensorType]:
+    copier = bound_copier(net, _given_shapes(net, given), net._ops)
     return {name: copier[blob].type for name, blob in (*net._blobs.items(), *net._outputs.items())}
 
 

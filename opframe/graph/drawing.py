@@ -1,13 +1,18 @@
 """A net as a picture: Graphviz DOT, and SVG where Graphviz is installed."""
 
+from __future__ import annotations
+
 import shutil
 import subprocess
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from opframe.errors import Error
-from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.printing import printable
+
+if TYPE_CHECKING:
+    from opframe.graph.net import Net
 
 LAYOUT_SECONDS = 60
 MOST_OPS_IN_A_NOTEBOOK = 500  # a notebook draws unasked, so it must never keep the user waiting

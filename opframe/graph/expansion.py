@@ -7,7 +7,7 @@ from typing import Any
 from opframe.errors import SchemaError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
-from opframe.schema.declaration import Operand, OpSchema
+from opframe.schema.declaration import Operand, OpSchema, as_tuple
 from opframe.schema.formula import Formula, Instruction, trace
 from opframe.schema.inference import Typed
 from opframe.schema.keywords import call_rule, sees_channels_first
@@ -18,7 +18,7 @@ OTHER_ORDER = {"NCHW": "NHWC", "NHWC": "NCHW"}
 
 
 def as_outputs(schema: OpSchema, result: Any, role: str) -> tuple[Any, ...]:
-    outputs = tuple(result) if isinstance(result, list | tuple) else (result,)
+    outputs = as_tuple(result)
     if len(outputs) != len(schema.outputs) and not schema.outputs[-1].variadic:
         raise SchemaError(f"{schema.name}: its {role} gives {len(outputs)} results, for {len(schema.outputs)} outputs")
     return outputs

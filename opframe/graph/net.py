@@ -1,8 +1,6 @@
 """`Net`: a graph of ops in single-assignment form."""
 
 import contextlib
-import functools
-import operator
 import os
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -11,39 +9,16 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from opframe.errors import GraphError, ShapeError, suggestion
+from opframe.errors import GraphError, ShapeError
+from opframe.graph import binding, drawing, printing, records, subnets
 from opframe.graph.nodes import Blob, Fusion, Op, caller_location
 from opframe.graph.operands import expected_dtype
-from opframe.graph.state import Param, Params, Stored, UnknownName, host_array
+from opframe.graph.state import Named, Param, Params, Stored, host_array
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed, call_error, infer
 from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import Array, Shape, TensorType, shapes_differ
-
-
-class _Named(Mapping[str, Blob]):
-    """A read-only, ordered view that suggests a name when it lacks one."""
-
-    def __init__(self, kind: str, blobs: dict[str, Blob]) -> None:
-        self._kind, self._blobs = kind, blobs
-
-    def __getitem__(self, name: str) -> Blob:
-        if name not in self._blobs:
-            raise UnknownName(f"the net has no {self._kind} {name!r}{suggestion(name, self._blobs)}")
-        return self._blobs[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._blobs
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._blobs)
-
-    def __len__(self) -> int:
-        return len(self._blobs)
-
-    def __repr__(self) -> str:
-        return repr({name: blob.type for name, blob in self._blobs.items()})
 
 
 class Net:
@@ -60,9 +35,9 @@ class Net:
         self._updates: dict[Blob, Blob] = {}
         self._gradients: dict[Blob, Blob] = {}  # each gradient that of.grad gave for a param, to that param
         self._checks: list[tuple[Blob, Op, int]] = []  # in a plan: an input of an op that has been spelled out
-        self.blobs: Mapping[str, Blob] = _Named("blob", self._blobs)
-        self.inputs: Mapping[str, Blob] = _Named("input", self._inputs)
-        self.outputs: Mapping[str, Blob] = _Named("output", self._outputs)
+        self.blobs: Mapping[str, Blob] = Named("blob", self._blobs)
+        self.inputs: Mapping[str, Blob] = Named("input", self._inputs)
+        self.outputs: Mapping[str, Blob] = Named("output", self._outputs)
         self._name_counts: Counter[str] = Counter()
         self._reserved: Container[str] = ()  # names that a fresh one must also avoid
         self._widens = False  # whether float32 values are kept as float64, for a gradient check
@@ -142,62 +117,50 @@ class Net:
 
     def infer_shapes(self, inputs: Mapping[str, Any] | None = None) -> dict[str, TensorType]:
         """The type of every blob and output, given shapes (or types, or arrays) of inputs. No kernel runs."""
-        from opframe.graph.binding import infer_shapes
-
-        return infer_shapes(self, inputs or {})
+        return binding.infer_shapes(self, {} if inputs is None else inputs)
 
     def extract(self, outputs: Sequence[Blob | str]) -> "Net":
         """A new net of only what `outputs` need, under the same names. Its params start as copies of these."""
-        from opframe.graph.subnets import extract
-
-        return extract(self, outputs)
+        return subnets.extract(self, outputs)
 
     def for_inference(self, outputs: Sequence[Blob | str] | None = None) -> "Net":
         """A net that shares these params, updates nothing, and runs each op's inference form."""
-        from opframe.graph.subnets import for_inference
-
-        return for_inference(self, list(self._outputs) if outputs is None else outputs)
+        return subnets.for_inference(self, list(self._outputs) if outputs is None else outputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, the params and `metadata` to one safetensors file, atomically. `of.load` reads it."""
-        from opframe.graph.saving import save
+        from opframe.graph.saving import save  # nothing else needs safetensors
 
         save(self, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A net is pickled, and copied, as it is saved."""
-        from opframe.graph.records import from_records, to_records
-
-        graph, tensors = to_records(self)
-        return from_records, (graph, functools.partial(operator.getitem, tensors)), {"metadata": self.metadata}
+        return _unpickled, records.to_records(self), {"metadata": self.metadata}
 
     def to_dot(self) -> str:
         """The net as Graphviz DOT."""
-        from opframe.graph.drawing import to_dot
-
-        return to_dot(self)
+        return drawing.to_dot(self)
 
     def to_svg(self) -> str:
         """The net drawn by Graphviz, which must be installed."""
-        from opframe.graph.drawing import to_svg
-
-        return to_svg(self)
+        return drawing.to_svg(self)
 
     def _repr_svg_(self) -> str | None:
-        from opframe.graph.drawing import notebook_svg
-
-        return notebook_svg(self)
+        return drawing.notebook_svg(self)
 
     def __str__(self) -> str:
         """A table of the ops, with their shapes, parameters and FLOPs."""
-        from opframe.graph.printing import table
-
-        return table(self)
+        return printing.table(self)
 
     def __repr__(self) -> str:
         return f"<Net {self.name!r}: {len(self._ops)} ops, inputs {list(self._inputs)}, outputs {list(self._outputs)}>"
 
     # What follows is for the package's own layers.
+
+    @staticmethod
+    def _blank(name: str) -> "Net":
+        """For the modules that this one imports, which cannot name the class."""
+        return Net(name)
 
     def _find(self, wanted: Blob | str) -> Blob:
         """A blob, or the blob of an output's or a blob's name."""
@@ -307,8 +270,8 @@ class Net:
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         """If the block fails, take back what it added."""
-        tables: list[dict[Any, Any]] = [self._blobs, self._inputs, self._outputs, self._updates, self._gradients]
-        tables.append(self.params._cells)
+        by_name: list[dict[Any, Any]] = [self._blobs, self._inputs, self._outputs, self.params._cells]
+        tables = [*by_name, self._updates, self._gradients]
         op_count, lengths = len(self._ops), [len(table) for table in tables]
         try:
             yield
@@ -318,3 +281,7 @@ class Net:
                 while len(table) > length:
                     table.popitem()
             raise
+
+
+def _unpickled(graph: dict[str, Any], tensors: dict[str, Array]) -> Net:
+    return records.from_records(Net(), graph, tensors.__getitem__)

@@ -1,16 +1,20 @@
 """A net as a table of ops, shapes, parameters and FLOPs."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opframe.errors import ShapeError
-from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param
 from opframe.schema.inference import flops
 from opframe.schema.size import Dim
+
+if TYPE_CHECKING:
+    from opframe.graph.net import Net
 
 _WIDEST_COLUMN = 64  # a longer cell pushes out its own row only, so the table's length stays linear
 

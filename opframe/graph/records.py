@@ -1,19 +1,23 @@
 """A net as JSON values and tensors, and back. Reading trusts nothing: it builds the net as a user would."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from opframe.errors import FormatError, ShapeError, suggestion
-from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param, Stored
 from opframe.schema import catalog
 from opframe.schema.attributes import Attribute
 from opframe.schema.size import Size, names_in
 from opframe.schema.tensor import DTYPES, Array, TensorType
+
+if TYPE_CHECKING:
+    from opframe.graph.net import Net
 
 T = TypeVar("T")
 
@@ -88,9 +92,9 @@ def _spelt(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def from_records(graph: dict[str, Any], take: Callable[[str], Array]) -> Net:
-    """`take(key)` gives a tensor of the file, which the net then owns."""
-    net = Net(_field(graph, "name", str))
+def from_records(net: Net, graph: dict[str, Any], take: Callable[[str], Array]) -> Net:
+    """Fill an empty net. `take(key)` gives a tensor of the file, which the net then owns."""
+    net.name = _field(graph, "name", str)
     nodes = _field(graph, "nodes", list)
     types = {_field(node, "type", str) for node in nodes if _field(node, "kind", str) == "op"}
     if missing := sorted(op for op in types if catalog.find(op) is None):

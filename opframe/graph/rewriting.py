@@ -1,19 +1,24 @@
 """Copying a net op by op, which is how it is pruned, bound to sizes and rewritten."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opframe.errors import SchemaError, ShapeError
-from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.state import BoundSizes, Param
 from opframe.schema import catalog
+from opframe.schema.declaration import as_tuple
 from opframe.schema.inference import infer
 from opframe.schema.lines import Line
 from opframe.schema.size import Dim, Size, substitute
 from opframe.schema.tensor import TensorType, shapes_differ
+
+if TYPE_CHECKING:
+    from opframe.graph.net import Net
 
 
 def needed_ops(ops: Sequence[Op], blobs: Iterable[Blob], data_only: bool = False) -> list[Op]:
@@ -50,7 +55,7 @@ class Copier:
 
     def __init__(self, source: Net, sizes: Mapping[str, Dim] | None = None, share_params: bool = True) -> None:
         self.source, self.sizes, self.share_params = source, sizes, share_params
-        self.target = Net(source.name)
+        self.target = source._blank(source.name)
         self.target.metadata = source.metadata
         # New ops must not take the name of a blob that is yet to be copied.
         self.target._name_counts = source._name_counts.copy()
@@ -99,8 +104,7 @@ class Copier:
         """Let `build(*counterparts of the inputs)` append what stands for the op, or for its first outputs."""
         first_new = len(self.target._ops)
         with self.target._added_at(op.origin):
-            result = build(*(self[blob] for blob in op.inputs))
-        outputs = tuple(result) if isinstance(result, list | tuple) else (result,)
+            outputs = as_tuple(build(*(self[blob] for blob in op.inputs)))
         fresh = set(self.target._ops[first_new:])
         for old, new in zip(op.outputs, outputs):
             check_stands_for(op, old, new)
@@ -109,11 +113,13 @@ class Copier:
             self.counterparts[old] = new
 
     def finish(self) -> Net:
-        """Carry over the outputs and the updates."""
+        """Carry over the outputs and the updates, and the marks on those gradients that were copied."""
         self.target._outputs.update({name: self[blob] for name, blob in self.source._outputs.items()})
         for param, value in self.source._updates.items():
             self.target.update(self[param], self[value])
         self.target._checks += [(self[blob], op, position) for blob, op, position in self.source._checks]
+        marked = [pair for pair in self.source._gradients.items() if pair[0] in self.counterparts]
+        self.target._gradients.update({self[gradient]: self[param] for gradient, param in marked})
         self.target._reserved = ()
         return self.target
 

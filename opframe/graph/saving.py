@@ -1,5 +1,7 @@
 """The saved format: one safetensors file, with the graph in its metadata. docs/formats.md describes it."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
@@ -7,16 +9,18 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from opframe.errors import Error, FormatError
-from opframe.graph.net import Net
 from opframe.graph.records import from_records, to_records
 from opframe.schema.tensor import Array
+
+if TYPE_CHECKING:
+    from opframe.graph.net import Net
 
 VERSION = 1
 _VERSION_KEY, _GRAPH_KEY, _METADATA_KEY = "opframe.version", "opframe.graph", "opframe.metadata"
@@ -42,7 +46,8 @@ def save(net: Net, path: str | os.PathLike[str]) -> None:
         raise FormatError(f"cannot save {file}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_net(path: str | os.PathLike[str]) -> Net:
+def read_into(net: Net, path: str | os.PathLike[str]) -> Net:
+    """Fill an empty net."""
     file = _as_path(path)
     try:
         if not file.is_file():
@@ -63,7 +68,7 @@ def read_net(path: str | os.PathLike[str]) -> Net:
                 except (ValueError, OverflowError) as error:
                     raise FormatError(f"the tensor {key!r:.80} has a shape that NumPy refuses: {error}") from None
 
-            net = from_records(_json_object(header, _GRAPH_KEY), take)
+            from_records(net, _json_object(header, _GRAPH_KEY), take)
         net.metadata = _json_object(header, _METADATA_KEY)
         return net
     except safetensors.SafetensorError as error:

@@ -90,42 +90,51 @@ class Param:
 os.register_at_fork(after_in_child=lambda: setattr(Param, "lock", threading.RLock()))
 
 
-class Params(Mapping[str, Array]):
+class UnknownName(GraphError, KeyError):
+    """Also a `KeyError`, as a mapping's must be."""
+
+    __str__ = GraphError.__str__
+
+
+class Named(Mapping[str, Any]):
+    """A read-only view of things that have a `type`, which suggests a name when it lacks one."""
+
+    def __init__(self, kind: str, entries: Mapping[str, Any]) -> None:
+        self._kind, self._entries = kind, entries
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._entries:
+            raise UnknownName(f"the net has no {self._kind} {name!r}{suggestion(name, self._entries)}")
+        return self._entries[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return repr({name: entry.type for name, entry in self._entries.items()})
+
+
+class Params(Named):
     """A net's params by name. Reading gives a read-only array; assigning copies a new value in."""
 
     def __init__(self) -> None:
         self._cells: dict[str, Param] = {}
+        super().__init__("param", self._cells)
 
     def __getitem__(self, name: str) -> Array:
-        return self._cell(name).stored.on_host()
+        cell: Param = super().__getitem__(name)
+        return cell.stored.on_host()
 
     def __setitem__(self, name: str, value: Any) -> None:
-        cell = self._cell(name)
+        cell: Param = super().__getitem__(name)
         array = host_array(value, f"the param {name!r}", cell.type.dtype)
         given = TensorType(array.shape, array.dtype)
         if given.shape != cell.type.shape or not np.can_cast(given.dtype, cell.type.dtype, "same_kind"):
             raise ShapeError(f"the param {name!r} is {cell.type}, but is given {given}")
         Param.write({cell: Stored(np.array(array, cell.type.dtype, order="C"))})
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._cells
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._cells)
-
-    def __len__(self) -> int:
-        return len(self._cells)
-
-    def __repr__(self) -> str:
-        return repr({name: cell.type for name, cell in self._cells.items()})
-
-    def _cell(self, name: str) -> Param:
-        if name not in self._cells:
-            raise UnknownName(f"the net has no param {name!r}{suggestion(name, self._cells)}")
-        return self._cells[name]
-
-
-class UnknownName(GraphError, KeyError):
-    """Also a `KeyError`, as a mapping's must be."""
-
-    __str__ = GraphError.__str__

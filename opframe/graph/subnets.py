@@ -1,16 +1,20 @@
 """Nets made from part of another."""
 
+from __future__ import annotations
+
 import copy
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opframe.errors import GraphError
-from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Copier, follow_line, named_inputs, needed_ops
 from opframe.graph.state import Param
 from opframe.schema.size import names_in
+
+if TYPE_CHECKING:
+    from opframe.graph.net import Net
 
 
 def _named(net: Net, outputs: Sequence[Blob | str]) -> dict[str, Blob]:

@@ -13,10 +13,10 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Param, Stored, host_array
-from opframe.ops.movement import reshaped
+from opframe.ops.shorthands import reshaped
 from opframe.schema import catalog
 from opframe.schema.size import Dim, Size
-from opframe.schema.tensor import Array, DType, TensorType
+from opframe.schema.tensor import Array, TensorType
 
 LARGEST_FILE = 2**31 - 1  # protobuf's own limit
 LARGEST_FILL = 2**32  # bytes of one weight that a file describes and does not hold
@@ -73,14 +73,6 @@ def dependency_order(reads: Sequence[Sequence[str]], writes: Sequence[Sequence[s
     except graphlib.CycleError as error:
         on_cycle = (next(filter(None, writes[index])) for index in error.args[1][1:])
         raise FormatError(f"the graph has a cycle, through {listed(on_cycle)}") from None
-
-
-def given_type(name: str, value: Any, dtype: DType) -> TensorType:
-    """An entry of `inputs=`."""
-    try:
-        return TensorType(getattr(value, "shape", value), getattr(value, "dtype", dtype))
-    except ShapeError as error:
-        raise ShapeError(f"the input {name!r}: {error}") from None
 
 
 def weight(array: Array) -> Param:

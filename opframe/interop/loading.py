@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opframe.errors import FormatError, GraphError, ShapeError, missing_extra
-from opframe.graph.binding import bound_copier, check_input_names
+from opframe.errors import FormatError, GraphError, missing_extra
+from opframe.graph.binding import with_input_shapes
 from opframe.graph.net import Net
-from opframe.interop.building import given_type
 
 CAFFE2_EXTENSIONS = (".pb", ".pbtxt", ".prototxt")
 
@@ -44,12 +43,12 @@ def load(
         from opframe.interop.onnx.reading import read_onnx
 
         return read_onnx(file, inputs, params)
-    from opframe.graph.saving import read_net
+    from opframe.graph.saving import read_into
 
-    net = read_net(file)
+    net = read_into(Net(), file)
     for name, value in params.items():
         net.params[name] = value
-    return _with_input_shapes(net, inputs) if inputs else net
+    return with_input_shapes(net, inputs) if inputs else net
 
 
 def _model_file(path: Any) -> Path:
@@ -60,21 +59,3 @@ def _model_file(path: Any) -> Path:
     if os.path.getsize(path) == 0:
         raise FormatError(f"{path}: the file is empty")
     return Path(path)
-
-
-def _with_input_shapes(net: Net, inputs: Mapping[str, Any]) -> Net:
-    check_input_names(net.inputs, inputs)
-    shapes = {}
-    for name, declared in net.inputs.items():
-        if name in inputs:
-            tensor = given_type(name, inputs[name], declared.dtype)
-            if tensor.dtype != declared.dtype:
-                raise ShapeError(f"the input {name!r} is {declared.type}, but is given as {tensor}")
-            shapes[name] = tensor.shape
-    copier = bound_copier(net, shapes, net._ops)
-    for blob in net._blobs.values():
-        copier[blob]
-    bound = copier.finish()
-    bound._inputs.update({name: bound._inputs.pop(name) for name in net._inputs})  # in their first order
-    bound._gradients.update({copier[gradient]: copier[param] for gradient, param in net._gradients.items()})
-    return bound

@@ -136,7 +136,6 @@ class _Rewriter:
             if op not in done:
                 self._copy(op, own_stream=op in on_the_batch)
         parallel = copier.finish()
-        parallel._gradients.update({copier[gradient]: copier[param] for gradient, param in net._gradients.items()})
         # Running statistics, and whatever else a rank learns from its own data, must not drift apart.
         local = _local_blobs(parallel)
         drifting = [blob for blob in net._updates.values() if copier[blob] in local and blob.dtype.kind == "f"]

@@ -7,6 +7,11 @@ from opframe.errors import SchemaError, suggestion
 from opframe.ops import functions
 from opframe.schema import catalog
 
+_FAMILIES = (
+    *("movement", "slicing", "windows", "sampling", "resizing", "matrices", "reductions", "normalisation", "noise"),
+    *("pointwise", "collectives", "quantized"),
+)
+
 
 class UnknownOp(SchemaError, AttributeError):
     """Also an `AttributeError`, so that `hasattr` works."""
@@ -28,21 +33,6 @@ def __dir__() -> list[str]:
 def _forget_functions() -> None:
     for name in catalog.schemas.keys() & globals().keys():
         del globals()[name]
-
-
-_FAMILIES = (
-    "movement",
-    "windows",
-    "sampling",
-    "matrices",
-    "reductions",
-    "normalisation",
-    "pointwise",
-    "resizing",
-    "layers",
-    "collectives",
-    "quantized",
-)
 
 
 def _define_rules() -> None:

@@ -1,19 +1,16 @@
-"""An op's Python function, with the signature and docstring that its schema implies."""
+"""An op's Python function, which runs on arrays, appends to a net, or joins a pointwise rule."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from opframe.errors import GraphError, SchemaError, ShapeError
 from opframe.graph.nodes import Blob
+from opframe.ops.describing import docstring, signature
 from opframe.runtime import eager
-from opframe.schema.attributes import REQUIRED, Attribute
-from opframe.schema.declaration import Operand, OpSchema
+from opframe.schema.declaration import OpSchema
 from opframe.schema.formula import Term
 from opframe.schema.inference import complete_attributes, complete_inputs
 from opframe.schema.keywords import call_rule
-
-_Parameter = inspect.Parameter
 
 
 def op_function(schema: OpSchema) -> Callable[..., Any]:
@@ -51,53 +48,3 @@ def _inside_rule(schema: OpSchema, inputs: tuple[Any, ...], attrs: dict[str, Any
     return call_rule(
         schema.rules.pointwise, schema, complete_inputs(schema, inputs), complete_attributes(schema, attrs)
     )
-
-
-def shown_default(attribute: Attribute) -> Any:
-    """As a caller would write it."""
-    default = attribute.default
-    if attribute.kind == "axes" and isinstance(default, str):
-        return None
-    return default[0] if isinstance(default, tuple) and len(default) == 1 else default
-
-
-def signature(schema: OpSchema) -> inspect.Signature:
-    parameters = []
-    for position, operand in enumerate(schema.inputs):
-        kind = _Parameter.VAR_POSITIONAL if operand.variadic else _Parameter.POSITIONAL_ONLY
-        may_omit = all(later.optional for later in schema.inputs[position:]) and not operand.variadic
-        parameters.append(_Parameter(operand.name, kind, default=None if may_omit else _Parameter.empty))
-    for name, attribute in schema.attrs.items():
-        default = _Parameter.empty if attribute.default is REQUIRED else shown_default(attribute)
-        parameters.append(_Parameter(name, _Parameter.KEYWORD_ONLY, default=default))
-    extras = [_Parameter(name, _Parameter.KEYWORD_ONLY, default=None) for name in ("out", "name", "stream")]
-    return inspect.Signature(parameters + extras)
-
-
-def describe_operand(operand: Operand) -> str:
-    flags = [flag.replace("_", " ") for flag in ("optional", "variadic", "shape_only") if getattr(operand, flag)]
-    bounds = [f"{end} {bound}" for end, bound in operand.values.items()]
-    return ", ".join([operand.text, *flags, *bounds]) + (f". {operand.doc}" if operand.doc else "")
-
-
-def describe_attribute(attribute: Attribute) -> str:
-    default = attribute.default if isinstance(attribute.default, str) else shown_default(attribute)
-    facts = [
-        attribute.kind,
-        "required" if default is REQUIRED else "optional" if default is None else f"default {default}",
-    ]
-    facts += [f"one of {', '.join(map(str, attribute.choices))}"] if attribute.choices else []
-    facts += [f"{end} {v}" for end, v in (("min", attribute.minimum), ("max", attribute.maximum)) if v is not None]
-    return ", ".join(facts) + (f". {attribute.doc}" if attribute.doc else "")
-
-
-def docstring(schema: OpSchema) -> str:
-    sections = {
-        "Inputs": [f"{operand.name}: {describe_operand(operand)}" for operand in schema.inputs],
-        "Attributes": [f"{name}: {describe_attribute(attribute)}" for name, attribute in schema.attrs.items()],
-        "Outputs": [f"{operand.name}: {describe_operand(operand)}" for operand in schema.outputs],
-        "Types": [f"{name}: {', '.join(dtype.name for dtype in dtypes)}" for name, dtypes in schema.types.items()],
-        "Requires": list(map(str, schema.require)),
-    }
-    blocks = [f"{title}:\n" + "\n".join(f"    {line}" for line in lines) for title, lines in sections.items() if lines]
-    return "\n\n".join([schema.doc or schema.name, *blocks])

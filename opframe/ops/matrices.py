@@ -10,8 +10,8 @@ from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
 from opframe.ops.definitions import cases, composition, reference, shape_rule
-from opframe.ops.movement import reshaped
 from opframe.ops.random_shapes import Call, narrowed, random_shape
+from opframe.ops.shorthands import reshaped
 from opframe.schema.size import differ
 from opframe.schema.tensor import Array, Shape, TensorType, broadcast_shapes
 

@@ -1,6 +1,5 @@
-"""Ops that move data: their references, shape rules, compositions and gradients."""
+"""Ops that rearrange a tensor's elements: their references, shape rules, compositions and gradients."""
 
-import itertools
 import math
 from typing import Any
 
@@ -11,11 +10,9 @@ from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
 from opframe.ops.definitions import cases, composition, reference, shape_rule
-from opframe.ops.random_shapes import Call, narrowed, random_axis, random_shape
-from opframe.schema import catalog
-from opframe.schema.indexing import slice_plan
-from opframe.schema.inference import infer
-from opframe.schema.size import Dim, at_least, differ, minimum
+from opframe.ops.random_shapes import Call, narrowed, random_shape
+from opframe.ops.shorthands import reshaped
+from opframe.schema.size import differ
 from opframe.schema.tensor import (
     Array,
     Shape,
@@ -24,22 +21,7 @@ from opframe.schema.tensor import (
     channels_first_axes,
     channels_last_axes,
     permuted,
-    shapes_differ,
 )
-
-
-def reshaped(x: Any, shape: Any) -> Any:
-    """Every size is itself, even 0."""
-    return x if tuple(shape) == x.shape else ops.Reshape(x, shape=tuple(shape), allowzero=True)
-
-
-def _with_size(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def _check_upstream(dY: TensorType, forward: TensorType, op: str) -> None:
-    if shapes_differ(dY.shape, forward.shape):
-        raise ShapeError(f"needs dY to be {forward}, which {op} gives, but it is {dY}")
 
 
 @reference("Identity")
@@ -148,247 +130,44 @@ def expand_case(rng: np.random.Generator) -> Call:
     return [narrowed(rng, shape)], {"shape": shape if rng.random() < 0.7 else narrowed(rng, shape)}
 
 
-@shape_rule("Concat")
-def concat_type(*Xs: TensorType, axis: int) -> TensorType:
-    first = Xs[0]
-    for other in Xs:
-        if other.ndim != first.ndim or shapes_differ(_with_size(first.shape, axis), _with_size(other.shape, axis)):
-            raise ShapeError(f"needs shapes that differ only on axis {axis}, but has {first.shape} and {other.shape}")
-    return TensorType(_with_size(first.shape, axis, sum(X.shape[axis] for X in Xs)), first.dtype)
-
-
-@reference("Concat")
-def concat(*Xs: Array, axis: int) -> Array:
-    return np.concatenate(Xs, axis)
-
-
-def _random_parts(rng: np.random.Generator, length: int) -> Any:
-    return np.diff([0, *np.sort(rng.integers(length + 1, size=rng.integers(4))), length]).tolist()
-
-
-@cases("Concat")
-def concat_case(rng: np.random.Generator) -> Call:
-    shape = random_shape(rng, 1)
-    axis = random_axis(rng, shape)
-    parts = _random_parts(rng, shape[axis])
-    return [_with_size(tuple(shape), axis % len(shape), part) for part in parts], {"axis": axis}
-
-
-def _pieces(X: Blob, axis: int, sizes: Any) -> list[Blob]:
-    edges = list(itertools.accumulate(sizes, initial=0))
-    return [ops.Slice(X, starts=start, ends=end, axes=axis) for start, end in itertools.pairwise(edges)]
-
-
-@gradient("Concat")
-def concat_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Any]:
-    axis = op.attrs["axis"]
-    return {"Xs": _pieces(dY, axis, [X.shape[axis] for X in op.inputs])}
-
-
-def _split_sizes(length: Any, split: Any, num_outputs: int | None) -> Any:
-    if (split is None) == (num_outputs is None):
-        raise ShapeError("needs either split or num_outputs")
-    if num_outputs is not None:
-        part = (length + num_outputs - 1) // num_outputs
-        split = [minimum(part * (i + 1), length) - minimum(part * i, length) for i in range(num_outputs)]
-    if not split or differ(sum(split), length):
-        raise ShapeError(f"needs split to sum to the size of the axis, {length}, but split = {split}")
-    return split
-
-
-@shape_rule("Split")
-def split_types(X: TensorType, *, axis: int, split: Any, num_outputs: int | None) -> list[TensorType]:
-    sizes = _split_sizes(X.shape[axis], split, num_outputs)
-    return [TensorType(_with_size(X.shape, axis, size), X.dtype) for size in sizes]
-
-
-@reference("Split")
-def split_reference(X: Array, *, axis: int, split: Any, num_outputs: int | None) -> list[Array]:
-    return np.split(X, np.cumsum(_split_sizes(X.shape[axis], split, num_outputs))[:-1], axis)
-
-
-@composition("Split")
-def split_ops(X: Blob, *, axis: int, split: Any, num_outputs: int | None) -> list[Blob]:
-    return _pieces(X, axis, _split_sizes(X.shape[axis], split, num_outputs))
-
-
-@gradient("Split")
-def split_gradient(op: Op, *dYs: Blob | None, wanted: Any) -> dict[str, Blob]:
-    net, zero = op.inputs[0].net, op.inputs[0].dtype.type(0)
-    parts = [net.add("Expand", [zero], shape=Y.shape) if dY is None else dY for Y, dY in zip(op.outputs, dYs)]
-    return {"X": ops.Concat(*parts, axis=op.attrs["axis"])}
-
-
-@cases("Split")
-def split_case(rng: np.random.Generator) -> Call:
-    shape = random_shape(rng, 1)
-    axis = random_axis(rng, shape)
-    how = {"split": _random_parts(rng, shape[axis])} if rng.random() < 0.6 else {"num_outputs": rng.integers(1, 5)}
-    return [shape], {"axis": axis, **how}
-
-
-@shape_rule("Slice")
-def slice_type(X: TensorType, **attrs: Any) -> TensorType:
-    return TensorType([count for _, _, count in slice_plan(X.shape, attrs)], X.dtype)
-
-
-def _index(shape: tuple[int, ...], starts: Any, ends: Any, axes: Any, steps: Any) -> tuple[slice, ...]:
-    index = [slice(None)] * len(shape)
-    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or itertools.repeat(1)):
-        # Where Python gives nothing for a backward slice that starts before the array, ONNX clamps the start.
-        index[axis] = slice(max(start, -shape[axis]) if shape[axis] else start, end, step)
-    return tuple(index)
-
-
-@reference("Slice")
-def slice_reference(X: Array, **attrs: Any) -> Array:
-    return np.asarray(X[_index(X.shape, **attrs)])
-
-
-@cases("Slice")
-def slice_case(rng: np.random.Generator) -> Call:
-    shape = random_shape(rng, 1)
-    count, named = rng.integers(1, len(shape) + 1), rng.random() < 0.7
-    axes = rng.permutation(len(shape))[:count] - len(shape) * rng.integers(2) if named else range(count)
-    steps = rng.choice([1, 1, 1, 2, 3, -1, -2], count) if rng.random() < 0.7 else None
-    bounds = []
-    for size, step in zip([shape[axis] for axis in axes], itertools.repeat(1) if steps is None else steps):
-        low, high = int(rng.integers(size // 2 + 1)), int(rng.integers(size // 2, size + 2))
-        ends = [rng.choice([low, low, low - size, -size - 3]), rng.choice([high, high, -1, 2**63 - 1])]
-        bounds.append(ends if step > 0 else ends[::-1])
-    starts, ends = map(list, zip(*bounds))
-    return [shape], {"starts": starts, "ends": ends, "axes": axes if named else None, "steps": steps}
-
-
-def _gradient_case(op: str, call: Call) -> Call:
-    """The call of a gradient op that takes `dY`, the forward op's other inputs, and then `like`."""
-    (like, *others), attrs = call
-    types = [TensorType(like), *(TensorType(shape, "int64") for shape in others)]
-    try:
-        upstream = infer(catalog.get(op), types, attrs).outputs[0].shape
-    except ShapeError:  # the gradient op refuses it too, and another call is drawn
-        upstream = like
-    return [upstream, *others, like], {name: value for name, value in attrs.items() if name != "value"}
-
-
-@shape_rule("SliceGradient")
-def slice_gradient_type(dY: TensorType, like: TensorType, **attrs: Any) -> TensorType:
-    _check_upstream(dY, slice_type(like, **attrs), "Slice")
-    return like
-
-
-@reference("SliceGradient")
-def slice_gradient(dY: Array, like: Array, **attrs: Any) -> Array:
-    dX = np.zeros(like.shape, dY.dtype)
-    dX[_index(like.shape, **attrs)] = dY
-    return dX
-
-
-@cases("SliceGradient")
-def slice_gradient_case(rng: np.random.Generator) -> Call:
-    return _gradient_case("Slice", slice_case(rng))
-
-
-@shape_rule("Pad")
-def pad_type(X: TensorType, *, pads: Shape, mode: str, value: float = 0) -> TensorType:
-    if len(pads) != 2 * X.ndim:
-        raise ShapeError(f"needs {2 * X.ndim} pads, a begin and an end for each axis, but pads = {pads}")
-    if X.dtype.kind in "iu" and not (value % 1 == 0 and np.iinfo(X.dtype).min <= value <= np.iinfo(X.dtype).max):
-        raise ShapeError(f"needs a value that fits {X.dtype}, but value = {value}")
-    ends = list(zip(X.shape, pads, pads[X.ndim :]))
-    for axis, (size, begin, end) in enumerate(ends):
-        kept = size + minimum(begin, 0) + minimum(end, 0)
-        if at_least(kept, 0) is False:
-            raise ShapeError(f"needs to crop no more than the {size} on axis {axis}, but pads = {pads}")
-        if mode != "constant" and kept == 0 and differ(size + begin + end, 0):
-            raise ShapeError(f"needs elements to repeat in the mode {mode}, but axis {axis} has none left")
-    return TensorType([size + begin + end for size, begin, end in ends], X.dtype)
-
-
-@reference("Pad")
-def pad(X: Array, *, pads: tuple[int, ...], mode: Any, value: float = 0) -> Array:
-    for axis, (begin, end) in enumerate(zip(pads, pads[X.ndim :])):
-        kept = np.arange(max(-begin, 0), X.shape[axis] - max(-end, 0))
-        grown = (max(begin, 0), max(end, 0))
-        if mode == "constant":
-            widths = [grown if other == axis else (0, 0) for other in range(X.ndim)]
-            X = np.pad(X.take(kept, axis), widths, constant_values=X.dtype.type(value))
-        else:
-            X = X.take(np.pad(kept, grown, mode), axis)
-    return X
-
-
-@cases("Pad")
-def pad_case(rng: np.random.Generator) -> Call:
-    shape = random_shape(rng, 1)
-    pads = rng.choice([0, 0, 0, 1, 1, 2, 5, -1], 2 * len(shape))
-    mode = rng.choice(["constant", "constant", "reflect", "edge", "wrap"])
-    return [shape], {"pads": pads, "mode": mode, "value": rng.choice([0, 1, 3, -1.5])}
-
-
-@shape_rule("PadGradient")
-def pad_gradient_type(dY: TensorType, like: TensorType, *, pads: Shape, mode: str) -> TensorType:
-    _check_upstream(dY, pad_type(like, pads=pads, mode=mode), "Pad")
-    return like
-
-
-@reference("PadGradient")
-def pad_gradient(dY: Array, like: Array, *, pads: tuple[int, ...], mode: str) -> Array:
-    sources = pad(np.arange(like.size).reshape(like.shape), pads=pads, mode=mode, value=like.size)
-    return np.bincount(sources.ravel(), dY.ravel(), like.size + 1)[:-1].reshape(like.shape).astype(dY.dtype)
-
-
-@composition("PadGradient")
-def pad_gradient_ops(dY: Blob, like: Any, *, pads: tuple[int, ...], mode: str) -> Any:
-    if mode == "constant":
-        return ops.Pad(dY, pads=[-width for width in pads])
-    for axis, (size, begin, end) in enumerate(zip(like.shape, pads, pads[like.ndim :])):
-        if begin or end:
-            target = dY.net.add("Expand", [dY.dtype.type(0)], shape=_with_size(dY.shape, axis, size))
-            dY = ops.GatherGradient(dY, pad(np.arange(size), pads=(begin, end), mode=mode), target, axis=axis)
-    return dY
-
-
-@cases("PadGradient")
-def pad_gradient_case(rng: np.random.Generator) -> Call:
-    return _gradient_case("Pad", pad_case(rng))
-
-
-@shape_rule("Gather")
-def gather_type(X: TensorType, indices: TensorType, *, axis: int) -> TensorType:
-    return TensorType(_with_size(X.shape, axis, *indices.shape), X.dtype)
-
-
-def _along(axis: int, indices: Array) -> Any:
-    return (*[slice(None)] * axis, indices)
-
-
-@reference("Gather")
-def gather(X: Array, indices: Array, *, axis: int) -> Any:
-    return X[_along(axis, indices)]
-
-
-@cases("Gather")
-def gather_case(rng: np.random.Generator) -> Call:
-    shape = random_shape(rng, 1)
-    axis = random_axis(rng, shape)
-    indices = rng.choice([1, 2, 3, 9], rng.integers(3)).tolist() if shape[axis] else [0]
-    return [shape, indices], {"axis": axis}
-
-
-@shape_rule("GatherGradient")
-def gather_gradient_type(dY: TensorType, indices: TensorType, like: TensorType, *, axis: int) -> TensorType:
-    _check_upstream(dY, gather_type(like, indices, axis=axis), "Gather")
-    return like
-
-
-@reference("GatherGradient")
-def gather_gradient(dY: Array, indices: Array, like: Array, *, axis: int) -> Array:
-    dX = np.zeros(like.shape, dY.dtype)
-    np.add.at(dX, _along(axis, indices), dY)
-    return dX
-
-
-@cases("GatherGradient")
-def gather_gradient_case(rng: np.random.Generator) -> Call:
-    return _gradient_case("Gather", gather_case(rng))
+# The axes of an image cut into blocks: batch, channel, row, row in the block, column, column in the block.
+_IN_SPACE = {"NCHW": "ncyixj", "NHWC": "nyixjc"}
+_IN_DEPTH = {("NCHW", "DCR"): "nijcyx", ("NCHW", "CRD"): "ncijyx", ("NHWC", "DCR"): "nyxijc", ("NHWC", "CRD"): "nyxcij"}
+
+
+def _rearranged(X: Blob, sizes: dict[str, Any], source: str, target: str, groups: list[str]) -> Any:
+    moved = ops.Transpose(reshaped(X, [sizes[axis] for axis in source]), axes=[source.index(axis) for axis in target])
+    return reshaped(moved, [math.prod(sizes[axis] for axis in group) for group in groups])
+
+
+@reference("DepthToSpace")
+def depth_to_space(X: Array, *, blocksize: int, mode: str) -> Array:
+    (batch, depth, height, width), area = X.shape, blocksize**2
+    Y = np.empty((batch, depth // area, height * blocksize, width * blocksize), X.dtype)
+    for place in range(area):
+        planes = X[:, place::area] if mode == "CRD" else np.split(X, area, 1)[place]
+        Y[:, :, place // blocksize :: blocksize, place % blocksize :: blocksize] = planes
+    return Y
+
+
+@composition("DepthToSpace")
+def depth_to_space_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Any:
+    sizes = dict(zip("ncyx" if order == "NCHW" else "nyxc", X.shape), i=blocksize, j=blocksize)
+    sizes["c"] //= blocksize**2
+    groups = ["n", "c", "yi", "xj"] if order == "NCHW" else ["n", "yi", "xj", "c"]
+    return _rearranged(X, sizes, _IN_DEPTH[order, mode], _IN_SPACE[order], groups)
+
+
+@reference("SpaceToDepth")
+def space_to_depth(X: Array, *, blocksize: int, mode: str) -> Array:
+    places = [X[:, :, i::blocksize, j::blocksize] for i in range(blocksize) for j in range(blocksize)]
+    batch, channels, *size = places[0].shape
+    return np.stack(places, 2 if mode == "CRD" else 1).reshape(batch, channels * len(places), *size)
+
+
+@composition("SpaceToDepth")
+def space_to_depth_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Any:
+    sizes = dict(zip("ncyx" if order == "NCHW" else "nyxc", X.shape), i=blocksize, j=blocksize)
+    sizes |= {axis: sizes[axis] // blocksize for axis in "yx"}
+    groups = ["n", "cij", "y", "x"] if order == "NCHW" else ["n", "y", "x", "cij"]
+    return _rearranged(X, sizes, _IN_SPACE[order], _IN_DEPTH[order, mode], groups)

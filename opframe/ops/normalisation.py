@@ -1,4 +1,4 @@
-"""Batch and response normalisation, and Dropout. All are compositions, which fusion makes fast."""
+"""Batch, response, layer and instance normalisation. All are compositions, which fusion makes fast."""
 
 import math
 from typing import Any
@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from opframe import ops
+from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
-from opframe.ops.definitions import composition, reference
-from opframe.ops.movement import reshaped
-from opframe.ops.reductions import non_channel_axes, per_channel
-from opframe.schema.tensor import Array
-
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+from opframe.ops.definitions import cases, composition, reference, shape_rule
+from opframe.ops.shorthands import non_channel_axes, per_channel, reshaped
+from opframe.schema.tensor import Array, TensorType, broadcast_shapes, channel_axis, shapes_differ
 
 
 @reference("SpatialBN")
@@ -99,7 +97,7 @@ def lrn(X: Array, *, size: int, alpha: float, beta: float, bias: float) -> Array
 @composition("LRN")
 def lrn_ops(X: Blob, *, size: int, alpha: float, beta: float, bias: float, order: str) -> Any:
     # The channels become the one spatial axis of a pooling, and whatever lies after them its channels.
-    axis = 1 if order == "NCHW" else X.ndim - 1
+    axis = channel_axis(order, X.ndim)
     before, channels, after = math.prod(X.shape[:axis]), X.shape[axis], math.prod(X.shape[axis + 1 :])
     if channels == 0:
         return X
@@ -111,26 +109,52 @@ def lrn_ops(X: Blob, *, size: int, alpha: float, beta: float, bias: float, order
     return X * (bias + alpha * reshaped(mean, X.shape)) ** -beta
 
 
-def _mix(z: Any) -> Any:
-    """The finaliser of SplitMix64."""
-    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return z ^ z >> np.uint64(31)
+def _standardised(X: Array, axes: tuple[int, ...], epsilon: float) -> Any:
+    if X.size == 0:
+        return X
+    wide = X.astype(np.float64)
+    return (wide - wide.mean(axes, keepdims=True)) / np.sqrt(wide.var(axes, keepdims=True) + epsilon)
 
 
-@reference("RandomUniform")
-def random_uniform(key: Array | None, *, shape: tuple[int, ...], seed: int) -> Any:
-    seed_bits, key_bits = np.array([seed, 0 if key is None else key], np.int64).view(np.uint64)
-    stream = _mix(_mix(seed_bits + _GOLDEN) + key_bits * _GOLDEN)
-    bits = _mix(stream + np.arange(1, math.prod(shape) + 1, dtype=np.uint64) * _GOLDEN) >> np.uint64(40)
-    return (bits * 2.0**-24).astype(np.float32).reshape(shape)
+def _standardised_ops(X: Blob, axes: Any, epsilon: float) -> Any:
+    centred = X - ops.ReduceMean(X, axes=axes)
+    return centred * (1 / ops.Sqrt(ops.ReduceMean(centred * centred, axes=axes) + epsilon))
 
 
-@reference("Dropout")
-def dropout(X: Array, key: Array | None, *, ratio: float, seed: int) -> Any:
-    return np.where(random_uniform(key, shape=X.shape, seed=seed) < ratio, 0, X / (1 - ratio))
+@shape_rule("LayerNormalization")
+def layer_normalization_type(X: TensorType, scale: TensorType, bias: TensorType | None) -> TensorType:
+    for name, tensor in (("scale", scale), ("bias", bias)):
+        if tensor and shapes_differ(broadcast_shapes(X.shape, tensor.shape), X.shape):
+            raise ShapeError(f"needs {name} to broadcast to the shape of X, but they are {tensor.shape} and {X.shape}")
+    return X
 
 
-@composition("Dropout")
-def dropout_ops(X: Blob, key: Blob, *, ratio: float, seed: int) -> Any:
-    return ops.Where(ops.RandomUniform(key, shape=X.shape, seed=seed) < ratio, 0, X * (1 / (1 - ratio)))
+@reference("LayerNormalization")
+def layer_normalization(X: Array, scale: Array, bias: Array | None, *, axis: int, epsilon: float) -> Any:
+    scaled = _standardised(X, tuple(range(axis, X.ndim)), epsilon) * scale
+    return (scaled if bias is None else scaled + bias).astype(X.dtype)
+
+
+@composition("LayerNormalization")
+def layer_normalization_ops(X: Blob, scale: Blob, bias: Blob | None, *, axis: int, epsilon: float) -> Any:
+    scaled = _standardised_ops(X, range(axis, X.ndim), epsilon) * scale
+    return scaled if bias is None else scaled + bias
+
+
+@cases("LayerNormalization")
+def layer_normalization_cases(rng: Any) -> Any:
+    shape = (*rng.integers(1, 4, rng.integers(0, 3)).tolist(), int(rng.integers(3, 20)))
+    axis = int(rng.integers(-len(shape), len(shape)))
+    return [shape, shape[axis:], shape[axis:] if rng.integers(2) else None], {"axis": axis}
+
+
+@reference("InstanceNormalization")
+def instance_normalization(X: Array, scale: Array, bias: Array, *, epsilon: float) -> Any:
+    pixels = np.moveaxis(_standardised(X, tuple(range(2, X.ndim)), epsilon), 1, -1)
+    return np.moveaxis(pixels * scale + bias, -1, 1).astype(X.dtype)
+
+
+@composition("InstanceNormalization")
+def instance_normalization_ops(X: Blob, scale: Blob, bias: Blob, *, epsilon: float, order: str) -> Any:
+    standardised = _standardised_ops(X, non_channel_axes(X, order)[1:], epsilon)
+    return standardised * per_channel(scale, X, order) + per_channel(bias, X, order)

@@ -10,19 +10,10 @@ from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
 from opframe.ops.definitions import cases, composition, reference, shape_rule
-from opframe.ops.movement import reshaped
 from opframe.ops.random_shapes import Call, narrowed, random_shape
+from opframe.ops.shorthands import non_channel_axes, reshaped
 from opframe.schema.size import differ
 from opframe.schema.tensor import Array, TensorType
-
-
-def non_channel_axes(X: Blob, order: str) -> tuple[int, ...]:
-    return (0, *range(2, X.ndim)) if order == "NCHW" else tuple(range(X.ndim - 1))
-
-
-def per_channel(vector: Blob, X: Blob, order: str) -> Any:
-    """`vector` shaped to broadcast along the channels of `X`."""
-    return reshaped(vector, (*vector.shape, *[1] * (X.ndim - 2))) if order == "NCHW" else vector
 
 
 @shape_rule("ReduceSum")

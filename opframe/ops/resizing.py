@@ -1,4 +1,4 @@
-"""Changing an image's resolution: Resize, and the trade of pixels for channels. All are compositions."""
+"""Resize and its gradient: tables of taps along each axis, spelled out as Gather and sums."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,12 +9,13 @@ import numpy as np
 
 from opframe import ops
 from opframe.errors import ShapeError
+from opframe.grad.makers import zeros_like
 from opframe.graph.nodes import Blob
 from opframe.ops.definitions import cases, composition, reference, shape_rule
-from opframe.ops.movement import reshaped
+from opframe.ops.shorthands import check_upstream, reshaped
 from opframe.schema import catalog
 from opframe.schema.size import differ
-from opframe.schema.tensor import Array, TensorType, shapes_differ
+from opframe.schema.tensor import Array, TensorType
 
 MOST_TAPS = 2**24  # in the table of one axis
 
@@ -51,8 +52,7 @@ def resize_type(X: TensorType, *, order: str, **attrs: Any) -> TensorType:
 
 @shape_rule("ResizeGradient")
 def resize_gradient_type(dY: TensorType, like: TensorType, **attrs: Any) -> TensorType:
-    if shapes_differ(dY.shape, (forward := resize_type(like, **attrs)).shape):
-        raise ShapeError(f"needs dY to be {forward}, which Resize gives, but it is {dY}")
+    check_upstream(dY, resize_type(like, **attrs), "Resize")
     return like
 
 
@@ -154,15 +154,11 @@ def resize(X: Array, *, order: str, **attrs: Any) -> Any:
     return Y.astype(X.dtype) if inside.all() else np.where(inside, Y, attrs["extrapolation_value"]).astype(X.dtype)
 
 
-def _zeros(near: Blob, shape: Any) -> Any:
-    return near.net.add("Expand", [near.dtype.type(0)], shape=shape)
-
-
 @composition("Resize")
 def resize_ops(X: Blob, *, order: str, **attrs: Any) -> Any:
     """Resize has its own gradient, so this is spelled out only once the sizes are known."""
     if 0 in (shape := resize_type(X.type, order=order, **attrs).shape):
-        return _zeros(X, shape)
+        return zeros_like(X, shape)
     Y, tables = X, list(_taps(X.shape, order, attrs))
     for axis, _, indices, weights, _ in tables:
         if attrs["mode"] == "nearest":
@@ -191,12 +187,12 @@ def resize_gradient(dY: Array, like: Array, *, order: str, **attrs: Any) -> Any:
 @composition("ResizeGradient")
 def resize_gradient_ops(dY: Blob, like: Blob, *, order: str, **attrs: Any) -> Any:
     if 0 in dY.shape:
-        return _zeros(dY, like.shape)
+        return zeros_like(dY, like.shape)
     for axis, size, indices, weights, inside in reversed(list(_taps(like.shape, order, attrs))):
         before, after = dY.shape[:axis], dY.shape[axis + 1 :]
         shares = _along(weights * inside, axis, dY.ndim).astype(dY.dtype)
         weighted = reshaped(dY, (*before, 1, len(inside), *after)) * shares
-        dY = ops.GatherGradient(weighted, indices, _zeros(dY, (*before, size, *after)), axis=axis)
+        dY = ops.GatherGradient(weighted, indices, zeros_like(dY, (*before, size, *after)), axis=axis)
     return dY
 
 
@@ -224,46 +220,3 @@ def resize_cases(rng: Any) -> Any:
 def resize_gradient_cases(rng: Any) -> Any:
     shape, attrs = _resize_call(rng)
     return [(*shape[:2], *_resized(shape[2:], {"sizes": None} | attrs)), shape], attrs
-
-
-# The axes of an image cut into blocks: batch, channel, row, row in the block, column, column in the block.
-_IN_SPACE = {"NCHW": "ncyixj", "NHWC": "nyixjc"}
-_IN_DEPTH = {("NCHW", "DCR"): "nijcyx", ("NCHW", "CRD"): "ncijyx", ("NHWC", "DCR"): "nyxijc", ("NHWC", "CRD"): "nyxcij"}
-
-
-def _rearranged(X: Blob, sizes: dict[str, Any], source: str, target: str, groups: list[str]) -> Any:
-    moved = ops.Transpose(reshaped(X, [sizes[axis] for axis in source]), axes=[source.index(axis) for axis in target])
-    return reshaped(moved, [math.prod(sizes[axis] for axis in group) for group in groups])
-
-
-@reference("DepthToSpace")
-def depth_to_space(X: Array, *, blocksize: int, mode: str) -> Array:
-    (batch, depth, height, width), area = X.shape, blocksize**2
-    Y = np.empty((batch, depth // area, height * blocksize, width * blocksize), X.dtype)
-    for place in range(area):
-        planes = X[:, place::area] if mode == "CRD" else np.split(X, area, 1)[place]
-        Y[:, :, place // blocksize :: blocksize, place % blocksize :: blocksize] = planes
-    return Y
-
-
-@composition("DepthToSpace")
-def depth_to_space_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Any:
-    sizes = dict(zip("ncyx" if order == "NCHW" else "nyxc", X.shape), i=blocksize, j=blocksize)
-    sizes["c"] //= blocksize**2
-    groups = ["n", "c", "yi", "xj"] if order == "NCHW" else ["n", "yi", "xj", "c"]
-    return _rearranged(X, sizes, _IN_DEPTH[order, mode], _IN_SPACE[order], groups)
-
-
-@reference("SpaceToDepth")
-def space_to_depth(X: Array, *, blocksize: int, mode: str) -> Array:
-    places = [X[:, :, i::blocksize, j::blocksize] for i in range(blocksize) for j in range(blocksize)]
-    batch, channels, *size = places[0].shape
-    return np.stack(places, 2 if mode == "CRD" else 1).reshape(batch, channels * len(places), *size)
-
-
-@composition("SpaceToDepth")
-def space_to_depth_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Any:
-    sizes = dict(zip("ncyx" if order == "NCHW" else "nyxc", X.shape), i=blocksize, j=blocksize)
-    sizes |= {axis: sizes[axis] // blocksize for axis in "yx"}
-    groups = ["n", "cij", "y", "x"] if order == "NCHW" else ["n", "y", "x", "cij"]
-    return _rearranged(X, sizes, _IN_SPACE[order], _IN_DEPTH[order, mode], groups)

@@ -10,7 +10,7 @@ import numpy as np
 from opframe import ops
 from opframe.graph.nodes import Blob
 from opframe.ops.definitions import composition, reference
-from opframe.ops.movement import reshaped
+from opframe.ops.shorthands import reshaped
 from opframe.schema.tensor import Array
 
 _CUBIC = -0.75  # the coefficient of Keys' kernel that PyTorch and ONNX use

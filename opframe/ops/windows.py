@@ -9,8 +9,7 @@ import numpy as np
 from opframe import ops
 from opframe.graph.nodes import Blob
 from opframe.ops.definitions import composition, reference
-from opframe.ops.movement import reshaped
-from opframe.ops.reductions import per_channel
+from opframe.ops.shorthands import per_channel, reshaped
 from opframe.schema.tensor import Array
 from opframe.schema.window import Window
 
@@ -164,7 +163,7 @@ def max_pool_gradient(dY: Array, X: Array, *, window: Window) -> Array:
     return _fold(np.where(best & (best.cumsum(2) == 1), dY[:, :, None], 0), window).astype(X.dtype)
 
 
-def _divisors(window: Window, count_include_pad: bool) -> Any:
+def average_divisors(window: Window, count_include_pad: bool) -> Any:
     counts = []
     for axis, size in enumerate(window.size):
         starts = np.arange(window.output[axis]) * window.stride[axis] - window.pad_begin[axis]
@@ -176,12 +175,12 @@ def _divisors(window: Window, count_include_pad: bool) -> Any:
 
 @reference("AveragePool")
 def average_pool(X: Array, *, window: Window, count_include_pad: bool) -> Any:
-    return (_unfold(X, window).sum(2, np.float64) / _divisors(window, count_include_pad)).astype(X.dtype)
+    return (_unfold(X, window).sum(2, np.float64) / average_divisors(window, count_include_pad)).astype(X.dtype)
 
 
 @reference("AveragePoolGradient")
 def average_pool_gradient(dY: Array, *, window: Window, count_include_pad: bool) -> Array:
-    shares = (dY / _divisors(window, count_include_pad))[:, :, None]
+    shares = (dY / average_divisors(window, count_include_pad))[:, :, None]
     return _fold(shares.repeat(math.prod(window.kernel), 2), window).astype(dY.dtype)
 
 

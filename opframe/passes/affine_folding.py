@@ -7,13 +7,9 @@ from opframe.graph.expansion import formula_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite, users_of
+from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
 from opframe.runtime.lowering import steady_blobs
-
-
-def channel_axis(layer: Op) -> int:
-    is_first = layer._schema.outputs[0].name in layer._schema.ordered and layer.attrs["order"] == "NCHW"
-    return 1 if is_first else layer.outputs[0].ndim - 1
 
 
 def _arithmetic(op: Op) -> tuple[str, Blob, Blob] | None:
@@ -31,7 +27,7 @@ def _arithmetic(op: Op) -> tuple[str, Blob, Blob] | None:
 def _is_per_channel(operand: Blob, layer: Op) -> bool:
     rank = layer.outputs[0].ndim
     sizes = enumerate(operand.shape, rank - operand.ndim)
-    return operand.ndim <= rank and all(size == 1 or axis == channel_axis(layer) for axis, size in sizes)
+    return operand.ndim <= rank and all(size == 1 or axis == output_channel_axis(layer) for axis, size in sizes)
 
 
 def _folded(layer: Op, operator: str, operand: Blob) -> Any:

@@ -5,7 +5,7 @@ import math
 from opframe.graph.net import Net
 from opframe.graph.nodes import Fusion, Op
 from opframe.graph.rewriting import Copier, rewrite, users_of
-from opframe.passes.conversions import constant_value
+from opframe.passes.queries import constant_value
 from opframe.runtime.selection import candidates
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Build, replace_ops
-from opframe.graph.state import Stored
+from opframe.passes.queries import constant_value
 from opframe.schema.tensor import Array
 
 
@@ -21,10 +21,6 @@ class Conversion(NamedTuple):
     scale: Array
     zero_point: Array
     axis: int | None  # None if one scale and one zero point serve the whole tensor
-
-
-def constant_value(blob: Blob) -> Array | None:
-    return blob._held.on_host() if type(blob._held) is Stored else None
 
 
 def conversion_of(op: Op | None, kind: str) -> Conversion | None:

@@ -7,7 +7,8 @@ from opframe.graph.expansion import formula_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Fusion, Op, data_inputs
 from opframe.graph.rewriting import Copier, users_of
-from opframe.passes.pointwise_fusion import first_kernel, with_literals, without_literals
+from opframe.passes.literals import with_literals, without_literals
+from opframe.passes.queries import first_kernel
 from opframe.runtime.selection import is_generic
 from opframe.schema.formula import Formula, Instruction, Term, trace
 

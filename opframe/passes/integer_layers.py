@@ -13,9 +13,12 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
 from opframe.ops.quantized import quantize
-from opframe.ops.windows import _divisors
-from opframe.passes.conversions import Conversion, constant_value, conversion_of
+from opframe.ops.windows import average_divisors
+from opframe.passes.conversions import Conversion, conversion_of
+from opframe.passes.queries import constant_value
 from opframe.passes.transposes import transposed, view_as
+from opframe.schema.tensor import channel_axis
+from opframe.schema.window import reached_pad_end
 
 # Each result of these is one of their inputs' elements, picked by position or by rank.
 _PICKING = {"Identity", "Transpose", "ChannelShuffle", "Concat", "Slice", "DepthToSpace", "SpaceToDepth", "MaxPool"}
@@ -146,14 +149,13 @@ class _Hoister:
         if (x := _dequantized(op.inputs[0])) is None:
             return None
         w: Any = op._typed.window
-        spans = zip(w.output, w.stride, w.kernel, w.dilation, w.size, w.pad_begin)
-        ends = [max((out - 1) * step + (k - 1) * gap + 1 - size - begin, 0) for out, step, k, gap, size, begin in spans]
-        axis = 1 if op.attrs["order"] == "NCHW" else x.source.ndim - 1
+        ends = reached_pad_end(w)
+        axis = channel_axis(op.attrs["order"], x.source.ndim)
         channels: Any = x.source.shape[axis]
         attrs = {name: op.attrs[name] for name in ("stride", "dilation", "order")}
         attrs |= {"pad": (*w.pad_begin, *ends), "group": channels}
         ones = np.expand_dims(np.ones((channels, *w.kernel), np.int8), axis)
-        shares = (1 / _divisors(w, op.attrs["count_include_pad"])).astype(np.float32)
+        shares = (1 / average_divisors(w, op.attrs["count_include_pad"])).astype(np.float32)
 
         def build(copier: Copier) -> Any:
             if shares.min() == shares.max():

@@ -36,7 +36,7 @@ PASSES = (
 )
 
 
-def optimise(net: Net, device: str) -> Net:
+def optimize(net: Net, device: str) -> Net:
     for rewrite in PASSES:
         net = pruned(rewrite(net, device))
     return net

@@ -1,7 +1,6 @@
 """Fuse chains of pointwise ops into one pass over memory, and into the reductions that read them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +8,11 @@ from opframe.graph.expansion import formula_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Fusion, Op, data_inputs
 from opframe.graph.rewriting import Copier, users_of
-from opframe.graph.state import Stored
+from opframe.passes.literals import with_literals, without_literals
+from opframe.passes.queries import first_kernel
 from opframe.runtime.lowering import steady_blobs
-from opframe.runtime.selection import candidates, is_generic
-from opframe.schema.formula import FLOAT_ONLY, Formula, Term, trace
+from opframe.runtime.selection import is_generic
+from opframe.schema.formula import FLOAT_ONLY, Formula, trace
 
 MOST_OPERANDS = 14
 MOST_INSTRUCTIONS = 96
@@ -31,11 +31,6 @@ class _Group:
     @property
     def elements(self) -> Any:
         return math.prod((self.root.outputs if self.root._schema.rules.pointwise else self.root.inputs)[0].shape)
-
-
-def first_kernel(op: Op, device: str) -> Any:
-    has_checks = any(operand.values for operand in op._schema.inputs)
-    return None if op._fusion or has_checks else next(iter(candidates(op._schema, op._typed, device)), None)
 
 
 def _is_cheap_to_repeat(op: Op, formula: Formula) -> bool:
@@ -79,22 +74,6 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
             group.operands = group.operands.union(data_inputs(op)) - {output}
             group.instructions += size
     return roots, absorbed
-
-
-def without_literals(operands: list[Blob]) -> list[Blob]:
-    """A scalar constant is better compiled in. The rest must still broadcast to the same shape."""
-    kept = [blob for blob in operands if type(blob._held) is not Stored or math.prod(blob.shape) != 1]
-    return kept if kept and max(blob.ndim for blob in kept) == max(blob.ndim for blob in operands) else operands
-
-
-def with_literals(operands: list[Blob], kept: list[Blob], terms: Sequence[Term]) -> dict[Blob, Term]:
-    """A term for every operand, from those of the ones that `without_literals` kept."""
-    values = dict(zip(kept, terms))
-    for blob in operands:
-        if blob not in values:
-            assert isinstance(blob._held, Stored)
-            values[blob] = terms[0].tape.term(blob._held.on_host().flat[0], blob.dtype)
-    return values
 
 
 def _fused(group: _Group) -> tuple[list[Blob], Fusion]:

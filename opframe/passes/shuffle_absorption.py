@@ -9,7 +9,7 @@ from typing import Any
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
-from opframe.passes.affine_folding import channel_axis
+from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
 from opframe.runtime.lowering import steady_blobs
 
@@ -26,7 +26,7 @@ def _shuffled(blob: Any, axis: int, shuffle: str, group: int) -> Any:
 class _Absorber:
     def __init__(self, shuffle: Op, steady: set[Blob], users: dict[Blob, list[Op | None]]) -> None:
         self.shuffle, self.steady, self.users = shuffle, steady, users
-        self.axis = channel_axis(shuffle)
+        self.axis = output_channel_axis(shuffle)
 
     def _role(self, op: Op | None) -> str | None:
         """How an op treats the shuffled channels of its first input: dense, depthwise or pointwise."""
@@ -36,7 +36,7 @@ class _Absorber:
         if op._schema.rules.pointwise:
             return "pointwise" if all(math.prod(blob.shape) == 1 for blob in others) else None
         # Which weights meet which input channel is more than `affine` declares, so this knows the layers.
-        if op.type not in ("Conv", "FC") or channel_axis(op) != self.axis or not self.steady.issuperset(others):
+        if op.type not in ("Conv", "FC") or output_channel_axis(op) != self.axis or not self.steady.issuperset(others):
             return None
         groups = op.attrs.get("group", 1)
         channels = {op.inputs[0].shape[self.axis], op.outputs[0].shape[self.axis]}

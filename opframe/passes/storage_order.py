@@ -11,10 +11,11 @@ from typing import Any
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite
-from opframe.passes.pointwise_fusion import first_kernel
+from opframe.passes.queries import first_kernel
 from opframe.passes.transposes import transposed, view_as
 from opframe.runtime.lowering import orders_on_offer, steady_blobs
 from opframe.runtime.selection import is_generic
+from opframe.schema.declaration import as_tuple
 from opframe.schema.keywords import rule_keywords
 from opframe.schema.tensor import channels_first_axes, channels_last_axes
 
@@ -58,7 +59,7 @@ def _ordered_last(net: Net, op: Op, inputs: list[Any]) -> Any:
         _to_last(x, x.ndim) if x is not None and o.name in schema.ordered else x for o, x in schema.by_input(inputs)
     ]
     result = net.add(op.type, moved, **{**op.attrs, "order": "NHWC"})
-    outputs = schema.by_output(result if schema.returns_tuple else [result])
+    outputs = schema.by_output(as_tuple(result))
     return [_to_first(blob) if operand.name in schema.ordered else blob for operand, blob in outputs]
 
 
@@ -81,7 +82,7 @@ def _relabelled_last(net: Net, op: Op, inputs: list[Any]) -> Any:
         left = [axis for axis in axes if axis not in named]  # a reduction has dropped the axes that it names
         return transposed(blob, tuple(map(left.index, sorted(left))))
 
-    return [restored(blob) for blob in (result if op._schema.returns_tuple else [result])]
+    return [restored(blob) for blob in as_tuple(result)]
 
 
 def _inputs_are_last(op: Op, copier: Copier, steady: set[Blob]) -> bool:

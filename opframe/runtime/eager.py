@@ -18,7 +18,7 @@ from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
 from opframe.runtime.selection import Request, select
 from opframe.schema import catalog
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import Typed, call_error, infer
 from opframe.schema.size import names_in
 from opframe.schema.tensor import TensorType
@@ -77,7 +77,7 @@ class Prepared:
         if out is None:
             results = self._run(inputs + self._absent)
             return tuple(results) if self._returns_tuple else results[0]
-        given = tuple(out) if isinstance(out, list | tuple) else (out,)
+        given = as_tuple(out)
         outs, device = self._checked(given), self.device
         if all(device.can_fill(array, (*inputs, *outs[:index])) for index, array in enumerate(outs)):
             self._run(inputs + self._absent, outs)

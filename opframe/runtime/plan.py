@@ -25,7 +25,7 @@ class Plan:
         net = pruned(net)
         refuse_impossible(device.name, (blob for op in net._ops for blob in op.outputs))
         if optimize:
-            net = importlib.import_module(_PIPELINE).optimise(net, device.name)
+            net = importlib.import_module(_PIPELINE).optimize(net, device.name)
         self.net, kernels = lower(net, device.name, folds=optimize)
         self.device, self._arenas = device, arenas
         self.schedule = schedule = Scheduler(self.net, kernels, device, optimize, check_finite).schedule

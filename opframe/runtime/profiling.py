@@ -1,13 +1,33 @@
-"""The time of each step of a plan, measured within whole runs so that the caches are as they really are."""
+"""Timing: of contenders against each other, and of the steps of a plan."""
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from opframe.runtime.compiled import Compiled
 from opframe.runtime.description import step_label
 from opframe.schema.inference import flops
+
+# Long enough for one contender's spinning threads to go to sleep before the next is timed.
+SETTLE_SECONDS = 0.025
+
+
+def best_seconds(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 3, burst_seconds: float = 0.03
+) -> dict[str, float]:
+    """Each contender's best time for one call. They take turns, so a noisy moment hits them alike."""
+    for run in contenders.values():
+        run()
+    best = dict.fromkeys(contenders, math.inf)
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            time.sleep(SETTLE_SECONDS)
+            deadline = time.perf_counter() + burst_seconds
+            while (start := time.perf_counter()) < deadline:
+                run()
+                best[name] = min(best[name], time.perf_counter() - start)
+    return best
 
 
 class StepTime(NamedTuple):
@@ -19,7 +39,10 @@ class StepTime(NamedTuple):
 
 
 def profile(compiled: Compiled, feeds: Mapping[str, Any], runs: int = 10) -> list[StepTime]:
-    """Each step's best time on the CPU, with about a microsecond for the call. No update is applied."""
+    """Each step's best time on the CPU, with about a microsecond for the call. No update is applied.
+
+    Steps are timed within whole runs, so that the caches are as they really are.
+    """
     arrays = {name: array.copy() for name, array in compiled._arrays(feeds).items()}
     plan = compiled._plan_for({name: array.shape for name, array in arrays.items()})
     best = [math.inf] * len(plan.launches)

@@ -13,6 +13,11 @@ from opframe.schema.tensor import DType
 T = TypeVar("T")
 
 
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """An op or a rule gives its only result bare, and several in a tuple or a list."""
+    return tuple(results) if isinstance(results, list | tuple) else (results,)
+
+
 class Dimension(NamedTuple):
     """One item of a shape pattern. A starred one stands for any number of axes."""
 

@@ -17,7 +17,7 @@ def _position(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     return minimum(index, high)
 
 
-def slice_plan(shape: Sequence[Dim], attrs: Mapping[str, Any]) -> list[tuple[Any, int, Any]]:
+def slice_ranges(shape: Sequence[Dim], attrs: Mapping[str, Any]) -> list[tuple[Any, int, Any]]:
     """The start, step and count on every axis. Out-of-range bounds are clamped, as in ONNX."""
     starts, ends = attrs["starts"], attrs["ends"]
     axes = range(len(starts)) if attrs["axes"] is None else attrs["axes"]
@@ -27,7 +27,7 @@ def slice_plan(shape: Sequence[Dim], attrs: Mapping[str, Any]) -> list[tuple[Any
             f"needs a start, an end and a step other than 0 for each sliced axis of {len(shape)}, but "
             f"starts = {starts}, ends = {ends}, axes = {tuple(axes)} and steps = {steps}"
         )
-    plan: list[tuple[Any, int, Any]] = [(0, 1, size) for size in shape]
+    ranges: list[tuple[Any, int, Any]] = [(0, 1, size) for size in shape]
     for axis, start, end, step in zip(axes, starts, ends, steps):
         size = shape[axis]
         if step > 0:
@@ -38,12 +38,12 @@ def slice_plan(shape: Sequence[Dim], attrs: Mapping[str, Any]) -> list[tuple[Any
             span = first - _position(end, size, -1, size - 1)
         count = maximum((span + abs(step) - 1) // abs(step), 0)
         # With one element or none the step is moot, and a huge one would overflow a stride.
-        plan[axis] = (0 if count == 0 else first, 1 if count in (0, 1) else step, count)
-    return plan
+        ranges[axis] = (0 if count == 0 else first, 1 if count in (0, 1) else step, count)
+    return ranges
 
 
 def sliced_view(attrs: Mapping[str, Any], shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], int]:
     """The strides and the offset of a slice of an array."""
-    plan = slice_plan(shape, attrs)
-    offset = sum(start * stride for (start, _, _), stride in zip(plan, strides))
-    return [step * stride for (_, step, _), stride in zip(plan, strides)], offset
+    ranges = slice_ranges(shape, attrs)
+    offset = sum(start * stride for (start, _, _), stride in zip(ranges, strides))
+    return [step * stride for (_, step, _), stride in zip(ranges, strides)], offset

@@ -8,7 +8,7 @@ from typing import Any
 from opframe.errors import SchemaError, ShapeError, suggestion
 from opframe.schema import window
 from opframe.schema.attributes import REQUIRED
-from opframe.schema.declaration import Dimension, Operand, OpSchema
+from opframe.schema.declaration import Dimension, Operand, OpSchema, as_tuple
 from opframe.schema.keywords import call_rule, sees_channels_first
 from opframe.schema.size import Size, differ
 from opframe.schema.tensor import (
@@ -261,7 +261,7 @@ class _Inference:
         if transposed:
             inputs = tuple(tensor and self._as_declared(operand, tensor) for operand, tensor in schema.by_input(inputs))
         result = call_rule(rule, schema, inputs, self.typed.keywords)
-        outputs = tuple(result) if isinstance(result, list | tuple) else (result,)
+        outputs = as_tuple(result)
         counted = len(outputs) == len(schema.outputs) or (schema.outputs[-1].variadic and outputs)
         if not counted or not all(isinstance(output, TensorType) for output in outputs):
             raise SchemaError(

@@ -132,6 +132,15 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+def with_size(shape: Sequence[Any], axis: int, *sizes: Any) -> tuple[Any, ...]:
+    """With none, one or several sizes in the place of that axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def channel_axis(order: str, rank: int) -> int:
+    return 1 if order == "NCHW" else rank - 1
+
+
 def channels_last_axes(rank: int) -> tuple[int, ...]:
     """The transpose from NCHW to NHWC."""
     return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))

@@ -67,6 +67,12 @@ class Window:
     output: tuple[Any, ...]
 
 
+def reached_pad_end(w: Window) -> tuple[int, ...]:
+    """How far past the input the last window reaches, which may be more or less than `pad_end`."""
+    axes = zip(w.size, w.kernel, w.stride, w.dilation, w.pad_begin, w.output)
+    return tuple(max((count - 1) * step + (k - 1) * gap + 1 - begin - n, 0) for n, k, step, gap, begin, count in axes)
+
+
 def _auto_pad(attrs: Mapping[str, Any]) -> str:
     auto_pad: str = attrs.get("auto_pad", "NOTSET")
     if auto_pad != "NOTSET" and any(pad := attrs["pad"]):

@@ -19,10 +19,10 @@ from opframe.interop.building import (
     sizes_constant,
     split_point,
 )
-from opframe.ops.movement import reshaped
+from opframe.ops.shorthands import reshaped
 from opframe.schema import window
 from opframe.schema.size import Size
-from opframe.schema.tensor import TensorType, shapes_differ
+from opframe.schema.tensor import TensorType, channel_axis, shapes_differ
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -169,7 +169,7 @@ def _lrn(op: Operator, X: Blob) -> Any:
     if not op.second_output_is_read:
         return Y
     size, alpha, bias = (Y._op.attrs[name] for name in ("size", "alpha", "bias"))
-    axis = 1 if op.order == "NCHW" else X.ndim - 1
+    axis = channel_axis(op.order, X.ndim)
     squares = reshaped(X * X, (math.prod(X.shape[:axis]), X.shape[axis], math.prod(X.shape[axis + 1 :])))
     pads = ((size - 1) // 2, size // 2)
     mean = op.add("AveragePool", squares, kernel=size, pad=pads, count_include_pad=True, order="NHWC")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from opframe.errors import FormatError, GraphError, suggestion
-from opframe.graph.binding import check_input_names
+from opframe.graph.binding import check_input_names, given_type
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Param
@@ -16,6 +16,7 @@ from opframe.interop.caffe2.converters import CONVERTERS, Operator
 from opframe.interop.caffe2.fills import FILLS, filled
 from opframe.interop.caffe2.messages import arguments_of, read_net_def, read_ops
 from opframe.schema import catalog
+from opframe.schema.declaration import as_tuple
 from opframe.schema.tensor import DTYPES
 
 _HINTS = ("use_cudnn", "exhaustive_search", "cudnn_exhaustive_search", "ws_nbytes_limit", "order")
@@ -98,7 +99,7 @@ class _Reader:
         placeholders = [name for name in unknown if name in weights and math.prod(weights[name].type.shape) == 1]
         self._refuse_missing([name for name in unknown if name not in weights] + ([] if inputs else placeholders[:1]))
         for name, given in inputs.items():
-            tensor = building.given_type(name, given, DTYPES["float32"])
+            tensor = given_type(name, given, DTYPES["float32"])
             self.latest[name] = self.net.input(name, tensor.shape, tensor.dtype)
         for name in self.sources:
             if name not in inputs:
@@ -143,7 +144,7 @@ class _Reader:
             result = self.net.add(
                 op.type, inputs, **{k: v for k, v in args.items() if k in declared or k not in _HINTS}
             )
-        outputs = list(result) if isinstance(result, list | tuple) else [result]
+        outputs = as_tuple(result)
         if any(wanted[len(outputs) :]):
             raise FormatError(f"{op.type} gives {len(outputs)} outputs here, but the op has {len(wanted)}")
         for name, blob in zip(op.output, outputs):

@@ -38,25 +38,21 @@ def reciprocal(node: Node, X: Blob) -> Any:
     return 1 / X
 
 
-def _as(node: Node, X: Blob, dtype: Any) -> Any:
-    return X if X.dtype == dtype else node.add("Cast", X, to=dtype)
-
-
 @converts("Cast")
 def cast(node: Node, X: Blob) -> Any:
-    return _as(node, X, dtype_of(node.attrs["to"]))
+    return node.cast(X, dtype_of(node.attrs["to"]))
 
 
 @converts("CastLike")
 def cast_like(node: Node, X: Blob, like: Blob) -> Any:
-    return _as(node, X, like.dtype)
+    return node.cast(X, like.dtype)
 
 
 @converts("Pow")
 def power(node: Node, X: Blob, exponent: Any) -> Any:
     exponent = node.setting(exponent)
     common = np.float64 if X.dtype.kind != "f" and exponent.dtype.kind == "f" else X.dtype
-    return _as(node, node.add("Pow", _as(node, X, common), _as(node, exponent, common)), X.dtype)
+    return node.cast(node.add("Pow", node.cast(X, common), node.cast(exponent, common)), X.dtype)
 
 
 @converts("Mod")
@@ -83,5 +79,5 @@ def reduce(node: Node, X: Blob, axes: Blob | None = None) -> Any:
         return X
     if node.type != "ReduceMean" or X.dtype.kind == "f":
         return node.add(node.type, X, axes=chosen, **node.pick("keepdims"))
-    total = node.add("ReduceSum", _as(node, X, np.int64), axes=chosen, **node.pick("keepdims"))
-    return _as(node, total / math.prod(X.shape[axis] for axis in total._op.attrs["axes"]), X.dtype)
+    total = node.add("ReduceSum", node.cast(X, np.int64), axes=chosen, **node.pick("keepdims"))
+    return node.cast(total / math.prod(X.shape[axis] for axis in total._op.attrs["axes"]), X.dtype)

@@ -126,6 +126,9 @@ class Node:
     def add(self, op: str, *inputs: Any, **attrs: Any) -> Any:
         return self.values.net.add(op, inputs, **attrs)
 
+    def cast(self, blob: Blob, dtype: Any) -> Any:
+        return blob if blob.dtype == dtype else self.add("Cast", blob, to=dtype)
+
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: self.attrs[name] for name in names if name in self.attrs}
 

@@ -36,7 +36,7 @@ def softmax(node: Node, X: Blob) -> Any:
 def batch_normalization(node: Node, X: Blob, *per_channel: Blob) -> Any:
     for statistic in per_channel[2:]:
         node.values.freeze(statistic)
-    vectors = [blob if blob.dtype == X.dtype else node.add("Cast", blob, to=X.dtype) for blob in per_channel]
+    vectors = [node.cast(blob, X.dtype) for blob in per_channel]
     # Before opset 14, only the outputs tell the two modes apart.
     if node.attrs.get("training_mode", node.opset < 14 and len(node.read_outputs) > 1):
         return node.add("SpatialBNTrain", X, *vectors, **node.pick("epsilon", "momentum"))

@@ -12,15 +12,11 @@ from opframe.interop.onnx.tensors import dtype_of
 from opframe.interop.onnx.windows import window_attrs
 
 
-def _as(node: Node, X: Blob, dtype: Any) -> Any:
-    return X if X.dtype == dtype else node.add("Cast", X, to=dtype)
-
-
 def _scale(node: Node, scale: Blob) -> Any:
     """One that the file fixes is a constant: it is never trained, and passes may rely on its value."""
     if isinstance(scale._held, Param):
         return node.constant(scale._held.stored.on_host().astype(np.float32), np.float32)
-    return _as(node, scale, np.float32)
+    return node.cast(scale, np.float32)
 
 
 def _axis(node: Node) -> dict[str, Any]:
@@ -35,13 +31,13 @@ def quantize(node: Node, x: Blob, scale: Blob, zero_point: Any = None) -> Any:
         raise FormatError(f"QuantizeLinear divides in float32, but its precision is {dtype_of(precision)}")
     if zero_point is None and node.attrs.get("output_dtype"):
         zero_point = np.zeros((), dtype_of(node.attrs["output_dtype"]))
-    return node.add(node.type, _as(node, x, np.float32), _scale(node, scale), zero_point, **_axis(node))
+    return node.add(node.type, node.cast(x, np.float32), _scale(node, scale), zero_point, **_axis(node))
 
 
 @converts("DequantizeLinear")
 def dequantize(node: Node, x: Blob, scale: Blob, zero_point: Blob | None = None) -> Any:
     y = node.add(node.type, x, _scale(node, scale), zero_point, **_axis(node))
-    return _as(node, y, dtype_of(node.attrs["output_dtype"]) if node.attrs.get("output_dtype") else scale.dtype)
+    return node.cast(y, dtype_of(node.attrs["output_dtype"]) if node.attrs.get("output_dtype") else scale.dtype)
 
 
 @converts("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from opframe.errors import FormatError, GraphError, ShapeError, suggestion
-from opframe.graph.binding import check_input_names
+from opframe.graph.binding import check_input_names, given_type
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Param
@@ -19,6 +19,7 @@ from opframe.interop.building import blamed_on, listed
 from opframe.interop.onnx import arithmetic, layers, quantized, shapes, windows  # noqa: F401 (they fill the table)
 from opframe.interop.onnx.conversion import CONVERTERS, Node, Values
 from opframe.interop.onnx.tensors import SizeNames, array_of, dtype_of
+from opframe.schema.declaration import as_tuple
 from opframe.schema.size import Size, substitute
 from opframe.schema.tensor import Array, TensorType
 
@@ -151,7 +152,7 @@ class _Reader:
             if name not in inputs:
                 types[name] = TensorType(np.shape(given[name]) if shape is None else shape, dtype)
                 continue
-            tensor = types[name] = building.given_type(name, inputs[name], dtype)
+            tensor = types[name] = given_type(name, inputs[name], dtype)
             if tensor.dtype != dtype or (shape is not None and len(shape) != tensor.ndim):
                 expected = dtype if shape is None else TensorType(shape, dtype)
                 raise ShapeError(f"the input {name!r} is {expected}, but is given as {tensor}")
@@ -191,7 +192,7 @@ class _Reader:
             result = CONVERTERS[proto.op_type](node, *inputs)
         else:
             result = self.net.add(proto.op_type, inputs, **attrs)
-        outputs: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
+        outputs = as_tuple(result)
         if any(wanted[len(outputs) :]):
             raise FormatError(f"{proto.op_type} gives {len(outputs)} outputs here, but the node has {len(writes)}")
         for name, output in zip(writes, outputs):

@@ -11,7 +11,7 @@ from opframe.graph.state import Stored
 from opframe.interop.building import as_matrix, filled_weight
 from opframe.interop.onnx.conversion import NeedsValues, Node, converts
 from opframe.interop.onnx.folding import MOST_FOLDED
-from opframe.ops.movement import reshaped
+from opframe.ops.shorthands import reshaped
 from opframe.schema.attributes import Attribute
 from opframe.schema.size import Size, at_least, differ, maximum, minimum
 from opframe.schema.tensor import TensorType

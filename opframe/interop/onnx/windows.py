@@ -9,9 +9,9 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.onnx.conversion import NeedsValues, Node, converts
 from opframe.interop.onnx.shapes import resolved_axes
-from opframe.ops.movement import reshaped
+from opframe.ops.shorthands import reshaped
 from opframe.schema.size import Size
-from opframe.schema.window import ConvGeometry, per_axis
+from opframe.schema.window import ConvGeometry, per_axis, reached_pad_end
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
@@ -56,8 +56,7 @@ def _argmax(node: Node, X: Blob, Y: Blob) -> Any:
     _require_fixed(node, "its indices", X.shape)
     window, planes = Y._op._typed.window, math.prod(X.shape[:2])  # type: ignore[union-attr]
     assert window is not None
-    spans = zip(window.output, window.stride, window.kernel, window.dilation, window.size, window.pad_begin)
-    ends = [max((out - 1) * step + (k - 1) * gap + 1 - size - begin, 0) for out, step, k, gap, size, begin in spans]
+    ends = reached_pad_end(window)
     attrs = {"kernel": window.kernel, "stride": window.stride, "dilation": window.dilation}
 
     def taps(image: Blob) -> Any:
@@ -116,8 +115,7 @@ def affine_grid(node: Node, theta: Blob, size: Blob) -> Any:
 @converts("GridSample")
 def grid_sample(node: Node, X: Blob, grid: Blob) -> Any:
     mode = node.attrs.get("mode", "linear")
-    grid = grid if grid.dtype == X.dtype else node.add("Cast", grid, to=X.dtype)
-    return node.add("GridSample", X, grid, **node.attrs | {"mode": _OLD_MODES.get(mode, mode)})
+    return node.add("GridSample", X, node.cast(grid, X.dtype), **node.attrs | {"mode": _OLD_MODES.get(mode, mode)})
 
 
 @converts("Upsample")

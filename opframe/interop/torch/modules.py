@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from opframe.errors import GraphError, ShapeError
 from opframe.graph.binding import bind_sizes, check_input_names
 from opframe.graph.net import Net
-from opframe.graph.records import from_records, to_records
 from opframe.graph.rewriting import Copier
 from opframe.interop.torch.dispatch import Graphs, call, library, remember, unique_name
 from opframe.interop.torch.graphs import Graph
@@ -51,7 +50,7 @@ class _Model:
         _models[self.name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, to_records(self.net)
+        return _Model, (self.net,)
 
     def __deepcopy__(self, _: Any) -> "_Model":
         return self  # it never changes
@@ -95,10 +94,6 @@ class _Model:
         results = [copier[blob] for blob in (*net._outputs.values(), *updates)]
         inert = range(len(net._outputs), len(results))
         return Graph(copier.target, copier.target._ops, list(inputs.values()), results, names, inert)
-
-
-def _restored(graph: dict[str, Any], arrays: dict[str, Any]) -> _Model:
-    return _Model(from_records(graph, arrays.__getitem__))
 
 
 class NetModule(nn.Module):

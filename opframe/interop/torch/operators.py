@@ -15,9 +15,9 @@ from opframe.graph.rewriting import placeholder
 from opframe.interop.torch.dispatch import Graphs, call, library, remember, unique_name
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.tensors import TORCH_DTYPES, check_tensor, common_device, is_autocast, signature
-from opframe.ops.functions import docstring
+from opframe.ops.describing import docstring
 from opframe.schema import catalog
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import call_error, complete_attributes, complete_inputs
 from opframe.schema.size import names_in
 from opframe.schema.tensor import DTYPES, TensorType, channels_first_axes, channels_last_axes
@@ -180,7 +180,7 @@ class TorchOp(CustomOpDef):
         blobs = [placeholder(net, tensor) for tensor in types]
         result = net.add(schema.name, blobs, **{**self._attrs, **({"order": "NHWC"} if as_nhwc else {})})
         fed = {i: blob for i, blob in enumerate(blobs) if blob is not None and not schema.input_at(i).shape_only}
-        return Graph(net, net._ops, list(fed.values()), result if schema.returns_tuple else [result], names), list(fed)
+        return Graph(net, net._ops, list(fed.values()), as_tuple(result), names), list(fed)
 
 
 def _fits(value: Any, dtype: torch.dtype) -> bool:

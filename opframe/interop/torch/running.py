@@ -20,6 +20,7 @@ from opframe.runtime.direct import contiguous
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
 from opframe.schema import catalog
+from opframe.schema.declaration import as_tuple
 
 threads = importlib.import_module(f"{KERNEL_PACKAGE}.cpu.native.threads")
 
@@ -73,8 +74,7 @@ class _Runner:
 
     def _on_strided(self, arrays: list[Any]) -> Any:
         if (op := self._only_op) is not None:  # its kernel may read them where they lie
-            results = eager.run(op.type, tuple(arrays), op.attrs, None, None)
-            return results if op._schema.returns_tuple else [results]
+            return as_tuple(eager.run(op.type, tuple(arrays), op.attrs, None, None))
         device = self._plan.device
         return self._plan.run([contiguous(device, device.adopt(arrays[position], "")) for position in self._fed])
 

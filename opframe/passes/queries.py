@@ -1,0 +1,24 @@
+"""What several passes ask about an op or a blob."""
+
+from typing import Any
+
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.state import Stored
+from opframe.runtime.selection import candidates
+from opframe.schema.tensor import Array
+
+
+def first_kernel(op: Op, device: str) -> Any:
+    """The kernel that would be asked first, if the op may still be fused with others."""
+    has_checks = any(operand.values for operand in op._schema.inputs)
+    return None if op._fusion or has_checks else next(iter(candidates(op._schema, op._typed, device)), None)
+
+
+def constant_value(blob: Blob) -> Array | None:
+    """Of a blob that is the same in every run and every plan."""
+    return blob._held.on_host() if type(blob._held) is Stored else None
+
+
+def output_channel_axis(layer: Op) -> int:
+    is_first = layer._schema.outputs[0].name in layer._schema.ordered and layer.attrs["order"] == "NCHW"
+    return 1 if is_first else layer.outputs[0].ndim - 1
