@@ -6,7 +6,6 @@ share of the FMA peak counts the direct method's operations, so Winograd's can p
 """
 
 import argparse
-import os
 import re
 from collections.abc import Callable
 from statistics import geometric_mean
@@ -22,7 +21,7 @@ from opframe import ops
 from opframe.runtime.profiling import best_seconds
 from opframe_kernels.cpu.peak import fma_peak
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = of.get_num_threads()
 FORMATS = {"first": torch.contiguous_format, "last": torch.channels_last}
 DIRECTIONS = ("forward", "backward")
 Results = Callable[[], list[Any]]
@@ -83,7 +82,6 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only the layers whose label has this regular expression")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    of.set_num_threads(THREADS)
     torch.set_num_threads(THREADS)
     peak = fma_peak(THREADS)
     print(f"{machine(THREADS)}, FMA peak {peak / 1e9:.0f} GFLOP/s")

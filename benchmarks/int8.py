@@ -6,7 +6,6 @@ of models (`reduce_range`) have 7 bits, which leaves the peers on their fastest 
 """
 
 import argparse
-import os
 import re
 import tempfile
 import warnings
@@ -27,7 +26,7 @@ import opframe as of
 from opframe import ops
 from opframe.runtime.profiling import best_seconds
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = of.get_num_threads()
 MODELS = ("squeezenet", "resnet18")
 PEERS = ("FBGEMM", "ONNX Runtime", "float32")
 Run = Callable[[], Any]
@@ -146,7 +145,6 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only the layers whose label has this regular expression")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    of.set_num_threads(THREADS)
     torch.set_num_threads(THREADS)
     torch.backends.quantized.engine = "fbgemm"
     print(machine(THREADS))

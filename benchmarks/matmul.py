@@ -15,7 +15,7 @@ from opframe import ops
 from opframe.runtime.profiling import best_seconds
 from opframe_kernels.cpu.peak import fma_peak
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = of.get_num_threads()
 
 # (batch, rows, depth, columns, transpose_b)
 Case = tuple[tuple[int, ...], int, int, int, bool]
@@ -52,7 +52,6 @@ def contenders(family: str, case: Case) -> dict[str, Callable[[], Any]]:
 
 
 def main() -> None:
-    of.set_num_threads(THREADS)
     torch.set_num_threads(THREADS)
     peak = fma_peak(THREADS)
     print(f"{machine(THREADS)}, FMA peak {peak / 1e9:.0f} GFLOP/s")

@@ -5,7 +5,6 @@ read plus written, on as many threads. At the sizes of real layers both sides al
 runs a compiled net, and the figure is a speed-up over PyTorch's own op for that job.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,7 +20,7 @@ import opframe as of
 from opframe import ops
 from opframe.runtime.profiling import best_seconds
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = of.get_num_threads()
 
 _noise = np.random.default_rng(0).uniform(0.1, 3, 1_000_003).astype(np.float32)
 
@@ -108,7 +107,6 @@ def against_torch(case: Case) -> list[Any]:
 
 
 def main() -> None:
-    of.set_num_threads(THREADS)
     torch.set_num_threads(THREADS)
     print(f"## Pointwise ops and reductions on {machine(THREADS)}\n\n### Large tensors: share of the limit\n")
     with ThreadPoolExecutor(THREADS) as pool:

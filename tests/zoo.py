@@ -5,34 +5,20 @@ import itertools
 
 import numba
 import numpy as np
+from declaring import declared
 
 import opframe as of
 from opframe import ops
-from opframe.runtime import registry
-from opframe.schema import catalog
 
 MAKERS = {}
 
 
 @contextlib.contextmanager
-def defined(folder, family, bug=None):
+def defined(family, bug=None):
     """Gives the op's name, and takes the op out of the catalog again."""
-    before = set(catalog.schemas)
-
-    def declare(text):
-        path = folder / f"{family}.yaml"
-        path.write_text(text)
-        of.load_ops(path)
-
-    MAKERS[family](declare, bug)
-    try:
+    with contextlib.ExitStack() as stack:
+        MAKERS[family](lambda text: stack.enter_context(declared(text)), bug)
         yield family
-    finally:
-        for name in set(catalog.schemas) - before:
-            catalog.changed()
-            del catalog.schemas[name]
-            for device in ("cpu", "cuda"):
-                registry._kernels.pop((name, device), None)
 
 
 def maker(function):
@@ -496,3 +482,30 @@ Halve:
         rows, length = X.shape
         rounds_down = bug == "symbolic shape" and not isinstance(length, int)
         return of.TensorType((rows, (length + (not rounds_down)) // 2), X.dtype)
+
+
+@maker
+def gain(declare, bug):
+    declare("""
+Gain:
+  types: {T: float}
+  inputs: {X: "T[N, C]", W: "T[C]", b: "T[C]"}
+  outputs: {Y: "T[N, C]"}
+  affine: {weights: W, bias: b}
+  gradient: none
+""")
+    of.reference("Gain")(lambda X, W, b: (X + b) * W if bug == "bias before the weights" else X * W + b)
+
+
+@maker
+def running_sum(declare, bug):
+    declare("""
+RunningSum:
+  types: {T: float}
+  inputs: {X: "T[N, C, *S]"}
+  outputs: {Y: "T[N, C, *S]"}
+  attrs: {axis: {type: axis, default: 0}}
+  any_axis_order: true
+  gradient: none
+""")
+    of.reference("RunningSum")(lambda X, *, axis: X.cumsum(axis).cumsum(1) if bug == "fixed axis" else X.cumsum(axis))

@@ -15,13 +15,13 @@ import numpy as np
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 
-from . import runs, tiles
+from .copying import runs, tiles
+from .copying.runs import LINE, VECTOR, add_each, clear_run, copy_run, line_aligned, run_adder, stream_run
 from .native import host
 from .native.frontend import inlined, outlined
 from .native.simd import address_of, fence, load, local, pointer_to, prefetch, store, stream
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
-from .runs import LINE, VECTOR, add_each, clear_run, copy_run, line_aligned, run_adder, stream_run
 
 STAGE_BYTES = 128 << 10
 FLUSH_BYTES = 2 << 10
@@ -298,7 +298,7 @@ def _folder(lanes: int, spread: int) -> Task:
     return fold
 
 
-@planner("Col2Im", device="cpu", dtypes=("float32", "float64"))
+@planner("Col2Im", device="cpu", dtypes="float")
 def plan_col2im(call: Call) -> Program:
     col, (x,) = call.inputs[0], call.outputs
     images, walk = _walk(call, x, 1)

@@ -1,32 +1,26 @@
-"""The CPU as a device: its arrays are NumPy's. Importing this registers every CPU kernel."""
+"""The CPU as a device: its arrays are NumPy's."""
 
 import functools
-import importlib
 import itertools
-import pkgutil
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opframe.runtime.call import Launch
-from opframe.runtime.devices import Device, in_turn
+from opframe.runtime.devices import WORTH_ALIGNING, Device, in_turn
 from opframe.runtime.progress import note_compilation
 from opframe.schema.tensor import ArrayType
 
 from .native import cache
 from .native.threads import Program
 
-_WORTH_ALIGNING = 1 << 23
-
 
 class Cpu(Device):
     name = "cpu"
 
     def allocator(self, tensor: ArrayType) -> Callable[[], Any]:
-        # Aligning takes microseconds: more than it saves a kernel on data that fits the caches.
-        if tensor.nbytes < _WORTH_ALIGNING:
+        if tensor.nbytes < WORTH_ALIGNING:
             return functools.partial(np.empty, *tensor)
         return super().allocator(tensor)
 
@@ -46,6 +40,3 @@ class Cpu(Device):
 
 DEVICE = Cpu()
 cache.compile_listeners.append(note_compilation)
-
-for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-    importlib.import_module(f".{_module.name}", __package__)

@@ -9,11 +9,11 @@ import numpy as np
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 
+from .copying.runs import clear_run, copy_run, run_adder
 from .native import host
 from .native.simd import pointer_to
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
-from .runs import clear_run, copy_run, run_adder
 
 
 @task
@@ -59,7 +59,7 @@ def _scatterer(lanes: int, width: int) -> Task:
     return scatter
 
 
-@planner("GatherGradient", device="cpu", dtypes=("float32", "float64"))
+@planner("GatherGradient", device="cpu", dtypes="float")
 def plan_gather_gradient(call: Call) -> Program:
     (dy, indices, _), (dx,), axis = call.inputs, call.outputs, call.attrs["axis"]
     outer, size, row = math.prod(dx.shape[:axis]), dx.shape[axis], math.prod(dx.shape[axis + 1 :])

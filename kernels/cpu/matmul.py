@@ -4,46 +4,49 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
-from opframe.schema.tensor import c_strides
+from opframe.schema.tensor import DType, c_strides
 
-from .blocks import grid, offset_at
-from .dots import dot_steps
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
-from .product import Axis, Product, first_of, product_steps
+from .product.dots import dot_steps
+from .product.grids import grid, offset_at
+from .product.planning import Axis, Product, first_of, product_steps
 
 # Up to these rows, reading the weights in place beats packing them, or reading them packed.
 MOST_DOT_ROWS, MOST_CONSTANT_DOT_ROWS = 16, 2
 LEAST_DOT_DEPTH = 64  # every result costs a sum across lanes
 
 
-def _batch_strides(shape: tuple[int, ...], rank: int) -> list[int]:
+Sizes = tuple[int, ...]
+
+
+def _batch_strides(shape: Sizes, rank: int) -> list[int]:
     strides = [stride if size > 1 else 0 for size, stride in zip(shape[:-2], c_strides(shape))]
     return [0] * (rank - len(shape)) + strides
 
 
-def _describe(call: Call) -> Product | None:
-    (a, b), (y,) = call.inputs, call.outputs
-    if min(a.ndim, b.ndim) < 2:
-        return None
-    *sizes, rows, columns = y.shape
-    depth = a.shape[-2 if call.attrs["transpose_a"] else -1]
-    row_step, left_step = (1, rows) if call.attrs["transpose_a"] else (depth, 1)
-    right_step, column_step = (1, depth) if call.attrs["transpose_b"] else (columns, 1)
-    strides = (_batch_strides(operand.shape, y.ndim) for operand in (a, b, y))
-    batch = [Axis(*axis) for axis in zip(sizes, *strides)]
+def matrix_product(dtype: DType, a: Sizes, b: Sizes, transpose_a: bool = False, transpose_b: bool = False) -> Product:
+    """Of contiguous matrices of the shapes `a` and `b`, whose batch axes broadcast."""
+    rows, depth = a[:-3:-1] if transpose_a else a[-2:]
+    columns = b[-2 if transpose_b else -1]
+    y = (*np.broadcast_shapes(a[:-2], b[:-2]), rows, columns)
+    row_step, left_step = (1, rows) if transpose_a else (depth, 1)
+    right_step, column_step = (1, depth) if transpose_b else (columns, 1)
+    batch = [Axis(*axis) for axis in zip(y[:-2], *(_batch_strides(shape, len(y)) for shape in (a, b, y)))]
     row_axes = [Axis(rows, left=row_step, result=columns)]
-    while batch and not batch[-1].right and not call.attrs["transpose_a"]:
+    while batch and not batch[-1].right and not transpose_a:
         row_axes.insert(0, batch.pop())
-    return Product(
-        y.dtype,
-        tuple(batch),
-        tuple(row_axes),
-        (Axis(depth, left=left_step, right=right_step),),
-        Axis(columns, right=column_step),
-    )
+    depth_axis = Axis(depth, left=left_step, right=right_step)
+    return Product(dtype, tuple(batch), tuple(row_axes), (depth_axis,), Axis(columns, right=column_step))
+
+
+def _describe(call: Call) -> Product | None:
+    a, b = call.inputs
+    return matrix_product(a.dtype, a.shape, b.shape, **call.attrs) if min(a.ndim, b.ndim) > 1 else None
 
 
 def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None) -> Program:
@@ -62,7 +65,7 @@ def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buf
     return Program(first_of(call, methods), call.threads)
 
 
-@planner("MatMul", device="cpu", dtypes=("float32", "float64"), epilogue=True)
+@planner("MatMul", device="cpu", dtypes="float", epilogue=True)
 def plan_matmul(call: Call) -> Program | None:
     if (product := _describe(call)) is None:
         return None
@@ -70,7 +73,7 @@ def plan_matmul(call: Call) -> Program | None:
     return _plan(call, product, a, b, y, None)
 
 
-@planner("FC", device="cpu", dtypes=("float32", "float64"), epilogue=True)
+@planner("FC", device="cpu", dtypes="float", epilogue=True)
 def plan_fc(call: Call) -> Program:
     features, weights, bias = call.inputs
     columns, depth = weights.shape

@@ -1,4 +1,4 @@
-"""The ops that are strided copies: Identity, Transpose, Expand, Concat, Slice and Pad."""
+"""The ops that are strided copies."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ from opframe.runtime.registry import planner, takes_placement
 from opframe.schema.indexing import sliced_view
 from opframe.schema.tensor import c_strides, with_size
 
-from .copying import copy_steps, fill_steps
+from ..rules.views import VIEWS
+from .copying.planning import copy_steps, fill_steps
 from .native.tasks import Buffer, Step
 from .native.threads import Program
 
@@ -16,28 +17,14 @@ def _output(call: Call) -> Buffer:
     return Buffer(len(call.inputs), call.outputs[0].dtype)
 
 
-def _copy_view(call: Call, strides: Sequence[int], offset: int = 0) -> Program:
-    """The output is the view of the first input with these strides."""
-    (y,) = call.outputs
-    steps = copy_steps(Buffer(0, y.dtype, offset), _output(call), y.shape, strides, c_strides(y.shape))
+def plan_view(call: Call) -> Program:
+    shape, strides, offset = VIEWS[call.op](call)
+    steps = copy_steps(Buffer(0, call.inputs[0].dtype, offset), _output(call), shape, strides, c_strides(shape))
     return Program(steps, call.threads)
 
 
-@planner("Identity", device="cpu", strides=True)
-def plan_identity(call: Call) -> Program:
-    return _copy_view(call, call.strides[0])
-
-
-@planner("Transpose", device="cpu", strides=True)
-def plan_transpose(call: Call) -> Program:
-    return _copy_view(call, [call.strides[0][axis] for axis in call.attrs["axes"]])
-
-
-@planner("Expand", device="cpu", strides=True)
-def plan_expand(call: Call) -> Program:
-    x, (y,) = call.inputs[0], call.outputs
-    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, call.strides[0])]
-    return _copy_view(call, [0] * (y.ndim - x.ndim) + strides)
+for _op in VIEWS:
+    planner(_op, device="cpu", strides=True)(plan_view)
 
 
 @planner("Concat", device="cpu", strides=True)
@@ -46,15 +33,10 @@ def plan_concat(call: Call) -> Program:
     axis, target, layout = call.attrs["axis"], _output(call), c_strides(call.outputs[0].shape)
     steps: list[Step] = []
     for slot, (x, strides) in enumerate(zip(call.inputs, call.strides)):
-        if not (call.in_place_already and call.in_place_already[slot]):
+        if not (call._already_placed and call._already_placed[slot]):
             steps += copy_steps(Buffer(slot, x.dtype), target, x.shape, strides, layout)
         target += x.shape[axis] * layout[axis]
     return Program(steps, call.threads)
-
-
-@planner("Slice", device="cpu", strides=True)
-def plan_slice(call: Call) -> Program:
-    return _copy_view(call, *sliced_view(call.attrs, call.inputs[0].shape, call.strides[0]))
 
 
 @planner("SliceGradient", device="cpu", strides=True)

@@ -12,28 +12,14 @@ from opframe.runtime.registry import POINTWISE, planner
 from opframe.schema.formula import Formula, trace
 
 from ..rules.values import Value
-from . import functions
+from .formulas import functions
+from .formulas.code import Code
+from .formulas.routines import ROUTINE, Block, Pattern, Variation, bounded, compiled, lane_choices, lanes_for
+from .formulas.tiling import Array, Axis, block_step, merged_axes, pattern_of, tiled
 from .native import host
 from .native.simd import I8, I64
 from .native.tasks import Step
 from .native.threads import Program
-from .routines import (
-    ROUTINE,
-    Array,
-    Axis,
-    Block,
-    Code,
-    Pattern,
-    Variation,
-    bounded,
-    compiled,
-    lane_choices,
-    lanes_for,
-    merged_axes,
-    pattern_of,
-    tiled,
-    walk,
-)
 
 BLOCK_ELEMENTS = 4096
 # A result that no cache will keep is streamed past them, which saves reading it first.
@@ -112,7 +98,7 @@ def pointwise_step(formula: Formula, operands: Sequence[Array], result: Array) -
     columns = tiled(columns, elements, COLUMN_MULTIPLE)
     rows = tiled(rows, elements // columns.tile)
     routine = compiled(_pointwise, formula, pattern_of(rows, columns), lanes, streaming)
-    return walk(routine, [*outer, layers, rows, columns], arrays, formula)
+    return block_step(routine, [*outer, layers, rows, columns], arrays, formula)
 
 
 def fill_step(value: float, result: Array) -> Step:
@@ -129,4 +115,4 @@ def arrays_of(call: Call) -> tuple[list[Array], list[Array]]:
 @planner(POINTWISE, device="cpu", in_place=True)
 def plan_pointwise(call: Call) -> Launch:
     operands, (result,) = arrays_of(call)
-    return Program([pointwise_step(call.formula, operands, result)] if all(result.shape) else [], call.threads)
+    return Program([pointwise_step(call._formula, operands, result)] if all(result.shape) else [], call.threads)

@@ -17,9 +17,7 @@ from .native.frontend import inlined
 from .native.simd import absolute, at_least, convert, iota, load, local, select, splat, store, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
-from .walk import Reach, Reduction, Tile, backward, forward, mean_taps, plan_walk, tile_for, walk_task, walker
-
-FLOATS = ("float32", "float64")
+from .window_walk import Reach, Reduction, Tile, backward, forward, mean_taps, plan_walk, tile_for, walk_task, walker
 
 
 class Arrays(NamedTuple):
@@ -199,7 +197,7 @@ def _bands(call: Call, features: Any) -> npt.NDArray[np.int64]:
     return np.stack([cuts[:-1] * row, cuts[1:] * row, *windows], axis=1)
 
 
-@planner("MaxPoolGradient", device="cpu", order="NHWC", dtypes=FLOATS)
+@planner("MaxPoolGradient", device="cpu", order="NHWC", dtypes="float")
 def plan_max_pool_gradient(call: Call) -> Program:
     upstream, features = call.inputs
     (batch, *_, channels), dtype = features.shape, features.dtype
@@ -215,12 +213,12 @@ def plan_max_pool_gradient(call: Call) -> Program:
     return Program([step], call.threads)
 
 
-@planner("AveragePool", device="cpu", order="NHWC", dtypes=FLOATS)
+@planner("AveragePool", device="cpu", order="NHWC", dtypes="float")
 def plan_average_pool(call: Call) -> Program:
     return Program(_steps(call, _scaled_sum, forward(call.window), 0, 1, scales=_shares(call)), call.threads)
 
 
-@planner("AveragePoolGradient", device="cpu", order="NHWC", dtypes=FLOATS)
+@planner("AveragePoolGradient", device="cpu", order="NHWC", dtypes="float")
 def plan_average_pool_gradient(call: Call) -> Program:
     (upstream,), shares, reaches = call.inputs, _shares(call), backward(call.window)
     if all(np.unique(axis).size == 1 for axis in shares):  # one divisor for all can wait until after the sum

@@ -14,31 +14,18 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from opframe.runtime.call import Call, Launch
-from opframe.runtime.registry import planner
+from opframe.runtime.registry import planner, takes_prologue
 from opframe.schema.formula import Formula, trace
 
 from ..rules.lowering import add, maximum
 from ..rules.values import Value, register_type, where
+from .formulas.code import Code, Variable
+from .formulas.routines import ROUTINE, Block, Pattern, bounded, compiled, lanes_for
+from .formulas.tiling import Array, Axis, block_step, merged_axes, pattern_of, tiled
 from .native.simd import indices
 from .native.tasks import Step
 from .native.threads import Program
 from .pointwise import COLUMN_MULTIPLE, arrays_of, fill_step, pointwise_step
-from .routines import (
-    ROUTINE,
-    Array,
-    Axis,
-    Block,
-    Code,
-    Pattern,
-    Variable,
-    bounded,
-    compiled,
-    lanes_for,
-    merged_axes,
-    pattern_of,
-    tiled,
-    walk,
-)
 
 FEWEST_BLOCK_ELEMENTS, MOST_BLOCKS = 8192, 128
 MOST_ROWS, MOST_COLUMNS = 256, 1024  # of results in a block, whose totals are on the stack
@@ -214,15 +201,16 @@ def _stages(
                 outputs *= axis.tiles
     build = _reduce_rows if columns.strides[-1] else _reduce_columns
     routine = compiled(build, formula, pattern_of(*axes[-2:]), lanes_for(formula, columns.size), reducer)
-    return [walk(routine, axes, [*operands, result], formula, divisor), *later]
+    return [block_step(routine, axes, [*operands, result], formula, divisor), *later]
 
 
-@planner("ReduceSum", prologue=True)
-@planner("ReduceMean", prologue=True)
-@planner("ReduceMax", prologue=True)
+@planner("ReduceSum")
+@planner("ReduceMean")
+@planner("ReduceMax")
+@takes_prologue
 def plan_reduction(call: Call) -> Launch:
     operands, (result,) = arrays_of(call)
     if not all(result.shape):
         return Program([], 1)
-    steps = reduction_steps(call, call.op, call.formula, operands, call.attrs["axes"], result.slot)
+    steps = reduction_steps(call, call.op, call._formula, operands, call.attrs["axes"], result.slot)
     return Program(steps, call.threads)

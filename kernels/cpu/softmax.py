@@ -10,7 +10,8 @@ from opframe.runtime.call import Call, Launch
 from opframe.runtime.registry import planner
 from opframe.schema.formula import trace
 
-from .functions import vectorised
+from .formulas.functions import vectorised
+from .formulas.tiling import Array
 from .native import host
 from .native.frontend import inlined
 from .native.simd import (
@@ -33,7 +34,6 @@ from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
 from .pointwise import arrays_of, pointwise_step
 from .reduction import identity_formula, reduction_steps
-from .routines import Array
 
 BATCH_ROWS, BATCH_ELEMENTS = 64, 2048
 

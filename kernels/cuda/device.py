@@ -1,12 +1,9 @@
-"""A GPU as a device: its arrays are Numba's. Importing this registers every CUDA kernel, and needs no driver."""
+"""A GPU as a device: its arrays are Numba's. Importing this needs no driver."""
 
 import functools
-import importlib
-import pkgutil
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -162,6 +159,3 @@ class Cuda(Device):
 
 
 DEVICE = Cuda()
-
-for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-    importlib.import_module(f".{_module.name}", __package__)

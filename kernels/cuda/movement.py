@@ -7,8 +7,9 @@ import numpy as np
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 from opframe.schema.indexing import sliced_view
-from opframe.schema.tensor import c_strides, channel_axis
+from opframe.schema.tensor import c_strides
 
+from ..rules.views import VIEWS
 from .copying import bits, clear_step, copy_step, strided
 from .indexing import Access, Limit, divisor
 from .launch import Program, Step
@@ -19,37 +20,13 @@ def _copy_into_output(call: Call, shape: Sequence[int], source: Access, filler: 
     return Program(lambda alignment: [copy_step(dict(enumerate(shape)), source, target, alignment, filler)])
 
 
-def _copy_view(call: Call, strides: Sequence[int], offset: int = 0) -> Program:
-    """The output is the view of the first input with these strides."""
-    (y,) = call.outputs
-    return _copy_into_output(call, y.shape, strided(0, y.dtype, strides, offset))
+def plan_view(call: Call) -> Program:
+    shape, strides, offset = VIEWS[call.op](call)
+    return _copy_into_output(call, shape, strided(0, call.inputs[0].dtype, strides, offset))
 
 
-@planner("Identity", device="cuda", strides=True)
-def plan_identity(call: Call) -> Program:
-    return _copy_view(call, call.strides[0])
-
-
-@planner("Transpose", device="cuda", strides=True)
-def plan_transpose(call: Call) -> Program:
-    return _copy_view(call, [call.strides[0][axis] for axis in call.attrs["axes"]])
-
-
-@planner("Expand", device="cuda", strides=True)
-def plan_expand(call: Call) -> Program:
-    x, (y,) = call.inputs[0], call.outputs
-    return _copy_view(call, [0] * (y.ndim - x.ndim) + [step * (n > 1) for n, step in zip(x.shape, call.strides[0])])
-
-
-@planner("ChannelShuffle", device="cuda", strides=True)
-@planner("ChannelShuffleGradient", device="cuda", strides=True)
-def plan_channel_shuffle(call: Call) -> Program:
-    (x,), (strides,) = call.inputs, call.strides
-    axis = channel_axis(call.attrs["order"], x.ndim)
-    split = call.attrs["group"], x.shape[axis] // call.attrs["group"]
-    rows, columns = split if call.op == "ChannelShuffle" else split[::-1]
-    reads = (*strides[:axis], strides[axis], columns * strides[axis], *strides[axis + 1 :])
-    return _copy_into_output(call, (*x.shape[:axis], columns, rows, *x.shape[axis + 1 :]), strided(0, x.dtype, reads))
+for _op in VIEWS:
+    planner(_op, device="cuda", strides=True)(plan_view)
 
 
 @planner("Concat", device="cuda", strides=True)
@@ -66,11 +43,6 @@ def plan_concat(call: Call) -> Program:
         return copies
 
     return Program(steps)
-
-
-@planner("Slice", device="cuda", strides=True)
-def plan_slice(call: Call) -> Program:
-    return _copy_view(call, *sliced_view(call.attrs, call.inputs[0].shape, call.strides[0]))
 
 
 @planner("SliceGradient", device="cuda", strides=True)

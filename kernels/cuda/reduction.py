@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opframe.runtime.call import Call
-from opframe.runtime.registry import planner
+from opframe.runtime.registry import planner, takes_prologue
 from opframe.schema.formula import Formula, trace
 from opframe.schema.tensor import DType, broadcast_shapes
 
@@ -171,12 +171,13 @@ def joining_steps(
     return reduction_steps(call, op, sizes, ["result"], [Access(partial, packed(sizes, sizes))], target, count=count)
 
 
-@planner("ReduceSum", device="cuda", prologue=True, strides=True)
-@planner("ReduceMean", device="cuda", prologue=True, strides=True)
-@planner("ReduceMax", device="cuda", prologue=True, strides=True)
+@planner("ReduceSum", device="cuda", strides=True)
+@planner("ReduceMean", device="cuda", strides=True)
+@planner("ReduceMax", device="cuda", strides=True)
+@takes_prologue
 def plan_reduction(call: Call) -> Program:
     sizes: dict[Any, Any] = dict(enumerate(broadcast_shapes(*(x.shape for x in call.inputs))))
     axes, target = call.attrs["axes"], Buffer(len(call.inputs), call.outputs[0].dtype)
     count = math.prod(sizes[axis] for axis in axes) if call.op == "ReduceMean" else None
     op, kept = "Max" if call.op == "ReduceMax" else "Add", [axis for axis in sizes if axis not in axes]
-    return Program(reduction_steps(call, op, sizes, kept, operands_of(call, len(sizes)), target, call.formula, count))
+    return Program(reduction_steps(call, op, sizes, kept, operands_of(call, len(sizes)), target, call._formula, count))

@@ -1,1 +1,1 @@
-"""Scalar rules, which every device compiles."""
+"""What the kernels of every device share: scalar rules as LLVM IR, and the layouts of some calls."""

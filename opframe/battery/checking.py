@@ -64,7 +64,7 @@ def examine(
     for turn, name in enumerate(DEVICES if device is None else [check_device(device)]):
         names = [key for key, about in PROPERTIES.items() if about.by_device or turn == 0]
         if name == "cuda" and not (_is_simulated() or _has_gpu()):
-            if device or schema.name in catalog.built_in or (schema.name, name) in registry._kernels:
+            if device or schema.name in catalog.built_in or registry.registered(schema.name, name):
                 why = "there is no GPU; NUMBA_ENABLE_CUDASIM=1 checks CUDA kernels on the simulator"
                 outcomes.append(Outcome("kernels", name, UNCHECKED, why))
             continue

@@ -30,7 +30,7 @@ def _protect() -> Any:
     return protect
 
 
-def _between_pages(size: int) -> Array:
+def between_pages(size: int) -> Array:
     """Bytes that end at a page which cannot be touched, and start soon after another."""
     page = mmap.PAGESIZE
     inner = -(-size // page) * page
@@ -50,7 +50,7 @@ class Guarded:
         self.device, self.name, self.type = device, name, tensor
         self.end = BAND + tensor.nbytes
         size = self.end if at_page else -(-self.end // BAND) * BAND + BAND
-        host = _between_pages(size) if device.name == "cpu" and os.name == "posix" else np.empty(size, np.uint8)
+        host = between_pages(size) if device.name == "cpu" and os.name == "posix" else np.empty(size, np.uint8)
         host[:] = poison
         if values is not None:
             self._inside(host)[...] = values

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opframe.battery import forward, gradients, refusals
+from opframe.battery import facts, forward, gradients, refusals
 from opframe.battery.case import Case
 from opframe.battery.generation import generate
 from opframe.battery.styles import EQUAL, LARGE, SMALL, TYPICAL, VECTOR
@@ -38,6 +38,7 @@ PROPERTIES = {
     "kernels": Property(forward.kernels),
     "calls": Property(forward.calls),
     "orders": Property(forward.orders, most_work=50_000),
+    "facts": Property(facts.facts, most_work=50_000, by_device=False),
     "layouts": Property(forward.layouts, 7, 50_000),
     "repeats": Property(forward.repeats, 7),
     "extremes": Property(forward.extremes, most_work=12_000),

@@ -9,7 +9,7 @@ from opframe.cli.output import say
 from opframe.cli.plugins import Plugins, load_plugins
 from opframe.errors import Error
 from opframe.runtime import registry
-from opframe.runtime.devices import check_device, get_device
+from opframe.runtime.devices import DEVICES, check_device, get_device
 from opframe.schema import catalog
 
 
@@ -20,9 +20,8 @@ def _leave(status: int, message: object) -> NoReturn:
 
 def _state() -> dict[str, object]:
     """By op, all that a plugin can add or change."""
-    kernels = registry._kernels.items()
     return {
-        name: (schema, dict(vars(schema.rules)), [list(found) for (op, _), found in kernels if op == name])
+        name: (schema, dict(vars(schema.rules)), [registry.registered(name, device) for device in DEVICES])
         for name, schema in catalog.schemas.items()
     }
 

@@ -87,7 +87,8 @@ class Param:
                 raise
 
 
-os.register_at_fork(after_in_child=lambda: setattr(Param, "lock", threading.RLock()))
+# A fork waits for a write, so that the child has the params of one step.
+os.register_at_fork(before=Param.lock.acquire, after_in_parent=Param.lock.release, after_in_child=Param.lock.release)
 
 
 class UnknownName(GraphError, KeyError):

@@ -68,6 +68,8 @@ def _fused(op: Op, device: str, users: dict[Blob, list[Op | None]], position: di
         return None
     result = max(hosts, key=lambda blob: position[blob._op])
     host: Any = result._op
+    if epilogue.rule and not first_kernel(host, device).is_built_in:
+        return None
     fusion = epilogue._replace(ops=(host.type, *(op._fusion.ops if op._fusion else [op.type])))
     addend = [blob for blob in operands if blob is not result]
     return host, Op(host._schema, host._typed, (*host.inputs, *addend), op.outputs, host.origin, fusion)

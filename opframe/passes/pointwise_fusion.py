@@ -46,7 +46,7 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
     roots: dict[Op, _Group] = {}
     absorbed: set[Op] = set()
     for op in reversed(net._ops):
-        if (kernel := first_kernel(op, device)) is None or not (is_generic(kernel) or kernel.prologue):
+        if (kernel := first_kernel(op, device)) is None or not (is_generic(kernel) or kernel.takes_prologue):
             continue
         formula, (output,) = formula_of(op), op.outputs
         size = len(formula.instructions) if formula else 0

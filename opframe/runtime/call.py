@@ -23,7 +23,7 @@ class Epilogue:
     addend: int | None = None  # where an array of the output's shape is among the launch's arrays
     low: float = -math.inf
     high: float = math.inf
-    rule: Formula | None = None  # of one operand
+    rule: Formula | None = None  # of one operand; only built-in planners are given one
 
 
 @dataclass(frozen=True)
@@ -67,18 +67,19 @@ class Call:
     constant: Sequence[bool] = ()
     # Only for a planner that registered with `epilogue=True`.
     epilogue: Epilogue = Epilogue()
-    # Of a pointwise op, or of a planner that registered with `prologue=True`: the inputs are its
-    # operands, and broadcast against each other. The latter then works on the formula's result.
-    formula: Formula = None  # type: ignore[assignment]
-    # Only for a planner marked `takes_placement`.
-    placement: Placement | None = None
-    in_place_already: Sequence[bool] = ()
+
+    # The rest is for built-in planners, and may change.
+    # Of a pointwise op, or for a planner marked `takes_prologue`: the inputs are its operands, and broadcast.
+    _formula: Formula = None  # type: ignore[assignment]
+    # For a planner marked `takes_placement`.
+    _placement: Placement | None = None
+    _already_placed: Sequence[bool] = ()
     _extras: list[Extra] = field(default_factory=list)
 
     @property
-    def output_rows(self) -> Placement:
+    def _output_rows(self) -> Placement:
         """Where the rows of the first output, along its last axis, lie in the array that the launch gets."""
-        return self.placement or Placement(0, self.outputs[0].shape[-1])
+        return self._placement or Placement(0, self.outputs[0].shape[-1])
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> int:
         """Ask for uninitialised memory, aligned to 64 bytes. Gives its position among the launch's arrays."""

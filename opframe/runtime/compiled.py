@@ -1,6 +1,5 @@
 """A compiled net: a function of its feeds, with one plan for each set of input shapes."""
 
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from opframe.runtime.direct import contiguous
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
 from opframe.runtime.progress import showing_compilations
+from opframe.runtime.threads import new_lock
 from opframe.schema import catalog
 from opframe.schema.size import names_in
 
@@ -63,7 +63,7 @@ class Compiled:
         self._plans: dict[Any, Plan] = {}
         self._steady: dict[Any, Plan] = {}  # the latest plan, if its feeds needed no conversion
         self._arenas, self._shared = Arenas(), SharedArrays()
-        self._turn = threading.Lock()
+        self._turn = new_lock()
         _everyone.add(self)
 
     def __call__(

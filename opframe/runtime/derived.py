@@ -1,7 +1,6 @@
 """What a plan holds between runs: params, constants, and the folded and packed arrays derived from them."""
 
 import hashlib
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from opframe.graph.state import Param, Stored
 from opframe.runtime.devices import Device
 from opframe.runtime.schedule import Block, Step
+from opframe.runtime.threads import new_lock
 
 _SMALL_BYTES = 64
 
@@ -40,7 +40,7 @@ class Holdings:
         self._root_serials: list[int] | None = None
         self._others: list[Stored] = []  # of the blocks after the params
         self._current: tuple[int, list[Any]] = (-1, [])
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def derived_bytes(self) -> int:

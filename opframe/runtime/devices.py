@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import pkgutil
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,7 +19,7 @@ from opframe.schema.values import ValueRange
 DEVICES = ("cpu", "cuda")
 KERNEL_PACKAGE = "opframe_kernels"
 ALIGNMENT = 64
-_WORTH_ALIGNING = 1 << 14
+WORTH_ALIGNING = 1 << 23  # aligning takes microseconds, more than it saves a kernel on data that fits the caches
 
 
 class Device:
@@ -58,7 +59,7 @@ class Device:
     def empty(self, tensor: ArrayType, aligned: bool = False) -> Any:
         size = tensor.nbytes
         try:
-            if size < _WORTH_ALIGNING and not aligned:
+            if size < WORTH_ALIGNING and not aligned:
                 return np.empty(tensor.shape, tensor.dtype)
             memory = np.empty(size + ALIGNMENT, np.uint8)
         except (MemoryError, ValueError):
@@ -125,7 +126,10 @@ def check_device(name: str) -> str:
 
 @functools.cache
 def _load(name: str) -> Device:
-    device: Device = importlib.import_module(f"{KERNEL_PACKAGE}.{name}.device").DEVICE
+    package = importlib.import_module(f"{KERNEL_PACKAGE}.{name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)  # which registers its kernels
+    device: Device = package.device.DEVICE
     return device
 
 

@@ -35,5 +35,5 @@ def place_concat_inputs(
                 and (planned := replanned(maker, placement=placement))
             ):
                 writers[maker] = planned._replace(into=whole)
-        if writers and (rest := replanned(concat, in_place_already=tuple(b._op in writers for b in concat.inputs))):
+        if writers and (rest := replanned(concat, already_placed=tuple(b._op in writers for b in concat.inputs))):
             kernels.update(writers | {concat: rest})

@@ -17,7 +17,6 @@ from opframe.schema.tensor import DTYPE_GROUPS, DType, as_dtype
 F = TypeVar("F", bound=Callable[..., Any])
 
 POINTWISE = "<pointwise>"  # in place of an op's name: a planner for any op that has a formula
-_BUILT_IN = f"{KERNEL_PACKAGE}."
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,15 @@ class Kernel:
     priority: int = 0
     strides: bool = False
     epilogue: bool = False
-    prologue: bool = False
     in_place: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name.startswith(f"{KERNEL_PACKAGE}.")
+
+    @property
+    def takes_prologue(self) -> bool:
+        return getattr(self.plan, "takes_prologue", False)
 
     @property
     def takes_placement(self) -> bool:
@@ -47,10 +53,15 @@ _kernels: dict[tuple[str, str], list[Kernel]] = {}
 def kernels_for(op: str, device: str) -> list[Kernel]:
     """In the order to ask them: users' before built-in ones, then by priority, then the latest first."""
     load_kernels(device)
-    found = _kernels.get((op, device), [])
+    found = registered(op, device)
     if op == POINTWISE or catalog.get(op).rules.pointwise is None:
         return found
-    return found + _kernels.get((POINTWISE, device), [])
+    return found + registered(POINTWISE, device)
+
+
+def registered(op: str, device: str) -> list[Kernel]:
+    """Those so far, without loading the device's built-in ones."""
+    return _kernels.get((op, device), [])
 
 
 def _register(op: str, function: Any, plan: Callable[[Call], Launch | None], device: str, **options: Any) -> None:
@@ -66,9 +77,9 @@ def _register(op: str, function: Any, plan: Callable[[Call], Launch | None], dev
     name = f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"
     new = Kernel(name, plan, check_device(device), **options)
     # Running a notebook cell again replaces its kernel.
-    kept = [k for k in _kernels.get((op, device), []) if (k.name, k.order, k.dtypes) != (name, order, new.dtypes)]
-    _kernels[op, device] = sorted([new, *kept], key=lambda k: (k.name.startswith(_BUILT_IN), -k.priority))
-    if not name.startswith(_BUILT_IN):
+    kept = [k for k in registered(op, device) if (k.name, k.order, k.dtypes) != (name, order, new.dtypes)]
+    _kernels[op, device] = sorted([new, *kept], key=lambda k: (k.is_built_in, -k.priority))
+    if not new.is_built_in:
         catalog.changed()
 
 
@@ -81,28 +92,32 @@ def planner(
     strides: bool = False,
     priority: int = 0,
     epilogue: bool = False,
-    prologue: bool = False,
     in_place: bool = False,
 ) -> Callable[[F], F]:
     """Register `plan(call)`, which runs once for given types and returns `launch(*arrays)`, or `None` to decline.
 
-    `dtypes` are those of the first input. `strides` takes inputs as they lie in memory. `epilogue` and
-    `prologue` accept `call.epilogue` and `call.formula`. With `in_place`, the output may be the very
-    memory of an input of its shape.
+    `dtypes` are those of the first input. `strides` takes inputs as they lie in memory. `epilogue` accepts
+    `call.epilogue`. With `in_place`, the output may be the very memory of an input of its shape.
     """
     if op != POINTWISE:
         catalog.get(op)
     options = {"order": order, "dtypes": dtypes, "strides": strides, "priority": priority}
 
     def register(plan: F) -> F:
-        _register(op, plan, plan, device, **options, epilogue=epilogue, prologue=prologue, in_place=in_place)
+        _register(op, plan, plan, device, **options, epilogue=epilogue, in_place=in_place)
         return plan
 
     return register
 
 
+def takes_prologue(plan: F) -> F:
+    """Marks a built-in planner that works on the result of `call._formula`."""
+    plan.takes_prologue = True  # type: ignore[attr-defined]
+    return plan
+
+
 def takes_placement(plan: F) -> F:
-    """Marks a planner that honours `call.placement` or, for Concat, `call.in_place_already`."""
+    """Marks a built-in planner that honours `call._placement` or, for Concat, `call._already_placed`."""
     plan.takes_placement = True  # type: ignore[attr-defined]
     return plan
 

@@ -35,7 +35,7 @@ class Request(NamedTuple):
     fusion: Fusion | None = None
     operands: tuple[TensorType, ...] = ()  # of the fusion's formula, which stand in for the op's own inputs
     placement: Placement | None = None
-    in_place_already: tuple[bool, ...] = ()
+    already_placed: tuple[bool, ...] = ()
 
 
 def array_type(tensor: Any) -> Any:
@@ -77,22 +77,24 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     epilogue = Epilogue(None, fusion.low, fusion.high, fusion.rule)
     if (fusion.has_addend or epilogue != Epilogue()) and not kernel.epilogue:
         return None
-    if fusion.formula and not (generic or kernel.prologue):
+    if fusion.rule and not kernel.is_built_in:
+        return None
+    if fusion.formula and not (generic or kernel.takes_prologue):
         return None
     inputs = [array_type(tensor) for tensor in request.operands or typed.inputs if tensor or not generic]
     wanted = request.wanted or [True] * len(typed.outputs)
     outputs = [array_type(tensor) if used else None for tensor, used in zip(typed.outputs, wanted)]
     call = Call(schema.name, inputs, outputs, typed.keywords, request.device, get_num_threads())
     call.window = typed.window  # type: ignore[assignment]
-    call.placement, call.in_place_already = request.placement, request.in_place_already
+    call._placement, call._already_placed = request.placement, request.already_placed
     call.constant = request.constant[: len(inputs)] or (False,) * len(inputs)
     call.strides = (kernel.strides and request.strides) or [c_strides(t.shape) if t else () for t in inputs]
     addend = len(inputs) + len(outputs) if fusion.has_addend else None
     call.epilogue = Epilogue(addend, fusion.low, fusion.high, fusion.rule)
     if fusion.formula:
-        call.formula = fusion.formula
+        call._formula = fusion.formula
     elif generic:
-        call.formula = call_formula(schema, typed)
-    elif kernel.prologue:
-        call.formula = trace(lambda x: x, [inputs[0].dtype])
+        call._formula = call_formula(schema, typed)
+    elif kernel.takes_prologue:
+        call._formula = trace(lambda x: x, [inputs[0].dtype])
     return call

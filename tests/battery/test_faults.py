@@ -56,6 +56,8 @@ WRONG = [
     ("RowMax", "last of a tie", "kernels"),
     ("RowMax", "NaN dropped", "extremes"),
     ("RmsNorm", "epsilon outside the root", "calls"),
+    ("Gain", "bias before the weights", "facts"),
+    ("RunningSum", "fixed axis", "facts"),
     ("Roll", "negative attribute", "kernels"),
     ("MatrixProduct", "second block", "kernels"),
     ("MatrixProduct", "packed weights", "kernels"),
@@ -81,18 +83,18 @@ def forks_only_where_it_must(request, monkeypatch):
 
 @pytest.mark.parametrize(("seed", "cases"), RUNS)
 @pytest.mark.parametrize("family", MAKERS)
-def test_a_right_op_passes(tmp_path, family, seed, cases):
-    with defined(tmp_path, family) as op:
+def test_a_right_op_passes(family, seed, cases):
+    with defined(family) as op:
         report = of.check(op, device="cpu", seed=seed, cases=cases)
     assert [outcome.property for outcome in report.unchecked] == ["gradient"] * (family == "RowMax"), report
 
 
 @pytest.mark.parametrize(("seed", "cases"), RUNS)
 @pytest.mark.parametrize(("family", "bug", "expected"), WRONG)
-def test_a_wrong_op_is_caught_and_its_snippet_reproduces(tmp_path, monkeypatch, family, bug, expected, seed, cases):
+def test_a_wrong_op_is_caught_and_its_snippet_reproduces(monkeypatch, family, bug, expected, seed, cases):
     if bug == "hang":
         monkeypatch.setattr(worker, "CPU_SECONDS", 0.3)
-    with defined(tmp_path, family, bug) as op:
+    with defined(family, bug) as op:
         with pytest.raises(of.Error) as caught:
             of.check(op, device="cpu", seed=seed, cases=None if bug in NEED_MORE else cases)
         failures = {failure.property: failure for failure in caught.value.report.failures}

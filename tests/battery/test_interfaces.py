@@ -119,7 +119,7 @@ def test_the_pytest_plugin_gives_a_test_for_each_op_and_property(plugin):
 
 
 def test_what_is_not_checked_is_never_a_pass(tmp_path):
-    with defined(tmp_path, "LogRatio") as op:
+    with defined("LogRatio") as op:
         catalog.get(op).rules.reference = None
         report = of.check(getattr(ops, op), cases=4)
         assert {outcome.property for outcome in report.unchecked} == {"shapes", "kernels", "calls"}

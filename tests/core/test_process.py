@@ -66,6 +66,42 @@ def test_multiprocessing_after_kernels_have_run(method):
     assert output_of(start(code)) == "True"
 
 
+def test_a_fork_while_other_threads_train_and_compile(tmp_path):
+    code = """
+    import os, signal, threading, time, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    net = of.Net()
+    for name in "abcd":
+        param = net.param(name, np.zeros(200_000, "int64"))
+        net.update(param, param + 1)
+    step = of.compile(net)
+    step({})
+
+    def train():
+        while True:
+            step({})
+
+    def compile_kernels():
+        for alpha in range(10**9):
+            ops.Elu(np.ones(9), alpha=alpha)
+
+    for work in (train, compile_kernels):
+        threading.Thread(target=work, daemon=True).start()
+    statuses = []
+    for _ in range(5):
+        time.sleep(0.05)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            step({})
+            in_step = len(np.unique(list(net.params.values()))) == 1
+            os._exit(not (in_step and ops.Swish(np.zeros(3), alpha=os.getpid())[0] == 0))
+        statuses.append(os.waitpid(child, 0)[1])
+    print(statuses, flush=True)
+    os._exit(0)
+    """
+    assert output_of(start(code, OPFRAME_CACHE_DIR=str(tmp_path))) == "[0, 0, 0, 0, 0]"
+
+
 def test_ctrl_c_leaves_the_params_in_step():
     code = """
     net = of.Net()

@@ -3,12 +3,13 @@ import math
 
 import numpy as np
 import pytest
-from guarded_launch import channels_last, window_of
-from products import REGISTER_FILES, assert_close, check_epilogue, make_call, randoms, run
+from launching import channels_last, launch, make_call, window_of
+from products import REGISTER_FILES, assert_close, check_epilogue, randoms
 
-from opframe_kernels.cpu import microkernel, winograd
-from opframe_kernels.cpu.convolution import plan_conv
-from opframe_kernels.cpu.convolution_gradient import plan_input_gradient, plan_weight_gradient
+from opframe_kernels.cpu.convolution import winograd
+from opframe_kernels.cpu.convolution.direct import plan_conv
+from opframe_kernels.cpu.convolution.gradients import plan_input_gradient, plan_weight_gradient
+from opframe_kernels.cpu.product import microkernel
 
 torch = pytest.importorskip("torch")
 
@@ -33,9 +34,9 @@ def from_torch(window, x, w, b, dy, group=1):
 def all_three(planners, window, x, w, b, dy, group=1, constant=False, threads=2):
     options = {"window": window, "group": group, "threads": threads}
     return (
-        run(planners[0], [x, w, b], dy.shape, constant=constant, **options),
-        run(planners[1], [dy, w], x.shape, constant=constant, **options),
-        run(planners[2], [dy, x], w.shape, **options),
+        launch(planners[0], [x, w, b], [dy.shape], constant=constant, **options),
+        launch(planners[1], [dy, w], [x.shape], constant=constant, **options),
+        launch(planners[2], [dy, x], [w.shape], **options),
     )
 
 
@@ -107,22 +108,24 @@ def test_epilogue(channels, filters, group):
 def test_an_empty_batch_has_a_zero_weight_gradient(planners):
     window = window_of((5, 5), 3, pad=1)
     x, w, _, dy = operands(window, 0, 16, 16)
-    assert not run(lambda call: planners[2](call) or DIRECT[2](call), [dy, x], w.shape, window=window, group=1).any()
+    assert not launch(
+        lambda call: planners[2](call) or DIRECT[2](call), [dy, x], [w.shape], window=window, group=1
+    ).any()
 
 
 def test_no_channels_or_no_filters():
     window = window_of((5, 5), 3, 2, pad=1)
     x, w, b, dy = operands(window, 2, 0, 9)
-    assert (run(plan_conv, [x, w, b], dy.shape, window=window, group=1) == b).all()
+    assert (launch(plan_conv, [x, w, b], [dy.shape], window=window, group=1) == b).all()
     x, w, b, dy = operands(window, 2, 9, 0)
-    assert not run(plan_input_gradient, [dy, w], x.shape, window=window, group=1).any()
+    assert not launch(plan_input_gradient, [dy, w], [x.shape], window=window, group=1).any()
 
 
 def test_an_infinity_reaches_only_the_inputs_under_its_window():
     window = window_of((9, 9), 3, 2, pad=1)
     x, w, b, dy = operands(window, 1, 4, 4)
     dy[0, 2, 2, 1] = np.inf
-    dx = run(plan_input_gradient, [dy, w], x.shape, window=window, group=1)
+    dx = launch(plan_input_gradient, [dy, w], [x.shape], window=window, group=1)
     np.testing.assert_array_equal(np.isfinite(dx), np.isfinite(from_torch(window, x, w, b, dy)[1]))
 
 
@@ -132,7 +135,7 @@ def planned_calls(planners, window, batch, channels):
         for a in operands(window, 1, channels, channels)
     )
     for planner, inputs, output in zip(planners, ([x, w, b], [dy, w], [dy, x]), (dy, x, w)):
-        call = make_call(inputs, output.shape, window=window, group=1)
+        call = make_call(inputs, [output.shape], window=window, group=1)
         planner(call)
         yield call
 
@@ -168,7 +171,7 @@ def test_winograd_with_epilogue(side):
     x, w, b, dy = operands(window, 2, 20, 43)
     y = from_torch(window, x, w, b, dy)[0]
     check_epilogue(winograd.plan_conv, [x, w, b], y, window=window, group=1)
-    assert_close(run(winograd.plan_conv, [x, w, None], y.shape, window=window, group=1), y - b)
+    assert_close(launch(winograd.plan_conv, [x, w, None], [y.shape], window=window, group=1), y - b)
 
 
 def test_winograd_sums_a_weight_gradient_over_chunks(side, monkeypatch):
@@ -181,7 +184,7 @@ def test_winograd_stays_accurate_on_deep_positive_inputs(side):
     window = window_of((12, 12), 3, pad=1)
     x, w, b, dy = operands(window, 1, 512, 32)
     expected = from_torch(window, abs(x), w, b, dy)[0]
-    actual = run(winograd.plan_conv, [abs(x), w, b], dy.shape, window=window, group=1)
+    actual = launch(winograd.plan_conv, [abs(x), w, b], [dy.shape], window=window, group=1)
     assert np.linalg.norm(actual - expected) < 3e-6 * np.linalg.norm(expected)
 
 
@@ -198,7 +201,7 @@ def test_winograd_stays_accurate_on_deep_positive_inputs(side):
 )
 def test_winograd_declines_other_layers(window, channels, group):
     x, w, b, dy = operands(window, 1, channels, 16, group)
-    assert winograd.plan_conv(make_call([x, w, b], dy.shape, window=window, group=group)) is None
+    assert winograd.plan_conv(make_call([x, w, b], [dy.shape], window=window, group=group)) is None
 
 
 @pytest.mark.slow

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-from guarded_launch import channels_last, launch, window_of
+from launching import channels_last, launch, window_of
 
 from opframe import ops
 from opframe.runtime.call import Call, Epilogue
 from opframe.schema.formula import trace
 from opframe.schema.tensor import ArrayType
-from opframe_kernels.cpu.depthwise import plan_depthwise, plan_depthwise_input_gradient
-from opframe_kernels.cpu.depthwise_gradient import plan_depthwise_weight_gradient
+from opframe_kernels.cpu.convolution.depthwise import plan_depthwise, plan_depthwise_input_gradient
+from opframe_kernels.cpu.convolution.depthwise_gradient import plan_depthwise_weight_gradient
 from opframe_kernels.cpu.native import host
 
 torch = pytest.importorskip("torch")

@@ -2,12 +2,13 @@ import itertools
 
 import numpy as np
 import pytest
-from products import REGISTER_FILES, assert_close, check_epilogue, randoms, run
+from launching import launch
+from products import REGISTER_FILES, assert_close, check_epilogue, randoms
 
 from opframe.runtime.call import Epilogue
-from opframe_kernels.cpu import blocks, microkernel
 from opframe_kernels.cpu.matmul import LEAST_DOT_DEPTH, MOST_DOT_ROWS, plan_fc, plan_integer_matmul, plan_matmul
 from opframe_kernels.cpu.peak import fma_peak
+from opframe_kernels.cpu.product import blocks, microkernel
 
 BOTH = (False, True)
 DEEP = 2 * blocks.MOST_DEPTH + 3  # several blocks on any host
@@ -16,7 +17,7 @@ DEEP = 2 * blocks.MOST_DEPTH + 3  # several blocks on any host
 def multiply(a, b, transpose_a=False, transpose_b=False, planner=plan_matmul, **options):
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     stored = [x.swapaxes(-1, -2) if transposed else x for x, transposed in ((a, transpose_a), (b, transpose_b))]
-    return run(planner, stored, shape, transpose_a=transpose_a, transpose_b=transpose_b, **options)
+    return launch(planner, stored, [shape], transpose_a=transpose_a, transpose_b=transpose_b, **options)
 
 
 def check(rows, depth, columns, *transposes, dtype="float32", **options):
@@ -80,7 +81,7 @@ def test_no_depth_gives_zeros_or_the_bias():
     for *transposes, constant in itertools.product(BOTH, repeat=3):
         assert not multiply(*randoms((5, 0), (0, 19)), *transposes, constant=constant).any()
     x, w, b = randoms((5, 0), (19, 0), (19,))
-    assert (run(plan_fc, [x, w, b], (5, 19)) == b).all()
+    assert (launch(plan_fc, [x, w, b], [(5, 19)]) == b).all()
 
 
 @pytest.mark.parametrize("rows", [(), (2,), (2, 3), (MOST_DOT_ROWS + 1,), (7, 30)])
@@ -88,7 +89,7 @@ def test_fc_with_bias_and_epilogue(rows):
     for (depth, columns), constant in itertools.product(((9, 3), (70, 34), (DEEP, 45)), BOTH):
         x, w, b = randoms((*rows, depth), (columns, depth), (columns,))
         plain = x.astype(float) @ w.T
-        assert_close(run(plan_fc, [x, w, None], plain.shape, constant=constant), plain)
+        assert_close(launch(plan_fc, [x, w, None], [plain.shape], constant=constant), plain)
         check_epilogue(plan_fc, [x, w, b], plain + b, constant=constant)
 
 
@@ -102,7 +103,7 @@ def test_batched_matmul_with_epilogue():
 def test_nan_stays_in_its_row_and_survives_the_bounds(rows):
     x, w = randoms((rows, 80), (21, 80))
     x[1, 3] = np.nan
-    y = run(plan_fc, [x, w, None], (rows, 21), epilogue=Epilogue(low=0, high=6))
+    y = launch(plan_fc, [x, w, None], [(rows, 21)], epilogue=Epilogue(low=0, high=6))
     np.testing.assert_array_equal(np.isnan(y), np.isnan(x @ w.T))
 
 

@@ -6,7 +6,8 @@ import pytest
 
 import opframe as of
 from opframe import ops
-from opframe_kernels.cpu import columns, runs
+from opframe_kernels.cpu import columns
+from opframe_kernels.cpu.copying import runs
 from opframe_kernels.cpu.native import host
 
 GUARD = 80

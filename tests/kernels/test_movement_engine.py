@@ -1,13 +1,12 @@
 """The strided-copy engine on raw programs. Pages without access fence in both arrays."""
 
-import ctypes
 import itertools
-import mmap
 
 import numpy as np
 import pytest
 
-from opframe_kernels.cpu import copying, runs
+from opframe.battery.guards import between_pages
+from opframe_kernels.cpu.copying import planning, runs
 from opframe_kernels.cpu.native import host
 from opframe_kernels.cpu.native.tasks import Buffer
 from opframe_kernels.cpu.native.threads import Program
@@ -17,15 +16,7 @@ ROOM = 4 << 20
 NOISE = np.random.default_rng(0).integers(1, 120, ROOM, np.uint8)
 
 
-def fenced():
-    page = mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, ROOM + 2 * page), np.uint8)
-    for start in 0, ROOM + page:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
-    return memory[page:-page]
-
-
-SOURCE, TARGET = fenced(), fenced()
+SOURCE, TARGET = between_pages(ROOM), between_pages(ROOM)
 SOURCE[:] = NOISE
 
 
@@ -50,7 +41,7 @@ def check_copy(x, steps=None):
     y[...] = x
     expected = TARGET[-extent:].tobytes()
     TARGET[-extent:] = 0
-    plan = copying.copy_steps(Buffer(0, x.dtype), Buffer(1, x.dtype), x.shape, strides(x), strides(y))
+    plan = planning.copy_steps(Buffer(0, x.dtype), Buffer(1, x.dtype), x.shape, strides(x), strides(y))
     Program(plan, 2)(x, y)
     assert TARGET[-extent:].tobytes() == expected, (x.shape, strides(x), steps)
 
@@ -121,5 +112,5 @@ def test_fill_sets_only_its_view(path, dtype):
         y, expected = np.zeros((2, 5, columns + 2), dtype)
         view = y[1:-1, 1:-1]
         expected[1:-1, 1:-1] = -3
-        Program(copying.fill_steps(Buffer(0, dtype), view.shape, strides(view), -3), 2)(view)
+        Program(planning.fill_steps(Buffer(0, dtype), view.shape, strides(view), -3), 2)(view)
         assert np.array_equal(y, expected)

@@ -3,9 +3,10 @@ import itertools
 
 import numpy as np
 import pytest
-from planned import fenced, plan, run
+from launching import launch, make_call
 
 from opframe.schema.formula import trace
+from opframe.schema.tensor import ArrayType
 from opframe_kernels.cpu import pointwise
 from opframe_kernels.cpu.native import cache
 from opframe_kernels.cpu.pointwise import BLOCK_ELEMENTS, block_routine, plan_pointwise
@@ -23,12 +24,12 @@ def randoms(shapes, dtype="float32"):
 
 def check(rule, inputs, rtol=0):
     expected = np.asarray(rule(*inputs))
-    formula, types = trace(rule, [x.dtype for x in inputs]), [(expected.shape, expected.dtype)]
-    (actual,) = run(plan_pointwise, "Fused", inputs, types, formula=formula)
+    formula, types = trace(rule, [x.dtype for x in inputs]), [ArrayType(expected.shape, expected.dtype)]
+    actual = launch(plan_pointwise, inputs, types, formula=formula)
     np.testing.assert_allclose(actual, expected, rtol=rtol, strict=True)
     if (inputs[0].shape, inputs[0].dtype) == types[0]:
-        shared = fenced(inputs[0])
-        plan(plan_pointwise, "Fused", inputs, types, formula=formula)[0](shared, *inputs[1:], shared)
+        shared = inputs[0].copy()
+        plan_pointwise(make_call(inputs, types, formula=formula))(shared, *inputs[1:], shared)
         np.testing.assert_array_equal(shared, actual)
 
 
@@ -106,5 +107,5 @@ def test_random_uniform_is_the_stated_hash(seed, key):
     stream = mix(mix(np.array([seed]).view(np.uint64) + golden) + np.array([key]).view(np.uint64) * golden)
     for size in (*range(1, 35), 100_003):
         expected = (mix(stream + np.arange(1, size + 1, dtype=np.uint64) * golden) >> np.uint64(40)) * 2.0**-24
-        (y,) = run(plan_random_uniform, "RandomUniform", [np.int64(key)], [((size,), "float32")], seed=seed)
+        y = launch(plan_random_uniform, [np.int64(key)], [ArrayType((size,), np.dtype("float32"))], seed=seed)
         np.testing.assert_array_equal(y, expected)

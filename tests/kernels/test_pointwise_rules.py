@@ -5,9 +5,10 @@ import math
 
 import numpy as np
 import pytest
-from planned import run
+from launching import launch
 
 from opframe.schema.formula import erf, trace
+from opframe.schema.tensor import ArrayType
 from opframe_kernels.cpu.pointwise import plan_pointwise
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def apply(rule, *inputs):
     formula = trace(rule, [x.dtype for x in inputs])
     shape = np.broadcast_shapes(*(x.shape for x in inputs))
-    return run(plan_pointwise, "Fused", inputs, [(shape, formula.dtype)], formula=formula)[0]
+    return launch(plan_pointwise, inputs, [ArrayType(shape, formula.dtype)], formula=formula)
 
 
 def awkward(dtype):

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from guarded_launch import channels_last, launch, window_of
+from launching import channels_last, launch, window_of
 
 import opframe as of
 from opframe import ops

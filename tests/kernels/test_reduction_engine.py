@@ -2,9 +2,10 @@ import itertools
 
 import numpy as np
 import pytest
-from planned import run
+from launching import launch
 
 from opframe.schema.formula import trace
+from opframe.schema.tensor import ArrayType
 from opframe_kernels.cpu.reduction import plan_reduction
 
 REFERENCES = {"ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceMax": np.max}
@@ -13,7 +14,15 @@ REFERENCES = {"ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceMax": np.max}
 def reduce(op, inputs, axes, rule=lambda x: x, threads=2):
     formula = trace(rule, [x.dtype for x in inputs])
     shape = [size for i, size in enumerate(np.broadcast_shapes(*(x.shape for x in inputs))) if i not in axes]
-    return run(plan_reduction, op, inputs, [(shape, formula.dtype)], formula=formula, axes=axes, threads=threads)[0]
+    return launch(
+        plan_reduction,
+        inputs,
+        [ArrayType(tuple(shape), formula.dtype)],
+        op=op,
+        formula=formula,
+        axes=axes,
+        threads=threads,
+    )
 
 
 def check(op, shapes, axes, dtype="float32", rule=lambda x: x):

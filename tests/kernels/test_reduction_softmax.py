@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from planned import run
+from launching import launch
 
 from opframe_kernels.cpu.softmax import plan_softmax, plan_softmax_with_loss
 
@@ -17,7 +17,7 @@ def log_softmax(x, axis):
 
 
 def check(op, x, axis):
-    (y,) = run(plan_softmax, op, [x], [(x.shape, x.dtype)], axis=axis)
+    y = launch(plan_softmax, [x], [x.shape], op=op, axis=axis)
     expected, tolerance = log_softmax(x, axis), TOLERANCES[x.dtype.name]
     if op == "Softmax":
         np.testing.assert_allclose(y, np.exp(expected), rtol=tolerance)
@@ -26,8 +26,7 @@ def check(op, x, axis):
 
 
 def with_loss(logits, labels):
-    types = [(logits.shape, logits.dtype), ((), logits.dtype)]
-    return run(plan_softmax_with_loss, "SoftmaxWithLoss", [logits, labels], types)
+    return launch(plan_softmax_with_loss, [logits, labels], [logits.shape, ()])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

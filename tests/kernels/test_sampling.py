@@ -2,12 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
-from guarded_launch import channels_last, launch
+from launching import channels_last, launch
 
 import opframe as of
 from opframe import ops
 from opframe_kernels.cpu.native import host
-from opframe_kernels.cpu.sampling import plan_grid_sample, plan_grid_sample_gradient
+from opframe_kernels.cpu.sampling.planners import plan_grid_sample, plan_grid_sample_gradient
 
 torch = pytest.importorskip("torch")
 LANES = host.lanes("float32")

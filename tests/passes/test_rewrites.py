@@ -126,6 +126,24 @@ def test_a_fusion_that_the_kernel_declines_is_undone(b):
         assert b.steps(lambda x: ops.Relu(ops.Mix(x, b.param(8, 8)) + x)) == ["Mix (NCHW)", "Add", "Max"]
 
 
+def test_a_plugins_epilogue_is_only_an_addend_and_bounds(b):
+    with declared(PLUGINS):
+        of.reference("Mix")(lambda X, W, b: np.einsum("nchw,mc->nmhw", X, W))
+
+        @of.planner("Mix", epilogue=True)
+        def plan(call):
+            def launch(X, W, b, Y, *addend):
+                np.clip(np.einsum("nchw,mc->nmhw", X, W) + sum(addend), call.epilogue.low, call.epilogue.high, out=Y)
+
+            return launch
+
+        assert b.steps(lambda x: ops.Tanh(ops.Mix(ops.Relu(ops.Mix(x, b.param(8, 8)) + x), b.param(8, 8)))) == [
+            "Mix + Add + Relu (NCHW)",
+            "Mix (NCHW)",
+            "Tanh",
+        ]
+
+
 def test_a_chain_works_in_place_and_the_arena_is_tight(b):
     def chain(x):
         for filters in (16, 32, 8, 24):

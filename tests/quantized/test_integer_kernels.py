@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from planned import fenced
+from launching import launch_planned
 
 import opframe as of
 from opframe.graph.nodes import Fusion
@@ -14,15 +14,15 @@ from opframe.runtime.reference import run_reference
 from opframe.runtime.selection import Request, select
 from opframe.schema import catalog
 from opframe.schema.inference import infer
-from opframe_kernels.cpu import integer_microkernel
-from opframe_kernels.cpu.integer_microkernel import Method
-from opframe_kernels.cpu.integer_winograd import MOST_CHANNELS
-from opframe_kernels.cpu.microkernel import Registers
 from opframe_kernels.cpu.native import host
+from opframe_kernels.cpu.product.microkernel import Registers
+from opframe_kernels.cpu.quantized import microkernel
+from opframe_kernels.cpu.quantized.microkernel import Method
+from opframe_kernels.cpu.quantized.winograd import MOST_CHANNELS
 
 # With no instruction, a method does its sums in portable IR, so any host runs the code around any other's.
 METHODS = [
-    pytest.param(integer_microkernel.METHOD, id="host"),
+    pytest.param(microkernel.METHOD, id="host"),
     pytest.param(Method(Registers(32, 16), 4, ""), id="avx-vnni emulated"),
     pytest.param(Method(Registers(64, 32), 4, ""), id="avx512-vnni emulated", marks=pytest.mark.slow),
     pytest.param(Method(Registers(64, 32), 2, ""), id="avx512 emulated", marks=pytest.mark.slow),
@@ -32,7 +32,7 @@ METHODS = [
 
 @pytest.fixture(params=METHODS)
 def method(request, monkeypatch):
-    monkeypatch.setattr(integer_microkernel, "METHOD", request.param)
+    monkeypatch.setattr(microkernel, "METHOD", request.param)
     return request.param
 
 
@@ -42,14 +42,7 @@ def run(op, inputs, fusion=None, **attrs):
     inputs = [*inputs, *[None] * (len(schema.inputs) - len(inputs))]
     typed = infer(schema, [None if x is None else of.TensorType(x.shape, x.dtype) for x in inputs], attrs)
     planned = select(Request(schema, typed, "cpu", fusion=fusion))
-    given = [None if x is None else fenced(x) for x in inputs]
-    result, *extras = (
-        fenced(np.full(t.shape, 77, t.dtype)) for t in (*typed.outputs, *(e.type for e in planned.extras))
-    )
-    for extra, array in zip(planned.extras, extras):
-        if extra.packing:
-            extra.packing.launch(*(given[i] for i in extra.packing.sources), array)
-    planned.launch(*given, result, *extras)
+    result = launch_planned(planned.launch, inputs, typed.outputs, planned.extras)
     return result, run_reference(schema, typed, inputs)[0]
 
 
@@ -155,7 +148,7 @@ on_x86 = pytest.mark.skipif(not host.IS_X86, reason="needs LLVM's x86 target")
 def test_the_microkernel_compiles_to_its_instruction_and_does_not_spill(name):
     features, cpu, instruction, register = INSTRUCTION_SETS[name]
     script = """
-from opframe_kernels.cpu.integer_microkernel import METHOD, strip_step
+from opframe_kernels.cpu.quantized.microkernel import METHOD, strip_step
 vectors = METHOD.vectors_for(256)
 print(METHOD.height(vectors) * vectors, strip_step(METHOD, vectors).assembly())
 """

@@ -27,6 +27,10 @@ _TOOLCHAIN = repr(
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
+# A child that was forked while another thread compiled would wait for that lock for ever.
+_compiling = global_compiler_lock._lock
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+
 _addresses: dict[str, int] = {}
 compile_listeners: list[Callable[[str], None]] = []
 

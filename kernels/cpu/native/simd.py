@@ -414,7 +414,7 @@ def _lanewise(name: str) -> Callable[..., Any]:
     return function
 
 
-sqrt, floor, absolute, round_even = map(_lanewise, ("sqrt", "floor", "fabs", "roundeven"))
+floor, absolute, round_even = map(_lanewise, ("floor", "fabs", "roundeven"))
 
 
 @primitive

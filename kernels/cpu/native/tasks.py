@@ -33,8 +33,8 @@ _CHUNK_NANOSECONDS = 1_500
 _MOST_CHUNKS = 128
 
 # Tasks take addresses straight from a tuple of arrays, in nanoseconds; `array.ctypes.data` takes a microsecond.
-_ARRAY_DATA = object.__basicsize__ // 8
-_TUPLE_ITEMS = tuple.__basicsize__ // 8
+ARRAY_DATA = object.__basicsize__ // 8
+TUPLE_ITEMS = tuple.__basicsize__ // 8
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,10 @@ class Task:
         none = word()
 
         def data_of(slot: Any) -> Any:
-            array = builder.load(builder.gep(arrays, [builder.add(slot, I64(_TUPLE_ITEMS))]))
+            array = builder.load(builder.gep(arrays, [builder.add(slot, I64(TUPLE_ITEMS))]))
             absent = builder.icmp_unsigned("==", array, none)
             fields = builder.select(absent, words, builder.inttoptr(array, I64.as_pointer()))
-            return builder.select(absent, I64(0), builder.load(builder.gep(fields, [I64(_ARRAY_DATA)])))
+            return builder.select(absent, I64(0), builder.load(builder.gep(fields, [I64(ARRAY_DATA)])))
 
         def unpack(kind: Any) -> Any:
             numba_type = _numba_type(kind)

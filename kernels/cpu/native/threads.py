@@ -21,12 +21,13 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from opframe.runtime.threads import MOST_THREADS
+
 from . import host
 from .frontend import inlined, outlined
 from .simd import I64, Emit, Emitter, address_of, call_llvm, call_native, primitive
 from .tasks import Step, task
 
-MOST_THREADS = 256
 IDLE_SPINS = 4000  # a few hundred µs: bridges Python between two calls, and soon leaves the core to others
 YIELD_SPINS = 255
 
@@ -262,7 +263,7 @@ class Program:
         self._words = np.array([word for listed in words for word in listed], np.int64)
         addresses = itertools.accumulate((8 * len(listed) for listed in words), initial=self._words.ctypes.data)
         rows = [(step.entry, at, step.count, step.chunk) for step, at in zip(steps, addresses) if step.count > 0]
-        self.threads = min(threads, MOST_THREADS) if any(row[COUNT] > row[CHUNK] for row in rows) else 1
+        self.threads = threads if any(row[COUNT] > row[CHUNK] for row in rows) else 1
         self._table = np.array([len(rows), self.threads, *(word for row in rows for word in row)], np.int64)
         self._address = self._table.ctypes.data
         self._pool = _pool()

@@ -1,0 +1,1 @@
+"""Convolution and its gradients, channels last: direct, Winograd and depthwise."""

@@ -1,0 +1,115 @@
+"""A convolution's windows as axes of a product, over channels-last images that hold their own padding."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.errors import ShapeError
+from opframe.runtime.call import Call
+from opframe.schema.tensor import c_strides
+from opframe.schema.window import Window, reached_pad_end
+
+from ..native import host
+from ..native.frontend import inlined
+from ..native.simd import load, splat, store
+from ..native.tasks import Buffer, Step, task
+
+LANES = host.lanes("float32")
+MOST_BYTES = 1 << 56  # beyond any address space, and well within 64-bit offsets
+
+
+class Images(NamedTuple):
+    """A batch of images, once `steps` have run."""
+
+    steps: list[Step]
+    buffer: Buffer
+    image_stride: int
+    strides: tuple[int, ...]  # of the spatial axes
+
+
+@inlined
+def _fill(target: Any, count: int, value: Any) -> None:
+    if count < LANES:
+        for i in range(count):
+            target[i] = value
+        return
+    for at in range(0, count, LANES):
+        store(target + min(at, count - LANES), splat(value, LANES))
+
+
+@inlined
+def _source_line(line: int, axes: Any, rank: int) -> int:
+    """The line that a padded line holds, or -1. `axes` has size, begin and padded size, innermost first."""
+    source, lines = 0, 1
+    for axis in range(rank):
+        size, begin, padded_size = axes[3 * axis], axes[3 * axis + 1], axes[3 * axis + 2]
+        line, position = divmod(line, padded_size)
+        if not begin <= position < begin + size:
+            return -1
+        source += (position - begin) * lines
+        lines *= size
+    return source + line * lines
+
+
+@task
+def _pad_lines(begin: int, end: int, x: Any, padded: Any, axes: Any, sizes: tuple[int, ...], fill: Any) -> None:
+    """A line is the last spatial axis with its channels; `axes` describes the others."""
+    (rank, before, length, after), value = sizes, fill[0]
+    for item in range(begin, end):
+        target, line = padded + item * (before + length + after), _source_line(item, axes, rank)
+        if line < 0:
+            _fill(target, before + length + after, value)
+        else:
+            source = x + line * length
+            _fill(target, before, value)
+            target += before
+            if length < LANES:
+                for i in range(length):
+                    target[i] = source[i]
+            else:
+                for at in range(0, length - LANES, LANES):
+                    store(target + at, load(source + at, LANES))
+                store(target + (length - LANES), load(source + (length - LANES), LANES))
+            _fill(target + length, after, value)
+
+
+def padded_images(
+    call: Call,
+    source: Buffer,
+    shape: Sequence[int],
+    begins: Sequence[int],
+    ends: Sequence[int],
+    fill: Buffer | None = None,
+) -> Images:
+    """`source` itself where it needs no padding, and otherwise a copy with zeros, or `fill[0]`, around each image."""
+    batch, *size, channels = shape
+    if not any([*begins, *ends]):
+        image_stride, *strides, _ = c_strides(shape)
+        return Images([], source, image_stride, tuple(strides))
+    dtype = np.dtype(source.dtype)
+    padded_shape = (batch, *map(sum, zip(size, begins, ends)), channels)
+    if math.prod(padded_shape[1:]) * max(batch, 1) * dtype.itemsize > MOST_BYTES:
+        raise ShapeError(f"{call.op} pads its images to the shape {padded_shape}, which no memory holds")
+    padded = Buffer(call.workspace(math.prod(padded_shape), dtype), dtype)
+    *outer, _ = zip(size, begins, padded_shape[1:])
+    axes = np.array(outer[::-1], np.int64)
+    sizes = (len(outer), *(pixels * channels for pixels in (begins[-1], size[-1], ends[-1])))
+    moved = 2 * math.prod(padded_shape) * dtype.itemsize
+    value = fill or np.zeros(1, dtype)
+    step = Step(_pad_lines, math.prod(padded_shape[:-2]), source, padded, axes, sizes, value, bytes=moved)
+    image_stride, *strides, _ = c_strides(padded_shape)
+    return Images([step], padded, image_stride, tuple(strides))
+
+
+def is_scattered(window: Window) -> bool:
+    """Whether the windows lie so far apart that padded copies or stride phases would cost far more than the sums."""
+    padded = math.prod(map(sum, zip(window.size, window.pad_begin, window.pad_end)))
+    needed = math.prod(window.size) + math.prod(window.output) * math.prod(window.kernel)
+    return bool(padded > 64 * needed + 4096 or math.prod(window.stride) > 4096)
+
+
+def window_images(call: Call, source: Buffer, shape: Sequence[int], fill: Buffer | None = None) -> Images:
+    """The images under `call.window`, padded as far as its windows reach."""
+    return padded_images(call, source, shape, call.window.pad_begin, reached_pad_end(call.window), fill)

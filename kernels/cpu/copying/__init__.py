@@ -1,0 +1,1 @@
+"""The strided-copy engine, which serves every data movement."""

@@ -1,0 +1,173 @@
+"""The tasks of the strided-copy engine, which `planning` lays out.
+
+A copy is cut into equal boxes. A box is a stack of planes, and a plane is covered by register tiles. The
+last box along an axis, like the last tile, steps back to overlap its neighbour, so there are no remainders.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..native.frontend import inlined
+from ..native.simd import address_of, fence, load, local, pointer_to, prefetch, stream
+from ..native.tasks import Task, task
+from .runs import LINE, copy_run, line_aligned
+from .tiles import Tile, mover
+
+STAGE_BYTES = 256 << 10
+
+
+class Axis(NamedTuple):
+    size: int
+    source: int  # strides, in bytes
+    target: int
+
+
+class Grid(NamedTuple):
+    """Where the boxes are. A row of `axes`, fastest first, is: boxes, extent, last start, two strides."""
+
+    rank: int
+    axes: Any
+
+
+class Box(NamedTuple):
+    across: Axis
+    down: Axis
+    planes: int
+    plane_sources: Any
+    plane_targets: Any
+
+
+class Runs(NamedTuple):
+    """The contiguous pieces of one side of a box."""
+
+    number: int
+    length: int
+    starts: Any
+
+
+@inlined
+def _origin(grid: Grid, index: int) -> tuple[int, int]:
+    source = target = 0
+    for axis in range(grid.rank):
+        row = grid.axes + 5 * axis
+        start = min(index % row[0] * row[1], row[2])
+        index //= row[0]
+        source += start * row[3]
+        target += start * row[4]
+    return source, target
+
+
+@inlined
+def _prefetch_line(cursor: Any, source: Any, reads: Runs) -> None:
+    """The next line of a box. `cursor` holds the next run's number, and the place and end in this one."""
+    if cursor[1] >= cursor[2]:
+        if cursor[0] >= reads.number:
+            return
+        cursor[1] = address_of(source + reads.starts[cursor[0]])
+        cursor[2] = cursor[1] + reads.length
+        cursor[1] &= -LINE
+        cursor[0] += 1
+    prefetch(pointer_to(cursor[1], source))
+    cursor[1] += LINE
+
+
+@inlined
+def _prefetch_lines(ahead: Any, lines: int) -> None:
+    cursor, source, reads = ahead
+    for _ in range(lines):
+        _prefetch_line(cursor, source, reads)
+
+
+@inlined
+def _prefetch_nothing(ahead: Any, lines: int) -> None:
+    pass
+
+
+def _plane_copier(tile: Tile | None, look_ahead: Callable[..., None]) -> Callable[..., None]:
+    """It prefetches a line for every two that it moves, which leaves half of the next box to the flush."""
+
+    @inlined
+    def copy_rows(source: Any, target: Any, across: Axis, down: Axis, ahead: Any) -> None:
+        for row in range(down.size):
+            copy_run(source + row * down.source, target + row * down.target, across.size)
+            look_ahead(ahead, across.size // (2 * LINE))
+
+    if tile is None:
+        return copy_rows
+    move, downward = mover(tile), tile.downward
+    inner_step, outer_step = (tile.down, tile.across) if downward else (tile.across, tile.down)
+    lines = (tile.across * tile.down * tile.width + LINE) // (2 * LINE)
+
+    @inlined
+    def copy_tiles(source: Any, target: Any, across: Axis, down: Axis, ahead: Any) -> None:
+        inner, outer = (down, across) if downward else (across, down)
+        j = 0
+        while j < outer.size:
+            j = min(j, outer.size - outer_step)
+            read, written = source + j * outer.source, target + j * outer.target
+            i = 0
+            while i < inner.size:
+                i = min(i, inner.size - inner_step)
+                move(read + i * inner.source, written + i * inner.target, down.source, across.target)
+                look_ahead(ahead, lines)
+                i += inner_step
+            j += outer_step
+
+    return copy_tiles
+
+
+@functools.cache
+def box_copier(tile: Tile | None) -> Task:
+    copy_plane = _plane_copier(tile, _prefetch_nothing)
+
+    @task
+    def copy_boxes(begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box) -> None:
+        for index in range(begin, end):
+            read, written = _origin(grid, index)
+            for plane in range(box.planes):
+                start, place = read + box.plane_sources[plane], written + box.plane_targets[plane]
+                copy_plane(source + start, target + place, box.across, box.down, 0)
+
+    return copy_boxes
+
+
+@inlined
+def _flush(stage: Any, pitch: int, target: Any, writes: Runs, ahead: Any) -> None:
+    for run in range(writes.number):
+        staged, written = stage + run * pitch, target + writes.starts[run]
+        at = -address_of(written) & (LINE - 1)
+        copy_run(staged, written, at)
+        while at + LINE <= writes.length:
+            _prefetch_lines(ahead, 1)
+            stream(written + at, load(staged + at, LINE))
+            at += LINE
+        copy_run(staged + at, written + at, writes.length - at)
+
+
+@functools.cache
+def box_streamer(tile: Tile | None) -> Task:
+    """Builds each box in the cache, its runs `pitch` apart, and streams it out while prefetching the next."""
+    copy_plane = _plane_copier(tile, _prefetch_lines)
+    room = STAGE_BYTES + LINE
+
+    @task
+    def stream_boxes(
+        begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box, reads: Runs, writes: Runs, pitch: int
+    ) -> None:
+        stage, cursor = line_aligned(local(np.uint8, room)), local(np.int64, 3)
+        read, written = _origin(grid, begin)
+        for index in range(begin, end):
+            next_read, next_written = _origin(grid, index + 1)
+            cursor[0] = cursor[1] = cursor[2] = 0
+            ahead = cursor, source + next_read, reads
+            for plane in range(box.planes):
+                start = read + box.plane_sources[plane]
+                copy_plane(source + start, stage + box.plane_targets[plane], box.across, box.down, ahead)
+            _flush(stage, pitch, target + written, writes, ahead)
+            read, written = next_read, next_written
+        fence()
+
+    return stream_boxes

@@ -1,0 +1,1 @@
+"""The matrix-multiply engine, which MatMul, FC and the dense convolutions run on."""

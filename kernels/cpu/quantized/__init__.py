@@ -1,0 +1,1 @@
+"""The 8-bit ops, with exact int32 sums."""

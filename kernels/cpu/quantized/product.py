@@ -1,0 +1,230 @@
+"""Plans a `Product` of 8-bit operands, and the loops around its microkernel.
+
+An item stages some rows of the left operand as words, takes them through some panels, and finishes each
+panel's sums while they are in the first-level cache. VNNI multiplies the bytes as they are, and then
+
+    sum (x - zx)(w - zw) = sum x w - zx * sum (w - zw) - zw * sum x
+
+where the weights' own sum is packed with them, and the last term is skipped if zw is 0, as it usually is.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.runtime.call import Call
+
+from ...rules.quantizing import slots_of
+from ..native import host
+from ..native.frontend import inlined, outlined
+from ..native.simd import any_lane, convert, load, local, opaque, pointer_to, splat, store, sum_lanes, zeros
+from ..native.tasks import Buffer, Step, Task, task
+from ..native.threads import Program
+from ..product.grids import OFFSET_LANES, grid, list_offsets, merged, offset_at
+from ..product.microkernel import invoke
+from ..product.planning import Product, along, count, depth_runs
+from . import microkernel
+from .items import Cut, locate, plan_cut, plan_staging, prefetch_pace
+from .microkernel import UNROLL, WORD, Method, Strip, dot_of, strip_step
+from .terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
+
+MOST_ROWS = 96  # of an item, whose sums lie on the stack
+BLOCK_BYTES = host.L1_BYTES // 2  # of a panel, which every tile reads again while the next block arrives
+HEADER_ROWS = 2  # before a panel's words: each column's sum, and its zero point as a signed byte
+
+
+class Left(NamedTuple):
+    x: Bytes
+    batch: Any  # a grid
+    rows: Any  # a grid
+    runs: Any
+    run_count: int
+    run_length: int
+    staged: Any
+    pitch: int  # of the staged rows, in words, with room for a vector past the depth
+
+
+class Right(NamedTuple):
+    packed: Any
+    batch: Any  # a grid
+    words: int
+    block_words: int
+    routine: int
+
+
+class Result(NamedTuple):
+    batch: Any  # a grid
+    channels: Any  # a grid: where an entry of the batch has its terms
+    pitch: int
+    columns: int
+
+
+@functools.cache
+def _pack_task(per_word: int) -> Task:
+    element = np.int8 if per_word == 4 else np.int16
+
+    @task
+    def pack_integers(begin: int, end: int, w: Bytes, packed: Any, grids: tuple[Any, ...], sizes: Any) -> None:
+        """An item is a panel."""
+        width, columns, column_step, depth, depth_step = sizes
+        panels, words = -(-columns // width), -(-depth // per_word)
+        for item in range(begin, end):
+            matrix, first = item // panels, item % panels * width
+            source, channel = w.data + offset_at(grids[0], matrix), offset_at(grids[1], matrix)
+            sums = packed + item * (HEADER_ROWS + words) * width
+            zero_points, held = sums + width, min(columns - first, width)
+            for at in range(0, (HEADER_ROWS + words) * width, WORD):
+                store(sums + at, zeros(sums, WORD))
+            for column in range(held):
+                zero, total = zero_of(w, channel + first + column), 0
+                line = source + (first + column) * column_step
+                target = pointer_to(sums + (HEADER_ROWS * width + column), element)
+                for k in range(depth):
+                    value = np.int64(line[k * depth_step]) ^ w.flip
+                    target[(k & -per_word) * width + (k & per_word - 1)] = value - (128 if per_word == 4 else zero)
+                    total += value - zero
+                sums[column], zero_points[column] = total, zero - 128
+
+    return pack_integers
+
+
+@functools.cache
+def _stager(per_word: int, lanes: int) -> Callable[..., None]:
+    """Stages runs of at least `lanes` elements. A run's last vector overlaps the one before."""
+    element = np.uint8 if per_word == 4 else np.int16
+
+    @inlined
+    def move(source: Any, target: Any, flip: int, zero: int) -> None:
+        values = convert(load(source, lanes) ^ flip, element)
+        store(target, values if per_word == 4 else values - zero)
+
+    @inlined
+    def stage(left: Left, origin: Any, offsets: Any, rows: int, zero: int) -> None:
+        last, flip = left.run_length - lanes, left.x.flip
+        for row in range(rows):
+            target = pointer_to(left.staged + row * left.pitch, element)
+            for run in range(left.run_count):
+                source, at = origin + (offsets[row] + left.runs[run]), 0
+                while at < last:
+                    move(source + at, target + at, flip, zero)
+                    at = opaque(at + lanes)
+                move(source + last, target + last, flip, zero)
+                target += left.run_length
+
+    return stage
+
+
+@functools.cache
+def _multiply_task(method: Method, vectors: int) -> Task:
+    lanes, height, has_vnni = method.lanes, method.height(vectors), method.per_word == 4
+    width, longest, dot = lanes * vectors, lanes * method.per_word, dot_of(method.per_word, method.instruction)
+    stage_long, stage_medium, stage_short, stage_bytes = (_stager(method.per_word, n) for n in (longest, 8, 4, 1))
+    bias_at, multipliers_at, put = finisher(width)
+    row_room, sum_room = MOST_ROWS + OFFSET_LANES, MOST_ROWS * vectors
+
+    @outlined
+    def stage(left: Left, entry: int, top: int, rows: int) -> None:
+        offsets = local(np.int64, row_room)
+        list_offsets(left.rows, top, rows, offsets)
+        origin, zero = left.x.data + offset_at(left.batch, entry), zero_of(left.x, 0)
+        if left.run_length >= longest:
+            stage_long(left, origin, offsets, rows, zero)
+        elif left.run_length >= 8:
+            stage_medium(left, origin, offsets, rows, zero)
+        elif left.run_length >= 4:
+            stage_short(left, origin, offsets, rows, zero)
+        elif left.run_length:
+            stage_bytes(left, origin, offsets, rows, zero)
+
+    @inlined
+    def add_up_rows(left: Left, rows: int, words: int, totals: Any) -> None:
+        for row in range(rows):
+            staged, total = left.staged + row * left.pitch, zeros(totals, lanes)
+            store(pointer_to(staged, np.uint8) + left.run_count * left.run_length, zeros(np.uint8, longest))
+            for at in range(0, words, lanes):
+                total = dot(total, load(staged + at, lanes), splat(np.int32(0x01010101), lanes))
+            totals[row] = sum_lanes(total)
+
+    @task
+    def multiply_integers(
+        begin: int, end: int, left: Left, right: Right, result: Result, output: Output, cut: Cut
+    ) -> None:
+        sums = pointer_to(local(zeros(np.int32, lanes), sum_room), np.int32)  # aligned as its vectors
+        start, totals = local(np.int32, width), local(np.int32, MOST_ROWS)
+        staged, has_totals, limits = -1, False, limits_of(output)
+        for item in range(begin, end):
+            entry, top, rows, first, stop = locate(item, cut)
+            if staged != entry * cut.rows + top:
+                staged, has_totals = entry * cut.rows + top, False
+                stage(left, entry, top, rows)
+            matrix, channel = right.packed + offset_at(right.batch, entry), offset_at(result.channels, entry)
+            place = offset_at(result.batch, entry) + top * result.pitch
+            pace = prefetch_pace(rows, height, width)
+            for index in range(first, stop):
+                header, column = matrix + index * (HEADER_ROWS + right.words) * width, index * width
+                bias = bias_at(output, channel + column)
+                store(start, bias - load(header, width) * zero_of(left.x, 0) if has_vnni else bias)
+                for done in range(0, max(right.words, 1), right.block_words):
+                    words, block = min(right.block_words, right.words - done), header + (HEADER_ROWS + done) * width
+                    so_far, pitch = (sums, width) if done else (start, 0)
+                    ahead = pointer_to(block + words * width, np.uint8)
+                    strip = Strip(left.staged + done, left.pitch, words, block, so_far, pitch, sums, ahead, pace)
+                    invoke(right.routine, 0, rows, strip)
+                if has_vnni and any_lane(load(header + width, width) != 0):
+                    if not has_totals:
+                        add_up_rows(left, rows, right.words, totals)
+                        has_totals = True
+                    for row in range(rows):
+                        line = sums + row * width
+                        store(line, load(line, width) - load(header + width, width) * totals[row])
+                columns, multipliers = min(result.columns - column, width), multipliers_at(output, channel + column)
+                for row in range(rows):
+                    at = place + column + row * result.pitch
+                    put(load(sums + row * width, width), output, multipliers, limits, at, columns)
+
+    return multiply_integers
+
+
+def _packed_right(call: Call, product: Product, method: Method, vectors: int) -> Right:
+    slots, width, columns = slots_of(call), vectors * method.lanes, product.columns
+    ((depth, depth_step),) = merged(along(product.depth, "right"))
+    words, panels = -(-depth // method.per_word), -(-columns.size // width)
+    size, matrices = panels * (HEADER_ROWS + words) * width, count(product.matrices)
+    sizes = (width, columns.size, columns.right, depth, depth_step)
+    grids = grid(along(product.matrices, "right")), grid(along(product.matrices, "bias"))
+    weights = bytes_of(call, slots.w, slots.w_zero_point, at=(0, 1))
+    arguments = weights, Buffer(2, np.int32), grids, sizes
+    pack = Step(_pack_task(method.per_word), matrices * panels, *arguments, bytes=16 * WORD * matrices * size)
+    sources, layout = (slots.w, slots.w_zero_point), (method, sizes)
+    packed = call.packed(sources, matrices * size, np.int32, Program([pack], call.threads), layout)
+    strides = []
+    for axis in reversed(product.batch):
+        strides.append((axis.size, size if axis.right else 0))
+        size *= axis.size if axis.right else 1
+    blocks = max(-(-words * width * WORD // BLOCK_BYTES), 1)
+    block_words = max(-(-words // (blocks * UNROLL)), 1) * UNROLL
+    return Right(Buffer(packed, np.int32), grid(strides[::-1]), words, block_words, strip_step(method, vectors).entry)
+
+
+def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[Step]:
+    """`source` holds the left operand. The result's rows must be evenly spaced."""
+    if product.is_empty:
+        return []
+    method, slots, columns = microkernel.METHOD, slots_of(call), product.columns.size
+    vectors = method.vectors_for(columns)
+    right, ((rows, row_pitch),) = _packed_right(call, product, method, vectors), merged(along(product.rows, "result"))
+    tile = method.height(vectors), vectors * method.lanes
+    cut = plan_cut(call, (count(product.batch), rows, columns), tile, right.words, MOST_ROWS)
+    runs, length, step = depth_runs(product)
+    if step != 1:
+        runs, length = np.arange(length) * step, 1
+    x = bytes_of(call, slots.x, slots.x_zero_point, at=(source.slot, slots.x_zero_point))
+    grids = grid(along(product.batch, "left")), grid(along(product.rows, "left"))
+    left = Left(x, *grids, runs, len(runs), length, *plan_staging(call, cut, right.words))
+    result = Result(grid(along(product.batch, "result")), grid(along(product.batch, "bias")), row_pitch, columns)
+    output = plan_output(call, columns * count([axis for axis in product.batch if axis.bias]))
+    outputs = cut.batch * rows * columns
+    work = {"flops": 2 * outputs * right.words, "bytes": 2 * outputs}
+    return [Step(_multiply_task(method, vectors), cut.items, left, right, result, output, cut, **work)]

@@ -1,0 +1,1 @@
+"""GridSample and its gradients."""

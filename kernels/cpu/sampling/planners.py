@@ -1,0 +1,186 @@
+"""The planners of GridSample and its gradient, in both storage orders, and their tasks."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opframe.runtime.call import Call
+from opframe.runtime.registry import planner
+from opframe.schema.tensor import c_strides
+
+from ..copying.planning import fill_steps
+from ..native import host
+from ..native.frontend import inlined
+from ..native.simd import address_of, fma, load, local, pointer_to, prefetch, store, zeros
+from ..native.tasks import Buffer, Step, Task, task
+from ..native.threads import Program
+from .blocks import Jobs, across_channels, across_few_channels, across_points
+from .points import PADDINGS, Geometry, Taps, Variant, locator, spaced
+
+PACE = 4  # pixels prefetched for each point
+LOCATE_BYTES = 64  # locating a point takes as long as moving these
+
+
+@functools.cache
+def _sample_task(variant: Variant, sample: Callable[..., None]) -> Task:
+    rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
+    locate, room = locator(variant, False), 2 * size // lanes
+
+    @task
+    def grid_sample(begin: int, end: int, x: Any, grid: Any, y: Any, g: Any) -> None:
+        tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
+        for item in range(begin, end):
+            image, first, count = _block_of(item, block, g)
+            _fetch(x, image, first // block, g)
+            locate(grid + (image * g.points + first) * rank, count, g, tables)
+            sample(x + image * g.channels * g.pixels, _at_point(y, image, first, g), count, g, tables)
+
+    return grid_sample
+
+
+@functools.cache
+def _grid_gradient_task(variant: Variant, correlate: Callable[..., None]) -> Task:
+    rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
+    locate, store_spaced, room = locator(variant, True), spaced(lanes)[1], (1 + rank) * size // lanes
+
+    @task
+    def grid_gradient(begin: int, end: int, dy: Any, x: Any, grid: Any, dgrid: Any, g: Any) -> None:
+        tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
+        dots, slopes = tables.weights, tables.slopes
+        for item in range(begin, end):
+            image, first, count = _block_of(item, block, g)
+            start = (image * g.points + first) * rank
+            _fetch(x, image, first // block, g)
+            locate(grid + start, count, g, tables)
+            correlate(x + image * g.channels * g.pixels, _at_point(dy, image, first, g), count, g, tables, dots)
+            for point in range(0, count, lanes):
+                for axis in range(rank):
+                    total = zeros(grid, lanes)
+                    for at in range(point, size, block):
+                        total = fma(load(slopes + (axis * size + at), lanes), load(dots + at, lanes), total)
+                    store_spaced(dgrid + (start + point * rank + axis), rank, count - point, total)
+
+    return grid_gradient
+
+
+@functools.cache
+def _image_gradient_task(variant: Variant, scatter: Callable[..., None]) -> Task:
+    """An item owns a band of one image's pixels and goes through all the points in order.
+
+    So each sum has one order, however many bands there are.
+    """
+    rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
+    locate, room = locator(variant, False), 2 * size // lanes
+
+    @inlined
+    def clear(target: Any, count: int) -> None:
+        for at in range(0, count - lanes + 1, lanes):
+            store(target + at, zeros(target, lanes))
+        for at in range(count - count % lanes, count):
+            target[at] = 0
+
+    @task
+    def image_gradient(begin: int, end: int, dy: Any, grid: Any, dx: Any, g: Any, bands: int) -> None:
+        tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
+        for item in range(begin, end):
+            image, band = divmod(item, bands)
+            target = dx + image * g.channels * g.pixels
+            low = g.pixels * band // bands * g.image_pitch
+            extent = g.pixels * (band + 1) // bands * g.image_pitch - low
+            for plane in range(g.channels // g.image_pitch):
+                clear(target + (plane * g.image_plane + low), extent)
+            for first in range(0, g.points, block):
+                count = min(block, g.points - first)
+                locate(grid + (image * g.points + first) * rank, count, g, tables)
+                scatter(target, _at_point(dy, image, first, g), count, g, tables, low, extent)
+
+    return image_gradient
+
+
+@inlined
+def _taps_in(integers: Any, floats: Any, size: int, grid: Any, g: Any) -> Any:
+    """The room comes as vectors, which keeps the tables aligned."""
+    offsets, weights = pointer_to(integers, g.sizes), pointer_to(floats, grid)
+    return Taps(offsets, offsets + size, weights, weights + size)
+
+
+@inlined
+def _fetch(x: Any, image: int, block: int, g: Any) -> None:
+    """The first blocks read the image in order: the hardware cannot foresee a slanted path through it."""
+    size = g.channels * g.pixels
+    at = x + (image * size + min(block * g.fetched, size))
+    stop = x + (image * size + min((block + 1) * g.fetched, size))
+    for line in range(address_of(at), address_of(stop), host.CACHE_LINE):
+        prefetch(pointer_to(line, x))
+
+
+@inlined
+def _block_of(item: int, block: int, g: Any) -> tuple[int, int, int]:
+    image, index = divmod(item, (g.points + block - 1) // block)
+    return image, index * block, min(block, g.points - index * block)
+
+
+@inlined
+def _at_point(output: Any, image: int, point: int, g: Any) -> Any:
+    return output + (image * g.channels * g.points + point * g.output_pitch)
+
+
+def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geometry]:
+    last = call.attrs["order"] == "NHWC"
+    channels, size = (features.shape[-1], features.shape[1:-1]) if last else (features.shape[1], features.shape[2:])
+    pixels, points = math.prod(size), math.prod(grid.shape[1:-1])
+    strides = (1, channels, 1, channels) if last else (pixels, 1, points, 1)
+    index_type = np.int32 if channels * pixels < 2**30 else np.int64
+    sizes = np.array(size[::-1], index_type)
+    steps = np.array(c_strides(size)[::-1], index_type) * strides[1]
+    padding, aligned = PADDINGS.index(call.attrs["padding_mode"]), call.attrs["align_corners"]
+    mode, lanes = call.attrs["mode"], host.lanes(features.dtype)
+    variant = Variant(len(size), mode, lanes, mode == "linear" and strides[1] == 1 and size[-1] > 1)
+    worth_fetching = channels < lanes and pixels <= min(PACE * points, host.L3_BYTES // host.CACHE_LINE)
+    fetched = PACE * channels * variant.block if worth_fetching else 0
+    if strides[1] <= 1:
+        jobs = across_points(variant)
+    elif channels >= lanes:
+        jobs = across_channels(variant)
+    else:
+        jobs = across_few_channels(variant, 4 if channels <= 4 else lanes)
+    return (variant, jobs, Geometry(sizes, steps, padding, aligned, channels, pixels, points, fetched, *strides))
+
+
+def _work(variant: Variant, g: Geometry, features: Any) -> tuple[int, int]:
+    """The blocks of a batch, and the bytes that a job moves over them."""
+    batch, each = features.shape[0], LOCATE_BYTES + variant.taps * g.channels * features.dtype.itemsize
+    return batch * -(-g.points // variant.block), batch * g.points * each
+
+
+@planner("GridSample", device="cpu", dtypes="float")
+def plan_grid_sample(call: Call) -> Program:
+    features, grid = call.inputs
+    variant, jobs, geometry = _setting(call, features, grid)
+    x, points, y = (Buffer(slot, features.dtype) for slot in range(3))
+    blocks, moved = _work(variant, geometry, features)
+    step = Step(_sample_task(variant, jobs.sample), blocks, x, points, y, geometry, bytes=moved)
+    return Program([step], call.threads)
+
+
+@planner("GridSampleGradient", device="cpu", dtypes="float")
+def plan_grid_sample_gradient(call: Call) -> Program:
+    (_, features, grid), (for_image, for_grid) = call.inputs, call.outputs
+    variant, jobs, geometry = _setting(call, features, grid)
+    dy, x, points, dx, dgrid = (Buffer(slot, features.dtype) for slot in range(5))
+    (blocks, moved), batch, steps = _work(variant, geometry, features), features.shape[0], []
+    if for_grid is not None and (variant.mode == "nearest" or geometry.channels == 0):
+        steps += fill_steps(dgrid, [math.prod(grid.shape)], [1], 0)
+    elif for_grid is not None:
+        gradient = _grid_gradient_task(variant, jobs.correlate)
+        steps.append(Step(gradient, blocks, dy, x, points, dgrid, geometry, bytes=moved))
+    if for_image is not None and geometry.channels:
+        # Every band locates all the points again, so there are only as many as keep the threads busy.
+        bands = 1 if batch >= 2 * call.threads else -(-call.threads // max(batch, 1))
+        gradient = _image_gradient_task(variant, jobs.scatter)
+        moved += math.prod(features.shape) * features.dtype.itemsize
+        steps.append(Step(gradient, batch * bands, dy, points, dx, geometry, bands, bytes=moved))
+    return Program(steps, call.threads)
