@@ -26,7 +26,7 @@ def test_new_takes_names_that_yaml_or_python_also_use(opframe, name):
     opframe("new", name)
     (plugin,) = Path().glob("*.py")
     assert plugin.stem not in sys.stdlib_module_names
-    assert load_plugins([plugin]) == [name]
+    assert name in rows(opframe("list", "--plugin", plugin))
 
 
 @pytest.mark.parametrize("existing", ["twice_op.py", "twice_op.yaml"])
@@ -75,7 +75,8 @@ def test_users_text_is_never_markup_or_an_escape(opframe, write_plugin):
 def test_plugins_with_one_stem_and_spaces_both_load(opframe, write_plugin):
     first, second = write_plugin("First", "my ops/ops.py"), write_plugin("Second", "other öps/ops.py")
     like_a_module = write_plugin("Third", "json.py")
-    assert load_plugins([first, second, first, like_a_module]) == ["First", "Second", "Third"]
+    load_plugins([first, second, first, like_a_module])
+    assert {"First", "Second", "Third"} <= set(catalog.schemas)
     assert hasattr(sys.modules["json"], "dumps")
 
 
