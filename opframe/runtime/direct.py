@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opframe.runtime.devices import Device
+from opframe.runtime.memory import EAGER_ARENAS, side_by_side
 from opframe.runtime.selection import Planned, Request, array_type, select
 from opframe.schema import catalog
 from opframe.schema.inference import infer
@@ -24,6 +25,7 @@ class Direct:
     def __init__(self, request: Request, planned: Planned, device: Device) -> None:
         schema, typed = request.schema, request.typed
         self._device, self._launch, self._extras = device, planned.launch, planned.extras
+        self._places, self._room = side_by_side([extra.type for extra in planned.extras])
         self._types = [array_type(tensor) for tensor in typed.outputs]
         self._allocators = [device.allocator(tensor) for tensor in self._types]
         self._is_empty = not any(tensor.size for tensor in self._types)
@@ -64,11 +66,16 @@ class Direct:
         outputs = outs or [allocate() for allocate in self._allocators]
         if self._is_empty:
             return outputs
-        extras = [device.empty(extra.type, True) for extra in self._extras] if self._extras else ()
+        if not self._extras:
+            self._launch(*inputs, *outputs)
+            return outputs
+        arena = EAGER_ARENAS.take(device, self._room)
+        extras = arena.views(self, self._places)
         for extra, array in zip(self._extras, extras):
             if extra.packing:
                 extra.packing.launch(*(inputs[source] for source in extra.packing.sources), array)
         self._launch(*inputs, *outputs, *extras)
+        EAGER_ARENAS.give_back(device, arena)
         return outputs
 
     def _prepared(self, inputs: list[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from opframe.graph.state import host_array
 from opframe.runtime.derived import SharedArrays
 from opframe.runtime.devices import Device, get_device, is_cuda_array, refuse_impossible
 from opframe.runtime.direct import Direct, contiguous, element_strides
-from opframe.runtime.memory import Arenas
+from opframe.runtime.memory import EAGER_ARENAS
 from opframe.runtime.plan import Plan
 from opframe.runtime.selection import Request, select
 from opframe.schema import catalog
@@ -24,7 +24,6 @@ from opframe.schema.size import names_in
 from opframe.schema.tensor import TensorType
 
 MOST_PLANS = 256
-_ARENAS = Arenas(largest_kept=64 << 20)
 
 
 class _ThroughNet:
@@ -36,7 +35,7 @@ class _ThroughNet:
         names = [net._fresh_name(schema.name) for _ in typed.outputs]
         for blob in net._append(schema, typed, blobs, names, caller_location()).outputs:
             net.output(blob.name, blob)
-        self._plan = Plan(net, device, _ARENAS, SharedArrays(), optimize=True)
+        self._plan = Plan(net, device, EAGER_ARENAS, SharedArrays(), optimize=True)
         positions = {blob.name: position for position, blob in enumerate(blobs) if blob is not None}
         self._fed = [positions[name] for name in self._plan.feed_names]
         self._may_refuse = any(step.role == "check" for step in self._plan.schedule.steps)

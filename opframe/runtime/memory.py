@@ -1,6 +1,7 @@
 """Placing temporary tensors in one arena, by when they are alive."""
 
 import bisect
+import itertools
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from opframe.schema.tensor import ArrayType
 
 _GRANULE = 256  # what CUDA's allocator aligns to, and a multiple of a cache line
 _MOST_FOR_GREEDY = 3000  # greedy placement packs better, but takes quadratic time
+
+Places = Sequence[tuple[ArrayType, int]]  # tensors, each with its offset in an arena
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +47,16 @@ def lay_out(steps: Sequence[Step]) -> Layout:
     return Layout({block: best[life] for block, life in lives.items()}, min(ends), most_alive)
 
 
+def side_by_side(tensors: Sequence[ArrayType]) -> tuple[Places, int]:
+    """The places of tensors that are all alive at once, and their size together."""
+    offsets = [0, *itertools.accumulate(map(_room_for, tensors))]
+    return list(zip(tensors, offsets)), offsets[-1]
+
+
+def _room_for(tensor: ArrayType) -> int:
+    return -(-tensor.nbytes // _GRANULE) * _GRANULE
+
+
 def _lives(steps: Sequence[Step]) -> dict[Block, _Life]:
     last_use = {tensor.block: time for time, step in enumerate(steps) for tensor in step.arrays if tensor}
     lives: dict[Block, _Life] = {}
@@ -57,7 +70,7 @@ def _lives(steps: Sequence[Step]) -> dict[Block, _Life]:
                 if tensor and tensor.block in lives and lives[tensor.block].last == time
                 if _overwritable(tensor.block, block, step)
             ]
-            lives[block] = dying[0] if dying else _Life(-(-block.type.nbytes // _GRANULE) * _GRANULE, time, time)
+            lives[block] = dying[0] if dying else _Life(_room_for(block.type), time, time)
             lives[block].last = last_use[block]
     return lives
 
@@ -123,9 +136,15 @@ def _in_time_order(lives: list[_Life]) -> dict[_Life, int]:
 
 class Arena:
     def __init__(self, device: Device, size: int) -> None:
-        self.size = size
+        self.size, self._device = size, device
         self.memory = device.empty(ArrayType((size,), np.dtype(np.uint8)), aligned=True)
-        self.views: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by plan
+        self._views: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+    def views(self, plan: Any, places: Places) -> list[Any]:
+        """The arrays at `places`, which are made once for each plan."""
+        if (arrays := self._views.get(plan)) is None:
+            arrays = self._views[plan] = [self._device.view(self.memory, *place) for place in places]
+        return arrays
 
 
 class Arenas:
@@ -148,3 +167,7 @@ class Arenas:
     def give_back(self, device: Device, arena: Arena) -> None:
         if arena.size <= self._largest_kept:
             self._idle.setdefault((device.name, device.queue()), []).append(arena)
+
+
+# Fresh memory pays page faults, which can take longer than the kernel that uses it.
+EAGER_ARENAS = Arenas(largest_kept=64 << 20)

@@ -48,8 +48,10 @@ class Plan:
         slots = {Tensor(block, block.type): slot for slot, block in enumerate(lasting)}
         views = [tensor for tensor in tensors if tensor.block.kind != "temporary" and tensor not in slots]
         self._views = [(slots[Tensor(tensor.block, tensor.block.type)], tensor.type) for tensor in views]
-        self._temporaries = [tensor for tensor in tensors if tensor.block.kind == "temporary"]
-        slots.update((tensor, slot) for slot, tensor in enumerate([*views, *self._temporaries], len(slots)))
+        temporaries = [tensor for tensor in tensors if tensor.block.kind == "temporary"]
+        # An empty tensor that no step writes has no offset.
+        self._places = [(tensor.type, self.layout.offsets.get(tensor.block, 0)) for tensor in temporaries]
+        slots.update((tensor, slot) for slot, tensor in enumerate([*views, *temporaries], len(slots)))
         self._result_slots = [slots[tensor] for tensor in schedule.results]
         self.launches = [
             (step.launch, [len(slots) if tensor is None else slots[tensor] for tensor in step.arrays])
@@ -69,13 +71,9 @@ class Plan:
         arrays = [*feeds, *self.holdings.arrays(), *fresh]
         for slot, tensor in self._views:
             arrays.append(device.view(arrays[slot], tensor))
-        arena = self._arenas.take(device, self.layout.size) if self._temporaries else None
+        arena = self._arenas.take(device, self.layout.size) if self._places else None
         if arena is not None:
-            if (temporaries := arena.views.get(self)) is None:
-                offsets = self.layout.offsets  # an empty tensor that no step writes has none
-                temporaries = [device.view(arena.memory, t.type, offsets.get(t.block, 0)) for t in self._temporaries]
-                arena.views[self] = temporaries
-            arrays += temporaries
+            arrays += arena.views(self, self._places)
         arrays.append(None)
         (runner or self._run)(arrays)
         if arena is not None:
