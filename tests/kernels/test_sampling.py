@@ -53,8 +53,8 @@ def compare(x, grid, dy, order, mode="linear", padding_mode="zeros", align_corne
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(("rank", "mode"), VARIANTS)
 def test_against_pytorch(rank, mode, order):
-    for size in [(5, 7, 4), (1, 2, 1)]:
-        arrays = operands(LANES + 3, size[:rank], (13, 11, 2)[:rank])
+    for channels, size in itertools.product([3, LANES + 3], [(5, 7, 4), (1, 2, 1)]):
+        arrays = operands(channels, size[:rank], (13, 11, 2)[:rank])
         for padding, aligned in itertools.product(PADDINGS, [False, True]):
             compare(*arrays, order, mode, padding, aligned)
 
@@ -63,8 +63,8 @@ def test_against_pytorch(rank, mode, order):
 @pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
 def test_points_on_pixels_edges_and_halves(mode, order):
     grid = np.stack(np.meshgrid(*[np.arange(-28, 29, dtype="float32") / 8] * 2), -1)[None]
-    for padding, aligned in itertools.product(PADDINGS, [False, True]):
-        x, _, dy = operands(LANES, (4 + aligned, 4 + aligned), grid.shape[1:3], batch=1)
+    for channels, padding, aligned in itertools.product([3, LANES], PADDINGS, [False, True]):
+        x, _, dy = operands(channels, (4 + aligned, 4 + aligned), grid.shape[1:3], batch=1)
         compare(x, grid, dy, order, mode, padding, aligned)
 
 
@@ -78,6 +78,12 @@ def test_float64(order):
 def test_every_remainder_of_channels_and_points(order):
     for count in range(1, 5 * LANES + 2):
         compare(*operands(count, (4, 5), (1, count)), order)
+
+
+def test_a_batch_that_is_transposed_in_parts(monkeypatch):
+    x, grid, dy = operands(LANES + 1, (6, 5), (4, 7), batch=11)
+    monkeypatch.setattr(host, "L2_BYTES", 2 * (x[0].nbytes + dy[0].nbytes))
+    compare(x, grid, dy, "NCHW")
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -95,15 +101,16 @@ def test_threads_and_unwanted_outputs_do_not_change_results(order, channels):
 def test_wild_grid_values_stay_in_bounds(rank, mode, order):
     wild = [0, 3e9, -3e9, 1e19, 1e30, -1e30, 3.4e38, np.inf, -np.inf, np.nan]
     grid = np.stack(np.meshgrid(*[np.float32(wild)] * rank), -1)[None]
-    x, _, dy = operands(LANES, (3, 1, 2)[:rank], grid.shape[1:-1], batch=1)
-    for padding, aligned in itertools.product(PADDINGS, [False, True]):
+    for channels, padding, aligned in itertools.product([3, LANES], PADDINGS, [False, True]):
+        x, _, dy = operands(channels, (3, 1, 2)[:rank], grid.shape[1:-1], batch=1)
         results = run(x, grid, dy, order, mode=mode, padding_mode=padding, align_corners=aligned)
         assert all(np.isfinite(result).all() for result in results)
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_infinite_pixels_do_not_leak_outside(order):
-    x, grid, dy = operands(LANES, (2, 2), (3, 3))
+@pytest.mark.parametrize("channels", [3, LANES])
+def test_infinite_pixels_do_not_leak_outside(order, channels):
+    x, grid, dy = operands(channels, (2, 2), (3, 3))
     for result in run(np.full_like(x, np.inf), np.abs(grid) + 2, dy, order):
         assert not result.any()
 

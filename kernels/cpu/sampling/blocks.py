@@ -29,14 +29,20 @@ def _gatherer(lanes: int, paired: bool) -> Callable[..., None]:
     """`gather(plane, offsets, found)`, for one tap or a pair. Plain loads beat the gather instruction."""
     # Pairs are put where one shuffle inside the 16-byte parts of two registers can separate them.
     part = lanes * 16 // host.VECTOR_BYTES
-    places = tuple(2 * i % part + 2 * i // part % 2 * lanes + i // part * part for i in range(lanes))
-    lefts, rights, both = shuffler(places), shuffler([place + 1 for place in places]), 2 * lanes
+
+    @inlined
+    def place_of(i: int) -> int:
+        """Not a table: looking one up is a jump, and LLVM would not unroll 16 of those."""
+        return 2 * i % part + 2 * i // part % 2 * lanes + i // part * part
+
+    lefts, rights = (shuffler([place_of(i) + side for i in range(lanes)]) for side in range(2))
+    both = 2 * lanes
 
     @inlined
     def gather_pairs(plane: Any, offsets: Any, found: Any) -> None:
         values = local(plane[0], both)
         for i in range(lanes):
-            store(values + places[i], load(plane + offsets[i], 2))
+            store(values + place_of(i), load(plane + offsets[i], 2))
         first, second = load(values, lanes), load(values + lanes, lanes)
         found[0], found[1] = lefts(first, second), rights(first, second)
 

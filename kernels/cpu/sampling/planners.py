@@ -11,7 +11,7 @@ from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 from opframe.schema.tensor import c_strides
 
-from ..copying.planning import fill_steps
+from ..copying.planning import copy_steps, fill_steps
 from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import address_of, fma, load, local, pointer_to, prefetch, store, zeros
@@ -129,15 +129,16 @@ def _at_point(output: Any, image: int, point: int, g: Any) -> Any:
 
 
 def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geometry]:
-    last = call.attrs["order"] == "NHWC"
+    last, mode, lanes = call.attrs["order"] == "NHWC", call.attrs["mode"], host.lanes(features.dtype)
     channels, size = (features.shape[-1], features.shape[1:-1]) if last else (features.shape[1], features.shape[2:])
     pixels, points = math.prod(size), math.prod(grid.shape[1:-1])
-    strides = (1, channels, 1, channels) if last else (pixels, 1, points, 1)
+    # Transposing there and back is cheaper than gathering lane by lane, unless most pixels go unread.
+    transposed = channels >= lanes and pixels <= 2 * points
+    strides = (1, channels, 1, channels) if last or transposed else (pixels, 1, points, 1)
     index_type = np.int32 if channels * pixels < 2**30 else np.int64
     sizes = np.array(size[::-1], index_type)
     steps = np.array(c_strides(size)[::-1], index_type) * strides[1]
     padding, aligned = PADDINGS.index(call.attrs["padding_mode"]), call.attrs["align_corners"]
-    mode, lanes = call.attrs["mode"], host.lanes(features.dtype)
     variant = Variant(len(size), mode, lanes, mode == "linear" and strides[1] == 1 and size[-1] > 1)
     worth_fetching = channels < lanes and pixels <= min(PACE * points, host.L3_BYTES // host.CACHE_LINE)
     fetched = PACE * channels * variant.block if worth_fetching else 0
@@ -150,37 +151,74 @@ def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geome
     return (variant, jobs, Geometry(sizes, steps, padding, aligned, channels, pixels, points, fetched, *strides))
 
 
-def _work(variant: Variant, g: Geometry, features: Any) -> tuple[int, int]:
+def _work(variant: Variant, g: Geometry, batch: int, itemsize: int) -> tuple[int, int]:
     """The blocks of a batch, and the bytes that a job moves over them."""
-    batch, each = features.shape[0], LOCATE_BYTES + variant.taps * g.channels * features.dtype.itemsize
+    each = LOCATE_BYTES + variant.taps * g.channels * itemsize
     return batch * -(-g.points // variant.block), batch * g.points * each
+
+
+class _Parts:
+    """Cuts the batch so that images transposed on the way are still in the caches when they are next read."""
+
+    def __init__(self, call: Call, g: Geometry) -> None:
+        self._call, self._tensors, self._channels = call, [*call.inputs, *call.outputs], g.channels
+        self._transposed = call.attrs["order"] == "NCHW" and g.image_pitch > 1
+        batch, itemsize = call.inputs[0].shape[0], call.inputs[0].dtype.itemsize
+        fitting = call.threads * host.L2_BYTES // max(g.channels * (g.pixels + g.points) * itemsize, 1)
+        self._most = max(min(fitting, batch) if self._transposed else batch, 1)
+        self.ranges = [range(first, min(first + self._most, batch)) for first in range(0, batch, self._most)]
+        self._workspaces: dict[int, Buffer] = {}
+
+    def in_place(self, slot: int, part: range) -> Buffer:
+        tensor = self._tensors[slot]
+        return Buffer(slot, tensor.dtype, part.start * math.prod(tensor.shape[1:]))
+
+    def images(self, slot: int, part: range) -> tuple[Buffer, list[Step]]:
+        """Where the task finds the images of `slot`, and the steps that bring an input there or an output back."""
+        given, tensor = self.in_place(slot, part), self._tensors[slot]
+        if not self._transposed:
+            return given, []
+        shape = len(part), self._channels, math.prod(tensor.shape[2:])
+        first, last = c_strides(shape), (math.prod(shape[1:]), 1, self._channels)
+        if slot not in self._workspaces:
+            self._workspaces[slot] = Buffer(self._call.workspace((self._most, *shape[1:]), tensor.dtype), tensor.dtype)
+        moved = self._workspaces[slot]
+        if slot < len(self._call.inputs):
+            return moved, copy_steps(given, moved, shape, first, last)
+        return moved, copy_steps(moved, given, shape, last, first)
 
 
 @planner("GridSample", device="cpu", dtypes="float")
 def plan_grid_sample(call: Call) -> Program:
     features, grid = call.inputs
     variant, jobs, geometry = _setting(call, features, grid)
-    x, points, y = (Buffer(slot, features.dtype) for slot in range(3))
-    blocks, moved = _work(variant, geometry, features)
-    step = Step(_sample_task(variant, jobs.sample), blocks, x, points, y, geometry, bytes=moved)
-    return Program([step], call.threads)
+    parts, sample, steps = _Parts(call, geometry), _sample_task(variant, jobs.sample), []
+    for part in parts.ranges:
+        (x, before), points, (y, after) = parts.images(0, part), parts.in_place(1, part), parts.images(2, part)
+        blocks, moved = _work(variant, geometry, len(part), features.dtype.itemsize)
+        steps += [*before, Step(sample, blocks, x, points, y, geometry, bytes=moved), *after]
+    return Program(steps, call.threads)
 
 
 @planner("GridSampleGradient", device="cpu", dtypes="float")
 def plan_grid_sample_gradient(call: Call) -> Program:
     (_, features, grid), (for_image, for_grid) = call.inputs, call.outputs
     variant, jobs, geometry = _setting(call, features, grid)
-    dy, x, points, dx, dgrid = (Buffer(slot, features.dtype) for slot in range(5))
-    (blocks, moved), batch, steps = _work(variant, geometry, features), features.shape[0], []
-    if for_grid is not None and (variant.mode == "nearest" or geometry.channels == 0):
-        steps += fill_steps(dgrid, [math.prod(grid.shape)], [1], 0)
-    elif for_grid is not None:
-        gradient = _grid_gradient_task(variant, jobs.correlate)
-        steps.append(Step(gradient, blocks, dy, x, points, dgrid, geometry, bytes=moved))
-    if for_image is not None and geometry.channels:
-        # Every band locates all the points again, so there are only as many as keep the threads busy.
-        bands = 1 if batch >= 2 * call.threads else -(-call.threads // max(batch, 1))
-        gradient = _image_gradient_task(variant, jobs.scatter)
-        moved += math.prod(features.shape) * features.dtype.itemsize
-        steps.append(Step(gradient, batch * bands, dy, points, dx, geometry, bands, bytes=moved))
+    parts, itemsize, steps = _Parts(call, geometry), features.dtype.itemsize, []
+    is_flat = variant.mode == "nearest" or geometry.channels == 0
+    if for_grid is not None and is_flat:
+        steps += fill_steps(Buffer(4, grid.dtype), [grid.size], [1], 0)
+    for part in parts.ranges:
+        (dy, before), points = parts.images(0, part), parts.in_place(2, part)
+        blocks, moved = _work(variant, geometry, len(part), itemsize)
+        steps += before
+        if for_grid is not None and not is_flat:
+            gradient, (x, before) = _grid_gradient_task(variant, jobs.correlate), parts.images(1, part)
+            steps += [*before, Step(gradient, blocks, dy, x, points, parts.in_place(4, part), geometry, bytes=moved)]
+        if for_image is not None and geometry.channels:
+            # Every band locates all the points again, so there are only as many as keep the threads busy.
+            bands = 1 if len(part) >= 2 * call.threads else -(-call.threads // len(part))
+            gradient, (dx, after) = _image_gradient_task(variant, jobs.scatter), parts.images(3, part)
+            moved += len(part) * geometry.channels * geometry.pixels * itemsize
+            steps += [Step(gradient, len(part) * bands, dy, points, dx, geometry, bands, bytes=moved), *after]
     return Program(steps, call.threads)

@@ -6,7 +6,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..native.frontend import inlined
-from ..native.simd import absolute, at_least, at_most, convert, floor, load, local, round_even, select, store, zeros
+from ..native.simd import (
+    absolute,
+    at_least,
+    at_most,
+    convert,
+    floor,
+    load,
+    load_first,
+    local,
+    round_even,
+    select,
+    store,
+    zeros,
+)
 
 PADDINGS = ("zeros", "border", "reflection")
 ZEROS, BORDER, REFLECTION = range(3)
@@ -157,7 +170,7 @@ def _keep_pair_inside(left: Any, size: int, offsets: Any, weights: Any, slopes: 
 def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
     """`locate(grid, count, geometry, taps)`, which leaves out the slopes unless they are asked for."""
     rank, lanes, side, taps, block = variant.rank, variant.lanes, variant.side, variant.taps, variant.block
-    paired = variant.paired
+    paired, span = variant.paired, rank * lanes
     interpolate = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}[variant.mode]
     load_spaced, shift, entries = spaced(lanes)[0], int(math.log2(side)), rank * side
 
@@ -180,10 +193,12 @@ def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
     def locate(grid: Any, count: int, g: Any, tables: Any) -> None:
         offsets = local(zeros(g.sizes, lanes), entries)
         weights, slopes = local(zeros(grid, lanes), entries), local(zeros(grid, lanes), entries)
+        points = local(grid[0], span)
         for point in range(0, count, lanes):
+            source, left = grid + point * rank, (count - point) * rank
+            store(points, load(source, span) if left >= span else load_first(source, left, span))
             for axis in range(rank):
-                coordinate = load_spaced(grid + (point * rank + axis), rank, count - point)
-                along(axis, coordinate, g, offsets, weights, slopes)
+                along(axis, load_spaced(points + axis, rank, lanes), g, offsets, weights, slopes)
             for tap in range(taps):
                 offset = signs = offsets[tap & (side - 1)]
                 weight = weights[tap & (side - 1)]
