@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..native import host
 from ..native.tasks import Buffer, Step
 from . import runs, tiles
 from .boxes import STAGE_BYTES, Axis, Box, Grid, Runs, box_copier, box_streamer
@@ -13,10 +14,11 @@ from .runs import LINE, VECTOR, as_bytes
 from .tiles import LANE_BYTES, Tile
 
 CACHED_BOX_BYTES = 16 << 10
-STREAMED_BOX_BYTES = 40 << 10
+STREAMED_BOX_BYTES = min(max(host.L2_BYTES * 5 // 64, 40 << 10), 80 << 10)
 MOST_PLANES = 1024
 MOST_INTERLEAVED = 8
-WRITE_BIAS = 2  # written runs are made this much longer than read ones, as their ends cost a read each
+# Written runs are made this much longer than read ones, as their ends cost a read each.
+CACHED_WRITE_BIAS, STREAMED_WRITE_BIAS = 2, 8
 ALIASING_BYTES = 1 << 10  # rows a multiple of this apart share a few cache sets
 
 
@@ -46,7 +48,7 @@ def _plan(
     moved = 2 * width * math.prod(axis.size for axis in axes)
     cost = moved * (max(8 // width, 1) if tile and tile.across * tile.down == 1 else 1)
     if width + sum((axis.size - 1) * abs(axis.target) for axis in axes) >= runs.STREAM_BYTES:
-        box = _box(axes, tile, width, STREAMED_BOX_BYTES)
+        box = _box(axes, tile, width, STREAMED_BOX_BYTES, STREAMED_WRITE_BIAS)
         writes = _runs(width, [(axis.size, axis.target) for axis in box])
         if writes.length >= runs.LONG_RUN:
             reads = _runs(width, [(axis.size, axis.source) for axis in box])
@@ -58,7 +60,7 @@ def _plan(
         # The rows that the inner loop steps over must stay cached until the next strip finishes their lines.
         written, read = (math.gcd(stride, 4 * ALIASING_BYTES) for stride in (axes[0].target, axes[1].source))
         tile = tile._replace(downward=written >= max(read, ALIASING_BYTES))
-    box = _box(axes, tile, width, CACHED_BOX_BYTES)
+    box = _box(axes, tile, width, CACHED_BOX_BYTES, CACHED_WRITE_BIAS)
     count, grid = _grid(axes, box)
     return [Step(box_copier(tile), count, source, target, grid, _stacked(box), bytes=cost)]
 
@@ -126,7 +128,7 @@ def _transposing_tile(width: int, across: Axis, down: Axis) -> Tile:
     return Tile(tiles.transpose, width, square, square if square < side else _lanes(down.size, lanes))
 
 
-def _box(axes: Sequence[Axis], tile: Tile | None, width: int, budget: int) -> list[Axis]:
+def _box(axes: Sequence[Axis], tile: Tile | None, width: int, budget: int, write_bias: int) -> list[Axis]:
     """Doubles the box along whichever side of the copy has the shorter runs, until it fills the budget."""
     sizes = [axis.size for axis in axes]
     if width * math.prod(sizes) <= budget and math.prod(sizes[2:]) <= MOST_PLANES:
@@ -145,7 +147,7 @@ def _box(axes: Sequence[Axis], tile: Tile | None, width: int, budget: int) -> li
         return math.inf, -1
 
     while 3 * width * math.prod(extents) <= 2 * budget:
-        _, i = min(run(by_target, 1), run(by_source, WRITE_BIAS))
+        _, i = min(run(by_target, 1), run(by_source, write_bias))
         if i < 0 or (i > 1 and 2 * math.prod(extents[2:]) > MOST_PLANES):
             break
         extents[i] = min(2 * extents[i], sizes[i])
