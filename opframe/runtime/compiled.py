@@ -94,9 +94,9 @@ class Compiled:
         if not plan.updated:
             return dict(zip(plan.output_names, plan.run(fed)))
         with self._turn:  # runs that update take turns, so that none of their steps is lost
-            results, device = plan.run(fed), self._device
+            results, device, download = plan.run(fed), self._device.name, self._device.to_host
             values = results[len(plan.output_names) :]
-            Param.write({p: Stored(v, device.name, device.to_host) for p, v in zip(plan.updated, values)})
+            Param.write({p: Stored(v, device, download) for p, v in zip(plan.updated, values)})
         return dict(zip(plan.output_names, results))
 
     def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
