@@ -61,7 +61,9 @@ def memory(trial: Trial) -> list[str]:
             untouched = [y.reshape(-1, 1).view(np.uint8) == poison for y, poison in zip((one, other), POISONS)]
             if (unwritten := np.all(untouched, (0, 2))).any():
                 index = list(map(int, np.unravel_index(unwritten.argmax(), one.shape)))
-                raise Fault(f"{forced.who} left {unwritten.sum()} of {one.size} elements of {name} unwritten: {index}")
+                raise Fault(
+                    f"{forced.who} left {unwritten.sum()} of {one.size} elements of {name} unwritten, first at {index}"
+                )
             if difference := forced.oracle.difference(position, one, other):
                 raise Fault(
                     f"{forced.who} reads memory that it has not written, or outside its inputs: "

@@ -56,10 +56,10 @@ def is_plugin_op(name: str) -> bool:
 def refuse_unsupported(source: str, missing: Collection[str]) -> None:
     if missing:
         names = ", ".join(sorted(name if name.isprintable() else repr(name) for name in map(str, missing)))
-        raise FormatError(
-            f"{source} uses ops that opframe does not support: {names}\n"
-            "  A plugin can supply an op: declare one of that name before loading. See docs/importing.md."
-        )
+        advice = "A plugin can supply an op: declare one of that name before loading. See docs/importing.md."
+        if taken := ", ".join(sorted(name for name in missing if name in catalog.built_in)):
+            advice += f"\n  A built-in op, which may differ, has the name {taken}: first rename that in the file."
+        raise FormatError(f"{source} uses ops that opframe does not support: {names}\n  {advice}")
 
 
 def dependency_order(reads: Sequence[Sequence[str]], writes: Sequence[Sequence[str]]) -> Sequence[int]:

@@ -172,8 +172,9 @@ CLEAN = 'name: "n"\n' + op("LRN", "x", "y", size=3, alpha=1e-5, use_cudnn=1).rep
         b"\xef\xbb\xbf" + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         ("# modèle\n\n" + CLEAN.replace("\n", "  # why\n\t")).encode(),
+        CLEAN.replace("\n", "  # why\r").encode(),
     ],
-    ids=["byte-order mark", "CRLF", "comments"],
+    ids=["byte-order mark", "CRLF", "comments", "CR"],
 )
 def test_text_as_people_save_it(tmp_path, load, data):
     (tmp_path / "mon réseau.PBTXT").write_bytes(data)
@@ -236,3 +237,26 @@ def test_damaged_files_give_only_errors(tmp_path):
         except of.Error:
             pass
     assert 5 < loaded < 150
+
+
+@pytest.mark.parametrize(
+    ("kind", "args", "expected"),
+    [
+        ("LeakyRelu", {}, [-0.02, 0.5, 4]),
+        ("LeakyRelu", {"alpha": 0.5, "beta": 9.0}, [-1, 0.5, 4]),
+        ("Elu", {"alpha": 2.0}, [2 * math.expm1(-2), 0.5, 4]),
+        ("HardSigmoid", {}, [0.1, 0.6, 1]),
+        ("HardSigmoid", {"alpha": 0.5, "beta": 0.0}, [0, 0.25, 1]),
+        ("Clip", {"min": 0.0, "max": 3.0}, [0, 0.5, 3]),
+        ("Clip", {"max": 3.0}, [-2, 0.5, 3]),
+        ("Swish", {"alpha": 9.0}, [x / (1 + math.exp(-x)) for x in (-2, 0.5, 4)]),
+    ],
+)
+def test_activations(load, kind, args, expected):
+    net = load(op(kind, "x", "y", **args), inputs={"x": (3,)})
+    np.testing.assert_allclose(of.compile(net)({"x": [-2, 0.5, 4]})["y"], expected, 1e-6)
+
+
+def test_an_unsupported_op_with_a_built_in_name_gets_advice_that_works(load):
+    with pytest.raises(of.FormatError, match=r"(?s)support: Slice, Zip\n.*has the name Slice: first rename"):
+        load(op("Slice", "x", "y") + op("Zip", "y", "z"), inputs={"x": (3,)})

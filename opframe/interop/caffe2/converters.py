@@ -67,9 +67,25 @@ class Operator:
         return _LEGACY_PADS[legacy]
 
 
-@_converts("Relu", "Sigmoid", "Tanh", "NCHW2NHWC", "NHWC2NCHW")
+@_converts("Abs", "Cos", "Erf", "Exp", "Floor", "Log", "Log1p", "Sin", "Sqrt")
+@_converts("Relu", "Sigmoid", "Softplus", "Swish", "Tanh", "NCHW2NHWC", "NHWC2NCHW")
 def _same_op(op: Operator, X: Blob) -> Any:
     return op.add(op.type, X)
+
+
+@_converts("Elu", "LeakyRelu")
+def _sloped(op: Operator, X: Blob) -> Any:
+    return op.add(op.type, X, **op.pick("alpha"))
+
+
+@_converts("HardSigmoid")
+def _hard_sigmoid(op: Operator, X: Blob) -> Any:
+    return op.add("HardSigmoid", X, **op.pick("alpha", "beta"))
+
+
+@_converts("Clip")
+def _clip(op: Operator, X: Blob) -> Any:
+    return op.add("Clip", X, op.args.get("min"), op.args.get("max"))
 
 
 @_converts("Transpose")

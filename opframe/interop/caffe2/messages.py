@@ -1,5 +1,6 @@
 """Caffe2's protobuf messages, declared at run time, and the files that hold them."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def _from_bytes(message: Any, data: bytes, file: Path) -> Any:
 
 def _from_text(file: Path) -> Any:
     try:
-        return text_format.Parse(read_bytes(file, LARGEST_TEXT).decode("utf-8-sig"), NetDef())
+        lines = io.StringIO(read_bytes(file, LARGEST_TEXT).decode("utf-8-sig"), newline=None)
+        return text_format.ParseLines(lines, NetDef())
     except UnicodeDecodeError as error:
         raise FormatError(f"{file}: it is not UTF-8 text, at byte {error.start}; a binary net ends in .pb") from None
     except RecursionError:
