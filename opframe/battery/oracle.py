@@ -74,7 +74,9 @@ class Oracle:
         sizes = _magnitudes(expected)
         # A few huge elements must not excuse the rest.
         typical = min(float(np.sqrt(np.mean(sizes**2))), 8 * float(np.median(sizes[sizes > 0])) if sizes.any() else 0)
-        floor = 4 * float(np.finfo(f"f{width}").eps) * self.input_size + float(np.finfo(expected.dtype).tiny)
+        # Terms as large as the inputs may cancel whatever their values, which no shaking shows.
+        rounding = max(_SHAKE[width], 4) * float(np.finfo(f"f{width}").eps)
+        floor = rounding * self.input_size + float(np.finfo(expected.dtype).tiny)
         return RELATIVE[width] * (sizes + typical) + floor
 
     def difference(self, position: int, actual: Array, other: Array | None = None) -> str | None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+import opframe as of
 from opframe.runtime.reference import has_reference
 from opframe.runtime.registry import kernels_for
 from opframe.schema import catalog
@@ -36,3 +37,20 @@ def test_an_op_lacks_nothing(name):
     is_integer = any(all(dtype.kind in "iu" for dtype in dtypes) for dtypes in ends)
     is_written = schema.gradient is not None or rules.gradient or rules.composition or rules.pointwise
     assert is_written or is_backward or is_integer
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "attrs", "seed"),
+    [
+        (
+            "GridSampleGradient",
+            [(4, 4, 4, 4), (4, 1, 1, 4), (4, 4, 4, 2)],
+            {"mode": "cubic", "padding_mode": "reflection", "order": "NHWC"},
+            1032765067,
+        ),
+        ("InstanceNormalization", [(22, 2, 2, 1), (2,), (2,)], {}, 318426081),
+    ],
+)
+def test_a_result_that_cancels_to_nearly_nothing_raises_no_alarm(name, shapes, attrs, seed):
+    case = {"inputs": tuple(("float32", shape) for shape in shapes), "attrs": attrs, "seed": seed, "data": "normal"}
+    assert not of.check(name, device="cpu", case=case).failures
