@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opframe.battery.oracle import RELATIVE, Arrays, Oracle
+from opframe.battery.oracle import RELATIVE, Arrays, Float64Oracle, Oracle, widened
 from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, Undefined, blamed, poisoning
 from opframe.errors import GradientError, ShapeError
 from opframe.grad.backward import grad
@@ -125,7 +125,7 @@ def _against_reference(trial: Trial, positions: list[int], names: list[str]) -> 
     function, arrays = _function(trial, every_output=True), trial.arrays
     upstream = _upstream(function, arrays, trial.case.seed)
     analytic = _runner(_backward(function, len(arrays), positions), arrays + upstream)(arrays + upstream)
-    wide = [x.astype(np.float64) if _is_float(x) else x for x in arrays]
+    wide = widened(arrays)
     if any(_is_float(y) and y.size and y.dtype != np.float64 for y in trial.reference(wide)):
         raise Unchecked("finite differences need float64, or a reference that keeps it when it is given float64")
     for position, gradient in zip(positions, analytic):
@@ -149,13 +149,9 @@ def _in_single_precision(trial: Trial, positions: list[int], names: list[str]) -
     single = _in_floats(trial, "float32")
     function, arrays = _function(single), single.arrays
     given = arrays + _upstream(function, arrays, trial.case.seed)
-
-    def widened(values: Arrays) -> Arrays:
-        return [x.astype(np.float64) if _is_float(x) else x for x in values]
-
     exact = _runner(_backward(_function(trial), len(arrays), positions), widened(given))
     results = _runner(_backward(function, len(arrays), positions), given, optimize=True)(given)
-    oracle = Oracle(lambda values: [y.astype(r.dtype) for y, r in zip(exact(widened(values)), results)], given)
+    oracle = Float64Oracle(exact, given, [result.dtype for result in results])
     for index, (position, result) in enumerate(zip(positions, results)):
         if difference := oracle.difference(index, result):
             raise Fault(f"in float32 and optimised, the gradient for {names[position]} {difference}")

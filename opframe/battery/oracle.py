@@ -1,6 +1,6 @@
 """Whether results are right, within what rounding can explain."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -47,6 +47,9 @@ class Oracle:
 
     @cached_property
     def _spreads(self) -> list[Any]:
+        return self._spreads_by(_SHAKE)
+
+    def _spreads_by(self, last_places: Mapping[int, int]) -> list[Any]:
         rng = np.random.default_rng(0)
 
         def shaken(x: Any, turn: int) -> Any:
@@ -54,7 +57,7 @@ class Oracle:
                 return x
             way = (1, -1)[turn] if turn < 2 else rng.uniform(-1, 1, x.shape)
             reach = np.maximum(_magnitudes(x), 0 if self.exact_inputs else min(self.input_size, 1) / 2)
-            return np.asarray(x + way * reach * _SHAKE[_width(x)] * float(np.finfo(x.dtype).eps), x.dtype)
+            return np.asarray(x + way * reach * last_places[_width(x)] * float(np.finfo(x.dtype).eps), x.dtype)
 
         spreads: list[Any] = [0.0] * len(self.expected)
         for turn in range(_SHAKES):
@@ -103,6 +106,28 @@ class Oracle:
             f"is {actual[index]!s} at {list(map(int, index))}, not {expected[index]!s}; "
             f"{int(wrong.sum())} of {wrong.size} elements differ"
         )
+
+
+class Float64Oracle(Oracle):
+    """For float32 results of a computation whose float64 form, `exact`, is known to be right.
+
+    Its own rounding errors, scaled up to float32's, are excused too. Normalising two elements amplifies them
+    though the result hardly depends on the inputs.
+    """
+
+    def __init__(self, exact: Callable[[Arrays], Arrays], inputs: Arrays, dtypes: Sequence[Any]) -> None:
+        super().__init__(lambda given: [y.astype(dtype) for y, dtype in zip(exact(widened(given)), dtypes)], inputs)
+        self._exact = exact
+
+    @cached_property
+    def _spreads(self) -> list[Any]:
+        noises = Oracle(self._exact, widened(self.inputs))._spreads_by(dict.fromkeys(_SHAKE, 2))
+        coarser = float(np.finfo(np.float32).eps / np.finfo(np.float64).eps)
+        return [np.fmax(spread, coarser * noise) for spread, noise in zip(self._spreads_by(_SHAKE), noises)]
+
+
+def widened(arrays: Arrays) -> list[Any]:
+    return [x.astype(np.float64) if x is not None and x.dtype.kind == "f" else x for x in arrays]
 
 
 def _errors(actual: Array, expected: Array) -> Any:

@@ -49,6 +49,8 @@ def test_an_op_lacks_nothing(name):
             1032765067,
         ),
         ("InstanceNormalization", [(22, 2, 2, 1), (2,), (2,)], {}, 318426081),
+        ("InstanceNormalization", [(73, 1, 2, 3), (3,), (3,)], {"order": "NHWC"}, 1652236206),
+        ("SpatialBNTrain", [(2, 129), *[(129,)] * 4], {}, 635955048),
     ],
 )
 def test_a_result_that_cancels_to_nearly_nothing_raises_no_alarm(name, shapes, attrs, seed):
