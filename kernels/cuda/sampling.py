@@ -7,6 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 
@@ -15,6 +17,7 @@ from .indexing import Access, Walk, packed, plus, walk
 from .language import apply, below, blocks_for, constant, convert, index, items, loop, registers, where
 from .launch import Buffer, Extent, Program, Step
 
+_SIDES = {"nearest": 1, "linear": 2, "cubic": 4}
 _CUBIC = -0.75
 _FAR = 2.0**40  # outside any image; NaN goes there too
 
@@ -104,6 +107,8 @@ def _sample(x: Any, y: Any, grid: Any, lines: Sequence[Line], points: Walk, chan
 def _sample_gradient(
     x: Any, dy: Any, grid: Any, lines: Sequence[Line], points: Walk, channels: Walk, extent: None, dx: Any, dgrid: Any
 ) -> None:
+    side = _SIDES[lines[0].mode]
+    numbers = np.arange(side ** len(lines)).reshape([side] * len(lines))  # of the corners
     for item in items(points.total):
         start = points.at(item)
         corners = _corners(lines, grid, start[2][0])
@@ -116,7 +121,11 @@ def _sample_gradient(
             for offset, exists, weight, _ in corners if dx else ():
                 dx.add(image + offset, upstream * weight, exists)
         for axis in range(len(lines) if dgrid else 0):
-            dgrid.store(start[2][0] + axis, sum(pulls[k] * corner.slope[axis] for k, corner in enumerate(corners)))
+            # The slopes along an axis sum to 0, so taking differences keeps a flat image's gradient exactly 0.
+            total = constant(0, dy.dtype)
+            for first, *others in np.moveaxis(numbers, axis, -1).reshape(-1, side).tolist():
+                total = sum(((pulls[k] - pulls[first]) * corners[k].slope[axis] for k in others), total)
+            dgrid.store(start[2][0] + axis, total)
 
 
 def _step(call: Call, kernel: Any, slots: tuple[int, int, int], *results: Buffer | None) -> Step:

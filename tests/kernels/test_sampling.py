@@ -121,6 +121,14 @@ def test_huge_coordinate(padding, expected):
     assert run(x, grid, np.ones((1, 1, 1, 2), "float32"), padding_mode=padding)[0].ravel().tolist() == expected
 
 
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_cubic_point_beyond_the_border_has_a_gradient_of_exactly_zero(order):
+    x, grid, dy = operands(3, (127, 9), (4, 5))
+    grid[..., 1] = np.abs(grid[..., 1]) + 1.1
+    dgrid = run(x, grid, dy, order, mode="cubic", padding_mode="border")[2]
+    assert dgrid[..., 0].any() and not dgrid[..., 1].any()
+
+
 @pytest.mark.parametrize("padding", PADDINGS)
 def test_aligned_axis_of_one_pixel(padding):
     x, grid = np.float32([[[[1, 2, 4]]]]), np.float32([[[[0.5, 0.7]]]])

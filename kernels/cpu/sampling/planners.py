@@ -45,6 +45,7 @@ def _sample_task(variant: Variant, sample: Callable[..., None]) -> Task:
 def _grid_gradient_task(variant: Variant, correlate: Callable[..., None]) -> Task:
     rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
     locate, store_spaced, room = locator(variant, True), spaced(lanes)[1], (1 + rank) * size // lanes
+    taps, side, shift = variant.taps, variant.side, variant.side.bit_length() - 1
 
     @task
     def grid_gradient(begin: int, end: int, dy: Any, x: Any, grid: Any, dgrid: Any, g: Any) -> None:
@@ -58,9 +59,13 @@ def _grid_gradient_task(variant: Variant, correlate: Callable[..., None]) -> Tas
             correlate(x + image * g.channels * g.pixels, _at_point(dy, image, first, g), count, g, tables, dots)
             for point in range(0, count, lanes):
                 for axis in range(rank):
+                    # The slopes along an axis sum to 0, so taking differences keeps a flat image's gradient exactly 0.
                     total = zeros(grid, lanes)
-                    for at in range(point, size, block):
-                        total = fma(load(slopes + (axis * size + at), lanes), load(dots + at, lanes), total)
+                    for tap in range(taps):
+                        at, back = tap * block + point, (tap & ((side - 1) << axis * shift)) * block
+                        if back > 0:
+                            rise = load(dots + at, lanes) - load(dots + (at - back), lanes)
+                            total = fma(load(slopes + (axis * size + at), lanes), rise, total)
                     store_spaced(dgrid + (start + point * rank + axis), rank, count - point, total)
 
     return grid_gradient
