@@ -1,10 +1,12 @@
 """What the framework itself costs: calls, import, the first result, and large nets."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from harness import machine, print_table
@@ -48,7 +50,19 @@ def large_net(count):
 
     net, building = seconds_of(build)
     _, running = seconds_of(lambda: of.compile(net)({"x": np.ones((1, 4, 2), "float32")}))
-    return [(f"{count:,} ops: build and differentiate", building, "s"), ("  then plan and run", running, "s")]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "net.safetensors")
+        _, saving = seconds_of(lambda: net.save(path))
+        loaded, loading = seconds_of(lambda: of.load(path))
+    assert len(loaded.ops) == len(net.ops)
+    return [
+        (f"{count:,} ops: build and differentiate", building, "s"),
+        ("  then plan and run", running, "s"),
+        ("  the process's peak memory so far", peak, "MB"),
+        ("  save", saving, "s"),
+        ("  load", loading, "s"),
+    ]
 
 
 def main():
