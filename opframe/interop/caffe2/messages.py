@@ -62,8 +62,8 @@ def _from_bytes(message: Any, data: bytes, file: Path) -> Any:
 
 def _from_text(file: Path) -> Any:
     try:
-        lines = io.StringIO(read_bytes(file, LARGEST_TEXT).decode("utf-8-sig"), newline=None)
-        return text_format.ParseLines(lines, NetDef())
+        text = io.StringIO(read_bytes(file, LARGEST_TEXT).decode("utf-8-sig"), newline=None).read()
+        return text_format.Parse(text, NetDef())
     except UnicodeDecodeError as error:
         raise FormatError(f"{file}: it is not UTF-8 text, at byte {error.start}; a binary net ends in .pb") from None
     except RecursionError:
