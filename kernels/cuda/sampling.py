@@ -12,13 +12,12 @@ import numpy as np
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 
+from ..rules.sampling import CUBIC_SHAPE, SIDES
 from .copying import clear_step
 from .indexing import Access, Walk, packed, plus, walk
 from .language import apply, below, blocks_for, constant, convert, index, items, loop, registers, where
 from .launch import Buffer, Extent, Program, Step
 
-_SIDES = {"nearest": 1, "linear": 2, "cubic": 4}
-_CUBIC = -0.75
 _FAR = 2.0**40  # outside any image; NaN goes there too
 
 
@@ -80,8 +79,10 @@ class Line(NamedTuple):
 
 def _cubic(d: Any, near: bool) -> tuple[Any, Any]:
     if near:
-        return ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1, (3 * (_CUBIC + 2) * d - 2 * (_CUBIC + 3)) * d
-    return _CUBIC * (((d - 5) * d + 8) * d - 4), _CUBIC * ((3 * d - 10) * d + 8)
+        return ((CUBIC_SHAPE + 2) * d - (CUBIC_SHAPE + 3)) * d * d + 1, (
+            3 * (CUBIC_SHAPE + 2) * d - 2 * (CUBIC_SHAPE + 3)
+        ) * d
+    return CUBIC_SHAPE * (((d - 5) * d + 8) * d - 4), CUBIC_SHAPE * ((3 * d - 10) * d + 8)
 
 
 def _corners(lines: Sequence[Line], grid: Any, point: Any) -> list[Tap]:
@@ -107,7 +108,7 @@ def _sample(x: Any, y: Any, grid: Any, lines: Sequence[Line], points: Walk, chan
 def _sample_gradient(
     x: Any, dy: Any, grid: Any, lines: Sequence[Line], points: Walk, channels: Walk, extent: None, dx: Any, dgrid: Any
 ) -> None:
-    side = _SIDES[lines[0].mode]
+    side = SIDES[lines[0].mode]
     numbers = np.arange(side ** len(lines)).reshape([side] * len(lines))  # of the corners
     for item in items(points.total):
         start = points.at(item)

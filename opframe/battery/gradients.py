@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opframe.battery.oracle import RELATIVE, Arrays, Float64Oracle, Oracle, widened
+from opframe.battery.oracle import RELATIVE, Arrays, Float64Oracle, Oracle, is_float, widened
 from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, Undefined, blamed, poisoning
 from opframe.errors import GradientError, ShapeError
 from opframe.grad.backward import grad
@@ -38,18 +38,14 @@ def _in_floats(trial: Trial, dtype: str = "float64") -> Trial:
         result = Trial(schema, smooth, "cpu")
     except ShapeError:
         raise NotApplicable("the op has no float inputs") from None
-    if not all(np.isfinite(y).all() for y in result.oracle.expected if _is_float(y)):
+    if not all(np.isfinite(y).all() for y in result.oracle.expected if is_float(y)):
         raise Undefined("the op's results are never finite")
     return result
 
 
-def _is_float(value: Any) -> bool:
-    return value is not None and value.dtype.kind == "f"
-
-
 def _function(trial: Trial, every_output: bool = False) -> Function:
     """Of several outputs, some cases differentiate only one, so that the others have no upstream gradient."""
-    floats = [position for position, tensor in enumerate(trial.typed.outputs) if _is_float(tensor)]
+    floats = [position for position, tensor in enumerate(trial.typed.outputs) if is_float(tensor)]
     if not floats:
         raise NotApplicable("the op has no float outputs")
     if trial.case.seed % 2 and not every_output:
@@ -85,9 +81,7 @@ def _written(function: Function, arrays: Arrays, positions: Sequence[int]) -> li
 
 
 def _varying(trial: Trial) -> list[int]:
-    found = [
-        i for i, tensor in enumerate(trial.typed.inputs) if _is_float(tensor) and carries_gradient(trial.schema, i)
-    ]
+    found = [i for i, tensor in enumerate(trial.typed.inputs) if is_float(tensor) and carries_gradient(trial.schema, i)]
     if not found:
         raise NotApplicable("no input carries a gradient")
     return found
@@ -126,13 +120,13 @@ def _against_reference(trial: Trial, positions: list[int], names: list[str]) -> 
     upstream = _upstream(function, arrays, trial.case.seed)
     analytic = _runner(_backward(function, len(arrays), positions), arrays + upstream)(arrays + upstream)
     wide = widened(arrays)
-    if any(_is_float(y) and y.size and y.dtype != np.float64 for y in trial.reference(wide)):
+    if any(is_float(y) and y.size and y.dtype != np.float64 for y in trial.reference(wide)):
         raise Unchecked("finite differences need float64, or a reference that keeps it when it is given float64")
     for position, gradient in zip(positions, analytic):
 
         def weighted(flat: Any, position: int = position) -> Any:
             results = trial.reference([*wide[:position], flat.reshape(wide[position].shape), *wide[position + 1 :]])
-            return np.concatenate([(y * dy).ravel() for y, dy in zip(filter(_is_float, results), upstream)])
+            return np.concatenate([(y * dy).ravel() for y, dy in zip(filter(is_float, results), upstream)])
 
         differences = Differences(weighted, wide[position], gradient.astype(np.float64), 0, _SINGLE_PRECISION)
         for mismatch in itertools.islice(differences.mismatches(np.random.default_rng(trial.case.seed)), 4):
@@ -141,7 +135,7 @@ def _against_reference(trial: Trial, positions: list[int], names: list[str]) -> 
 
 
 def _is_double(trial: Trial) -> bool:
-    return all(t.dtype == np.float64 for t in (*trial.typed.inputs, *trial.typed.outputs) if _is_float(t))  # type: ignore[union-attr]
+    return all(t.dtype == np.float64 for t in (*trial.typed.inputs, *trial.typed.outputs) if is_float(t))  # type: ignore[union-attr]
 
 
 def _in_single_precision(trial: Trial, positions: list[int], names: list[str]) -> None:
@@ -193,7 +187,7 @@ def linearity(original: Trial) -> None:
         raise NotApplicable("the op is not declared linear")
     trial = _in_floats(original)
     schema, arrays, function = trial.schema, trial.arrays, _function(trial, every_output=True)
-    linear = [i for i, (o, x) in enumerate(schema.by_input(arrays)) if o.name in schema.linear and _is_float(x)]
+    linear = [i for i, (o, x) in enumerate(schema.by_input(arrays)) if o.name in schema.linear and is_float(x)]
     if not linear or any(schema.input_at(position).values for position in linear):
         raise NotApplicable("the op is linear in no float input of any value")
     rng = np.random.default_rng([trial.case.seed, 4])

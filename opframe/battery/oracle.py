@@ -22,6 +22,10 @@ def _width(array: Array) -> int:
     return int(np.finfo(array.dtype).dtype.itemsize)
 
 
+def is_float(value: Any) -> bool:
+    return value is not None and value.dtype.kind == "f"
+
+
 def is_real(array: Any) -> bool:
     return array is not None and array.dtype.kind in "fc"
 
@@ -127,7 +131,7 @@ class Float64Oracle(Oracle):
 
 
 def widened(arrays: Arrays) -> list[Any]:
-    return [x.astype(np.float64) if x is not None and x.dtype.kind == "f" else x for x in arrays]
+    return [x.astype(np.float64) if is_float(x) else x for x in arrays]
 
 
 def _errors(actual: Array, expected: Array) -> Any:

@@ -45,7 +45,7 @@ def _sample_task(variant: Variant, sample: Callable[..., None]) -> Task:
 def _grid_gradient_task(variant: Variant, correlate: Callable[..., None]) -> Task:
     rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
     locate, store_spaced, room = locator(variant, True), spaced(lanes)[1], (1 + rank) * size // lanes
-    taps, side, shift = variant.taps, variant.side, variant.side.bit_length() - 1
+    taps, side, shift = variant.taps, variant.side, variant.shift
 
     @task
     def grid_gradient(begin: int, end: int, dy: Any, x: Any, grid: Any, dgrid: Any, g: Any) -> None:

@@ -1,10 +1,10 @@
 """GridSample's geometry: a block of grid points becomes tables of taps, a vector of points at a time."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...rules.sampling import CUBIC_SHAPE, SIDES
 from ..native.frontend import inlined
 from ..native.simd import (
     absolute,
@@ -23,7 +23,6 @@ from ..native.simd import (
 
 PADDINGS = ("zeros", "border", "reflection")
 ZEROS, BORDER, REFLECTION = range(3)
-CUBIC_SHAPE = -0.75
 FAR = 2.0**60  # finite, so that an infinite coordinate makes no NaN
 
 
@@ -37,7 +36,12 @@ class Variant(NamedTuple):
 
     @property
     def side(self) -> int:
-        return {"nearest": 1, "linear": 2, "cubic": 4}[self.mode]
+        return SIDES[self.mode]
+
+    @property
+    def shift(self) -> int:
+        """The bits that each axis has in a tap's number, x's being the lowest."""
+        return self.side.bit_length() - 1
 
     @property
     def taps(self) -> int:
@@ -172,7 +176,7 @@ def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
     rank, lanes, side, taps, block = variant.rank, variant.lanes, variant.side, variant.taps, variant.block
     paired, span = variant.paired, rank * lanes
     interpolate = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}[variant.mode]
-    load_spaced, shift, entries = spaced(lanes)[0], int(math.log2(side)), rank * side
+    load_spaced, shift, entries = spaced(lanes)[0], variant.shift, rank * side
 
     @inlined
     def along(axis: int, coordinate: Any, g: Any, offsets: Any, weights: Any, slopes: Any) -> None:
