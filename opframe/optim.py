@@ -58,12 +58,12 @@ def adam(
         gradients = _gradients(loss, params, weight_decay)
         steps = net.param(net._fresh_name("adam.steps"), np.float64(0), trainable=False)
         net.update(steps, count := steps + 1)
-        rate, debias = _like(steps, lr) / (1 - first**count), 1 / net.add("Sqrt", [1 - second**count])
+        rate, debias = _like(steps, lr) / (1 - first**count), 1 / net._add("Sqrt", [1 - second**count])
         for param, gradient in gradients:
             mean, square = _state(param, "mean"), _state(param, "square")
             net.update(mean, new_mean := first * mean + (1 - first) * gradient)
             net.update(square, new_square := second * square + (1 - second) * gradient * gradient)
-            spread = net.add("Sqrt", [new_square]) * _like(param, debias) + epsilon
+            spread = net._add("Sqrt", [new_square]) * _like(param, debias) + epsilon
             net.update(param, param - _like(param, rate) * new_mean / spread)
 
 
@@ -102,4 +102,4 @@ def _state(param: Blob, role: str) -> Blob:
 
 def _like(param: Blob, scalar: Any) -> Any:
     differs = isinstance(scalar, Blob) and scalar.dtype != param.dtype
-    return param.net.add("Cast", [scalar], to=param.dtype) if differs else scalar
+    return param.net._add("Cast", [scalar], to=param.dtype) if differs else scalar

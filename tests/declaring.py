@@ -6,7 +6,6 @@ import textwrap
 from pathlib import Path
 
 import opframe as of
-from opframe import ops
 from opframe.runtime import registry
 from opframe.schema import catalog
 
@@ -22,8 +21,6 @@ def declared(text):
         yield names
     finally:
         for name in names:
-            vars(ops).pop(name, None)
-            del catalog.schemas[name]
             for device in ("cpu", "cuda"):
-                registry._kernels.pop((name, device), None)
-        catalog.changed()
+                registry._kernels.pop((catalog.get(name).key, device), None)
+            catalog.forget(name)

@@ -64,7 +64,7 @@ def examine(
     for turn, name in enumerate(DEVICES if device is None else [check_device(device)]):
         names = [key for key, about in PROPERTIES.items() if about.by_device or turn == 0]
         if name == "cuda" and not (_is_simulated() or _has_gpu()):
-            if device or schema.name in catalog.built_in or registry.registered(schema.name, name):
+            if device or schema.is_built_in or registry.registered(schema.key, name):
                 why = "there is no GPU; NUMBA_ENABLE_CUDASIM=1 checks CUDA kernels on the simulator"
                 outcomes.append(Outcome("kernels", name, UNCHECKED, why))
             continue
@@ -73,7 +73,7 @@ def examine(
         own = worker if worker and name == "cpu" else Worker(forks)
         run = Run(schema, name, names, own, plugins or _defining_files(schema))
         try:
-            few = SIMULATED_BUILT_IN_CASES if schema.name in catalog.built_in else SIMULATED_CASES
+            few = SIMULATED_BUILT_IN_CASES if schema.is_built_in else SIMULATED_CASES
             count = cases or (few if small else CASES)
             outcomes += run.replay(replayed) if replayed else run.sample(seed, count, SIMULATED_WORK if small else None)
         except (SchemaError, Died) as error:
@@ -105,7 +105,7 @@ def _defining_files(schema: OpSchema) -> list[str]:
     rule = schema.rules.reference or schema.rules.pointwise or schema.rules.composition
     scope = getattr(rule, "__globals__", {})
     on_import = scope.get("__name__") != "__main__" and "<locals>" not in getattr(rule, "__qualname__", "")
-    return [scope["__file__"]] if on_import and "__file__" in scope and schema.name not in catalog.built_in else []
+    return [scope["__file__"]] if on_import and "__file__" in scope and not schema.is_built_in else []
 
 
 def _is_simulated() -> bool:

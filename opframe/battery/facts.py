@@ -42,7 +42,7 @@ def _scaled_and_shifted(trial: Trial, who: str) -> None:
         None if x is None else net.param(f"x{i}", x) if i in weights else net.input(f"x{i}", x.shape, x.dtype)
         for i, x in enumerate(arrays)
     ]
-    y = net.add(trial.schema.name, blobs, **trial.case.attrs)
+    y = net._add(trial.schema.key, blobs, **trial.case.attrs)
     axis, rng = output_channel_axis(y._op), np.random.default_rng([trial.case.seed, 5])
     scale, shift = rng.uniform(0.5, 2, (2, y.shape[axis], *[1] * (y.ndim - axis - 1))).astype(y.dtype)
 
@@ -57,7 +57,7 @@ def _from_channels_last(trial: Trial, who: str) -> None:
 
     def transposed_back(name: str, x: Any) -> Any:
         feeds[name] = moved = x.transpose(channels_last_axes(x.ndim))
-        return net.add("Transpose", [net.input(name, moved.shape, x.dtype)], axes=channels_first_axes(x.ndim))
+        return net._add("Transpose", [net.input(name, moved.shape, x.dtype)], axes=channels_first_axes(x.ndim))
 
     blobs = [None if x is None else transposed_back(f"x{i}", x) for i, x in enumerate(trial.arrays)]
-    trial.expect(_results(net, as_tuple(net.add(trial.schema.name, blobs, **trial.case.attrs)), feeds), who)
+    trial.expect(_results(net, as_tuple(net._add(trial.schema.key, blobs, **trial.case.attrs)), feeds), who)

@@ -113,7 +113,7 @@ def _in_net(trial: Trial, optimize: bool, spelled_out: bool = False) -> None:
         for i, x in enumerate(arrays)
     ]
     with _calling(trial, who), poisoning(trial.device):
-        made = compose(schema, trial.typed, *blobs) if spelled_out else net.add(schema.name, blobs, **trial.case.attrs)
+        made = compose(schema, trial.typed, *blobs) if spelled_out else net._add(schema.key, blobs, **trial.case.attrs)
         for position, blob in enumerate(as_tuple(made)):
             net.output(f"y{position}", blob)
         run = Compiled(net, trial.device.name, optimize, check_finite=False)

@@ -53,7 +53,7 @@ def _function(trial: Trial, every_output: bool = False) -> Function:
 
     def function(*blobs: Any) -> list[Any]:
         net = next(blob for blob in blobs if blob is not None).net
-        outputs = as_tuple(net.add(trial.schema.name, blobs, **trial.case.attrs))
+        outputs = as_tuple(net._add(trial.schema.key, blobs, **trial.case.attrs))
         return [outputs[position] for position in floats]
 
     return function

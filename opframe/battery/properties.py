@@ -95,7 +95,7 @@ def kernel_names(op: str, device: str) -> list[str] | DeviceError:
         get_device(device)
     except DeviceError as error:
         return error
-    return list(dict.fromkeys(kernel.name for kernel in kernels_for(op, device)))
+    return list(dict.fromkeys(kernel.name for kernel in kernels_for(catalog.get(op).key, device)))
 
 
 def seek(op: str, kernel: str, device: str, seed: int, most_work: int | None) -> Case | None:

@@ -21,7 +21,7 @@ def _leave(status: int, message: object) -> NoReturn:
 def _state() -> dict[str, object]:
     """By op, all that a plugin can add or change."""
     return {
-        name: (schema, dict(vars(schema.rules)), [registry.registered(name, device) for device in DEVICES])
+        name: (schema, dict(vars(schema.rules)), [registry.registered(schema.key, device) for device in DEVICES])
         for name, schema in catalog.schemas.items()
     }
 

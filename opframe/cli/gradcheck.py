@@ -78,13 +78,13 @@ def _replay(
         shape = values[blob].shape
         direction = scale_of(values[blob]) * rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
         with target._added_at(f"the check of {blob.name!r}"):
-            copies[blob] += target.add("Gather", [distances, index]) * np.asarray(direction)
+            copies[blob] += target._add("Gather", [distances, index]) * np.asarray(direction)
     for op in net.ops:
         dtypes = [name for name, attribute in op._schema.attrs.items() if attribute.kind == "dtype"]
         widened = {name: "float64" for name in dtypes if op.attrs[name] in ("float16", "float32")}
         with target._added_at(op.origin):
-            results = target.add(op.type, [copies[blob] for blob in op.inputs], **{**op.attrs, **widened})
+            results = target._add(op._key, [copies[blob] for blob in op.inputs], **{**op.attrs, **widened})
             for blob, result in zip(op.outputs, as_tuple(results)):
                 narrow = result.dtype in ("float16", "float32")  # from an op with a fixed dtype
-                copies[blob] = target.add("Cast", [result], to="float64") if narrow else result
+                copies[blob] = target._add("Cast", [result], to="float64") if narrow else result
     return [copies[blob] for blob in net.outputs.values()]

@@ -30,7 +30,7 @@ def show(op: Annotated[str, typer.Argument(metavar="OP", help="The op's name.")]
     catalog.load_installed_plugins()
     load_plugins(plugin)
     schema = catalog.get(op)
-    kernels = [_kernel_text(kernel) for device in DEVICES for kernel in kernels_for(op, device)]
+    kernels = [_kernel_text(kernel) for device in DEVICES for kernel in kernels_for(schema.key, device)]
     others = [f"{device}: {way}" for device in DEVICES if (way := _served_by(schema, device)) != "kernel"]
     say(f"{call_text(schema)}\n\n{docstring(schema)}")
     for title, lines in {**facts(schema), "Runs on": kernels + others, "Declared at": [schema.source]}.items():
@@ -40,7 +40,7 @@ def show(op: Annotated[str, typer.Argument(metavar="OP", help="The op's name.")]
 def _served_by(schema: OpSchema, device: str) -> str:
     if schema.view:
         return "view"
-    if kernels_for(schema.name, device):
+    if kernels_for(schema.key, device):
         return "kernel"
     if schema.rules.composition:
         return "composition"

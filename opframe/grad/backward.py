@@ -77,7 +77,7 @@ class _Sweep:
     def total(self, blob: Blob) -> Any:
         parts = self.partials.get(blob, [])
         if len(parts) > 1:
-            parts[:] = [self.net.add("Add" if len(parts) == 2 else "Sum", parts)]
+            parts[:] = [self.net._add("Add" if len(parts) == 2 else "Sum", parts)]
         return parts[0] if parts else None
 
     def _varying_inputs(self, op: Op) -> list[int]:

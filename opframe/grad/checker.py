@@ -167,7 +167,7 @@ class _Check:
             return None  # an earlier op made it
 
         def alone(*blobs: Any) -> Any:
-            return next(blob for blob in blobs if blob is not None).net.add(op.type, blobs, **op.attrs)
+            return next(blob for blob in blobs if blob is not None).net._add(op._key, blobs, **op.attrs)
 
         try:
             _Check(alone, [values.get(blob) for blob in op.inputs], self.seed, self.device).run()

@@ -32,7 +32,7 @@ def gradient(op: str) -> Callable[[F], F]:
 
 
 def zeros_like(blob: Blob, shape: Any = None) -> Any:
-    return blob.net.add("Expand", [blob.dtype.type(0)], shape=blob.shape if shape is None else shape)
+    return blob.net._add("Expand", [blob.dtype.type(0)], shape=blob.shape if shape is None else shape)
 
 
 def carries_gradient(schema: OpSchema, position: int) -> bool:
@@ -95,7 +95,7 @@ def _fitted(op: Op, name: str, blob: Blob, value: Any) -> Blob:
         and value.shape != blob.shape
         and value.dtype == blob.dtype
     ):
-        value = blob.net.add("SumTo", [value, blob])
+        value = blob.net._add("SumTo", [value, blob])
     if not isinstance(value, Blob) or value.dtype != blob.dtype or shapes_differ(value.shape, blob.shape):
         raise GradientError(
             f"the gradient of {op.type} for {name} is {getattr(value, 'type', value)!r}, but {name} is {blob.type}"

@@ -42,14 +42,14 @@ def through_order(
 
 
 def transpose_blob(blob: Blob, axes: Sequence[int]) -> Any:
-    return blob.net.add("Transpose", [blob], axes=axes)
+    return blob.net._add("Transpose", [blob], axes=axes)
 
 
 def in_other_order(net: Net, op: Op, *inputs: Blob | None) -> tuple[Blob, ...]:
     order = OTHER_ORDER[op.attrs["order"]]
 
     def run(*moved: Blob) -> Any:
-        return net.add(op.type, moved, **{**op.attrs, "order": order})
+        return net._add(op._key, moved, **{**op.attrs, "order": order})
 
     return through_order(op._schema, order, inputs, run, transpose_blob)
 
@@ -102,9 +102,9 @@ def spell_out(net: Net, formula: Formula, operands: Sequence[Blob], shape: Any) 
     def apply(step: Instruction, *values: Any) -> Any:
         if step.op == "Constant":
             return step.constant
-        return net.add("Cast", values, to=step.dtype) if step.op == "Cast" else net.add(step.op, values)
+        return net._add("Cast", values, to=step.dtype) if step.op == "Cast" else net._add(step.op, values)
 
     result = formula.evaluate(operands, apply)
     fits = isinstance(result, Blob) and result.shape == shape
-    blob: Blob = result if fits else net.add("Expand", [result], shape=shape)
+    blob: Blob = result if fits else net._add("Expand", [result], shape=shape)
     return blob

@@ -90,9 +90,15 @@ class Net:
 
         `name` names the output. With several, it is a name for each, or a stem for them all.
         """
-        schema = catalog.get(op)
+        return self._add(catalog.get(op).key, inputs, name=name, **attrs)
+
+    def _add(
+        self, op_key: str, inputs: Sequence[Any] = (), /, *, name: str | Sequence[str] | None = None, **attrs: Any
+    ) -> Any:
+        """`add` by an op's key, so that a bare name is always the built-in op."""
+        schema = catalog.by_key(op_key)
         if not isinstance(inputs, list | tuple):
-            raise GraphError(f"net.add takes the inputs of {op} as a list, but is given {inputs!r:.80}")
+            raise GraphError(f"net.add takes the inputs of {schema.name} as a list, but is given {inputs!r:.80}")
         origin = self._origin or caller_location()
         values = [self._operand(schema, inputs, position) for position in range(len(inputs))]
         types = [None if v is None else v.type if isinstance(v, Blob) else v[0] for v in values]
@@ -112,7 +118,7 @@ class Net:
             blobs[key] = self._random_key(names[0], set(names))
         outputs = self._append(schema, typed, blobs, names, origin).outputs
         if key is not None:
-            self.update(blobs[key], self.add("Add", [blobs[key], 1]))  # type: ignore[arg-type]
+            self.update(blobs[key], self._add("Add", [blobs[key], 1]))  # type: ignore[arg-type]
         return outputs if schema.returns_tuple else outputs[0]
 
     def infer_shapes(self, inputs: Mapping[str, Any] | None = None) -> dict[str, TensorType]:

@@ -28,7 +28,7 @@ def caller_location() -> str:
 
 def _operator(op: str, reflected: bool = False) -> Any:
     def apply(self: "Blob", other: Any) -> Any:
-        return self.net.add(op, [other, self] if reflected else [self, other])
+        return self.net._add(op, [other, self] if reflected else [self, other])
 
     return apply
 
@@ -66,10 +66,10 @@ class Blob:
         raise GraphError(f"{self} has no value until its net runs; make it an output and call of.compile(net)")
 
     def __neg__(self) -> Any:
-        return self.net.add("Neg", [self])
+        return self.net._add("Neg", [self])
 
     def __abs__(self) -> Any:
-        return self.net.add("Abs", [self])
+        return self.net._add("Abs", [self])
 
     __add__, __radd__ = _operator("Add"), _operator("Add", True)
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
@@ -112,6 +112,11 @@ class Op:
     @property
     def type(self) -> str:
         return self._schema.name
+
+    @property
+    def _key(self) -> str:
+        """What patterns compare: unlike `type`, it tells a plugin from the built-in op of the same name."""
+        return self._schema.key
 
     @property
     def attrs(self) -> Mapping[str, Any]:

@@ -170,9 +170,10 @@ def replace_ops(net: Net, builds: Mapping[Op, Build]) -> Net:
 def follow_line(line: Line, op: Op, net: Net, tensors: Mapping[str, Any]) -> Any:
     """Append the ops of a gradient or inference line. Attributes that a callee shares with `op` are passed on."""
 
-    def call(callee: str, inputs: list[Any], attrs: dict[str, Any]) -> Any:
-        shared = {name: op.attrs[name] for name in catalog.get(callee).attrs if name in op.attrs}
-        return net.add(callee, inputs, **(shared | attrs))
+    def call(callee: str, inputs: list[Any], attrs: dict[str, Any], is_operator: bool) -> Any:
+        schema = catalog.by_key(callee) if is_operator or op._schema.is_built_in else catalog.get(callee)
+        shared = {name: op.attrs[name] for name in schema.attrs if name in op.attrs}
+        return net._add(schema.key, inputs, **(shared | attrs))
 
     sizes = op._typed.known
     if unbound := line.names - set(tensors) - set(sizes):

@@ -131,7 +131,7 @@ def named(blob: Blob, name: str, file_names: Collection[str]) -> Blob:
     if blob.name == name:
         return blob
     if blob.name in file_names:
-        blob = blob.net.add("Identity", [blob])
+        blob = blob.net._add("Identity", [blob])
     blob.net._rename(blob, name)
     return blob
 
@@ -152,14 +152,14 @@ def over_trailing_axes(op: str, X: Blob, axis: int) -> Any:
     """Softmax as old formats have it: over all axes from `axis` on, taken together."""
     axis = split_point(axis, X.ndim)
     if axis < X.ndim and all(size == 1 for size in X.shape[axis + 1 :]):
-        return X.net.add(op, [X], axis=axis)
-    return reshaped(X.net.add(op, [as_matrix(X, axis)]), X.shape)
+        return X.net._add(op, [X], axis=axis)
+    return reshaped(X.net._add(op, [as_matrix(X, axis)]), X.shape)
 
 
 def dropout_with_mask(X: Blob, ratio: float | None, seed: int = 0) -> tuple[Any, Any]:
     """The result and which elements it keeps. With no ratio, that is all of them."""
     net = X.net
     if ratio is None:
-        return X, net.add("Expand", [np.True_], shape=X.shape)
-    gain = net.add("Dropout", [net.add("Expand", [X.dtype.type(1)], shape=X.shape)], ratio=ratio, seed=seed)
+        return X, net._add("Expand", [np.True_], shape=X.shape)
+    gain = net._add("Dropout", [net._add("Expand", [X.dtype.type(1)], shape=X.shape)], ratio=ratio, seed=seed)
     return X * gain, gain > 0

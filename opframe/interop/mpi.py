@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from opframe import ops
 from opframe.errors import GraphError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, needed_ops, results_of
 from opframe.graph.state import Param, Stored
+from opframe.ops import built_in as ops
 from opframe.runtime.ranks import Ranks, communicator, in_job, name_of, start_mpi
 from opframe.runtime.threads import get_num_threads, set_num_threads
 from opframe.schema.size import names_in
@@ -151,7 +151,7 @@ class _Rewriter:
                 self._keys[shared] = shared + ops.RankLike(shared, comm=self._comm) * _KEYS_APART
             inputs[key] = self._keys[shared]
         if schema.collective and "comm" in op.attrs:
-            copier.replace(op, lambda *_: copier.target.add(op.type, inputs, **{**op.attrs, "comm": self._comm}))
+            copier.replace(op, lambda *_: copier.target._add(op._key, inputs, **{**op.attrs, "comm": self._comm}))
         else:
             copier.copy(op, inputs)
 
@@ -163,7 +163,7 @@ class _Rewriter:
             if not sizes:
                 raise GraphError(f"data_parallel needs a batch, but no input of {self._net.name!r} has an axis 0")
             rows = next((size for size in sizes if not isinstance(size, int)), sizes[0])
-            own = self._copier.target.add("Cast", [rows], to="float64")
+            own = self._copier.target._add("Cast", [rows], to="float64")
             self._shares[own.dtype] = own / ops.Max(ops.Allreduce(own, comm=self._comm), 1)
         if dtype not in self._shares:
             self._shares[dtype] = ops.Cast(self._shares[np.dtype("float64")], to=dtype)

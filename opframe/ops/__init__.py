@@ -20,7 +20,7 @@ class UnknownOp(SchemaError, AttributeError):
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return list(catalog.schemas)
-    if name.startswith("_") or name in _FAMILIES or (schema := catalog.find(name)) is None:
+    if name.startswith("_") or name in (*_FAMILIES, "built_in") or (schema := catalog.find(name)) is None:
         raise UnknownOp(f"there is no op {name!r}{suggestion(name, catalog.schemas)}")
     globals()[name] = function = functions.op_function(schema)
     return function

@@ -14,11 +14,11 @@ from opframe.schema.keywords import call_rule
 
 
 def op_function(schema: OpSchema) -> Callable[..., Any]:
-    op, plans, plan_key = schema.name, eager.plans, eager.plan_key
+    op, key, plans, plan_key = schema.name, schema.key, eager.plans, eager.plan_key
 
     def function(*inputs: Any, out: Any = None, name: Any = None, stream: Any = None, **attrs: Any) -> Any:
         try:
-            prepared = plans.get(plan_key(op, inputs, attrs)) if stream is None else None
+            prepared = plans.get(plan_key(key, inputs, attrs)) if stream is None else None
         except (TypeError, ValueError):  # an attribute that cannot be hashed; inference says what is wrong with it
             prepared = None
         if prepared is not None:
@@ -30,10 +30,10 @@ def op_function(schema: OpSchema) -> Callable[..., Any]:
             if isinstance(value, Blob):
                 if out is not None or stream is not None:
                     raise GraphError(f"{op} takes out= and stream= only on arrays; on blobs it appends to their net")
-                return value.net.add(op, inputs, name=name, **attrs)
+                return value.net._add(key, inputs, name=name, **attrs)
             if isinstance(value, Term):
                 return _inside_rule(schema, inputs, attrs)
-        return eager.run(op, inputs, attrs, out, stream)
+        return eager.run(key, inputs, attrs, out, stream)
 
     function.__name__ = function.__qualname__ = op
     function.__module__ = __package__

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opframe import ops
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
+from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.random_shapes import Call, narrowed, random_shape
 from opframe.ops.shorthands import reshaped

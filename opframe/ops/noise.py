@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opframe import ops
 from opframe.graph.nodes import Blob
+from opframe.ops import built_in as ops
 from opframe.ops.definitions import composition, reference
 from opframe.schema.tensor import Array
 

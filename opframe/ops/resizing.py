@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opframe import ops
 from opframe.errors import ShapeError
 from opframe.grad.makers import zeros_like
 from opframe.graph.nodes import Blob
+from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.shorthands import check_upstream, reshaped
 from opframe.schema import catalog
@@ -197,7 +197,7 @@ def resize_gradient_ops(dY: Blob, like: Blob, *, order: str, **attrs: Any) -> An
 
 
 def _resize_call(rng: Any) -> tuple[tuple[int, ...], dict[str, Any]]:
-    rank, declared = int(rng.integers(1, 4)), catalog.get("Resize").attrs
+    rank, declared = int(rng.integers(1, 4)), catalog.by_key("Resize").attrs
     chosen = ("mode", "coordinate_transformation_mode", "nearest_mode")
     attrs: dict[str, Any] = {name: str(rng.choice(declared[name].choices)) for name in chosen}
     attrs |= {name: bool(rng.integers(2)) for name in ("antialias", "exclude_outside")}

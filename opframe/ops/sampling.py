@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opframe import ops
 from opframe.graph.nodes import Blob
+from opframe.ops import built_in as ops
 from opframe.ops.definitions import composition, reference
 from opframe.ops.shorthands import reshaped
 from opframe.schema.tensor import Array

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opframe import ops
 from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob
+from opframe.ops import built_in as ops
 from opframe.schema.tensor import TensorType, shapes_differ
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opframe import ops
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient, zeros_like
 from opframe.graph.nodes import Blob, Op
+from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.random_shapes import Call, random_axis, random_shape
 from opframe.ops.shorthands import check_upstream
@@ -135,7 +135,7 @@ def _gradient_case(op: str, call: Call) -> Call:
     (like, *others), attrs = call
     types = [TensorType(like), *(TensorType(shape, "int64") for shape in others)]
     try:
-        upstream = infer(catalog.get(op), types, attrs).outputs[0].shape
+        upstream = infer(catalog.by_key(op), types, attrs).outputs[0].shape
     except ShapeError:  # the gradient op refuses it too, and another call is drawn
         upstream = like
     return [upstream, *others, like], {name: value for name, value in attrs.items() if name != "value"}

@@ -34,13 +34,13 @@ def _folded(layer: Op, operator: str, operand: Blob) -> Any:
     assert layer._schema.affine is not None
     net, inputs, (weights, bias) = operand.net, list(layer.inputs), layer._schema.affine
     count: Any = math.prod(operand.shape)
-    vector = net.add("Expand", [view_as(operand, (count,))], shape=inputs[weights].shape[:1])
+    vector = net._add("Expand", [view_as(operand, (count,))], shape=inputs[weights].shape[:1])
     if operator in ("Mul", "Div"):
         column = view_as(vector, (*vector.shape, *[1] * (inputs[weights].ndim - 1)))
-        inputs[weights] = net.add(operator, [inputs[weights], column])
+        inputs[weights] = net._add(operator, [inputs[weights], column])
     if inputs[bias] is not None or operator in ("Add", "Sub"):
-        inputs[bias] = net.add(operator, [0 if inputs[bias] is None else inputs[bias], vector])
-    return net.add(layer.type, inputs, **layer.attrs)
+        inputs[bias] = net._add(operator, [0 if inputs[bias] is None else inputs[bias], vector])
+    return net._add(layer._key, inputs, **layer.attrs)
 
 
 def fold_affine(net: Net, device: str) -> Net:

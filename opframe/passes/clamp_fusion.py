@@ -20,7 +20,7 @@ def _bounds(clip: Op) -> list[float] | None:
 
 
 def fuse_clamps(net: Net, device: str) -> Net:
-    if not (clips := {op for op in net._ops if op.type == "Clip" and op.outputs[0].dtype.itemsize == 1}):
+    if not (clips := {op for op in net._ops if op._key == "Clip" and op.outputs[0].dtype.itemsize == 1}):
         return net
     users = users_of(net)
 

@@ -10,11 +10,11 @@ from opframe.runtime.lowering import steady_blobs
 def _as_layer(op: Op) -> Build:
     x, matrix = op.inputs
     axes = (0, 1) if op.attrs["transpose_b"] else (1, 0)
-    return lambda copier: copier.target.add("FC", [copier[x], transposed(copier[matrix], axes)])
+    return lambda copier: copier.target._add("FC", [copier[x], transposed(copier[matrix], axes)])
 
 
 def products_to_layers(net: Net, device: str) -> Net:
     steady = steady_blobs(net, through_ops=True)
-    products = [op for op in net._ops if op.type == "MatMul" and not op.attrs["transpose_a"]]
+    products = [op for op in net._ops if op._key == "MatMul" and not op.attrs["transpose_a"]]
     by_weights = [op for op in products if op.inputs[1] in steady and op.inputs[1].ndim == 2]
     return replace_ops(net, {op: _as_layer(op) for op in by_weights if op.inputs[1].dtype.kind == "f"})

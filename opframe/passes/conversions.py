@@ -24,7 +24,7 @@ class Conversion(NamedTuple):
 
 
 def conversion_of(op: Op | None, kind: str) -> Conversion | None:
-    if op is None or op.type != kind:
+    if op is None or op._key != kind:
         return None
     source, scale, zero_point = op.inputs
     integers = op.outputs[0] if kind == "QuantizeLinear" else source
@@ -43,7 +43,7 @@ def _spelled_out(op: Op, conversion: Conversion) -> Build:
 
     def build(copier: Any) -> Any:
         add, x = copier.target.add, copier[conversion.source]
-        if op.type == "QuantizeLinear":
+        if op._key == "QuantizeLinear":
             steps = add("Round", [x / scale])
             return add("Cast", [steps + zero_point if zero_point else steps], to=op.outputs[0].dtype)
         real = add("Cast", [x], to="float32")
@@ -53,7 +53,7 @@ def _spelled_out(op: Op, conversion: Conversion) -> Build:
 
 
 def spell_out_conversions(net: Net, device: str) -> Net:
-    found = {op: conversion_of(op, op.type) for op in net._ops if op.type in ("QuantizeLinear", "DequantizeLinear")}
+    found = {op: conversion_of(op, op._key) for op in net._ops if op._key in ("QuantizeLinear", "DequantizeLinear")}
     return replace_ops(
         net, {op: _spelled_out(op, known) for op, known in found.items() if known and known.axis is None}
     )

@@ -20,7 +20,7 @@ def merge_duplicates(net: Net, device: str) -> Net:
 
     def visit(copier: Copier, op: Op) -> bool:
         inputs = [representative(copier[blob]) for blob in op.inputs]
-        if op.type == "Identity" or (op._schema.view and inputs[0].type == op.outputs[0].type):
+        if op._key == "Identity" or (op._schema.view and inputs[0].type == op.outputs[0].type):
             copier.counterparts[op.outputs[0]] = inputs[0]
             return True
         read = [b.type if b is not None and operand.shape_only else b for operand, b in op._schema.by_input(inputs)]

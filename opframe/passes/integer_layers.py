@@ -53,14 +53,14 @@ class _Hoister:
             return self._requantized(blob, found)
         if (op := blob._op) is None or len(self.users[blob]) > 1 or 0 in blob.shape:
             return None
-        if op._schema.view or op.type in _PICKING:
+        if op._schema.view or op._key in _PICKING:
             return self._picked(op)
         by_type = {"Relu": self._clipped, "Clip": self._clipped, "Conv": self._conv, "FC": self._fc}
         by_type |= {"MatMul": self._matmul, "Add": self._biased_matmul, "AveragePool": self._average}
-        return by_type[op.type](op) if op.type in by_type else None
+        return by_type[op._key](op) if op._key in by_type else None
 
     def _of_float(self, real: Blob) -> Any:
-        return real.net.add("QuantizeLinear", [real, self.scale, self.zero_point])
+        return real.net._add("QuantizeLinear", [real, self.scale, self.zero_point])
 
     def _requantized(self, blob: Blob, found: Conversion) -> Build:
         if (found.scale, found.zero_point, found.source.dtype) == (self.scale, self.zero_point, self.zero_point.dtype):
@@ -71,7 +71,7 @@ class _Hoister:
         builds = [build for blob in op.inputs if (build := self.quantized(blob))]
         if len(builds) < len(op.inputs):
             return None
-        return lambda copier: copier.target.add(op.type, [build(copier) for build in builds], **op.attrs)
+        return lambda copier: copier.target._add(op._key, [build(copier) for build in builds], **op.attrs)
 
     def _clipped(self, op: Op) -> Build | None:
         x, *given = op.inputs
@@ -85,11 +85,11 @@ class _Hoister:
             with np.errstate(over="ignore"):
                 limits.append(quantize(bound.astype(np.float32), self.scale, self.zero_point, axis=0))
         build = self.quantized(x)
-        return build and (lambda copier: copier.target.add("Clip", [build(copier), *limits]))
+        return build and (lambda copier: copier.target._add("Clip", [build(copier), *limits]))
 
     def _layer(self, op: str, x: Conversion, w: Conversion, left: Blob, right: Any, *bias: Any, **attrs: Any) -> Any:
         inputs = [left, x.scale, x.zero_point, right, w.scale, w.zero_point, self.scale, self.zero_point, *bias]
-        return left.net.add(op, inputs, **attrs)
+        return left.net._add(op, inputs, **attrs)
 
     def _operands(self, X: Blob, W: Blob, axis: int, b: Blob | None) -> tuple[Conversion, Conversion, Any] | None:
         x, w = _dequantized(X), _dequantized(W, axis)
@@ -126,7 +126,7 @@ class _Hoister:
     def _biased_matmul(self, op: Op) -> Build | None:
         for product, bias in (op.inputs, op.inputs[::-1]):
             maker = product._op
-            if not maker or maker.type != "MatMul" or len(self.users[product]) > 1 or maker.attrs["transpose_a"]:
+            if not maker or maker._key != "MatMul" or len(self.users[product]) > 1 or maker.attrs["transpose_a"]:
                 continue
             if maker.inputs[1].ndim == 2 and bias.shape == product.shape[-1:]:
                 return self._dense(maker.inputs[0], maker.inputs[1], 1 - maker.attrs["transpose_b"], bias)
@@ -161,9 +161,9 @@ class _Hoister:
             if shares.min() == shares.max():
                 weights = x._replace(scale=shares.max(), zero_point=np.zeros((), np.int8))
                 return self._layer("QLinearConv", x, weights, copier[x.source], ones, **attrs)
-            sums = copier.target.add("ConvInteger", [copier[x.source], ones, x.zero_point], **attrs)
+            sums = copier.target._add("ConvInteger", [copier[x.source], ones, x.zero_point], **attrs)
             return self._of_float(
-                sums.net.add("Cast", [sums], to="float32") * np.expand_dims(shares * x.scale, (0, axis))
+                sums.net._add("Cast", [sums], to="float32") * np.expand_dims(shares * x.scale, (0, axis))
             )
 
         return build

@@ -20,7 +20,7 @@ def _shuffled(blob: Any, axis: int, shuffle: str, group: int) -> Any:
     if blob is None:
         return None
     planes = (math.prod(blob.shape[:axis]), blob.shape[axis], math.prod(blob.shape[axis + 1 :]))
-    return view_as(blob.net.add(shuffle, [view_as(blob, planes)], group=group), blob.shape)
+    return view_as(blob.net._add(shuffle, [view_as(blob, planes)], group=group), blob.shape)
 
 
 class _Absorber:
@@ -36,7 +36,7 @@ class _Absorber:
         if op._schema.rules.pointwise:
             return "pointwise" if all(math.prod(blob.shape) == 1 for blob in others) else None
         # Which weights meet which input channel is more than `affine` declares, so this knows the layers.
-        if op.type not in ("Conv", "FC") or output_channel_axis(op) != self.axis or not self.steady.issuperset(others):
+        if op._key not in ("Conv", "FC") or output_channel_axis(op) != self.axis or not self.steady.issuperset(others):
             return None
         groups = op.attrs.get("group", 1)
         channels = {op.inputs[0].shape[self.axis], op.outputs[0].shape[self.axis]}
@@ -48,7 +48,7 @@ class _Absorber:
             others[0] = _shuffled(others[0], 1 if self.axis == 1 else others[0].ndim - 1, shuffle, group)
         elif not op._schema.rules.pointwise:
             others = [_shuffled(blob, 0, shuffle, group) for blob in others]
-        return copier.target.add(op.type, [x, *others], **op.attrs)
+        return copier.target._add(op._key, [x, *others], **op.attrs)
 
     def backwards(self) -> tuple[list[Op], Build] | None:
         chain, blob = [self.shuffle], self.shuffle.inputs[0]
@@ -63,7 +63,7 @@ class _Absorber:
         def build(copier: Copier) -> Any:
             x = copier[blob]
             for op in chain[:-1]:
-                x = self._rebuilt(copier, op, x, self.shuffle.type)
+                x = self._rebuilt(copier, op, x, self.shuffle._key)
             return x
 
         return chain, build
@@ -83,14 +83,14 @@ class _Absorber:
         def build(copier: Copier) -> Any:
             x = copier[self.shuffle.inputs[0]]
             for op in chain[1:]:
-                x = self._rebuilt(copier, op, x, _INVERSE[self.shuffle.type], on_inputs=op is chain[-1])
+                x = self._rebuilt(copier, op, x, _INVERSE[self.shuffle._key], on_inputs=op is chain[-1])
             return x
 
         return chain, build
 
 
 def absorb_shuffles(net: Net, device: str) -> Net:
-    if not (shuffles := [op for op in net._ops if op.type in _INVERSE]):
+    if not (shuffles := [op for op in net._ops if op._key in _INVERSE]):
         return net
     steady, users = steady_blobs(net, through_ops=True), users_of(net)
     builds: dict[Op, Build] = {}

@@ -7,7 +7,7 @@ from opframe.graph.rewriting import Build, replace_ops
 
 def _as_shuffle(merge: Op) -> Build | None:
     swap = merge.inputs[0]._op if merge._schema.view else None
-    split = swap.inputs[0]._op if swap and swap.type == "Transpose" else None
+    split = swap.inputs[0]._op if swap and swap._key == "Transpose" else None
     if swap is None or split is None or not split._schema.view:
         return None
     x, grouped = split.inputs[0], swap.inputs[0].shape
@@ -15,7 +15,7 @@ def _as_shuffle(merge: Op) -> Build | None:
         return None
     if swap.attrs["axes"] != (0, 2, 1, *range(3, len(grouped))) or x.shape[:2] != (grouped[0], grouped[1] * grouped[2]):
         return None
-    return lambda copier: copier.target.add("ChannelShuffle", [copier[x]], group=grouped[1])
+    return lambda copier: copier.target._add("ChannelShuffle", [copier[x]], group=grouped[1])
 
 
 def recognise_shuffles(net: Net, device: str) -> Net:

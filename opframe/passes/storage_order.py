@@ -37,7 +37,7 @@ def _orders(op: Op, device: str) -> list[str]:
 
 def _is_last_underneath(blob: Blob) -> bool:
     maker = blob._op
-    return bool(maker and maker.type == "Transpose" and maker.attrs["axes"] == channels_first_axes(blob.ndim))
+    return bool(maker and maker._key == "Transpose" and maker.attrs["axes"] == channels_first_axes(blob.ndim))
 
 
 def _to_last(blob: Any, rank: int) -> Any:
@@ -50,7 +50,7 @@ def _to_last(blob: Any, rank: int) -> Any:
 
 def _to_first(blob: Blob) -> Any:
     # Always a Transpose, even where a view would do: it marks the tensor as channels-last underneath.
-    return blob.net.add("Transpose", [blob], axes=channels_first_axes(blob.ndim)) if blob.ndim > 2 else blob
+    return blob.net._add("Transpose", [blob], axes=channels_first_axes(blob.ndim)) if blob.ndim > 2 else blob
 
 
 def _ordered_last(net: Net, op: Op, inputs: list[Any]) -> Any:
@@ -58,7 +58,7 @@ def _ordered_last(net: Net, op: Op, inputs: list[Any]) -> Any:
     moved = [
         _to_last(x, x.ndim) if x is not None and o.name in schema.ordered else x for o, x in schema.by_input(inputs)
     ]
-    result = net.add(op.type, moved, **{**op.attrs, "order": "NHWC"})
+    result = net._add(op._key, moved, **{**op.attrs, "order": "NHWC"})
     outputs = schema.by_output(as_tuple(result))
     return [_to_first(blob) if operand.name in schema.ordered else blob for operand, blob in outputs]
 
@@ -74,7 +74,7 @@ def _relabelled_last(net: Net, op: Op, inputs: list[Any]) -> Any:
             attrs[name] = tuple(map(axes.index, value)) if attribute.kind == "axes" else axes.index(value)
         elif attribute.of and value is not None:
             attrs[name] = tuple(value[start + axis] for start in range(0, len(value), rank) for axis in axes)
-    result = net.add(op.type, [x if x is None or x.ndim == 0 else _to_last(x, rank) for x in inputs], **attrs)
+    result = net._add(op._key, [x if x is None or x.ndim == 0 else _to_last(x, rank) for x in inputs], **attrs)
 
     def restored(blob: Blob) -> Blob:
         if blob.ndim == rank:

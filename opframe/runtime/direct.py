@@ -92,7 +92,7 @@ class Direct:
 def _copier(device: Device, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Direct | None:
     if (steps := element_strides(shape, dtype, strides)) == c_strides(shape):
         return None
-    schema = catalog.get("Identity")
+    schema = catalog.by_key("Identity")
     request = Request(schema, infer(schema, [TensorType(shape, dtype)], {}), device.name, strides=(steps,))
     planned = select(request)
     assert planned is not None

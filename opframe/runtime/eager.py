@@ -137,9 +137,10 @@ def plan_key(op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     return tuple(key)
 
 
-def run(op: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any, stream: Any) -> Any:
+def run(op_key: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any, stream: Any) -> Any:
     """The general path: it converts the inputs, picks the device, and plans if it must."""
-    schema = catalog.get(op)
+    schema = catalog.by_key(op_key)
+    op = schema.name
     on_cuda = [is_cuda_array(x) for x in inputs]
     arrays = list(inputs)
     if schema.random and (*arrays, *[None] * len(schema.inputs))[key := schema.input_index(schema.random)] is None:
@@ -151,7 +152,7 @@ def run(op: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any, st
             raise DeviceError(f"{op} is given stream=, but its inputs are on the CPU")
         converted = _on_host(schema, arrays, on_cuda)
         prepared = _plan(schema, converted, attrs, "cpu")
-        _remember_numbers(prepared, plan_key(op, inputs, attrs), inputs, converted)
+        _remember_numbers(prepared, plan_key(schema.key, inputs, attrs), inputs, converted)
         return prepared(tuple(converted), out)
     for (operand, x), there in zip(schema.by_input(arrays), on_cuda):
         if not there and np.ndim(x) > 0 and not operand.shape_only:
@@ -193,7 +194,7 @@ def _on_host(schema: OpSchema, inputs: list[Any], skipped: list[bool]) -> list[A
 
 
 def _plan(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], device: str) -> Any:
-    key = plan_key(schema.name, inputs if device == "cpu" else (), attrs)
+    key = plan_key(schema.key, inputs if device == "cpu" else (), attrs)
     if device != "cpu":
         key += (device, *(None if x is None else (x.shape, x.dtype, x.strides) for x in inputs))
     try:

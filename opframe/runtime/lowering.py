@@ -52,10 +52,10 @@ def _unfused(net: Net, op: Op, *inputs: Blob) -> Any:
         return spell_out(net, fusion.formula, own, op.outputs[0].shape)
     if fusion.formula:
         own = [spell_out(net, fusion.formula, own, op._typed.inputs[0].shape)]  # type: ignore[union-attr]
-    result = net.add(op.type, own, **op.attrs)
+    result = net._add(op._key, own, **op.attrs)
     result = result + inputs[-1] if fusion.has_addend else result
-    result = net.add("Max", [result, fusion.low]) if fusion.low > -np.inf else result
-    result = net.add("Min", [result, fusion.high]) if fusion.high < np.inf else result
+    result = net._add("Max", [result, fusion.low]) if fusion.low > -np.inf else result
+    result = net._add("Min", [result, fusion.high]) if fusion.high < np.inf else result
     return spell_out(net, fusion.rule, [result], result.shape) if fusion.rule else result
 
 

@@ -19,7 +19,7 @@ def place_concat_inputs(
         kernel = kernels[op].kernel if op in kernels else None
         return select(request_of(op)._replace(**changes), [kernel]) if kernel and kernel.takes_placement else None  # type: ignore[arg-type]
 
-    for concat in [op for op in kernels if op.type == "Concat"]:
+    for concat in [op for op in kernels if op._key == "Concat"]:
         (whole,), offset = concat.outputs, 0
         if concat.attrs["axis"] != whole.ndim - 1:
             continue
@@ -27,7 +27,7 @@ def place_concat_inputs(
         for part in concat.inputs:
             maker, placement = part._op, Placement(offset, whole.shape[-1])  # type: ignore[arg-type]
             offset += part.shape[-1]
-            is_writer = maker and maker.type != "Concat" and len(maker.outputs) == 1
+            is_writer = maker and maker._key != "Concat" and len(maker.outputs) == 1
             alone = is_writer and len(users[part]) == 1 and part not in steady
             if (
                 alone

@@ -51,10 +51,10 @@ _kernels: dict[tuple[str, str], list[Kernel]] = {}
 
 
 def kernels_for(op: str, device: str) -> list[Kernel]:
-    """In the order to ask them: users' before built-in ones, then by priority, then the latest first."""
+    """Those of the op with this key, in the order to ask them: users' first, then by priority, then the latest."""
     load_kernels(device)
     found = registered(op, device)
-    if op == POINTWISE or catalog.get(op).rules.pointwise is None:
+    if op == POINTWISE or catalog.by_key(op).rules.pointwise is None:
         return found
     return found + registered(POINTWISE, device)
 
@@ -64,13 +64,19 @@ def registered(op: str, device: str) -> list[Kernel]:
     return _kernels.get((op, device), [])
 
 
+def _key_for(op: str, function: Callable[..., Any]) -> str:
+    """Built-in kernels are loaded late, when a plugin may have taken their op's name."""
+    return op if getattr(function, "__module__", "").startswith(f"{KERNEL_PACKAGE}.") else catalog.get(op).key
+
+
 def _register(op: str, function: Any, plan: Callable[[Call], Launch | None], device: str, **options: Any) -> None:
     order, dtypes = options["order"], options["dtypes"]
     if op != POINTWISE and order is not None:
+        schema = catalog.by_key(op)
         if order not in ("NCHW", "NHWC"):
-            raise SchemaError(f"{op}: a kernel's order is NCHW or NHWC, but is {order!r}")
-        if not catalog.get(op).ordered:
-            raise SchemaError(f"{op}: a kernel is registered for order {order}, but the schema has no `ordered`")
+            raise SchemaError(f"{schema.name}: a kernel's order is NCHW or NHWC, but is {order!r}")
+        if not schema.ordered:
+            raise SchemaError(f"{schema.name}: a kernel is registered for order {order}, but it has no `ordered`")
     if dtypes is not None:
         listed = [dtypes] if isinstance(dtypes, str | type) or not isinstance(dtypes, Iterable) else dtypes
         options["dtypes"] = tuple(d for item in listed for d in DTYPE_GROUPS.get(str(item)) or [as_dtype(item)])
@@ -104,7 +110,7 @@ def planner(
     options = {"order": order, "dtypes": dtypes, "strides": strides, "priority": priority}
 
     def register(plan: F) -> F:
-        _register(op, plan, plan, device, **options, epilogue=epilogue, in_place=in_place)
+        _register(_key_for(op, plan), plan, plan, device, **options, epilogue=epilogue, in_place=in_place)
         return plan
 
     return register
@@ -135,9 +141,10 @@ def kernel(
     It may also name `ctx`, and `window` in a window op. In an op with a storage order, a kernel
     that neither gives `order` here nor names it sees channels first.
     """
-    schema = catalog.get(op)
+    catalog.get(op)
 
     def register(function: F) -> F:
+        schema = catalog.by_key(_key_for(op, function))
         arrays = None if schema.is_variadic else len(schema.inputs) + len(schema.outputs)
         wanted = keywords_of(function, schema, "kernel", arrays, extra=("ctx",))
 
@@ -147,7 +154,7 @@ def kernel(
             return lambda *arrays: function(*arrays, **keywords)
 
         served = "NCHW" if schema.ordered and order is None and "order" not in wanted else order
-        _register(op, function, plan, device, order=served, dtypes=dtypes, strides=strides)
+        _register(schema.key, function, plan, device, order=served, dtypes=dtypes, strides=strides)
         return function
 
     return register

@@ -98,7 +98,7 @@ class Scheduler:
             self._add_range_check(op.inputs[position], op, position)
         if not any(array_type(blob).size for blob, tensor in zip(op.outputs, outputs) if tensor):
             return
-        identity = (op.type, op.attrs, planned.kernel and planned.kernel.name)
+        identity = (op._key, op.attrs, planned.kernel and planned.kernel.name)
         extras = [_whole(Block(extra.type, kind)) for extra in planned.extras]
         writes = [tensor.block for tensor in outputs if tensor]
         for index, (extra, tensor) in enumerate(zip(planned.extras, extras)):
@@ -152,7 +152,7 @@ class Scheduler:
             return tensor
         copy = _whole(Block(tensor.type, "result"))
         if tensor.type.size:
-            schema = catalog.get("Identity")
+            schema = catalog.by_key("Identity")
             typed = infer(schema, [TensorType(*tensor.type)], {})
             planned = select(Request(schema, typed, self.device.name))
             assert planned is not None and not planned.extras

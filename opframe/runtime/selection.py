@@ -46,7 +46,7 @@ def candidates(schema: OpSchema, typed: Typed, device: str, order: str | None = 
     """The kernels registered for this call's dtype, and for its order or the given one."""
     dtype = next((tensor for tensor in typed.inputs if tensor), typed.outputs[0]).dtype
     order = order or (typed.attrs["order"] if schema.ordered else None)
-    return [kernel for kernel in kernels_for(schema.name, device) if kernel.serves(order, dtype)]
+    return [kernel for kernel in kernels_for(schema.key, device) if kernel.serves(order, dtype)]
 
 
 def is_generic(kernel: Kernel) -> bool:

@@ -1,4 +1,4 @@
-"""Every declared op, by name."""
+"""Every declared op. A user's name for an op finds a plugin first; opframe itself goes by keys."""
 
 import importlib
 import os
@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from opframe.errors import SchemaError, suggestion
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import PLUGIN_PREFIX, OpSchema
 from opframe.schema.loader import read_schemas
 
 ENTRY_POINTS = "opframe.plugins"
 
 # These two exist once the built-in ops are declared, which reading either of them brings about.
-schemas: dict[str, OpSchema]
-built_in: set[str]
+schemas: dict[str, OpSchema]  # what each name means to a user
+built_in: dict[str, OpSchema]
 change_listeners: list[Callable[[], None]] = []  # caches of plans, which a new rule or kernel outdates
 _complete = _plugins_loaded = False
 
@@ -28,12 +28,13 @@ def load_ops(path: str | os.PathLike[str]) -> list[str]:
     return _declare(file)
 
 
-def _declare(file: Path) -> list[str]:
+def _declare(file: Path, is_built_in: bool = False) -> list[str]:
     loaded = read_schemas(file)
     known = {*schemas, *(schema.name for schema in loaded)}
     for schema in loaded:
+        schema.is_built_in = is_built_in
         earlier = schemas.get(schema.name)
-        if earlier and earlier.source.rpartition(":")[0] != str(file):
+        if earlier and not earlier.is_built_in and earlier.source.rpartition(":")[0] != str(file):
             raise SchemaError(f"{schema.source}: {schema.name} is already declared, at {earlier.source}")
         for line in (*(schema.gradient or {}).values(), schema.inference):
             # An op may come in a later file, so only a near miss is taken for a typing error here.
@@ -43,8 +44,8 @@ def _declare(file: Path) -> list[str]:
                         f"{schema.source}: {schema.name}: there is no op {callee}; did you mean {close[0]!r}?"
                     )
     for schema in loaded:
-        if schema.name in schemas:
-            schema.rules = schemas[schema.name].rules
+        if (earlier := schemas.get(schema.name)) and not earlier.is_built_in:
+            schema.rules = earlier.rules
         schemas[schema.name] = schema
     changed()
     return [schema.name for schema in loaded]
@@ -57,7 +58,8 @@ def load_built_ins(define_rules: Callable[[], None]) -> None:
     file = Path(__file__).parents[2] / "ops.yaml"
     if not (file.exists() and file.with_name("setup.cfg").exists()):  # not a checkout
         file = Path(__file__).parents[1] / "data" / "ops.yaml"
-    built_in = set(_declare(file))
+    _declare(file, is_built_in=True)
+    built_in = dict(schemas)
     define_rules()
     _complete = True
 
@@ -102,6 +104,20 @@ def get(name: str) -> OpSchema:
     if not isinstance(name, str) or (schema := find(name)) is None:
         raise SchemaError(f"there is no op {name!r}{suggestion(name, schemas)}")
     return schema
+
+
+def by_key(key: str) -> OpSchema:
+    """The op with this `OpSchema.key`."""
+    _need_built_ins()
+    return built_in[key] if key in built_in else schemas[key.removeprefix(PLUGIN_PREFIX)]
+
+
+def forget(name: str) -> None:
+    """Take a plugin's op back, which uncovers the built-in one of that name, if there is one."""
+    changed()
+    del schemas[name]
+    if name in built_in:
+        schemas[name] = built_in[name]
 
 
 def changed() -> None:

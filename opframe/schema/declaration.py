@@ -12,6 +12,8 @@ from opframe.schema.tensor import DType
 
 T = TypeVar("T")
 
+PLUGIN_PREFIX = "plugin."
+
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
     """An op or a rule gives its only result bare, and several in a tuple or a list."""
@@ -84,6 +86,12 @@ class OpSchema:
     affine: tuple[int, int] | None  # the positions of the weights and the bias
     random: str | None
     rules: Rules = field(default_factory=Rules)
+    is_built_in: bool = False
+
+    @property
+    def key(self) -> str:
+        """The op's identity. A plugin may have a built-in op's name, but never its key, which is that bare name."""
+        return self.name if self.is_built_in else PLUGIN_PREFIX + self.name
 
     @cached_property
     def is_variadic(self) -> bool:

@@ -51,9 +51,9 @@ class Line:
         self,
         tensors: Mapping[str, Any],
         sizes: Mapping[str, Any],
-        call: Callable[[str, list[Any], dict[str, Any]], Any],
+        call: Callable[[str, list[Any], dict[str, Any], bool], Any],
     ) -> Any:
-        """`call(op, inputs, attrs)` appends an op. `sizes` also holds the attributes and type variables."""
+        """`call(op, inputs, attrs, is_operator)` appends an op. `sizes` also holds attributes and type variables."""
 
         def value_of(node: ast.expr) -> Any:
             match node:
@@ -63,13 +63,13 @@ class Line:
                     return self._expressions[node](sizes)
                 case ast.Call(ast.Name(callee), arguments, keywords):
                     attrs = {str(keyword.arg): self._expressions[keyword.value](sizes) for keyword in keywords}
-                    return call(callee, [value_of(argument) for argument in arguments], attrs)
+                    return call(callee, [value_of(argument) for argument in arguments], attrs, False)
                 case ast.BinOp(left, op, right):
                     name, both = _ARITHMETIC[type(op)], [value_of(left), value_of(right)]
-                    return call(name, both, {}) if any(map(_is_tensor, both)) else _ON_NUMBERS[name](*both)
+                    return call(name, both, {}, True) if any(map(_is_tensor, both)) else _ON_NUMBERS[name](*both)
             assert isinstance(node, ast.UnaryOp)
             operand = value_of(node.operand)
-            return call("Neg", [operand], {}) if _is_tensor(operand) else -operand
+            return call("Neg", [operand], {}, True) if _is_tensor(operand) else -operand
 
         return value_of(self.tree)
 

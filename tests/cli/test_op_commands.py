@@ -44,7 +44,7 @@ def test_new_refuses_a_name_that_cannot_be_an_op(opframe, name, status):
 
 def test_list_says_what_serves_each_op(opframe, write_plugin):
     table = rows(opframe("list", "--plugin", write_plugin("Twice", gradient=None)))
-    assert set(table) >= catalog.built_in
+    assert set(table) >= set(catalog.built_in)
     assert table["op"] == ["cpu", "cuda", "orders", "gradient"]
     assert table["Twice"] == ["reference", "missing", "not written"]
     assert table["Im2Col"] == ["kernel", "kernel", "NCHW, NHWC", "written"]

@@ -66,7 +66,6 @@ def test_a_file_as_people_save_it(saved):
         ("Scale:", "```yaml\nScale:", r":1: .*Markdown fence"),
         ("X: T[N, C, *S]", "X:\xa0T[N, C, *S]", r":4: Scale: inputs must be a mapping .*X:\\xa0T"),
         pytest.param(CLEAN, "# nothing\n", " declares no op", id="empty"),
-        ("Scale:", "Relu:", r":1: Relu is already declared"),
         ("  gradient:", "Scale:\n  gradient:", r":14: 'Scale' is named twice"),
     ],
 )

@@ -47,7 +47,7 @@ class Operator:
     second_output_is_read: bool
 
     def add(self, op: str, *inputs: Any, **attrs: Any) -> Any:
-        return self.net.add(op, inputs, **attrs)
+        return self.net._add(op, inputs, **attrs)
 
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: self.args[name] for name in names if name in self.args}

@@ -124,7 +124,7 @@ class Node:
         return output < len(self.read_outputs) and self.read_outputs[output]
 
     def add(self, op: str, *inputs: Any, **attrs: Any) -> Any:
-        return self.values.net.add(op, inputs, **attrs)
+        return self.values.net._add(op, inputs, **attrs)
 
     def cast(self, blob: Blob, dtype: Any) -> Any:
         return blob if blob.dtype == dtype else self.add("Cast", blob, to=dtype)

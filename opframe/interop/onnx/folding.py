@@ -94,17 +94,17 @@ def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
     if any(isinstance(item, Size) for items in lists for item in items):
         raise _Undecided
     symbolic = [array is not None and array.dtype == object for array in inputs]
-    if op.type == "Gather":
+    if op._key == "Gather":
         size = inputs[0].shape[op.attrs["axis"]]
         if symbolic[1] or not np.all((-size <= inputs[1]) & (inputs[1] < size)):
             raise _Undecided  # the op itself reports a bad index
-    if op.type in _MOVES or (not any(symbolic) and op._schema.rules.pointwise):
+    if op._key in _MOVES or (not any(symbolic) and op._schema.rules.pointwise):
         return run_reference(op._schema, op._typed, inputs)
     dtype = op.outputs[0].dtype
-    inexact = (op.type == "Div" and dtype.kind == "f") or (op.type == "Cast" and dtype.itemsize < 4)
-    if op.type not in _ON_SIZES or inexact:
+    inexact = (op._key == "Div" and dtype.kind == "f") or (op._key == "Cast" and dtype.itemsize < 4)
+    if op._key not in _ON_SIZES or inexact:
         raise _Undecided
-    return [_each(lambda *items: _ON_SIZES[op.type](*map(_whole, items)), inputs)]
+    return [_each(lambda *items: _ON_SIZES[op._key](*map(_whole, items)), inputs)]
 
 
 def _each(function: Callable[..., Any], inputs: Sequence[Array]) -> Any:
@@ -113,16 +113,16 @@ def _each(function: Callable[..., Any], inputs: Sequence[Array]) -> Any:
 
 def _rounded_down(op: Op, known: Mapping[Blob, Array]) -> Any:
     """Exporters write a scaled size as a float product or quotient, and then round it."""
-    rounds = op.type == "Floor" or (op.type == "Cast" and op.outputs[0].dtype.name in ("int32", "int64"))
+    rounds = op._key == "Floor" or (op._key == "Cast" and op.outputs[0].dtype.name in ("int32", "int64"))
     scaling = op.inputs[0]._op if rounds else None
-    if scaling is None or scaling.type not in ("Mul", "Div") or not all(blob in known for blob in scaling.inputs):
+    if scaling is None or scaling._key not in ("Mul", "Div") or not all(blob in known for blob in scaling.inputs):
         raise _Undecided
 
     def scaled(*factors: Any) -> Any:
         if not all(isinstance(factor, Size) or 0 < factor < math.inf for factor in factors):
             raise _Undecided
         (a, b), (c, d) = ((factor, 1) if isinstance(factor, Size) else as_ratio(factor) for factor in factors)
-        quotient = _truncated_quotient if op.type == "Cast" else operator.floordiv
-        return quotient(a * c, b * d) if scaling.type == "Mul" else quotient(a * d, b * c)
+        quotient = _truncated_quotient if op._key == "Cast" else operator.floordiv
+        return quotient(a * c, b * d) if scaling._key == "Mul" else quotient(a * d, b * c)
 
     return _each(scaled, [known[blob] for blob in scaling.inputs])

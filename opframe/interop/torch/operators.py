@@ -178,7 +178,7 @@ class TorchOp(CustomOpDef):
         """The graph, and the positions of the inputs whose values it reads."""
         schema, net = self._op, Net(self._op.name)
         blobs = [placeholder(net, tensor) for tensor in types]
-        result = net.add(schema.name, blobs, **{**self._attrs, **({"order": "NHWC"} if as_nhwc else {})})
+        result = net._add(schema.key, blobs, **{**self._attrs, **({"order": "NHWC"} if as_nhwc else {})})
         fed = {i: blob for i, blob in enumerate(blobs) if blob is not None and not schema.input_at(i).shape_only}
         return Graph(net, net._ops, list(fed.values()), as_tuple(result), names), list(fed)
 

@@ -74,7 +74,7 @@ class _Runner:
 
     def _on_strided(self, arrays: list[Any]) -> Any:
         if (op := self._only_op) is not None:  # its kernel may read them where they lie
-            return as_tuple(eager.run(op.type, tuple(arrays), op.attrs, None, None))
+            return as_tuple(eager.run(op._key, tuple(arrays), op.attrs, None, None))
         device = self._plan.device
         return self._plan.run([contiguous(device, device.adopt(arrays[position], "")) for position in self._fed])
 
