@@ -47,13 +47,14 @@ def entry_point(name: str, key: str, build: Callable[[], llvm.ModuleRef]) -> int
         return address
     with global_compiler_lock:
         if key not in _addresses:
-            path = folder() / f"{name}-{hashlib.sha256(_TOOLCHAIN + key.encode()).hexdigest()[:32]}.o"
-            code = _read(path)
+            identity = hashlib.sha256(_TOOLCHAIN + key.encode()).digest()
+            path = folder() / f"{name}-{identity.hex()[:32]}.o"
+            code = _read(path, identity)
             if code is None:
                 for listener in compile_listeners:
                     listener(name)
                 code = _machine().emit_object(optimised(build()))
-                _write(path, code)
+                _write(path, identity, code)
             _addresses[key] = _load(code)
     return _addresses[key]
 
@@ -92,20 +93,25 @@ def _load(code: bytes) -> int:
     return address
 
 
-def _read(path: Path) -> bytes | None:
+def _digest(identity: bytes, code: bytes) -> bytes:
+    """It covers the key, so a sound file that lies under another's name is not taken for that one."""
+    return hashlib.sha256(identity + code).digest()
+
+
+def _read(path: Path, identity: bytes) -> bytes | None:
     try:
         stored = path.read_bytes()
     except OSError:
         return None
     digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
+    return code if _digest(identity, code) == digest else None
 
 
-def _write(path: Path, code: bytes) -> None:
+def _write(path: Path, identity: bytes, code: bytes) -> None:
     # The rename is atomic, so processes that fill the cache at once never see half a file.
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.write_bytes(_digest(identity, code) + code)
             draft.replace(path)
