@@ -1,15 +1,15 @@
 """One kernel called on its own, with no net around it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opframe.runtime.caching import PlanCache
 from opframe.runtime.devices import Device
 from opframe.runtime.memory import EAGER_ARENAS, side_by_side
 from opframe.runtime.selection import Planned, Request, array_type, select
 from opframe.schema import catalog
 from opframe.schema.inference import infer
-from opframe.schema.tensor import TensorType, c_strides
+from opframe.schema.tensor import DType, TensorType, c_strides
 from opframe.schema.values import value_range
 
 
@@ -88,20 +88,21 @@ class Direct:
         return inputs if self._passed is None else [inputs[i] for i in self._passed]
 
 
-@functools.lru_cache(maxsize=128)
-def _copier(device: Device, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Direct | None:
+_copiers: PlanCache[Callable[[Sequence[Any]], Sequence[Any]]] = PlanCache(128)
+
+
+def _copier(
+    device: Device, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]
+) -> Callable[[Sequence[Any]], Sequence[Any]]:
     if (steps := element_strides(shape, dtype, strides)) == c_strides(shape):
-        return None
+        return tuple  # which hands the array back as it is
     schema = catalog.by_key("Identity")
     request = Request(schema, infer(schema, [TensorType(shape, dtype)], {}), device.name, strides=(steps,))
     planned = select(request)
     assert planned is not None
-    return Direct(request, planned, device)
-
-
-catalog.change_listeners.append(_copier.cache_clear)
+    return Direct(request, planned, device).run
 
 
 def contiguous(device: Device, array: Any) -> Any:
-    copier = _copier(device, array.shape, array.dtype, array.strides)
-    return array if copier is None else copier.run([array])[0]
+    key = device, array.shape, array.dtype, array.strides
+    return (_copiers.get(key) or _copiers.get_or_build(key, lambda: _copier(*key)))([array])[0]

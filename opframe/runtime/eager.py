@@ -11,6 +11,7 @@ from opframe.graph.nodes import caller_location
 from opframe.graph.operands import expected_dtype
 from opframe.graph.rewriting import placeholder
 from opframe.graph.state import host_array
+from opframe.runtime.caching import PlanCache
 from opframe.runtime.derived import SharedArrays
 from opframe.runtime.devices import Device, get_device, is_cuda_array, refuse_impossible
 from opframe.runtime.direct import Direct, contiguous, element_strides
@@ -23,7 +24,7 @@ from opframe.schema.inference import Typed, call_error, infer
 from opframe.schema.size import names_in
 from opframe.schema.tensor import TensorType
 
-MOST_PLANS = 256
+MOST_PLANS = 512
 
 
 class _ThroughNet:
@@ -111,8 +112,9 @@ class Prepared:
         return arrays
 
 
-plans: dict[Any, Callable[[tuple[Any, ...], Any], Any]] = {}
-catalog.change_listeners.append(plans.clear)
+Runner = Callable[[tuple[Any, ...], Any], Any]  # (inputs, out) -> results
+
+plans: PlanCache[Runner] = PlanCache(MOST_PLANS)
 
 
 def _hashable(value: Any) -> Any:
@@ -152,7 +154,7 @@ def run(op_key: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any
             raise DeviceError(f"{op} is given stream=, but its inputs are on the CPU")
         converted = _on_host(schema, arrays, on_cuda)
         prepared = _plan(schema, converted, attrs, "cpu")
-        _remember_numbers(prepared, plan_key(schema.key, inputs, attrs), inputs, converted)
+        _remember_numbers(schema, attrs, inputs, converted)
         return prepared(tuple(converted), out)
     for (operand, x), there in zip(schema.by_input(arrays), on_cuda):
         if not there and np.ndim(x) > 0 and not operand.shape_only:
@@ -165,16 +167,21 @@ def run(op_key: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any
         return _plan(schema, adopted, attrs, "cuda")(tuple(adopted), out)
 
 
-def _remember_numbers(prepared: Any, key: Any, given: tuple[Any, ...], converted: list[Any]) -> None:
+def _remember_numbers(schema: OpSchema, attrs: Mapping[str, Any], given: tuple[Any, ...], converted: list[Any]) -> None:
     """Let a call such as `Mul(x, 2)` take the quick path next time. An integer would need its range checked."""
     dtypes = {i: converted[i].dtype for i, x in enumerate(given) if type(x) in (int, float)}
     unchanged = all(x is y or i in dtypes for i, (x, y) in enumerate(zip(given, converted)))
-    if key is None or len(given) < len(converted) or not (dtypes and unchanged):
+    if len(given) < len(converted) or not (dtypes and unchanged) or any(d.kind != "f" for d in dtypes.values()):
         return
-    if all(dtype.kind == "f" for dtype in dtypes.values()):
-        plans[key] = lambda inputs, out: prepared(
+
+    def converting() -> Runner:
+        prepared = _plan(schema, converted, attrs, "cpu")  # asked again, as the caller's may be outdated by now
+        return lambda inputs, out: prepared(
             tuple([np.array(x, dtypes[i]) if i in dtypes else x for i, x in enumerate(inputs)]), out
         )
+
+    if (key := plan_key(schema.key, given, attrs)) is not None:
+        plans.get_or_build(key, converting)
 
 
 def _on_host(schema: OpSchema, inputs: list[Any], skipped: list[bool]) -> list[Any]:
@@ -193,18 +200,12 @@ def _on_host(schema: OpSchema, inputs: list[Any], skipped: list[bool]) -> list[A
     return [converted(i, dtypes[i]) if i in dtypes and type(x) is not np.ndarray else x for i, x in enumerate(inputs)]
 
 
-def _plan(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], device: str) -> Any:
+def _plan(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], device: str) -> Runner:
     key = plan_key(schema.key, inputs if device == "cpu" else (), attrs)
     if device != "cpu":
         key += (device, *(None if x is None else (x.shape, x.dtype, x.strides) for x in inputs))
     try:
-        prepared = plans.get(key)
+        hash(key)
     except (TypeError, ValueError):  # an attribute that cannot be hashed is of no valid type, which inference reports
-        prepared, key = None, None
-    if prepared is None:
-        prepared = Prepared(schema, inputs, attrs, device)
-        for oldest in list(plans)[:-MOST_PLANS] if len(plans) > 2 * MOST_PLANS else ():
-            plans.pop(oldest, None)
-        if key is not None:
-            plans[key] = prepared
-    return prepared
+        key = None
+    return plans.get_or_build(key, lambda: Prepared(schema, inputs, attrs, device))

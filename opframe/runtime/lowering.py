@@ -85,7 +85,7 @@ def expand_compositions(net: Net, device: str) -> Net:
     raise _endless(expansions)
 
 
-def lower(net: Net, device: str, folds: bool) -> tuple[Net, dict[Op, Planned]]:
+def lower(net: Net, device: str, folds: bool, threads: int) -> tuple[Net, dict[Op, Planned]]:
     """With `folds`, whatever derives from steady params counts as constant."""
     planned_before: dict[Any, Planned | None] = {}
 
@@ -103,7 +103,7 @@ def lower(net: Net, device: str, folds: bool) -> tuple[Net, dict[Op, Planned]]:
             schema = op._schema
             if schema.view:
                 continue
-            request = _request(device, steady, users, op)
+            request = _request(device, threads, steady, users, op)
             if found := planned(request):
                 kernels[op] = found
             elif op._fusion:
@@ -122,17 +122,19 @@ def lower(net: Net, device: str, folds: bool) -> tuple[Net, dict[Op, Planned]]:
                 )
         if not expansions:
             if folds:
-                place_concat_inputs(kernels, functools.partial(_request, device, steady, users), users, steady)
+                place_concat_inputs(kernels, functools.partial(_request, device, threads, steady, users), users, steady)
             return net, kernels
         net = _expanded(net, expansions)
     raise _endless(expansions)
 
 
-def _request(device: str, steady: set[Blob], users: dict[Blob, list[Op | None]], op: Op) -> Request:
+def _request(device: str, threads: int, steady: set[Blob], users: dict[Blob, list[Op | None]], op: Op) -> Request:
     wanted = tuple(not operand.optional or bool(users[blob]) for operand, blob in op._schema.by_output(op.outputs))
     operands = tuple(blob.type for blob in op.inputs) if op._fusion and op._fusion.formula else ()
     constant = tuple(blob in steady for blob in op.inputs)
-    return Request(op._schema, op._typed, device, wanted, constant, fusion=op._fusion, operands=operands)
+    return Request(
+        op._schema, op._typed, device, wanted, constant, fusion=op._fusion, operands=operands, threads=threads
+    )
 
 
 def _in_other_order(request: Request) -> Request:

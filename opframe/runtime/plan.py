@@ -12,6 +12,7 @@ from opframe.runtime.devices import Device, refuse_impossible
 from opframe.runtime.lowering import lower
 from opframe.runtime.memory import Arenas, lay_out
 from opframe.runtime.schedule import Block, Scheduler, Tensor
+from opframe.runtime.threads import get_num_threads
 
 _PIPELINE = "opframe.passes.pipeline"  # a layer above, loaded by name as a device's kernels are
 
@@ -22,13 +23,15 @@ class Plan:
     def __init__(
         self, net: Net, device: Device, arenas: Arenas, shared: SharedArrays, optimize: bool, check_finite: bool = False
     ) -> None:
+        # Read once: the launches run as one program, so all their scratch must be sized for one number.
+        threads = get_num_threads()
         net = pruned(net)
         refuse_impossible(device.name, (blob for op in net._ops for blob in op.outputs))
         if optimize:
             net = importlib.import_module(_PIPELINE).optimize(net, device.name)
-        self.net, kernels = lower(net, device.name, folds=optimize)
+        self.net, kernels = lower(net, device.name, optimize, threads)
         self.device, self._arenas = device, arenas
-        self.schedule = schedule = Scheduler(self.net, kernels, device, optimize, check_finite).schedule
+        self.schedule = schedule = Scheduler(self.net, kernels, device, threads, optimize, check_finite).schedule
         self.layout = lay_out(schedule.steps)
         self.output_names = list(self.net._outputs)
         self.updated: list[Param] = [blob._held for blob in self.net._updates]  # type: ignore[misc]

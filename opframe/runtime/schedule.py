@@ -58,8 +58,10 @@ def _whole(block: Block) -> Tensor:
 
 
 class Scheduler:
-    def __init__(self, net: Net, kernels: dict[Op, Planned], device: Device, folds: bool, check_finite: bool) -> None:
-        self.device, self.check_finite = device, check_finite
+    def __init__(
+        self, net: Net, kernels: dict[Op, Planned], device: Device, threads: int, folds: bool, check_finite: bool
+    ) -> None:
+        self.device, self.threads, self.check_finite = device, threads, check_finite
         self.schedule = Schedule()
         self.steady, self.users = steady_blobs(net, folds), users_of(net)
         self.tensors: dict[Blob, Tensor] = {}
@@ -98,7 +100,7 @@ class Scheduler:
             self._add_range_check(op.inputs[position], op, position)
         if not any(array_type(blob).size for blob, tensor in zip(op.outputs, outputs) if tensor):
             return
-        identity = (op._key, op.attrs, planned.kernel and planned.kernel.name)
+        identity = (op._key, op.attrs, planned.kernel and planned.kernel.name, self.threads)
         extras = [_whole(Block(extra.type, kind)) for extra in planned.extras]
         writes = [tensor.block for tensor in outputs if tensor]
         for index, (extra, tensor) in enumerate(zip(planned.extras, extras)):
@@ -154,7 +156,7 @@ class Scheduler:
         if tensor.type.size:
             schema = catalog.by_key("Identity")
             typed = infer(schema, [TensorType(*tensor.type)], {})
-            planned = select(Request(schema, typed, self.device.name))
+            planned = select(Request(schema, typed, self.device.name, threads=self.threads))
             assert planned is not None and not planned.extras
             op = Op(schema, typed, (blob,), (blob,), "")
             self.schedule.steps.append(Step(planned.launch, [tensor, copy], [copy.block], op, "copy"))

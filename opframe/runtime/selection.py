@@ -36,6 +36,7 @@ class Request(NamedTuple):
     operands: tuple[TensorType, ...] = ()  # of the fusion's formula, which stand in for the op's own inputs
     placement: Placement | None = None
     already_placed: tuple[bool, ...] = ()
+    threads: int = 0  # of the plan that it is part of; for a call on its own, the number in force
 
 
 def array_type(tensor: Any) -> Any:
@@ -84,7 +85,7 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     inputs = [array_type(tensor) for tensor in request.operands or typed.inputs if tensor or not generic]
     wanted = request.wanted or [True] * len(typed.outputs)
     outputs = [array_type(tensor) if used else None for tensor, used in zip(typed.outputs, wanted)]
-    call = Call(schema.name, inputs, outputs, typed.keywords, request.device, get_num_threads())
+    call = Call(schema.name, inputs, outputs, typed.keywords, request.device, request.threads or get_num_threads())
     call.window = typed.window  # type: ignore[assignment]
     call._placement, call._already_placed = request.placement, request.already_placed
     call.constant = request.constant[: len(inputs)] or (False,) * len(inputs)

@@ -1,0 +1,44 @@
+"""Caches of plans, which a new rule, a new kernel or another number of threads outdates."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from opframe.schema import catalog
+
+T = TypeVar("T")
+
+_caches: "weakref.WeakValueDictionary[int, dict[Hashable, object]]" = weakref.WeakValueDictionary()
+_changes = 0
+
+
+def _outdate() -> None:
+    global _changes
+    _changes += 1  # first, so that whoever stores after the clearing below sees it
+    for reference in _caches.valuerefs():
+        if (cache := reference()) is not None:
+            cache.clear()
+
+
+catalog.change_listeners.append(_outdate)
+
+
+class PlanCache(dict[Hashable, T]):
+    """The latest `most` things that were built since the last change. Reading it is as quick as any dict."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        _caches[id(self)] = self  # type: ignore[assignment]
+
+    def get_or_build(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What was being built while another thread made a change serves this call alone. So does the key `None`."""
+        if (found := self.get(key)) is not None:
+            return found
+        before, built = _changes, build()
+        if key is not None and _changes == before:
+            self[key] = built
+            if _changes != before:  # a lock would close this gap too, but would deadlock in a signal handler
+                self.pop(key, None)
+            for oldest in list(self)[: -self._most]:
+                self.pop(oldest, None)
+        return built
