@@ -5,11 +5,14 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from opframe.errors import GraphError
 from opframe.graph.state import Param, Stored
 from opframe.schema.declaration import OpSchema
 from opframe.schema.formula import Formula
 from opframe.schema.inference import Typed
+from opframe.schema.size import Size
 from opframe.schema.tensor import DType, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -33,8 +36,19 @@ def _operator(op: str, reflected: bool = False) -> Any:
     return apply
 
 
+def _comparison(is_equal: bool) -> Any:
+    def compare(self: "Blob", other: object) -> "Blob":
+        if not (isinstance(other, _COMPARABLE) or hasattr(other, "__dlpack__")):
+            return NotImplemented  # type: ignore[no-any-return]
+        comparison = Comparison.__new__(Comparison)
+        comparison.net, comparison._pending = self.net, (self, other, is_equal)
+        return comparison
+
+    return compare
+
+
 class Blob:
-    """A tensor of a net: an input, a param, a constant or an op's output. It has the arithmetic operators."""
+    """A tensor of a net: an input, a param, a constant or an op's output. Its operators append ops."""
 
     __slots__ = ("_held", "_op", "name", "net", "type")
     __array_ufunc__ = None  # makes `array + blob` come here
@@ -79,6 +93,48 @@ class Blob:
     __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", True)
     __lt__, __gt__ = _operator("Less"), _operator("Less", True)
     __le__, __ge__ = _operator("LessOrEqual"), _operator("LessOrEqual", True)
+    __eq__, __ne__ = _comparison(is_equal=True), _comparison(is_equal=False)
+    __hash__ = object.__hash__
+
+
+_COMPARABLE = (Blob, int, float, complex, np.number, np.bool_, list, tuple, Size)
+
+
+class Comparison(Blob):
+    """What `==` and `!=` give: a blob whose ops are appended only when it is first used as one.
+
+    Lists and tuples search with `==` and take the truth of the result. That says whether the two sides are the same
+    object, so `blob in blobs` works and appends nothing.
+    """
+
+    __slots__ = ("_pending",)
+    _pending: tuple[Blob, object, bool] | None  # the two sides, and whether it is `==`
+
+    def __bool__(self) -> bool:
+        if self._pending is None:
+            return super().__bool__()
+        left, right, is_equal = self._pending
+        return (left is right) == is_equal
+
+    def __repr__(self) -> str:
+        if self._pending is None:
+            return super().__repr__()
+        left, right, is_equal = self._pending
+        return f"<Blob {left!r} {'==' if is_equal else '!='} {right!r:.80}>"
+
+    def __getattr__(self, name: str) -> object:
+        """Python comes here for a slot that is not set yet."""
+        if name not in Blob.__slots__ or self._pending is None:
+            raise AttributeError(f"'Blob' object has no attribute {name!r}")
+        left, right, is_equal = self._pending
+        made = self.net._add("Equal", [left, right])
+        if not is_equal:
+            made = self.net._add("Not", [made])
+        # A net knows its blobs by identity, so this one takes the place of the op's output.
+        super().__init__(self.net, made.name, made.type)
+        self._op, made._op.outputs, self.net._blobs[made.name] = made._op, (self,), self
+        self._pending = None
+        return getattr(self, name)
 
 
 class Fusion(NamedTuple):
