@@ -85,7 +85,7 @@ def _gradients(loss: Blob, chosen: Iterable[Blob | str] | None, weight_decay: fl
         trainable = [net._blobs[name] for name, cell in net.params._cells.items() if cell.trainable]
         params = [blob for blob in trainable if blob not in net._updates]
     else:
-        params = list(dict.fromkeys(map(net._find, [chosen] if isinstance(chosen, str | Blob) else chosen)))
+        params = list(dict.fromkeys(map(net._find_param, [chosen] if isinstance(chosen, str | Blob) else chosen)))
         if others := [blob.name for blob in params if not isinstance(blob._held, Param)]:
             raise GraphError(f"only params can be trained, and {others[0]!r} is not one")
     found = [(param, g) for param, g in zip(params, backward([loss], params, [None])) if g is not None]

@@ -10,7 +10,7 @@ import opframe as of
 from opframe.cli.inputs import UNNAMED, wrong_input
 from opframe.cli.plugins import load_plugins
 from opframe.graph.binding import bind_sizes
-from opframe.graph.state import Param, Stored
+from opframe.graph.state import Param, Stored, sizes_array
 from opframe.schema.size import names_in, substitute
 from opframe.schema.tensor import Array
 
@@ -64,7 +64,7 @@ def value_for(blob: of.Blob, given: Any, rng: np.random.Generator) -> Array:
     if isinstance(held, Param | Stored):
         array = (held.stored if isinstance(held, Param) else held).on_host()
     elif held is not None:
-        array = np.array(held).astype(blob.dtype).reshape(shape)
+        array = sizes_array(held, blob.type, blob.name)
     elif isinstance(given, np.ndarray):
         array = given
     else:

@@ -20,6 +20,10 @@ from opframe.schema.inference import Typed, call_error, infer
 from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import Array, Shape, TensorType, shapes_differ
 
+_KEY_TYPE = TensorType((), "int64")
+_STREAM_BITS = 40  # a random key counts runs in its low bits, and the rest number its stream
+_STREAMS = 2**22
+
 
 class Net:
     """Inputs, params and the ops on them. Calling `ops.X` on a net's blobs appends to it."""
@@ -41,6 +45,7 @@ class Net:
         self._name_counts: Counter[str] = Counter()
         self._reserved: Container[str] = ()  # names that a fresh one must also avoid
         self._widens = False  # whether float32 values are kept as float64, for a gradient check
+        self._streams: set[int] | None = None  # those that params may be counting in; found when first needed
         self._origin: str | None = None  # while set, the origin of every op that is added
 
     @property
@@ -73,7 +78,7 @@ class Net:
 
     def update(self, param: Blob | str, value: Blob) -> None:
         """Give `param` this value after each good run. All updates read the old values, and apply together."""
-        target = self._find(param)
+        target = self._find_param(param)
         if not isinstance(target._held, Param):
             raise GraphError(f"only a param can be updated, and {target.name!r} is not one")
         self._check_own(value, f"the update of {target.name!r}")
@@ -106,7 +111,7 @@ class Net:
         key = schema.input_index(schema.random) if schema.random else None
         if key is not None and (key >= len(values) or values[key] is None):
             types += [None] * (key + 1 - len(types))
-            types[key] = TensorType((), "int64")
+            types[key] = _KEY_TYPE
         else:
             key = None
         typed = infer(schema, types, attrs, labels, origin)
@@ -174,6 +179,22 @@ class Net:
             return self._outputs[wanted] if wanted in self._outputs else self.blobs[wanted]
         return self._check_own(wanted, "the blob")
 
+    def _find_param(self, wanted: Blob | str) -> Blob:
+        """Where a param is called for, its name means it even if an output has that name too."""
+        return self._blobs[wanted] if isinstance(wanted, str) and wanted in self.params else self._find(wanted)
+
+    def _by_name(self, wanted: Iterable[Blob | str]) -> dict[str, Blob]:
+        """Each under the name that it is asked for by, or else under its own."""
+        named: dict[str, Blob] = {}
+        for item in wanted:
+            blob = self._find(item)
+            if named.setdefault(name := item if isinstance(item, str) else blob.name, blob) is not blob:
+                raise GraphError(
+                    f"the blob {name!r} and the output {name!r}, which is the blob {self._outputs[name].name!r}, "
+                    "cannot both be given under that name; make the first an output with another name"
+                )
+        return named
+
     def _check_own(self, blob: Any, what: str) -> Blob:
         if not isinstance(blob, Blob):
             raise GraphError(f"{what} must be a blob, but is {blob!r:.80}")
@@ -240,11 +261,18 @@ class Net:
     def _add_param(self, name: str, cell: Param) -> Blob:
         blob = self._new_blob(self._free(name), cell.type, cell)
         self.params._cells[name] = cell
+        if self._streams is not None:
+            self._streams |= _streams_of([cell])
         return blob
 
     def _random_key(self, stem: str, taken: set[str]) -> Blob:
         # Each random op counts up from its own far-apart start, so no two ever draw the same numbers.
-        start = np.int64(len(self.params) % 2**22 + 1) << 40
+        if self._streams is None:
+            self._streams = _streams_of(self.params._cells.values())
+        stream = len(self.params) % _STREAMS + 1
+        while stream in self._streams:  # a net made from part of another has fewer params, but keeps their keys
+            stream += 1
+        start = np.int64(stream << _STREAM_BITS)
         name = f"{stem}.key"
         return self.param(self._fresh_name(name, taken) if name in self._blobs or name in taken else name, start)
 
@@ -283,10 +311,15 @@ class Net:
             yield
         except BaseException:
             del self._ops[op_count:]
+            self._streams = None
             for table, length in zip(tables, lengths):
                 while len(table) > length:
                     table.popitem()
             raise
+
+
+def _streams_of(cells: Iterable[Param]) -> set[int]:
+    return {int(cell.stored.on_host()) >> _STREAM_BITS for cell in cells if cell.type == _KEY_TYPE}
 
 
 def _unpickled(graph: dict[str, Any], tensors: dict[str, Array]) -> Net:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from opframe.errors import SchemaError, ShapeError
 from opframe.graph.nodes import Blob, Op, data_inputs
-from opframe.graph.state import BoundSizes, Param
+from opframe.graph.state import BoundSizes, Param, sizes_array
 from opframe.schema import catalog
 from opframe.schema.declaration import as_tuple
 from opframe.schema.inference import infer
@@ -61,6 +59,9 @@ class Copier:
         self.target._name_counts = source._name_counts.copy()
         self.target._reserved = source._blobs
         self.counterparts: dict[Blob, Blob] = {}
+        self._values = {} if share_params else Param.read(source.params._cells.values())
+        if share_params:
+            self.target.params._turn = source.params._turn
 
     def __getitem__(self, blob: Blob | None) -> Any:
         if blob is None:
@@ -73,11 +74,11 @@ class Copier:
         held, target = blob._held, self.target
         if isinstance(held, Param):
             return target._add_param(
-                blob.name, held if self.share_params else Param(held.stored, held.type, held.trainable)
+                blob.name, held if self.share_params else Param(self._values[held], held.type, held.trainable)
             )
         held = substitute(held, self.sizes or {})
         if isinstance(held, tuple) and not any(isinstance(size, Size) for size in held):
-            held = BoundSizes(np.array(held).astype(blob.dtype).reshape(blob.shape))
+            held = BoundSizes(sizes_array(held, blob.type, blob.name))
         if held is not None:
             return target._constant(blob.type, held, blob.name)
         if blob._op is not None:  # its op was left out, because only its shape is read

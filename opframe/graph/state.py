@@ -1,15 +1,17 @@
 """The values that a net holds. An array never changes once stored; a param changes by taking a new one."""
 
 import itertools
+import operator
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from opframe.errors import GraphError, ShapeError, suggestion
-from opframe.schema.tensor import Array, TensorType, as_dtype
+from opframe.schema.tensor import Array, DType, Shape, TensorType, as_dtype
 
 
 class Stored:
@@ -47,22 +49,46 @@ def host_array(value: Any, what: str, dtype: Any = None) -> Array:
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask; fill it first")
         array = np.asarray(value)
-        if dtype is not None and not isinstance(value, np.ndarray):
-            array = _adopt_dtype(array, dtype)
+        if dtype is not None and not isinstance(value, np.ndarray) and array.dtype.kind in "biuf":
+            if array.ndim and array.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
+                array = np.array(value, object)  # as floats, its large integers would be rounded
+            array = _converted(array, np.dtype(dtype))  # scalars and lists take the dtype that is expected
         return array.astype(as_dtype(array.dtype), copy=False)
     except (TypeError, ValueError, OverflowError, RuntimeError, BufferError, ShapeError) as error:
         raise ShapeError(f"{what} cannot be read as an array ({type(value).__name__}): {error}") from None
 
 
-def _adopt_dtype(array: Array, dtype: Any) -> Array:
-    """Scalars and lists take the dtype that is expected, unless that would change them."""
-    if array.dtype.kind not in "biuf":
-        return array
+def _converted(array: Array, dtype: DType) -> Array:
+    """A copy. A float may be rounded, but an integer may not change, and nothing finite may become infinite."""
     with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-    if converted.dtype.kind in "biu" and not np.array_equal(converted, array):
-        raise ValueError(f"{array!s:.80} does not fit {converted.dtype.name}")
+        converted = array.astype(dtype, order="C")
+    if dtype.kind in "biu":
+        lost = np.asarray(converted != array)
+    elif array.dtype == dtype or np.isfinite(converted).all():
+        return converted
+    else:
+        lost = np.isfinite(array) & ~np.isfinite(converted)
+    if lost.any():
+        raise ValueError(f"{array[lost][0]} does not fit {dtype.name}")
     return converted
+
+
+def param_copy(name: str, array: Array, dtype: DType) -> Array:
+    """A new value for a param, in the param's dtype."""
+    try:
+        return _converted(array, dtype)
+    except ValueError as error:
+        raise ShapeError(f"the param {name!r} cannot take this value: {error}") from None
+
+
+def sizes_array(sizes: Shape, tensor: TensorType, name: str) -> Array:
+    """The value of a constant whose elements are sizes, once they are all bound."""
+    try:
+        array = np.array(sizes)
+        array = array.astype(bool) if tensor.dtype.kind == "b" else _converted(array, tensor.dtype)
+    except (ValueError, OverflowError, TypeError) as error:
+        raise ShapeError(f"the constant {name!r} is {tensor} and holds a symbolic size, but {error}") from None
+    return array.reshape(tensor.shape)  # type: ignore[arg-type]
 
 
 class Param:
@@ -70,23 +96,52 @@ class Param:
 
     __slots__ = ("stored", "trainable", "type")
     lock = threading.RLock()  # held to read or write several params as one
-    writes = 0  # lets a plan see at a glance that no param has changed
+    writes = 0  # changes with each write, which lets a plan see at a glance that no param has changed
+    _write_serials = itertools.count(1)
 
     def __init__(self, stored: Stored, type: TensorType, trainable: bool) -> None:
         self.stored, self.type, self.trainable = stored, type, trainable
 
+    # A lock does not keep out a signal handler, which runs on the thread that holds it, between two bytecodes.
+    # So `read` and `write` each loop inside one call into C, where neither a handler nor Ctrl-C can come between.
+
+    @staticmethod
+    def read(params: Iterable["Param"]) -> dict["Param", Stored]:
+        """Their values, all of one step."""
+        listed = list(params)
+        return dict(zip(listed, list(map(operator.attrgetter("stored"), listed))))
+
     @classmethod
     def write(cls, values: Mapping["Param", Stored]) -> None:
+        changes: list[tuple[object, str, object]] = [(param, "stored", stored) for param, stored in values.items()]
+        changes.append((cls, "writes", next(cls._write_serials)))
         with cls.lock:
-            try:
-                cls.writes += 1
-                for param, stored in values.items():
-                    param.stored = stored
-            except BaseException:  # Ctrl-C must not leave half of the params a step ahead
-                cls.write(values)
-                raise
+            old = [param.stored for param in values]  # freeing one inside the loop could run a finalizer's bytecode
+            list(itertools.starmap(setattr, changes))
+        del old
 
 
+class Turn:
+    """Whoever changes the params of a net, or of the nets that share them, holds this, so no change is lost."""
+
+    def __init__(self) -> None:
+        self.reset()
+        _turns.add(self)
+
+    def reset(self) -> None:
+        self.lock = threading.RLock()  # a signal handler must not wait for the run that it interrupts
+        self.is_in_run = False
+
+
+_turns: "weakref.WeakSet[Turn]" = weakref.WeakSet()
+
+
+def _free_turns() -> None:
+    for turn in _turns:  # the threads that held them do not come along into a child
+        turn.reset()
+
+
+os.register_at_fork(after_in_child=_free_turns)
 # A fork waits for a write, so that the child has the params of one step.
 os.register_at_fork(before=Param.lock.acquire, after_in_parent=Param.lock.release, after_in_child=Param.lock.release)
 
@@ -126,6 +181,7 @@ class Params(Named):
 
     def __init__(self) -> None:
         self._cells: dict[str, Param] = {}
+        self._turn = Turn()
         super().__init__("param", self._cells)
 
     def __getitem__(self, name: str) -> Array:
@@ -138,4 +194,6 @@ class Params(Named):
         given = TensorType(array.shape, array.dtype)
         if given.shape != cell.type.shape or not np.can_cast(given.dtype, cell.type.dtype, "same_kind"):
             raise ShapeError(f"the param {name!r} is {cell.type}, but is given {given}")
-        Param.write({cell: Stored(np.array(array, cell.type.dtype, order="C"))})
+        stored = Stored(param_copy(name, array, cell.type.dtype))
+        with self._turn.lock:
+            Param.write({cell: stored})

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def _named(net: Net, outputs: Sequence[Blob | str]) -> dict[str, Blob]:
     listed = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else outputs
-    return {item if isinstance(item, str) else net._find(item).name: net._find(item) for item in listed}
+    return net._by_name(listed)
 
 
 def sources_of(net: Net, ops: Sequence[Op], results: Iterable[Blob]) -> list[Blob]:

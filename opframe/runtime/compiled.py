@@ -19,7 +19,6 @@ from opframe.runtime.direct import contiguous
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
 from opframe.runtime.progress import showing_compilations
-from opframe.runtime.threads import new_lock
 from opframe.schema import catalog
 from opframe.schema.size import names_in
 
@@ -63,7 +62,7 @@ class Compiled:
         self._plans: dict[Any, Plan] = {}
         self._steady: dict[Any, Plan] = {}  # the latest plan, if its feeds needed no conversion
         self._arenas, self._shared = Arenas(), SharedArrays()
-        self._turn = new_lock()
+        self._turn = net.params._turn
         _everyone.add(self)
 
     def __call__(
@@ -71,6 +70,7 @@ class Compiled:
     ) -> dict[str, Any]:
         """Run once, and give the outputs and the blobs of `fetch` by name. The caller owns them."""
         device, key = self._device, None
+        fetch = (fetch,) if isinstance(fetch, Blob) else fetch
         if type(feeds) is dict and not fetch and stream is None and device.name == "cpu":
             key = _signature(feeds)
             if plan := self._steady.get(key):
@@ -93,10 +93,20 @@ class Compiled:
     def _run(self, plan: Plan, fed: list[Any]) -> dict[str, Any]:
         if not plan.updated:
             return dict(zip(plan.output_names, plan.run(fed)))
-        with self._turn:  # runs that update take turns, so that none of their steps is lost
-            results, device, download = plan.run(fed), self._device.name, self._device.to_host
-            values = results[len(plan.output_names) :]
-            Param.write({p: Stored(v, device, download) for p, v in zip(plan.updated, values)})
+        turn, device, download = self._turn, self._device.name, self._device.to_host
+        with turn.lock:
+            if turn.is_in_run:  # of this very thread, whose update would then replace this one
+                raise GraphError(
+                    f"the net {self._net.name!r} cannot update its params from a signal handler or a kernel "
+                    "inside another run that updates them"
+                )
+            try:
+                turn.is_in_run = True
+                results = plan.run(fed)
+                values = results[len(plan.output_names) :]
+                Param.write({p: Stored(v, device, download) for p, v in zip(plan.updated, values)})
+            finally:
+                turn.is_in_run = False
         return dict(zip(plan.output_names, results))
 
     def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +125,7 @@ class Compiled:
         return arrays
 
     def _plan_for(self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str] = ()) -> Plan:
-        fetched = (fetch,) if isinstance(fetch, str | Blob) else tuple(fetch)
+        fetched = (fetch,) if isinstance(fetch, str) else tuple(fetch)
         key = (*shapes.items(), *(item if isinstance(item, str | Blob) else repr(item) for item in fetched))
         plans = self._plans
         if (plan := plans.pop(key, None)) is None:
@@ -128,9 +138,7 @@ class Compiled:
 
     def _build(self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str]) -> Plan:
         net = self._net
-        outputs = net._outputs | {
-            item if isinstance(item, str) else net._find(item).name: net._find(item) for item in fetch
-        }
+        outputs = net._by_name([*net._outputs, *fetch])
         results = [*outputs.values(), *net._updates.values()]
         if not results:
             raise GraphError(f"the net {net.name!r} has no outputs and no updates; call net.output before of.compile")
