@@ -21,6 +21,22 @@ def declared(text):
         yield names
     finally:
         for name in names:
-            for device in ("cpu", "cuda"):
-                registry._kernels.pop((catalog.get(name).key, device), None)
-            catalog.forget(name)
+            forget(name)
+
+
+def forget(name):
+    """A plugin's op, and its kernels."""
+    for device in ("cpu", "cuda"):
+        registry._kernels.pop((catalog.get(name).key, device), None)
+    catalog.forget(name)
+
+
+@contextlib.contextmanager
+def forgetting_new_ops():
+    """Those that the block declares, also under a built-in op's name."""
+    before = {schema.key for schema in catalog.schemas.values()}
+    try:
+        yield
+    finally:
+        for name in [name for name, schema in catalog.schemas.items() if schema.key not in before]:
+            forget(name)

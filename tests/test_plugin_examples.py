@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from declaring import forgetting_new_ops
 
 import opframe as of
 from opframe import ops
-from opframe.schema import catalog
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 NAMES = ("temporal_shift", "roi_align", "learnable_activation")
@@ -19,15 +19,13 @@ NAMES = ("temporal_shift", "roi_align", "learnable_activation")
 
 @pytest.fixture(scope="module")
 def examples():
-    declared, modules = set(catalog.schemas), {}
-    for name in NAMES:
-        spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
-        modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(modules[name])
-    yield modules
-    catalog.changed()
-    for name in set(catalog.schemas) - declared:
-        del catalog.schemas[name]
+    modules = {}
+    with forgetting_new_ops():
+        for name in NAMES:
+            spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
+            modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(modules[name])
+        yield modules
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,11 +1,12 @@
 """The op functions. On arrays an op runs at once; on blobs it appends itself to their net."""
 
-import importlib
-from typing import Any
+# An op may have any name that has no leading underscore, so the names that this module uses all have one.
+from importlib import import_module as _import_module
+from typing import Any as _Any
 
-from opframe.errors import SchemaError, suggestion
-from opframe.ops import functions
-from opframe.schema import catalog
+from opframe import errors as _errors
+from opframe.ops.functions import op_function as _op_function
+from opframe.schema import catalog as _catalog
 
 _FAMILIES = (
     *("movement", "slicing", "windows", "sampling", "resizing", "matrices", "reductions", "normalisation", "noise"),
@@ -13,32 +14,38 @@ _FAMILIES = (
 )
 
 
-class UnknownOp(SchemaError, AttributeError):
+class UnknownOp(_errors.SchemaError, AttributeError):
     """Also an `AttributeError`, so that `hasattr` works."""
 
 
-def __getattr__(name: str) -> Any:
+_UnknownOp = UnknownOp
+
+
+def __getattr__(name: str) -> _Any:
     if name == "__all__":
-        return list(catalog.schemas)
-    if name.startswith("_") or name in (*_FAMILIES, "built_in") or (schema := catalog.find(name)) is None:
-        raise UnknownOp(f"there is no op {name!r}{suggestion(name, catalog.schemas)}")
-    globals()[name] = function = functions.op_function(schema)
+        return _catalog.names()
+    if name.startswith("_") or (schema := _catalog.find(name)) is None:
+        raise _UnknownOp(_catalog.no_such_op(name))
+    function = _op_function(schema)
+    if _catalog.is_settled():
+        globals()[name] = function
     return function
 
 
 def __dir__() -> list[str]:
-    return list(catalog.schemas)
+    return _catalog.names()
 
 
 def _forget_functions() -> None:
-    for name in catalog.schemas.keys() & globals().keys():
-        del globals()[name]
+    """This also unbinds a submodule whose name an op has taken, except the one that is imported from here."""
+    for name in _catalog.schemas.keys() - {"built_in"}:
+        globals().pop(name, None)
 
 
 def _define_rules() -> None:
     for family in _FAMILIES:
-        importlib.import_module(f"{__name__}.{family}")
+        _import_module(f"{__name__}.{family}")
 
 
-catalog.load_built_ins(_define_rules)
-catalog.change_listeners.append(_forget_functions)
+_catalog.load_built_ins(_define_rules)
+_catalog.change_listeners.append(_forget_functions)

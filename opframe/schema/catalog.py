@@ -6,16 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from opframe.errors import SchemaError, suggestion
+from opframe.schema import installed
 from opframe.schema.declaration import PLUGIN_PREFIX, OpSchema
 from opframe.schema.loader import read_schemas
-
-ENTRY_POINTS = "opframe.plugins"
 
 # These two exist once the built-in ops are declared, which reading either of them brings about.
 schemas: dict[str, OpSchema]  # what each name means to a user
 built_in: dict[str, OpSchema]
 change_listeners: list[Callable[[], None]] = []  # caches of plans, which a new rule or kernel outdates
-_complete = _plugins_loaded = False
+_complete = False  # the built-in ops are declared
+_settled = False  # and the installed plugins are imported
 
 
 def load_ops(path: str | os.PathLike[str]) -> list[str]:
@@ -76,24 +76,28 @@ def __getattr__(name: str) -> object:
     return globals()[name]
 
 
-def load_installed_plugins() -> None:
-    """Import the plugins that packages advertise. Searching is slow, so it waits for an unknown name."""
-    global _plugins_loaded
+def load_installed_plugins(thorough: bool = True) -> None:
+    """Import the plugins that packages advertise. Each lookup of an op begins with the quick search for them."""
+    global _settled
     _need_built_ins()
-    if _plugins_loaded:
-        return
-    _plugins_loaded = True
-    from importlib.metadata import entry_points
+    if _complete:  # else this thread is defining the built-in rules, which no plugin may see half done
+        _settled = installed.load(thorough)
 
-    for entry in entry_points(group=ENTRY_POINTS):
-        try:
-            entry.load()
-        except Exception as error:
-            raise SchemaError(f"the installed plugin {entry.name} ({entry.value}) failed to load: {error!r}") from error
+
+def is_settled() -> bool:
+    """Whether the installed plugins are all imported, so that what a name means may be remembered."""
+    return _settled
+
+
+def names() -> list[str]:
+    load_installed_plugins(thorough=False)
+    return list(schemas)
 
 
 def find(name: str) -> OpSchema | None:
-    _need_built_ins()
+    """The op that a user means by this name."""
+    if not _settled:
+        load_installed_plugins(thorough=False)
     if name not in schemas:
         load_installed_plugins()
     return schemas.get(name)
@@ -102,22 +106,38 @@ def find(name: str) -> OpSchema | None:
 def get(name: str) -> OpSchema:
     _need_built_ins()
     if not isinstance(name, str) or (schema := find(name)) is None:
-        raise SchemaError(f"there is no op {name!r}{suggestion(name, schemas)}")
+        raise SchemaError(no_such_op(name))
     return schema
+
+
+def no_such_op(name: object) -> str:
+    return "\n  ".join([f"there is no op {name!r}{suggestion(name, schemas)}", *installed.failures])
+
+
+def find_plugin(name: str) -> OpSchema | None:
+    """A plugin's op, and never the built-in one of that name."""
+    if (schema := find(name)) and schema.is_built_in:
+        load_installed_plugins()
+        schema = schemas[name]
+    return None if schema is None or schema.is_built_in else schema
 
 
 def by_key(key: str) -> OpSchema:
     """The op with this `OpSchema.key`."""
-    _need_built_ins()
-    return built_in[key] if key in built_in else schemas[key.removeprefix(PLUGIN_PREFIX)]
+    if not _settled:  # an installed plugin may have a kernel for it
+        load_installed_plugins(thorough=False)
+    if (schema := built_in.get(key) or find_plugin(name := key.removeprefix(PLUGIN_PREFIX))) is None:
+        raise SchemaError(f"the plugin op {name} is not declared")
+    return schema
 
 
 def forget(name: str) -> None:
     """Take a plugin's op back, which uncovers the built-in one of that name, if there is one."""
-    changed()
-    del schemas[name]
+    changed()  # first, while the listeners can still see the name
     if name in built_in:
         schemas[name] = built_in[name]
+    else:
+        del schemas[name]
 
 
 def changed() -> None:

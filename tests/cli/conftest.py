@@ -2,10 +2,9 @@ import subprocess
 import sys
 
 import pytest
+from declaring import forgetting_new_ops
 
 from opframe.cli.main import main
-from opframe.runtime import registry
-from opframe.schema import catalog
 
 
 @pytest.fixture
@@ -13,7 +12,6 @@ def opframe(tmp_path, monkeypatch, capsys):
     """The command, run in this process in an empty folder. Its plugins are forgotten afterwards."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    declared = set(catalog.schemas)
 
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["opframe", *map(str, arguments)])
@@ -23,11 +21,8 @@ def opframe(tmp_path, monkeypatch, capsys):
         assert leaving.value.code == status, out + err
         return err if status else out
 
-    yield run
-    catalog.changed()
-    for name in set(catalog.schemas) - declared:
-        del catalog.schemas[name]
-        registry._kernels.pop((name, "cpu"), None)
+    with forgetting_new_ops():
+        yield run
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
