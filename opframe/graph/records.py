@@ -11,8 +11,9 @@ import numpy as np
 from opframe.errors import FormatError, ShapeError, suggestion
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param, Stored
-from opframe.schema import catalog
+from opframe.schema import catalog, installed
 from opframe.schema.attributes import Attribute
+from opframe.schema.declaration import OpSchema
 from opframe.schema.size import Size, names_in
 from opframe.schema.tensor import DTYPES, Array, TensorType
 
@@ -26,8 +27,7 @@ _ELEMENTS = Attribute("sizes", "sizes")
 
 
 def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
-    with Param.lock:  # all of one step, even while another thread trains
-        params = {name: cell.stored for name, cell in net.params._cells.items()}
+    params = Param.read(net.params._cells.values())
     tensors: dict[str, Array] = {}
 
     def stored(blob: Blob, value: Stored) -> dict[str, Any]:
@@ -43,6 +43,7 @@ def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
             return {
                 "kind": "op",
                 "type": node.type,
+                "plugin": not node._schema.is_built_in,
                 "inputs": [None if blob is None else blob.name for blob in node.inputs],
                 "outputs": [blob.name for blob in node.outputs],
                 "attrs": {name: _spelt(value) for name, value in node.attrs.items() if value is not None},
@@ -50,7 +51,7 @@ def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
             }
         held = node._held
         if isinstance(held, Param):
-            return {"kind": "param", "name": node.name, **stored(node, params[node.name]), "trainable": held.trainable}
+            return {"kind": "param", "name": node.name, **stored(node, params[held]), "trainable": held.trainable}
         if isinstance(held, Stored):
             return {"kind": "constant", "name": node.name, **stored(node, held)}
         typed = {"name": node.name, "dtype": node.dtype.name, "shape": _spelt(node.shape)}
@@ -96,14 +97,12 @@ def from_records(net: Net, graph: dict[str, Any], take: Callable[[str], Array]) 
     """Fill an empty net. `take(key)` gives a tensor of the file, which the net then owns."""
     net.name = _field(graph, "name", str)
     nodes = _field(graph, "nodes", list)
-    types = {_field(node, "type", str) for node in nodes if _field(node, "kind", str) == "op"}
-    if missing := sorted(op for op in types if catalog.find(op) is None):
-        raise FormatError(
-            f"it uses ops that are not declared: {', '.join(missing):.2000}. "
-            "Import the plugin that defines them first, or give it with --plugin"
-        )
+    schemas = _schemas_of(nodes)
     for node in nodes:
-        _add_node(net, node, take)
+        if node["kind"] == "op":
+            _add_op(net, node, schemas[node["type"], node["plugin"]])
+        else:
+            _add_source(net, node, take)
     for name, blob in _field(graph, "outputs", dict).items():
         net.output(name, _blob(net, blob))
     for param, value in _field(graph, "updates", dict).items():
@@ -111,6 +110,24 @@ def from_records(net: Net, graph: dict[str, Any], take: Callable[[str], Array]) 
     for gradient, param in _field(graph, "gradients", dict).items():
         net._gradients[_blob(net, gradient)] = _blob(net, param)
     return net
+
+
+def _schemas_of(nodes: list[object]) -> dict[tuple[str, bool], OpSchema]:
+    """By an op's `type` and `plugin`. A plugin's op and the built-in one never stand in for each other."""
+    ops = [node for node in nodes if _field(node, "kind", str) == "op"]
+    used = sorted({(_field(op, "type", str), _field(op, "plugin", bool)) for op in ops})
+    found = {
+        (name, is_plugin): schema
+        for name, is_plugin in used
+        if (schema := catalog.find_plugin(name) if is_plugin else catalog.built_in.get(name))
+    }
+    if missing := ", ".join(name for name, is_plugin in used if is_plugin and (name, True) not in found):
+        advice = "Import the plugin that defines them first, or give it with --plugin"
+        problem = f"it uses plugin ops that are not declared: {missing:.2000}. {advice}"
+        raise FormatError("\n  ".join([problem, *installed.failures]))
+    if missing := ", ".join(name for name, is_plugin in used if (name, is_plugin) not in found):
+        raise FormatError(f"it uses built-in ops that this opframe lacks: {missing:.2000}; upgrade opframe")
+    return found
 
 
 def _field(record: Any, name: str, kind: type[T]) -> T:
@@ -126,10 +143,8 @@ def _blob(net: Net, name: Any) -> Blob:
     return net._blobs[name]
 
 
-def _add_node(net: Net, node: dict[str, Any], take: Callable[[str], Array]) -> None:
+def _add_source(net: Net, node: dict[str, Any], take: Callable[[str], Array]) -> None:
     kind = node["kind"]
-    if kind == "op":
-        return _add_op(net, node)
     name = net._free(_field(node, "name", str))
     if (dtype := DTYPES.get(_field(node, "dtype", str))) is None:
         raise FormatError(f"{name!r:.80} has the dtype {node['dtype']!r:.80}, which is not supported")
@@ -161,8 +176,7 @@ def _as_declared(array: Array, dtype: np.dtype[Any], name: str) -> Array:
     return np.require(array, requirements=["C", "A"])
 
 
-def _add_op(net: Net, node: dict[str, Any]) -> None:
-    schema = catalog.get(node["type"])
+def _add_op(net: Net, node: dict[str, Any], schema: OpSchema) -> None:
     attrs = {}
     for name, value in _field(node, "attrs", dict).items():
         if name not in schema.attrs:
@@ -170,7 +184,7 @@ def _add_op(net: Net, node: dict[str, Any]) -> None:
         attrs[name] = _with_floats(value) if schema.attrs[name].kind in ("float", "floats") else value
     inputs = [None if name is None else _blob(net, name) for name in _field(node, "inputs", list)]
     with net._added_at(_field(node, "origin", str)):
-        net.add(schema.name, inputs, name=_field(node, "outputs", list), **attrs)
+        net._add(schema.key, inputs, name=_field(node, "outputs", list), **attrs)
 
 
 def _with_floats(value: Any) -> Any:

@@ -16,13 +16,14 @@ import safetensors
 import safetensors.numpy
 
 from opframe.errors import Error, FormatError
+from opframe.graph.file_kinds import FOREIGN_EXTENSIONS
 from opframe.graph.records import from_records, to_records
+from opframe.graph.versions import VERSION, migrations_from
 from opframe.schema.tensor import Array
 
 if TYPE_CHECKING:
     from opframe.graph.net import Net
 
-VERSION = 1
 _VERSION_KEY, _GRAPH_KEY, _METADATA_KEY = "opframe.version", "opframe.graph", "opframe.metadata"
 _STORED_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64))}
 
@@ -30,6 +31,11 @@ _STORED_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{kind}{bits}" for kind in "IU
 def save(net: Net, path: str | os.PathLike[str]) -> None:
     file = _as_path(path)
     try:
+        if file.suffix.lower() in FOREIGN_EXTENSIONS:
+            raise FormatError(
+                f"a net is saved as safetensors, but {file.suffix} names a format that opframe only reads; "
+                f"call the file {file.with_suffix('.safetensors').name}"
+            )
         graph, tensors = to_records(net)
         header = {
             _VERSION_KEY: str(VERSION),
@@ -54,7 +60,7 @@ def read_into(net: Net, path: str | os.PathLike[str]) -> Net:
             raise FormatError("it is not a file" if file.exists() else "there is no such file")
         with safetensors.safe_open(file, framework="numpy") as opened:
             header = opened.metadata() or {}
-            _check_version(header)
+            graph = _current_graph(header)
             unread = set(opened.keys())
 
             def take(key: str) -> Array:
@@ -68,7 +74,7 @@ def read_into(net: Net, path: str | os.PathLike[str]) -> Net:
                 except (ValueError, OverflowError) as error:
                     raise FormatError(f"the tensor {key!r:.80} has a shape that NumPy refuses: {error}") from None
 
-            from_records(net, _json_object(header, _GRAPH_KEY), take)
+            from_records(net, graph, take)
         net.metadata = _json_object(header, _METADATA_KEY)
         return net
     except safetensors.SafetensorError as error:
@@ -85,12 +91,14 @@ def _as_path(path: Any) -> Path:
     return Path(path)
 
 
-def _check_version(header: dict[str, str]) -> None:
+def _current_graph(header: dict[str, str]) -> dict[str, Any]:
     if (version := header.get(_VERSION_KEY)) is None:
         raise FormatError("it holds tensors but no net; to give a model these weights, pass them as params=")
-    if version != str(VERSION):
-        hint = "; upgrade opframe" if version.isdecimal() and version != "0" else ""
-        raise FormatError(f"it has format version {version:.40}, and this opframe reads version {VERSION}{hint}")
+    migrations = migrations_from(version)
+    graph = _json_object(header, _GRAPH_KEY)
+    for migrate in migrations:
+        migrate(graph)
+    return graph
 
 
 def _json_object(header: dict[str, str], key: str) -> dict[str, Any]:

@@ -7,9 +7,8 @@ from typing import Any
 
 from opframe.errors import FormatError, GraphError, missing_extra
 from opframe.graph.binding import with_input_shapes
+from opframe.graph.file_kinds import CAFFE2_EXTENSIONS, FOREIGN_EXTENSIONS, ONNX_EXTENSION, is_safetensors
 from opframe.graph.net import Net
-
-CAFFE2_EXTENSIONS = (".pb", ".pbtxt", ".prototxt")
 
 
 def load(
@@ -27,19 +26,19 @@ def load(
         if given is not None and not isinstance(given, Mapping):
             raise GraphError(f"of.load takes {keyword} as a dict by name, but is given {given!r:.80}")
     file, inputs, params = _model_file(path), inputs or {}, params or {}
-    extension = file.suffix.lower()
+    extension = ".safetensors" if is_safetensors(file) else file.suffix.lower()  # a net is saved under any name
     if extension in CAFFE2_EXTENSIONS:
         try:
             from opframe.interop.caffe2.reading import read_caffe2
         except ModuleNotFoundError as error:
             raise missing_extra("reading Caffe2 nets", "caffe2") from error
         return read_caffe2(file, None if init is None else _model_file(init), inputs, params)
-    if extension not in (".onnx", ".safetensors"):
-        known = ", ".join((".safetensors", ".onnx", *CAFFE2_EXTENSIONS))
+    if extension not in (ONNX_EXTENSION, ".safetensors"):
+        known = ", ".join((".safetensors", *FOREIGN_EXTENSIONS))
         raise FormatError(f"{file}: the extension {file.suffix!r} names no format; the known ones are {known}")
     if init is not None:
         raise FormatError(f"{file}: init is for Caffe2 nets; this format holds its own weights")
-    if extension == ".onnx":
+    if extension == ONNX_EXTENSION:
         from opframe.interop.onnx.reading import read_onnx
 
         return read_onnx(file, inputs, params)

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import math
 import os
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from declaring import declared
 
 import opframe as of
 from opframe import ops
@@ -21,6 +23,8 @@ from opframe.schema import catalog
 from opframe.schema.tensor import DTYPES
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version_1.safetensors"
+VERSION_2 = VERSION_1.with_name("version_2.safetensors")
+RELU = "Relu: {types: {T: float}, inputs: {X: 'T[*S]'}, outputs: {Y: 'T[*S]'}}"
 
 
 @pytest.fixture
@@ -38,7 +42,7 @@ def everything(net):
         "blobs": [
             (name, blob.type, held(blob), getattr(blob._held, "trainable", 0)) for name, blob in net.blobs.items()
         ],
-        "ops": [(repr(op), repr(op.attrs), op.origin) for op in net.ops],
+        "ops": [(repr(op), op._key, repr(op.attrs), op.origin) for op in net.ops],
         "names": [list(net.inputs), list(net.params), [(name, blob.name) for name, blob in net.outputs.items()]],
         "pairs": [[(a.name, b.name) for a, b in table.items()] for table in (net._updates, net._gradients)],
         "metadata": repr(net.metadata),
@@ -131,6 +135,54 @@ def test_a_file_of_version_1_opens_for_ever():
     assert net.params["w"].tolist() == [[0.5625, 1.5], [-1, -1]]
 
 
+def test_a_file_of_version_2_opens_for_ever():
+    """Never write this file again once it is released. It has the built-in Relu of x, and a plugin's."""
+    with pytest.raises(of.FormatError, match="plugin ops that are not declared: Relu"):
+        of.load(VERSION_2)
+    with declared(RELU):
+        of.reference("Relu")(lambda X: X + 100)
+        net = of.load(VERSION_2)
+        results = of.compile(net)({"x": np.array([-1.0, 2.0])})
+    assert (net.name, net.metadata) == ("version 2", {"epoch": 2})
+    assert results["built_in"].tolist() == [0, 4] and results["plugin"].tolist() == [98, 104]
+
+
+def test_a_file_of_version_1_keeps_its_built_in_ops_beside_a_plugin():
+    with declared(RELU):
+        assert all(op._schema.is_built_in for op in of.load(VERSION_1).ops)
+
+
+def test_a_plugin_op_of_version_1_never_runs_on_a_later_built_in(path, monkeypatch):
+    edited(path, '"type":"Relu"', '"type":"Later"')
+    monkeypatch.setitem(catalog.built_in, "Later", later := dataclasses.replace(catalog.get("Relu"), name="Later"))
+    monkeypatch.setitem(catalog.schemas, "Later", later)
+    with pytest.raises(of.FormatError, match=r"not declared: Later\. Import the plugin"):
+        of.load(path)
+    with declared(RELU.replace("Relu", "Later")):
+        assert [op._key for op in of.load(path).ops if op.type == "Later"] == ["plugin.Later"]
+
+
+def test_a_built_in_op_of_a_later_release_never_runs_on_a_plugin(path):
+    header, tensors = parts_of(VERSION_2)
+    safetensors.numpy.save_file(tensors, path, {key: text.replace("Relu", "Later") for key, text in header.items()})
+    with declared(RELU.replace("Relu", "Later")), pytest.raises(of.FormatError, match="lacks: Later; upgrade"):
+        of.load(path)
+
+
+@pytest.mark.parametrize("name", ["x.onnx", "x.ONNX", "x.pb", "x.pbtxt", "x.prototxt"])
+def test_a_net_is_not_saved_under_another_formats_name(tmp_path, name):
+    with pytest.raises(of.FormatError, match=r"call the file x\.safetensors"):
+        of.Net().save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_whatever_is_saved_can_be_loaded(tmp_path):
+    for name in ("checkpoint", "step.100", "net.ckpt"):
+        round_trip(training_net(), tmp_path / name)
+    (misnamed := tmp_path / "old.onnx").write_bytes(VERSION_1.read_bytes())
+    assert of.load(misnamed).name == "version 1"
+
+
 def parts_of(path):
     with safetensors.safe_open(path, "numpy") as opened:
         return opened.metadata(), safetensors.numpy.load_file(path)
@@ -146,7 +198,8 @@ def edited(path, old, new, key="opframe.graph"):
 @pytest.mark.parametrize(
     ("old", "new", "key", "cause"),
     [
-        ("1", "2", "version", "format version 2, .* reads version 1; upgrade"),
+        ("1", "3", "version", "format version 3, .* reads 1 to 2; upgrade"),
+        ("1", "2", "version", "'plugin' must be a bool"),
         ('"type":"', '"type":"My', "graph", "not declared: .*MyFC, .*MyRelu.* plugin"),
         ('["N",2]', '["N",5]', "graph", "FC needs"),
         ('"inputs":["x"', '"inputs":["later"', "graph", "'later' is used before"),
