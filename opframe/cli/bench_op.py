@@ -17,6 +17,7 @@ from opframe.battery.trial import Fault, NotApplicable, Trial, Undefined, blamed
 from opframe.cli.inputs import shape_of, wrong_input
 from opframe.cli.output import print_table, say
 from opframe.errors import suggestion
+from opframe.ops import built_in
 from opframe.runtime.devices import KERNEL_PACKAGE
 from opframe.runtime.direct import Direct
 from opframe.runtime.profiling import best_seconds
@@ -133,7 +134,7 @@ def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
 def _copies(size: int) -> dict[str, Callable[[], Any]]:
     """On one thread and on all; the limit is whichever is faster."""
     source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
-    return {_SERIAL_COPY: lambda: np.copyto(target, source), _COPY: lambda: of.ops.Identity(source, out=target)}
+    return {_SERIAL_COPY: lambda: np.copyto(target, source), _COPY: lambda: built_in.Identity(source, out=target)}
 
 
 def _report(seconds: Mapping[str, float], moved: int, work: int) -> None:

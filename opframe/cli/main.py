@@ -1,5 +1,6 @@
 """The `opframe` command. It exits with 0, with 1 for a failure, or with 2 for a wrong call."""
 
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -46,6 +47,8 @@ for _name, _command in _COMMANDS.items():
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="opframe")
     except Error as error:

@@ -1,8 +1,10 @@
 """The commands on a model file: `shapes`, `draw`, `run` and `convert`."""
 
 import json
+import re
+import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -69,7 +71,9 @@ def draw(
     suffix = output and _suffix(output, ".svg", ".dot")
     net = open_model(model, init, parse_inputs(inputs), plugin)
     if output is None:
-        say(net.to_dot().rstrip())
+        # Graphviz reads UTF-8, and takes an entity for any character that must get through another encoding.
+        encoding = "utf-8" if sys.stdout.encoding.lower() == "utf-8" else "ascii"
+        say(net.to_dot().rstrip().encode(encoding, "xmlcharrefreplace").decode(encoding))
     else:
         output.write_text(net.to_svg() if suffix == ".svg" else net.to_dot(), encoding="utf-8")
 
@@ -113,9 +117,27 @@ def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
             np.save(file, next(iter(arrays.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # np.savez cannot take an output that is named "file"
-        for name, array in arrays.items():
-            with archive.open(f"{printing.printable(name)}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+        for name, stem in _member_names(arrays).items():
+            with archive.open(f"{stem}.npy", "w", force_zip64=True) as member:
+                np.save(member, arrays[name])
+            if stem != name:
+                say(f"The output {name!r} is written as {stem}", error=True)
+
+
+def _member_names(names: Collection[str]) -> dict[str, str]:
+    """For each name, one of its own that unpacks inside the archive's folder: `../up` becomes `..%2Fup`."""
+    stems: dict[str, str] = {}
+    taken = set(names)
+    for name in names:
+        stem = printing.printable(name)
+        *folders, _ = re.split(r"[/\\]", stem)
+        if any(folder in ("", ".", "..") or folder.endswith(":") for folder in folders):
+            stem = stem.replace("/", "%2F").replace("\\", "%5C")
+        while stem != name and stem in taken:
+            stem += "_"
+        taken.add(stem)
+        stems[name] = stem
+    return stems
 
 
 def convert(

@@ -66,7 +66,7 @@ def new(
     load_plugins(plugin)
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or keyword.iskeyword(name):
         raise typer.BadParameter(f"an op's name is letters, digits and _, as in TemporalShift, but is {name!r}")
-    if schema := catalog.find(name):
+    if schema := catalog.find_plugin(name):
         raise SchemaError(f"{name} is already declared, at {schema.source}")
     # The suffix keeps an op such as Random from hiding the module of that name.
     stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().removesuffix("_op") + "_op"
@@ -76,4 +76,6 @@ def new(
     for file, template in files.items():
         with file.open("x", encoding="utf-8") as opened:
             opened.write(template.substitute(name=name, stem=stem))
+    if name in catalog.built_in:
+        say(f"Wherever this plugin is imported, {name} means it and not the built-in op.")
     say(f"Wrote {stem}.yaml and {stem}.py. Check them with:\n  opframe check --plugin {stem}.py {name}")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -154,3 +155,24 @@ def test_bench_gives_each_step_its_share_of_the_peak(opframe):
     printed = opframe("bench", MODEL, "--input", "x=3x8")
     assert all(part in printed for part in ("FC + Relu", "3x8, 4x8", "of peak", "Arena"))
     assert "no file" in opframe("bench", "absent.onnx", status=2)
+
+
+def test_commands_print_to_an_ascii_terminal(fresh_python, tmp_path):
+    net = of.Net()
+    net.output("é", -net.input("日", (2,)))
+    net.save(tmp_path / "net.safetensors")
+    for command, shown in [("draw", "&#8594; Neg_1"), ("shapes", "\\u65e5")]:
+        done = fresh_python("-m", "opframe", command, "net.safetensors", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+        assert shown in done.stdout, done.stderr
+
+
+def test_outputs_unpack_inside_their_folder_and_none_is_lost(opframe):
+    members = {"../../up": "..%2F..%2Fup", "/abs": "%2Fabs_", "%2Fabs": "%2Fabs", "..\\up": "..%5Cup", "C:/x": "C:%2Fx"}
+    members |= {"gpu_0/y:0": "gpu_0/y:0", "a\nb": "a\\nb_", "a\\nb": "a\\nb"}
+    net = of.Net()
+    for index, name in enumerate(members):
+        net.output(name, net.param(f"p{index}", index))
+    net.save("net.safetensors")
+    opframe("run", "net.safetensors", "-o", "x.npz")
+    with np.load("x.npz") as written:
+        assert dict(written) == {member: index for index, member in enumerate(members.values())}

@@ -36,10 +36,19 @@ def test_new_never_overwrites(opframe, existing):
     assert {path.name: path.read_text() for path in Path().iterdir()} == {existing: "mine"}
 
 
-@pytest.mark.parametrize(("name", "status"), [("../Up", 2), ("my op", 2), ("class", 2), ("_Own", 2), ("Conv", 1)])
+@pytest.mark.parametrize(("name", "status"), [("../Up", 2), ("my op", 2), ("class", 2), ("_Own", 2)])
 def test_new_refuses_a_name_that_cannot_be_an_op(opframe, name, status):
     assert name in opframe("new", name, status=status)
     assert not list(Path().iterdir())
+
+
+def test_a_new_plugin_may_take_a_built_in_name(opframe):
+    assert "not the built-in op" in opframe("new", "Identity")
+    plugin = ("--plugin", "identity_op.py")
+    assert "identity_op.yaml" in opframe("show", "Identity", *plugin)
+    assert rows(opframe("list", *plugin))["Identity"] == ["kernel", "missing", "written"]
+    assert "identity_op.kernel" in opframe("bench", "Identity", "--input=X=9", *plugin)
+    assert "already declared" in opframe("new", "Identity", status=1)
 
 
 def test_list_says_what_serves_each_op(opframe, write_plugin):
