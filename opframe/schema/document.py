@@ -3,6 +3,7 @@
 Scalars stay text until the schema says what they are, so `1e-5` can be a float and `no` a string.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from opframe.errors import SchemaError, suggestion
 
 LARGEST_FILE = 8 << 20
 DEEPEST = 32
+MOST_WRITTEN = 200_000  # values, which take a few microseconds each to read
 MOST_NODES = 1_000_000  # with every alias counted at its full size
+_TEXT_PER_NODE = 64  # characters; a long text counts as many values, since each alias of it is read again
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -89,12 +92,16 @@ def read(path: Path) -> Node:
         raise LocatedError(1, f"not UTF-8 or UTF-16 text ({' '.join(str(error).split())})") from None
 
 
-def _compose(events: Any) -> Node:
+def _compose(events: Iterable[Any]) -> Node:
     # PyYAML's composer recurses in C, and its constructor lets a repeated key win in silence.
     anchors: dict[str, Node] = {}
     stack: list[tuple[Any, list[Node]]] = [(None, [])]
+    written = spelled_out = 0
     for event in events:
         line = event.start_mark.line + 1
+        written += isinstance(event, yaml.NodeEvent)
+        if written > MOST_WRITTEN:
+            raise LocatedError(line, f"the file is past the limit of {MOST_WRITTEN} values")
         if isinstance(event, yaml.CollectionStartEvent):
             if len(stack) > DEEPEST:
                 raise LocatedError(line, f"nesting is past the limit of {DEEPEST} levels")
@@ -104,16 +111,18 @@ def _compose(events: Any) -> Node:
             event, children = stack.pop()
             value = _mapping(children) if isinstance(event, yaml.MappingStartEvent) else children
             node = Node(event.start_mark.line + 1, value, size=1 + sum(child.size for child in children))
-            if node.size > MOST_NODES:
-                raise node.fail(f"with its aliases spelled out, this is past the limit of {MOST_NODES} values")
         elif isinstance(event, yaml.ScalarEvent):
-            node = Node(line, event.value, quoted=bool(event.style))
+            node = Node(line, event.value, quoted=bool(event.style), size=1 + len(event.value) // _TEXT_PER_NODE)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise LocatedError(line, f'*{event.anchor} names no anchor; put text that starts with * in "quotes"')
             node = anchors[str(event.anchor)]
         else:
             continue
+        # A running total refuses the file before any merge has copied that much.
+        spelled_out += 1 if isinstance(event, yaml.CollectionStartEvent) else node.size
+        if spelled_out > MOST_NODES:
+            raise LocatedError(line, f"with its aliases spelled out, the file is past the limit of {MOST_NODES} values")
         if event.anchor:
             anchors[event.anchor] = node
         stack[-1][1].append(node)
@@ -123,15 +132,20 @@ def _compose(events: Any) -> Node:
 
 
 def _mapping(children: list[Node]) -> dict[str, Node]:
+    """The keys are in the order written. One that overrides a merged key stands in that key's place."""
     merged: dict[str, Node] = {}
     own: dict[str, Node] = {}
+    order: list[tuple[str, bool]] = []  # each key, and whether a merge brought it
     for key, value in zip(children[::2], children[1::2]):
         name = key.text("a key")
         if name == "<<":
             for source in value.items():
-                merged = source.fields("what << merges") | merged
+                fresh = {k: node for k, node in source.fields("what << merges").items() if k not in merged}
+                merged |= fresh
+                order += [(k, True) for k in fresh]
         elif name in own:
             raise key.fail(f"{name!r} is named twice, here and on line {own[name].line}")
         else:
             own[name] = Node(key.line, value.value, value.quoted, value.size)
-    return merged | own
+            order.append((name, False))
+    return {name: own.get(name) or merged[name] for name, is_merged in order if is_merged or name not in merged}

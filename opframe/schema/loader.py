@@ -4,7 +4,7 @@ import ast
 import contextlib
 import functools
 import keyword
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def _identifier(name: str, node: Node, what: str) -> str:
     return name
 
 
-def _one_of(node: Node, what: str, known: Iterable[str]) -> str:
+def _one_of(node: Node, what: str, known: Collection[str]) -> str:
     if (name := node.text(what)) not in known:
         raise node.fail(f"{what} names {name!r}, which is not known{suggestion(name, known)}")
     return name
@@ -111,8 +111,9 @@ class _Block:
         self.attrs = self._attributes()
         self.inputs = self._operands("inputs", _INPUT_FIELDS)
         self.outputs = self._operands("outputs", _OUTPUT_FIELDS)
-        self.input_names = [operand.name for operand in self.inputs]
-        self.tensor_names = self.input_names + [operand.name for operand in self.outputs]
+        # Dicts keep the order, and a search in one does not grow with the op.
+        self.input_names = {operand.name: position for position, operand in enumerate(self.inputs)}
+        self.tensor_names = dict.fromkeys(operand.name for operand in (*self.inputs, *self.outputs))
         patterns = [*self.binds.values(), *(operand.pattern or () for operand in self.inputs)]
         self.bound = {d.name for pattern in patterns for d in pattern if d.name} | set(self.attrs)
         self._check_window_input()
@@ -211,6 +212,8 @@ class _Block:
 
     def _operands(self, side: str, known: tuple[str, ...]) -> tuple[Operand, ...]:
         operands = []
+        dtype_attrs = [a.name for a in self.attrs.values() if a.kind == "dtype" and side == "outputs"]
+        dtypes = dict.fromkeys([*self.types, *dtype_attrs, *DTYPES])
         for name, node in self[side].fields(side).items():
             what = f"the {side[:-1]} {name}"
             fields = node.fields(what, known) if isinstance(node.value, dict) else {"type": node}
@@ -218,7 +221,6 @@ class _Block:
                 raise node.fail(f"{what} needs a type, such as T[N, C]")
             text = fields["type"].text(f"the type of {name}").strip()
             dtype, bracket, shape = text.partition("[")
-            dtype_attrs = [a.name for a in self.attrs.values() if a.kind == "dtype" and side == "outputs"]
             options: dict[str, Any] = {
                 f: fields[f].flag(f) for f in ("optional", "variadic", "shape_only") if f in fields
             }
@@ -228,9 +230,7 @@ class _Block:
             operands.append(
                 Operand(
                     _identifier(name, node, f"the name of an {side[:-1]}"),
-                    _one_of(
-                        Node(node.line, dtype.strip()), f"the type of {name}", [*self.types, *dtype_attrs, *DTYPES]
-                    ),
+                    _one_of(Node(node.line, dtype.strip()), f"the type of {name}", dtypes),
                     _parse_pattern(bracket + shape, fields["type"]) if bracket else None,
                     text,
                     fields["doc"].text("doc").strip() if "doc" in fields else "",
@@ -243,6 +243,7 @@ class _Block:
         if not self.inputs or not self.outputs:
             raise self.node.fail("an op needs at least one input and one output")
         taken = set(self.attrs) | set(_RESERVED)
+        input_types = {operand.dtype for operand in self.inputs}
         for side, operands in (("inputs", self.inputs), ("outputs", self.outputs)):
             for operand in operands:
                 node = self[side].value[operand.name]
@@ -252,7 +253,7 @@ class _Block:
                 taken.add(operand.name)
                 if operand.variadic and operand is not operands[-1]:
                     raise node.fail(f"only the last of the {side} can be variadic")
-                if operand.dtype in self.types and all(operand.dtype != other.dtype for other in self.inputs):
+                if operand.dtype in self.types and operand.dtype not in input_types:
                     raise node.fail(f"{operand.name} has the type {operand.dtype}, which no input binds")
                 expressions = [d.expression for d in operand.pattern or ()]
                 for expression in (*expressions, *operand.values.values(), *operand.domain.values()):
@@ -260,22 +261,21 @@ class _Block:
                 if side == "inputs" and sum(d.starred for d in operand.pattern or ()) > 2:
                     raise node.fail(f"{operand.name} has more than two starred sizes, which is ambiguous")
 
-    def _check_names(self, names: Iterable[str], node: Node, what: str, also: Iterable[str] = ()) -> None:
-        known = self.bound.union(also)
-        if unknown := sorted(set(names) - known):
-            hint = suggestion(unknown[0], sorted(known))
+    def _check_names(self, names: Iterable[str], node: Node, what: str, *also: Collection[str]) -> None:
+        if unknown := sorted(name for name in names if not any(name in known for known in (self.bound, *also))):
+            hint = suggestion(unknown[0], sorted(self.bound.union(*also)))
             raise node.fail(f"{what} uses {unknown[0]}, which no input or attribute binds{hint}")
 
-    def _expression(self, node: Node, what: str, tensors: Iterable[str]) -> Expression:
+    def _expression(self, node: Node, what: str, tensors: Collection[str]) -> Expression:
         with _at(node):
             expression = Expression(node.text(what))
         self._check_names(expression.names, node, f"{what}, {expression},", tensors)
         return expression
 
-    def _line(self, node: Node, tensors: Iterable[str]) -> Line:
+    def _line(self, node: Node, tensors: Collection[str]) -> Line:
         with _at(node):
             line = Line(node.text("a line of op calls"))
-        self._check_names(line.names, node, line.text, [*tensors, *self.types])
+        self._check_names(line.names, node, line.text, tensors, self.types)
         return line
 
     def _gradient(self) -> dict[tuple[str, ...], Line | None] | None:
@@ -284,12 +284,15 @@ class _Block:
             return None
         if str(node.value).lower() == "none":
             return {(name,): None for name in self.input_names}
-        tensors = self.tensor_names + [f"d{operand.name}" for operand in self.outputs]
+        tensors = {*self.tensor_names, *(f"d{operand.name}" for operand in self.outputs)}
+        given: set[str] = set()
         lines: dict[tuple[str, ...], Line | None] = {}
         for key, line in node.fields("gradient, unless it is `none`,").items():
             names = tuple(_one_of(Node(line.line, n.strip()), "gradient", self.input_names) for n in key.split(","))
-            if repeated := [name for name in names if names.count(name) > 1 or any(name in k for k in lines)]:
-                raise line.fail(f"the gradient of {repeated[0]} is given twice")
+            for name in names:
+                if name in given:
+                    raise line.fail(f"the gradient of {name} is given twice")
+                given.add(name)
             lines[names] = None if str(line.value).lower() == "none" else self._line(line, tensors)
         return lines
 
@@ -299,7 +302,7 @@ class _Block:
         if len(fields) < 2 or len(self.outputs) > 1:
             raise self["affine"].fail("affine names the weights and the bias of an op with one output")
         weights, bias = (_one_of(fields[role], role, self.input_names) for role in ("weights", "bias"))
-        return self.input_names.index(weights), self.input_names.index(bias)
+        return self.input_names[weights], self.input_names[bias]
 
     def _linear(self) -> tuple[str, ...]:
         node = self["linear"]

@@ -1,4 +1,5 @@
 import inspect
+import re
 import textwrap
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import opframe as of
 from opframe import ops
+from opframe.schema import catalog, document
 
 CLEAN = """\
 Scale:
@@ -82,12 +84,61 @@ def test_a_fault_is_reported_with_file_line_and_op(old, new, message):
         "a: &a0 [x, x]\n" + "".join(f"b{i}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
         "# " + "x" * (9 << 20),
         CLEAN.replace("C * 2", "C" + " + 1" * 4000),
+        "a: &a " + "x" * (1 << 20) + "\nb: [" + "*a, " * 100 + "]",
     ],
-    ids=["nesting", "aliases", "size", "expression"],
+    ids=["nesting", "aliases", "size", "expression", "aliases of a long text"],
 )
 def test_a_file_past_a_limit_is_refused(text):
     with pytest.raises(of.SchemaError, match=r"limit|maximum nesting|cannot read the expression"), declared(text):
         pass
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ("{dY: T, <<: *first}", "dY: T, X: T, W: T"),
+        ("{<<: *first, dY: T}", "X: T, W: T, dY: T"),
+        ("{a: T, <<: [*first, *second], z: T}", "a: T, X: T, W: T, b: T, z: T"),
+        ("{<<: *second, m: T, <<: *first}", "b: T, W: int8, m: T, X: T"),
+        ("{<<: *first, X: bool}", "X: bool, W: T"),
+        ("{W: bool, <<: *first}", "X: T, W: bool"),
+    ],
+)
+def test_merged_keys_are_in_the_order_written(inputs, expected):
+    text = f"""
+    First: &op {{types: {{T: float}}, inputs: &first {{X: T, W: T}}, outputs: {{Y: "T[1]"}}}}
+    Second: {{<<: *op, inputs: &second {{b: T, W: int8}}}}
+    Merged: {{<<: *op, inputs: {inputs}}}
+    """
+    with declared(text):
+        assert ", ".join(f"{operand.name}: {operand.text}" for operand in catalog.get("Merged").inputs) == expected
+
+
+def test_many_merges_do_not_copy_what_is_merged_so_far(monkeypatch):
+    copied = []
+
+    class Counted(dict):
+        def __or__(self, other):
+            copied.append(len(other))
+            return dict(self) | other
+
+    fields = document.Node.fields
+    monkeypatch.setattr(document.Node, "fields", lambda *arguments: Counted(fields(*arguments)))
+    merges = "".join(f"    <<: {{a{i}: int}}\n" for i in range(3000))
+    with declared(CLEAN.replace("  attrs:\n", "  attrs:\n" + merges)):
+        assert list(catalog.get("Scale").attrs)[:3000] == [f"a{i}" for i in range(3000)]
+    assert sum(copied) <= 3000
+
+
+@pytest.mark.parametrize(
+    ("start", "line", "refused_by"),
+    [("", "- 1\n", 200_001), ("a: &a {" + "".join(f"k{i}: 1, " for i in range(5000)) + "}\nb:\n", "- <<: *a\n", 102)],
+    ids=["a list", "merges of a large mapping"],
+)
+def test_reading_stops_at_the_line_that_passes_a_limit(start, line, refused_by):
+    with pytest.raises(of.SchemaError, match="past the limit") as caught, declared((start + line * 800_000).encode()):
+        pass
+    assert int(re.search(r"yaml:(\d+):", str(caught.value))[1]) <= refused_by
 
 
 PIECES = ["", "[", "]", "{", "}", ":", ",", "*", "&a", "*a", "-", "none", "T", "X", "1", "\n", " ", '"', "<<: ", "~"]
