@@ -36,11 +36,10 @@ def _check_counts(shapes: list[Shape], each: str, **tensors: TensorType | None) 
 
 
 def _check_along(x: TensorType, axis: int, **tensors: TensorType | None) -> None:
-    if all(map(is_single, tensors.values())):
-        return
-    if not -x.ndim <= axis < x.ndim:
+    if -x.ndim <= axis < x.ndim:
+        _check_counts([(x.shape[axis],)], f"index of axis {axis}", **tensors)
+    elif any(tensor and tensor.ndim and shapes_differ(tensor.shape, (1,)) for tensor in tensors.values()):
         raise ShapeError(f"needs {-x.ndim} <= axis < {x.ndim} for several scales or zero points, but axis = {axis}")
-    _check_counts([(x.shape[axis],)], f"index of axis {axis}", **tensors)
 
 
 def _along(values: Array | None, axis: int, rank: int) -> Any:

@@ -45,15 +45,10 @@ def concat_case(rng: np.random.Generator) -> Call:
     return [with_size(tuple(shape), axis % len(shape), part) for part in parts], {"axis": axis}
 
 
-def _pieces(X: Blob, axis: int, sizes: Any) -> list[Blob]:
-    edges = list(itertools.accumulate(sizes, initial=0))
-    return [ops.Slice(X, starts=start, ends=end, axes=axis) for start, end in itertools.pairwise(edges)]
-
-
 @gradient("Concat")
 def concat_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Any]:
     axis = op.attrs["axis"]
-    return {"Xs": _pieces(dY, axis, [X.shape[axis] for X in op.inputs])}
+    return {"Xs": ops.Split(dY, axis=axis, split=[X.shape[axis] for X in op.inputs])}
 
 
 def _split_sizes(length: Any, split: Any, num_outputs: int | None) -> Any:
@@ -80,13 +75,19 @@ def split_reference(X: Array, *, axis: int, split: Any, num_outputs: int | None)
 
 @composition("Split")
 def split_ops(X: Blob, *, axis: int, split: Any, num_outputs: int | None) -> list[Blob]:
-    return _pieces(X, axis, _split_sizes(X.shape[axis], split, num_outputs))
+    edges = itertools.accumulate(_split_sizes(X.shape[axis], split, num_outputs), initial=0)
+    return [ops.Slice(X, starts=start, ends=end, axes=axis) for start, end in itertools.pairwise(edges)]
 
 
 @gradient("Split")
 def split_gradient(op: Op, *dYs: Blob | None, wanted: Any) -> dict[str, Blob]:
+    axis, used = op.attrs["axis"], [i for i, dY in enumerate(dYs) if dY is not None]
+    if len(used) == 1:  # it is a slice then, whose gradient is merged with those of the other slices of X
+        *before, length = (Y.shape[axis] for Y in op.outputs[: used[0] + 1])
+        start = sum(before)
+        return {"X": ops.SliceGradient(dYs[used[0]], op.inputs[0], starts=start, ends=start + length, axes=axis)}
     parts = [zeros_like(Y) if dY is None else dY for Y, dY in zip(op.outputs, dYs)]
-    return {"X": ops.Concat(*parts, axis=op.attrs["axis"])}
+    return {"X": ops.Concat(*parts, axis=axis)}
 
 
 @cases("Split")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from opframe.errors import SchemaError, ShapeError
-from opframe.schema.size import LONGEST_TEXT, Dim, Size, at_least, differ, maximum, minimum, symbol
+from opframe.schema.size import LONGEST_TEXT, Dim, Size, at_least, broadcast, differ, maximum, minimum, symbol
 
 DEEPEST = 100
 LARGEST_EXPONENT = 16
@@ -35,6 +35,7 @@ OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Pow: _power,
 }
 FUNCTIONS = ("prod", "len", "min", "max")
+_CALLEES = (*FUNCTIONS, "broadcast")  # in a line, that name is left to the ops
 _NODES = (
     *(ast.Constant, ast.Name, ast.Load, ast.Tuple, ast.List, ast.Starred, ast.Subscript, ast.Call),
     *(ast.BinOp, *OPERATORS, ast.UnaryOp, ast.USub, ast.Not, ast.BoolOp, ast.And, ast.Or),
@@ -67,8 +68,8 @@ class Expression:
                 names.append(node)
             elif isinstance(node, ast.Call):
                 callees.add(node.func)
-                if getattr(node.func, "id", "") not in FUNCTIONS or not node.args:
-                    raise SchemaError(f"in {self}, the only functions are {', '.join(FUNCTIONS)}, with arguments")
+                if getattr(node.func, "id", "") not in _CALLEES or not node.args:
+                    raise SchemaError(f"in {self}, the only functions are {', '.join(_CALLEES)}, with arguments")
             elif isinstance(node, ast.Div):
                 raise SchemaError(f"in {self}, sizes are integers: write // for /")
             elif not isinstance(node, _NODES):
@@ -144,7 +145,8 @@ def _call(function: str, arguments: tuple[Any, ...]) -> Any:
         arguments = arguments[0]
     if function == "prod":
         return functools.reduce(_arithmetic(ast.Mult), arguments, 1)
-    return functools.reduce(functools.partial(_per_axis, minimum if function == "min" else maximum), arguments)
+    combine: Callable[[Dim, Dim], Dim] = minimum if function == "min" else maximum if function == "max" else broadcast
+    return functools.reduce(functools.partial(_per_axis, combine), arguments)
 
 
 def _per_axis(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
@@ -157,13 +159,20 @@ def _per_axis(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
     return tuple(map(function, *sides))
 
 
-def _negation(truth: Any) -> bool | None:
-    return None if truth is None else not truth
+def _truth(value: object) -> bool | None:
+    """`None` where it cannot be told yet, as for a symbolic size that may be 0."""
+    if isinstance(value, Size):
+        return differ(value, 0) or None
+    return None if value is None else bool(value)
+
+
+def _negation(value: object) -> bool | None:
+    return None if (truth := _truth(value)) is None else not truth
 
 
 def _all(truths: Iterable[Any]) -> bool | None:
     result: bool | None = True
-    for truth in truths:
+    for truth in map(_truth, truths):
         if truth is None:
             result = None
         elif not truth:

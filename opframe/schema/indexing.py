@@ -9,12 +9,16 @@ from opframe.schema.size import Dim, at_least, maximum, minimum
 _ENDLESS = 2**62  # exporters write "to the end" as the largest integer
 
 
-def _position(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
-    if isinstance(index, int) and abs(index) >= _ENDLESS:
-        return high if index > 0 else low
-    if at_least(index, 0) is False:
-        return minimum(maximum(index + size, low), high) if high != size else maximum(index + size, low)
-    return minimum(index, high)
+def _from_start(index: Dim, size: Dim) -> Dim:
+    """A bound counted from the start of its axis, and not yet clamped. Its sign may be unknown until it is bound."""
+    if isinstance(index, int):
+        if abs(index) >= _ENDLESS:
+            return size if index > 0 else -1
+        return index + size if index < 0 else index
+    if at_least(index, size - 1):  # then it is negative only where the size is 0
+        return index
+    is_negative = minimum(maximum(-index, 0), 1)
+    return index + size * is_negative
 
 
 def slice_ranges(shape: Sequence[Dim], attrs: Mapping[str, Any]) -> list[tuple[Any, int, Any]]:
@@ -30,12 +34,14 @@ def slice_ranges(shape: Sequence[Dim], attrs: Mapping[str, Any]) -> list[tuple[A
     ranges: list[tuple[Any, int, Any]] = [(0, 1, size) for size in shape]
     for axis, start, end, step in zip(axes, starts, ends, steps):
         size = shape[axis]
+        start, stop = _from_start(start, size), _from_start(end, size)
+        # A clamp that only an empty slice would need is left out, which keeps symbolic counts short.
         if step > 0:
-            first = _position(start, size, 0, size)
-            span = _position(end, size, 0, size) - first
+            first = maximum(start, 0)
+            span = (stop if at_least(size, end) else minimum(stop, size)) - first
         else:
-            first = minimum(_position(start, size, 0, size - 1), size - 1)
-            span = first - _position(end, size, -1, size - 1)
+            first = minimum(maximum(start, 0), size - 1)
+            span = first - maximum(stop, -1)
         count = maximum((span + abs(step) - 1) // abs(step), 0)
         # With one element or none the step is moot, and a huge one would overflow a stride.
         ranges[axis] = (0 if count == 0 else first, 1 if count in (0, 1) else step, count)

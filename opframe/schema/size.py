@@ -1,4 +1,4 @@
-"""Symbolic sizes: polynomials over names, floor quotients, minima and maxima, kept in a normal form."""
+"""Symbolic sizes: polynomials over names, floor quotients, minima, maxima and broadcasts, kept in a normal form."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ LONGEST_TEXT = 20_000
 
 class _Atom(NamedTuple):
     text: str  # identifies the atom, and so orders it
-    kind: str  # name, //, min or max
+    kind: str  # name, //, min, max or broadcast
     operands: tuple["Dim", ...] = ()
 
 
@@ -236,6 +236,21 @@ def maximum(left: Dim, right: Dim) -> Dim:
     return _extreme("max", False, left, right)
 
 
+def broadcast(*sizes: Dim) -> Dim:
+    """The size that NumPy's rule gives these on one axis. It is not their maximum: 0 and 1 give 0."""
+    distinct: set[Dim] = set()
+    for size in sizes:
+        atom = _lone_atom(size)
+        distinct.update(atom.operands if atom and atom.kind == "broadcast" else [size])
+    operands = tuple(sorted(distinct - {1}, key=str))
+    numbers = [size for size in operands if not isinstance(size, Size)]
+    if len(numbers) > 1:
+        raise ShapeError(f"the sizes {numbers[0]} and {numbers[1]} do not broadcast")
+    if numbers or len(operands) < 2:
+        return (*numbers, *operands, 1)[0]
+    return _from_atom(_Atom(f"broadcast({', '.join(map(str, operands))})", "broadcast", operands))
+
+
 def _bounds(value: Dim) -> tuple[float, float]:
     low: float = 0
     high: float = 0
@@ -251,6 +266,9 @@ def _bounds(value: Dim) -> tuple[float, float]:
 def _atom_bounds(atom: _Atom) -> tuple[float, float]:
     if atom.kind == "name":
         return 0, math.inf
+    if atom.kind == "broadcast":  # it is one of its operands
+        lows, highs = zip(*map(_bounds, atom.operands))
+        return min(lows), max(highs)
     (low, high), (other_low, other_high) = map(_bounds, atom.operands)
     if atom.kind != "//":
         pick = min if atom.kind == "min" else max
@@ -286,6 +304,9 @@ def names_in(value: Any) -> Iterator[str]:
                 yield from [atom.text] if atom.kind == "name" else names_in(atom.operands)
 
 
+_COMBINE: dict[str, Callable[..., Dim]] = {"//": _floor_divide, "min": minimum, "max": maximum, "broadcast": broadcast}
+
+
 def substitute(value: Any, known: Mapping[str, Dim]) -> Any:
     """A size, or a tuple of them, with the known names replaced. Anything else comes back as it is."""
     if type(value) is tuple:
@@ -299,7 +320,6 @@ def substitute(value: Any, known: Mapping[str, Dim]) -> Any:
             if atom.kind == "name":
                 term *= known[atom.text] if atom.text in known else _from_atom(atom)
             else:
-                combine = {"//": _floor_divide, "min": minimum, "max": maximum}[atom.kind]
-                term *= combine(*substitute(atom.operands, known))
+                term *= _COMBINE[atom.kind](*substitute(atom.operands, known))
         total += term
     return total

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from opframe.errors import ShapeError
 from opframe.schema.expression import parse_size
-from opframe.schema.size import Dim, Size, at_least, differ, maximum
+from opframe.schema.size import Dim, Size, at_least, broadcast, differ
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -125,10 +125,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if other != 1 and isinstance(size, int) and isinstance(other, int):
                 listed = " and ".join(map(str, shapes))
                 raise ShapeError(f"needs shapes that broadcast, but {listed} have {other} and {size} on one axis")
-            if other == 1 or isinstance(size, int):
-                result[axis] = size
-            elif not isinstance(other, int):
-                result[axis] = maximum(size, other)
+            result[axis] = size if other == 1 else broadcast(size, other)
     return tuple(result)
 
 

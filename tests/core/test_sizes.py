@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opframe as of
-from opframe.schema.size import at_least, maximum, minimum, substitute
+from opframe.schema.size import at_least, broadcast, maximum, minimum, substitute
 
 H, W = of.Size("H"), of.Size("W")
 
@@ -43,6 +43,14 @@ def test_equal_sizes_are_seen_to_be_equal():
     assert (H, 2) == ("H", 2)
     assert maximum(minimum(H, 512), H) == H
     assert pickle.loads(pickle.dumps(H // 2 + W)) == H // 2 + W
+
+
+def test_a_broadcast_size():
+    size = broadcast(W, broadcast(H - 1, W), 1)
+    assert size == "broadcast(H - 1, W)" == of.Size(str(size)) and at_least(size, 0) is None
+    assert [substitute(size, {"H": h, "W": w}) for h, w in [(1, 1), (2, 0), (2, 5), (4, 3)]] == [0, 0, 5, 3]
+    with pytest.raises(of.ShapeError, match="2 and 3 do not broadcast"):
+        substitute(size, {"H": 3, "W": 3})
 
 
 @pytest.mark.parametrize(
