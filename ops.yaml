@@ -743,8 +743,9 @@ Pow:
   doc: "`A ** B`."
   inputs: {A: *positive, B: {type: T, domain: {min: -2, max: 3}}}
   gradient:
-    A: dC * B * Pow(A, Where(Equal(B, 0), 1, B - 1))
-    B: dC * C * Log(Where(Equal(A, 0), 1, A))
+    # Where a factor is 0, the base is replaced if it would make the other factor infinite.
+    A: dC * B * Pow(Where(And(Equal(B, 0), Not(Less(1e-30, Abs(A)))), 1, A), B - 1)
+    B: dC * C * Log(Where(Or(Equal(C, 0), And(Equal(A, 0), Equal(B, 0))), 1, A))
 
 Max:
   <<: *binary
@@ -858,7 +859,11 @@ Clip:
 Sigmoid: {<<: *unary, doc: "`1 / (1 + e ** -X)`.", gradient: {X: dY * Y * (1 - Y)}}
 Tanh: {<<: *unary, doc: The hyperbolic tangent., gradient: {X: dY * (1 - Y * Y)}}
 Softplus: {<<: *unary, doc: "`log(1 + e ** X)`, without overflow.", gradient: {X: dY * Sigmoid(X)}}
-HardSwish: {<<: *unary, doc: "`X * clip(X / 6 + 0.5, 0, 1)`."}
+
+HardSwish:
+  <<: *unary
+  doc: "`X * clip(X / 6 + 0.5, 0, 1)`. The gradient is 0 at -3 and 1 at 3."
+  gradient: {X: "Where(LessOrEqual(X, -3), 0, Where(LessOrEqual(3, X), dY, dY * (X / 3 + 0.5)))"}
 
 Swish:
   <<: *unary
@@ -875,7 +880,7 @@ Elu:
 
 HardSigmoid:
   <<: *unary
-  doc: "`clip(alpha * X + beta, 0, 1)`."
+  doc: "`clip(alpha * X + beta, 0, 1)`. The gradient is 0 at both knees."
   attrs:
     alpha: {type: float, default: 0.2}
     beta: {type: float, default: 0.5}

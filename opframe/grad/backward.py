@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from opframe.errors import GradientError, ShapeError
+from opframe.grad.branches import with_guarded_branches
 from opframe.grad.makers import carries_gradient, input_gradients, is_written, zeros_like
+from opframe.grad.partials import Partials
 from opframe.graph.expansion import DEEPEST_COMPOSITION, compose, formula_of, spell_out
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
@@ -44,7 +46,7 @@ def backward(ys: Sequence[Blob], xs: Sequence[Blob], seeds: Sequence[Any]) -> li
         first_op, first_blob = len(net._ops), len(net._blobs)
         sweep = _Sweep(net, xs)
         for y, given in zip(ys, seeds):
-            sweep.partials.setdefault(y, []).append(_seed_for(y, given))
+            sweep.partials_of(y).add(_seed_for(y, given))
         sweep.run(needed_ops(net._ops, ys))
         sweep.refuse_cut_off()
         gradients = [sweep.total(x) for x in xs]
@@ -70,15 +72,17 @@ class _Sweep:
     def __init__(self, net: Net, sources: Sequence[Blob]) -> None:
         self.net = net
         self.varying = set(sources)
-        self.partials: dict[Blob, list[Blob]] = {}
+        self.partials: dict[Blob, Partials] = {}
         # What varies by way of integers, and the op that made them without saying that its gradient is none.
         self.cut_off: dict[Blob, Op] = {}
 
-    def total(self, blob: Blob) -> Any:
-        parts = self.partials.get(blob, [])
-        if len(parts) > 1:
-            parts[:] = [self.net._add("Add" if len(parts) == 2 else "Sum", parts)]
-        return parts[0] if parts else None
+    def partials_of(self, blob: Blob) -> Partials:
+        if blob not in self.partials:
+            self.partials[blob] = Partials(blob)
+        return self.partials[blob]
+
+    def total(self, blob: Blob) -> Blob | None:
+        return self.partials[blob].total() if blob in self.partials else None
 
     def _varying_inputs(self, op: Op) -> list[int]:
         return [i for i, blob in enumerate(op.inputs) if blob in self.varying and carries_gradient(op._schema, i)]
@@ -120,11 +124,17 @@ class _Sweep:
                 upstream = [self.total(blob) for blob in op.outputs]
                 positions = self._varying_inputs(op)
                 if is_written(op._schema, {op._schema.input_at(position).name for position in positions}):
-                    for position, partial in zip(positions, input_gradients(op, upstream, positions)):
-                        if partial is not None:
-                            self.partials.setdefault(op.inputs[position], []).append(partial)
+                    self._pass_back(op, upstream, positions)
                 else:
                     pending += self._mark(self._expand(op, upstream, positions, depth), depth + 1)
+
+    def _pass_back(self, op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> None:
+        first = len(self.net._ops)
+        partials = input_gradients(op, upstream, positions)
+        made = set(self.net._ops[first:])
+        for position, partial in zip(positions, partials):
+            if partial is not None:
+                self.partials_of(op.inputs[position]).add(partial, is_new=partial._op in made)
 
     def _expand(self, op: Op, upstream: Sequence[Blob | None], positions: Sequence[int], depth: int) -> list[Op]:
         """Spell the op out again, and seed what stands for its outputs."""
@@ -134,7 +144,8 @@ class _Sweep:
         if op._schema.rules.composition:
             outputs = compose(op._schema, op._typed, *op.inputs)
         elif formula := formula_of(op):
-            outputs = (spell_out(self.net, formula, [b for b in op.inputs if b is not None], op.outputs[0].shape),)
+            operands = [blob for blob in op.inputs if blob is not None]
+            outputs = (spell_out(self.net, with_guarded_branches(formula), operands, op.outputs[0].shape),)
         else:
             names = ", ".join(dict.fromkeys(op._schema.input_at(position).name for position in positions))
             raise GradientError(
@@ -144,7 +155,7 @@ class _Sweep:
         for old, new, given in zip(op.outputs, outputs, upstream):
             check_stands_for(op, old, new)
             if given is not None:
-                self.partials.setdefault(new, []).append(given)
+                self.partials_of(new).add(given)
         return self.net._ops[first:]
 
 

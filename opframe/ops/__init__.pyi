@@ -289,7 +289,7 @@ def Softplus(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = No
     """`log(1 + e ** X)`, without overflow."""
 
 def HardSwish(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
-    """`X * clip(X / 6 + 0.5, 0, 1)`."""
+    """`X * clip(X / 6 + 0.5, 0, 1)`. The gradient is 0 at -3 and 1 at 3."""
 
 def Swish(X: Any, /, *, alpha: float = 1.0, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """`X * Sigmoid(alpha * X)`, also called SiLU."""
@@ -298,7 +298,7 @@ def Elu(X: Any, /, *, alpha: float = 1.0, out: Any = None, name: _Name = None, s
     """`X`, or `alpha * (e ** X - 1)` where it is not above 0."""
 
 def HardSigmoid(X: Any, /, *, alpha: float = 0.2, beta: float = 0.5, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
-    """`clip(alpha * X + beta, 0, 1)`."""
+    """`clip(alpha * X + beta, 0, 1)`. The gradient is 0 at both knees."""
 
 def Gelu(X: Any, /, *, approximate: Literal['none', 'tanh'] | str = 'none', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """`X` times the normal distribution function of `X`."""

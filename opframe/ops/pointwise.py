@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opframe.graph.nodes import Blob
+from opframe.grad.makers import gradient
+from opframe.graph.nodes import Blob, Op
+from opframe.ops import built_in as ops
 from opframe.ops.definitions import composition, elementwise, reference
 from opframe.schema.formula import erf
 from opframe.schema.tensor import Array
@@ -124,13 +126,23 @@ def swish(X: Any, *, alpha: float) -> Any:
 
 @elementwise("Elu")
 def elu(X: Any, *, alpha: float) -> Any:
-    # The minimum keeps the unused branch finite, and so its share of the gradient 0 and not NaN.
-    return np.where(X > 0, X, alpha * np.expm1(np.minimum(X, 0)))
+    return np.where(X > 0, X, alpha * np.expm1(X))
 
 
 @elementwise("HardSigmoid")
 def hard_sigmoid(X: Any, *, alpha: float, beta: float) -> Any:
     return np.clip(alpha * X + beta, 0, 1)
+
+
+@gradient("HardSigmoid")
+def hard_sigmoid_gradient(op: Op, dY: Blob, wanted: frozenset[str]) -> dict[str, Blob | None]:
+    (X,), alpha, beta = op.inputs, op.attrs["alpha"], op.attrs["beta"]
+    if alpha == 0:
+        return {"X": None}
+    # X is compared with the knees, because `alpha * X + beta` may round to either side of 0 or 1 there.
+    with np.errstate(over="ignore"):
+        low, high = np.sort(np.array([-beta / alpha, (1 - beta) / alpha], X.dtype))
+    return {"X": ops.Where(ops.And(ops.Less(low, X), ops.Less(X, high)), alpha * dY, 0)}
 
 
 @elementwise("HardSwish")

@@ -61,9 +61,11 @@ def reduce_mean_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
 @gradient("ReduceMax")
 def reduce_max_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
     (X,) = op.inputs
-    winners = ops.Equal(X, _with_kept_axes(op, op.outputs[0]))
-    ties = ops.ReduceSum(ops.Cast(winners, to=X.dtype), axes=op.attrs["axes"])
-    return {"X": ops.Cast(winners, to=X.dtype) * (_with_kept_axes(op, dY) / ties)}
+    largest = _with_kept_axes(op, op.outputs[0])
+    winners = ops.Cast(ops.Equal(X, largest), to=X.dtype)
+    share = _with_kept_axes(op, dY) / ops.ReduceSum(winners, axes=op.attrs["axes"])
+    # The losers get 0 even of an infinite dY. Where the largest is NaN, none wins or loses, and all get NaN.
+    return {"X": ops.Where(ops.Less(X, largest), 0, winners * share)}
 
 
 def _summed_axes(shape: Any, like: Any) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """Whole ops, forward and backward in both orders, and the optimizers, against PyTorch."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -129,6 +131,41 @@ def test_ops_with_an_order(name, order, dtype, rng):
 @pytest.mark.parametrize("name", PLAIN)
 def test_other_ops(name, dtype, rng):
     compare(*PLAIN[name], dtype, rng)
+
+
+EDGES = [-np.inf, -3, -1, -0.5, 0, 0.5, 1, 3, np.inf]
+AT_EDGES = {
+    **{
+        name: (getattr(ops, name), theirs, 1)
+        for name, theirs in {
+            "Abs": torch.abs, "Sqrt": torch.sqrt, "Exp": torch.exp, "Log": torch.log, "Erf": torch.erf,
+            "Relu": F.relu, "LeakyRelu": F.leaky_relu, "Elu": F.elu, "HardSwish": F.hardswish,
+            "Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Softplus": F.softplus, "Swish": F.silu, "Gelu": F.gelu,
+        }.items()
+    },
+    "HardSigmoid": (lambda x: ops.HardSigmoid(x, alpha=1 / 6), F.hardsigmoid, 1),
+    "HardSigmoid, falling": (lambda x: ops.HardSigmoid(x, alpha=-1 / 6), lambda x: F.hardsigmoid(-x), 1),
+    "Clip": (lambda x: ops.Clip(x, -0.5, 1), lambda x: x.clamp(-0.5, 1), 1),
+    "PRelu": (ops.PRelu, lambda x, slope: F.prelu(x[None], slope), 2),
+    "Div": (ops.Div, torch.div, 2),
+    "Pow": (ops.Pow, torch.pow, 2),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", AT_EDGES)
+def test_gradients_at_kinks_and_infinities_wherever_pytorch_has_a_number(name, dtype):
+    ours, theirs, count = AT_EDGES[name]
+    feeds = {f"x{i}": x for i, x in enumerate(np.array(list(itertools.product(EDGES, repeat=count)), dtype).T)}
+    tensors = [torch.tensor(x, requires_grad=True) for x in feeds.values()]
+    theirs(*tensors).sum().backward()
+    net = of.Net()
+    blobs = [net.input(name, x.shape, dtype) for name, x in feeds.items()]
+    for i, blob in enumerate(of.grad(ops.ReduceSum(ours(*blobs)), blobs)):
+        net.output(f"dx{i}", blob)
+    for result, tensor in zip(of.compile(net)(feeds).values(), tensors):
+        known = ~tensor.grad.isnan().numpy()
+        np.testing.assert_allclose(result[known], tensor.grad.numpy()[known], 1e-5, 1e-6)
 
 
 def test_dropout_by_its_statistics():

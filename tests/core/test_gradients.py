@@ -46,6 +46,32 @@ def test_higher_derivatives():
     assert evaluate(derivatives[1:], x=-1.0) == pytest.approx([-2, 2 / np.e, 4 / np.e])
 
 
+def test_a_branch_that_is_not_taken_adds_nothing_to_a_gradient():
+    def rule(X, gain):
+        root = np.sqrt(X)  # before the conditions, and read in both of the inner branches
+        return np.where(X > 0, np.where(X < 2, gain * np.log(2 - X) * root, root), gain * np.exp(X))
+
+    with declared("Branches: {types: {T: float}, inputs: {X: T, gain: T}, outputs: {Y: T}}"):
+        of.elementwise("Branches")(rule)
+        net = of.Net()
+        x, gain = net.input("x", (6,)), net.input("gain", ())
+        gradients = of.grad(ops.ReduceSum(ops.Branches(x, gain)), [x, gain])
+        dx, dgain = evaluate(gradients, x=[-np.inf, 0, 1, 2, 4, np.inf], gain=3)
+    assert dx == pytest.approx([0, 3, -3, 8**-0.5, 0.25, 0]) and dgain == 1
+
+
+def test_what_loses_a_maximum_gets_nothing_of_an_infinite_gradient():
+    x = of.Net().input("x", (2, 2))
+    (dx,) = evaluate([of.grad(ops.ReduceMax(x, axes=1), x, seed=[[np.inf], [1]])], x=[[1, 2], [np.nan, 0]])
+    np.testing.assert_array_equal(dx, [[0, np.inf], [np.nan, np.nan]])
+
+
+def test_the_mixed_derivative_of_a_power_at_an_exponent_of_0():
+    net = of.Net()
+    a, b = net.input("a", ()), net.input("b", ())
+    assert evaluate([of.grad(of.grad(a**b, a), b)], a=4, b=0) == [0.25]
+
+
 def test_a_missing_gradient_is_named_and_leaves_the_net_alone():
     net = of.Net()
     x = net.input("x", (1, 1, 4))
