@@ -86,6 +86,16 @@ LARGE_LAYERS = {
 }
 
 
+@pytest.fixture
+def never_direct(monkeypatch):
+    """Winograd's planners fall back on the direct method where it is cheaper, and would then go untested."""
+    cost = winograd.Layer.cost
+    monkeypatch.setattr(
+        winograd.Layer, "cost", lambda layer, side, constant: cost(layer, side, constant) if side else math.inf
+    )
+
+
+@pytest.mark.usefixtures("never_direct")
 @pytest.mark.parametrize("name", LARGE_LAYERS)
 @pytest.mark.parametrize("constant", [False, True])
 def test_many_blocks_give_the_same_bits_on_any_threads(name, constant):
@@ -104,13 +114,19 @@ def test_epilogue(channels, filters, group):
     check_epilogue(plan_conv, [x, w, b], from_torch(window, x, w, b, dy, group)[0], window=window, group=group)
 
 
-@pytest.mark.parametrize("planners", [DIRECT, WINOGRAD])
-def test_an_empty_batch_has_a_zero_weight_gradient(planners):
+def test_an_empty_batch_has_a_zero_weight_gradient():
     window = window_of((5, 5), 3, pad=1)
     x, w, _, dy = operands(window, 0, 16, 16)
-    assert not launch(
-        lambda call: planners[2](call) or DIRECT[2](call), [dy, x], [w.shape], window=window, group=1
-    ).any()
+    dw = launch(plan_weight_gradient, [dy, x], [w.shape], window=window, group=1)
+    np.testing.assert_array_equal(dw, np.zeros_like(w), strict=True)
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+def test_winograd_leaves_only_an_empty_batch_to_the_direct_method(batch):
+    window = window_of((5, 5), 3, pad=1)
+    x, w, _, dy = operands(window, batch, 16, 16)
+    program = winograd.plan_weight_gradient(make_call([dy, x], [w.shape], window=window, group=1))
+    assert (program is None) == (batch == 0)
 
 
 def test_no_channels_or_no_filters():
@@ -136,14 +152,16 @@ def planned_calls(planners, window, batch, channels):
     )
     for planner, inputs, output in zip(planners, ([x, w, b], [dy, w], [dy, x]), (dy, x, w)):
         call = make_call(inputs, [output.shape], window=window, group=1)
-        planner(call)
+        assert planner(call) is not None
         yield call
 
 
-@pytest.mark.parametrize("planners", [DIRECT, WINOGRAD])
-def test_workspace_stays_far_under_a_column_buffer(planners):
+@pytest.mark.usefixtures("never_direct")
+@pytest.mark.parametrize(("planners", "share"), [(DIRECT, 1.2), (WINOGRAD, 0.5)])
+def test_workspace_stays_far_under_a_column_buffer(planners, share):
+    """That would be 9 times the input. The direct method needs one padded copy of it, and Winograd's no copy."""
     for call in planned_calls(planners, window_of((56, 56), 3, pad=1), 64, 64):
-        assert sum(extra.type.nbytes for extra in call._extras) < 1.5 * call.inputs[0].nbytes
+        assert 0 < sum(extra.type.nbytes for extra in call._extras) < share * call.inputs[0].nbytes
 
 
 @pytest.fixture(params=winograd.SIDES)

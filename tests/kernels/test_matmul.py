@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,8 +7,8 @@ from launching import launch
 from products import REGISTER_FILES, assert_close, check_epilogue, randoms
 
 from opframe.runtime.call import Epilogue
+from opframe_kernels.cpu import peak
 from opframe_kernels.cpu.matmul import LEAST_DOT_DEPTH, MOST_DOT_ROWS, plan_fc, plan_integer_matmul, plan_matmul
-from opframe_kernels.cpu.peak import fma_peak
 from opframe_kernels.cpu.product import blocks, microkernel
 
 BOTH = (False, True)
@@ -116,5 +117,22 @@ def test_integers_are_exact_and_wrap_as_numpy_does(dtype):
     assert not multiply(a[..., :0], b[:, :0], planner=plan_integer_matmul).any()
 
 
-def test_the_peak_is_a_rate_that_a_processor_can_have():
-    assert 1e7 < fma_peak(1) < 1e13
+def test_the_peak_is_the_multiply_adds_that_were_done_over_the_best_time(monkeypatch):
+    """The clock is a mock, on which the second trial is the best."""
+    seconds, now, sums = itertools.chain([4, 0.5], itertools.repeat(2)), [0.0], []
+    make_program = peak.Program
+
+    def program(steps, threads):
+        def run(values):
+            values[...] = 0
+            make_program(steps, threads)(values)
+            sums.append(values.copy())
+            now[0] += next(seconds)
+
+        return run
+
+    monkeypatch.setattr(peak, "Program", program)
+    monkeypatch.setattr(peak, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    rate = peak.fma_peak(1)
+    assert (sums[0] == 1).all()  # every lane of every chain has reached the fixed point of x / 2 + 1 / 2
+    assert rate == 2 * sums[0].size * peak.ROUNDS * peak.ITEMS_A_THREAD / 0.5

@@ -33,7 +33,7 @@ print(*(run(batch) for batch in (1, 2, 7, 34, 1100)))
 def test_another_batch_size_needs_no_new_machine_code():
     printed = subprocess.run([sys.executable, "-c", OTHER_SIZES], capture_output=True, text=True, check=True)
     first, *others = printed.stdout.split()
-    assert others == [first] * 4
+    assert int(first) > 0 and others == [first] * 4
 
 
 def test_packed_weights_follow_their_param_at_every_batch_size():

@@ -8,12 +8,14 @@ from opframe_kernels.cpu.native import host
 
 
 def numbered(shape, dtype="float32"):
-    return (np.arange(np.prod(shape, dtype=int)) % 251 + 1).astype(dtype).reshape(shape)
+    numbers = np.arange(np.prod(shape, dtype=int)) % 251 + 1
+    return (numbers % 7 < 3 if dtype == "bool" else numbers).astype(dtype).reshape(shape)
 
 
 def check(op, inputs, expected, **attrs):
     memory = np.ones(expected.size + 130, expected.dtype)
     out = memory[65:-65].reshape(expected.shape)
+    out[...] = expected == 0  # unlike the result everywhere, so that an element which is not written shows
     op(*inputs, out=out, **attrs)
     assert np.array_equal(out, expected), ([x.shape for x in inputs], attrs)
     assert (memory[:65] == 1).all() and (memory[-65:] == 1).all()
