@@ -1,15 +1,32 @@
 """Fold per-channel scales and shifts, such as SpatialBN's, into the weights and bias of the op before them."""
 
-import math
-from typing import Any
+import functools
+from typing import NamedTuple
+
+import numpy as np
 
 from opframe.graph.expansion import formula_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite, users_of
+from opframe.passes.premises import Evaluator, Premises, decide
 from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
 from opframe.runtime.lowering import steady_blobs
+from opframe.runtime.selection import array_type
+from opframe.schema.tensor import Array
+
+# Of a weight, bias, scale or shift, folded or not. It keeps products far from overflow, and is under the 2**23 that
+# a program may add and subtract to round a float32.
+LARGEST = 2.0**22
+
+
+class _Link(NamedTuple):
+    """An op in the chain after a layer. It computes `x <operator> operand`."""
+
+    op: Op
+    operator: str
+    operand: Blob
 
 
 def _arithmetic(op: Op) -> tuple[str, Blob, Blob] | None:
@@ -30,40 +47,95 @@ def _is_per_channel(operand: Blob, layer: Op) -> bool:
     return operand.ndim <= rank and all(size == 1 or axis == output_channel_axis(layer) for axis, size in sizes)
 
 
-def _folded(layer: Op, operator: str, operand: Blob) -> Any:
+def _folded(layer: Op, operator: str, operand: Blob) -> Blob:
     assert layer._schema.affine is not None
     net, inputs, (weights, bias) = operand.net, list(layer.inputs), layer._schema.affine
-    count: Any = math.prod(operand.shape)
-    vector = net._add("Expand", [view_as(operand, (count,))], shape=inputs[weights].shape[:1])
+    vector = net._add("Expand", [view_as(operand, (array_type(operand).size,))], shape=inputs[weights].shape[:1])
     if operator in ("Mul", "Div"):
         column = view_as(vector, (*vector.shape, *[1] * (inputs[weights].ndim - 1)))
         inputs[weights] = net._add(operator, [inputs[weights], column])
     if inputs[bias] is not None or operator in ("Add", "Sub"):
         inputs[bias] = net._add(operator, [0 if inputs[bias] is None else inputs[bias], vector])
-    return net._add(layer._key, inputs, **layer.attrs)
+    folded: Blob = net._add(layer._key, inputs, **layer.attrs)
+    return folded
 
 
-def fold_affine(net: Net, device: str) -> Net:
+def _chain(layer: Op, steady: set[Blob], users: dict[Blob, list[Op | None]]) -> list[_Link]:
+    """The scales and shifts after the layer, as far as each is the only reader of the one before."""
+    chain, x = [], layer.outputs[0]
+    while len(users[x]) == 1 and (op := users[x][0]) and (arithmetic := _arithmetic(op)):
+        operator, left, operand = arithmetic
+        if operator in ("Add", "Mul") and left is not x:
+            left, operand = operand, left
+        if left is not x or operand not in steady or op.outputs[0].type != x.type:
+            break
+        if not _is_per_channel(operand, layer):
+            break
+        chain.append(_Link(op, operator, operand))
+        x = op.outputs[0]
+    return chain
+
+
+def _magnitudes(weights: Array) -> Array:
+    """For each channel, the smallest weight that is not 0 and the largest, in two rows. Both are 0 if all are."""
+    sizes, axes = np.abs(weights), tuple(range(1, weights.ndim))
+    largest, smallest = sizes.max(axes, initial=0), sizes.min(axes, initial=np.inf)
+    if not smallest.all():
+        smallest = np.where(sizes == 0, np.inf, sizes).min(axes)
+    return np.stack([np.minimum(smallest, largest), largest])
+
+
+def _is_moderate(*arrays: Array) -> bool:
+    return all(np.all(np.abs(array) <= LARGEST) for array in arrays)  # a NaN fails
+
+
+def _foldable(weights: Blob, bias: Blob | None, chain: list[_Link], values: Evaluator) -> int:
+    """How many links of the chain can be folded and keep the result. It follows the arithmetic of `_folded`."""
+    shift = np.zeros(1, weights.dtype) if bias is None else values(bias)
+    gain, smallest_normal = np.ones(1, weights.dtype), np.finfo(weights.dtype).tiny
+    is_scaled = any(link.operator in ("Mul", "Div") for link in chain)
+    magnitudes = _magnitudes(values(weights)) if is_scaled else gain
+    count, flips_zero = 0, np.zeros(1, bool)
+    for length, link in enumerate(chain, 1):
+        operand = values(link.operand).ravel()
+        if not _is_moderate(operand, magnitudes, shift):
+            break
+        if link.operator in ("Mul", "Div"):
+            scale = np.multiply if link.operator == "Mul" else np.divide
+            before = magnitudes
+            magnitudes, shift, gain = (scale(array, operand) for array in (magnitudes, shift, gain))
+            # A weight that underflows loses its share of a huge input, and makes NaN of an infinite one.
+            if np.any((np.abs(magnitudes) < smallest_normal) & (before != 0) & (operand != 0)):
+                break
+            flips_zero = flips_zero | (operand <= 0)  # that can give -0, where the layer's own sum gives +0
+        else:
+            addend = operand if link.operator == "Add" else -operand
+            shift = shift + addend
+            flips_zero = flips_zero & (addend == 0) & np.signbit(addend)
+        if not _is_moderate(magnitudes, shift, gain):
+            break
+        if not flips_zero.any():
+            count = length
+    return count
+
+
+def fold_affine(net: Net, device: str, premises: Premises) -> Net:
     steady, users = steady_blobs(net, through_ops=True), users_of(net)
-    # What an affine op with steady weights gives, also once something has been folded into it.
-    layer_outputs = {
-        op.outputs[0]
-        for op in net._ops
-        if op._schema.affine and all(op.inputs[i] is None or op.inputs[i] in steady for i in op._schema.affine)
-    }
+    folds: dict[Op, tuple[Blob, _Link]] = {}  # with the blob that the link reads
+    for layer in net._ops:
+        if not layer._schema.affine or (x := layer.outputs[0]).dtype.kind != "f":
+            continue
+        weights, bias = (layer.inputs[position] for position in layer._schema.affine)
+        if weights is None or not all(b is None or (b in steady and b.dtype == x.dtype) for b in (weights, bias)):
+            continue
+        if chain := _chain(layer, steady, users):
+            for link in chain[: decide(functools.partial(_foldable, weights, bias, chain), premises)]:
+                folds[link.op], x = (x, link), link.op.outputs[0]
 
     def visit(copier: Copier, op: Op) -> bool:
-        if layer_outputs.isdisjoint(op.inputs) or (arithmetic := _arithmetic(op)) is None:
-            return False
-        operator, x, operand = arithmetic
-        if operator in ("Add", "Mul") and x not in layer_outputs:
-            x, operand = operand, x
-        if x not in layer_outputs or len(users[x]) > 1 or operand not in steady or op.outputs[0].type != x.type:
-            return False
-        if not _is_per_channel(operand, copier[x]._op):
-            return False
-        copier.replace(op, lambda *_: _folded(copier[x]._op, operator, copier[operand]))
-        layer_outputs.add(op.outputs[0])
-        return True
+        if op in folds:
+            x, link = folds[op]
+            copier.replace(op, lambda *_: _folded(copier[x]._op, link.operator, copier[link.operand]))
+        return op in folds
 
-    return rewrite(net, visit) if layer_outputs else net
+    return rewrite(net, visit) if folds else net

@@ -42,7 +42,7 @@ def _spelled_out(op: Op, conversion: Conversion) -> Build:
     scale, zero_point = conversion.scale, conversion.zero_point.astype(np.float32)
 
     def build(copier: Any) -> Any:
-        add, x = copier.target.add, copier[conversion.source]
+        add, x = copier.target._add, copier[conversion.source]
         if op._key == "QuantizeLinear":
             steps = add("Round", [x / scale])
             return add("Cast", [steps + zero_point if zero_point else steps], to=op.outputs[0].dtype)

@@ -44,7 +44,9 @@ def _as_epilogue(formula: Formula) -> Fusion | None:
     for kind in bounds:
         if (reader := _only_reader(formula, at)) is not None and steps[reader].op == kind:
             (bound,) = (steps[index] for index in steps[reader].operands if index != at)
-            if bound.op == "Constant" and not math.isnan(bound.constant):
+            if bound.op != "Constant" or math.isnan(bound.constant):
+                continue
+            if bound.constant != 0 or steps[reader].operands[0] == at:  # the order decides a tie of 0 and -0
                 bounds[kind], at = float(bound.constant), reader
     # What came before `at` is then unused, and tracing drops it.
     rest = Formula((*steps[:at], Instruction("Operand", (), steps[at].dtype, 0), *steps[at + 1 :]), ())

@@ -4,8 +4,10 @@ Each QuantizeLinear moves up through the ops that commute with it, until every p
 integer form or in a DequantizeLinear. If one does not, it stays where it is.
 """
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,20 +17,43 @@ from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
 from opframe.ops.quantized import quantize
 from opframe.ops.windows import average_divisors
 from opframe.passes.conversions import Conversion, conversion_of
+from opframe.passes.premises import Evaluator, Premises, decide
 from opframe.passes.queries import constant_value
 from opframe.passes.transposes import transposed, view_as
+from opframe.runtime.selection import array_type
 from opframe.schema.tensor import channel_axis
 from opframe.schema.window import reached_pad_end
 
 # Each result of these is one of their inputs' elements, picked by position or by rank.
 _PICKING = {"Identity", "Transpose", "ChannelShuffle", "Concat", "Slice", "DepthToSpace", "SpaceToDepth", "MaxPool"}
 _SAME_SCALE = 1e-6  # quantizers multiply two scales in either precision
+# With input scales up to this, no float sum overflows. With an output scale of at least its inverse, what underflows
+# is far below one step.
+_WIDEST_SCALE = 2.0**40
+_LARGEST_SUM = 2**31 - 1
 
 
 def _dequantized(blob: Blob, axis: int | None = None) -> Conversion | None:
     """The 8-bit form of a blob, if it has one scale, or one for each index of `axis`."""
     found = conversion_of(blob._op, "DequantizeLinear")
-    return found if found and found.source.dtype.itemsize == 1 and found.axis in (None, axis) else None
+    if found is None or found.source.dtype.itemsize != 1 or np.any(found.scale > _WIDEST_SCALE):
+        return None
+    return found if found.axis in (None, axis) else None
+
+
+def _reach(conversion: Conversion) -> int:
+    """How far from its zero point an integer can be."""
+    limits, zero_point = np.iinfo(conversion.source.dtype), conversion.zero_point.astype(np.int64)
+    return int(np.maximum(zero_point - limits.min, limits.max - zero_point).max(initial=0))
+
+
+def _sums_fit(x: Conversion, w: Conversion, axis: int, depth: int, bias: Blob | None, values: Evaluator) -> bool:
+    """Whether int32 holds each sum of `depth` products and the bias, for any `x`. `axis` is the outputs' in `w`."""
+    room = _LARGEST_SUM - np.abs(0 if bias is None else values(bias).astype(np.int64))
+    if np.all(depth * _reach(x) * _reach(w) <= room):
+        return True
+    centred = np.moveaxis(values(w.source), axis, -1).astype(np.int16) - w.zero_point
+    return bool(np.all(np.abs(centred).sum(tuple(range(centred.ndim - 1)), np.int64) * _reach(x) <= room))
 
 
 def _integer_bias(bias: Blob, x: Conversion, w: Conversion) -> Blob | None:
@@ -42,22 +67,51 @@ def _swapped(matrix: Blob) -> Blob:
     return transposed(matrix, (*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2))
 
 
+class _Commuting(NamedTuple):
+    """An op that does the same on integers: `apply(net, *quantized sources)` appends it."""
+
+    sources: tuple[Blob, ...]
+    apply: Callable[..., Blob]
+
+
 class _Hoister:
     """For one QuantizeLinear. A method gives what builds the quantized value of a float blob, or `None`."""
 
-    def __init__(self, wanted: Conversion, users: dict[Blob, list[Op | None]]) -> None:
-        self.scale, self.zero_point, self.users = wanted.scale, wanted.zero_point, users
+    def __init__(self, wanted: Conversion, users: dict[Blob, list[Op | None]], premises: Premises) -> None:
+        self.scale, self.zero_point, self.users, self.premises = wanted.scale, wanted.zero_point, users, premises
 
-    def quantized(self, blob: Blob) -> Build | None:
+    def quantized(self, root: Blob) -> Build | None:
+        forms: list[tuple[Blob, Build | _Commuting]] = []  # each comes before its sources
+        waiting = [root]
+        while waiting:
+            if (form := self._form(blob := waiting.pop())) is None:
+                return None
+            forms.append((blob, form))
+            waiting += form.sources if isinstance(form, _Commuting) else ()
+
+        def build(copier: Copier) -> Blob:
+            made: dict[Blob, Blob] = {}
+            for blob, form in reversed(forms):
+                if isinstance(form, _Commuting):
+                    made[blob] = form.apply(copier.target, *(made[source] for source in form.sources))
+                else:
+                    made[blob] = form(copier)
+            return made[root]
+
+        return build
+
+    def _form(self, blob: Blob) -> Build | _Commuting | None:
         if found := _dequantized(blob):
             return self._requantized(blob, found)
         if (op := blob._op) is None or len(self.users[blob]) > 1 or 0 in blob.shape:
             return None
         if op._schema.view or op._key in _PICKING:
             return self._picked(op)
-        by_type = {"Relu": self._clipped, "Clip": self._clipped, "Conv": self._conv, "FC": self._fc}
-        by_type |= {"MatMul": self._matmul, "Add": self._biased_matmul, "AveragePool": self._average}
-        return by_type[op._key](op) if op._key in by_type else None
+        if op._key in ("Relu", "Clip"):
+            return self._clipped(op)
+        layers = {"Conv": self._conv, "FC": self._fc, "AveragePool": self._average}
+        layers |= {"MatMul": self._matmul, "Add": self._biased_matmul}
+        return layers[op._key](op) if op._key in layers else None
 
     def _of_float(self, real: Blob) -> Any:
         return real.net._add("QuantizeLinear", [real, self.scale, self.zero_point])
@@ -67,13 +121,12 @@ class _Hoister:
             return lambda copier: copier[found.source]
         return lambda copier: self._of_float(copier[blob])
 
-    def _picked(self, op: Op) -> Build | None:
-        builds = [build for blob in op.inputs if (build := self.quantized(blob))]
-        if len(builds) < len(op.inputs):
+    def _picked(self, op: Op) -> _Commuting | None:
+        if not op._schema.is_built_in:  # a plugin's view need not take integers
             return None
-        return lambda copier: copier.target._add(op._key, [build(copier) for build in builds], **op.attrs)
+        return _Commuting(op.inputs, lambda net, *sources: net._add(op._key, sources, **op.attrs))
 
-    def _clipped(self, op: Op) -> Build | None:
+    def _clipped(self, op: Op) -> _Commuting | None:
         x, *given = op.inputs
         bounds = [
             np.array(end) if blob is None else constant_value(blob) for blob, end in zip(given, (-np.inf, np.inf))
@@ -84,29 +137,33 @@ class _Hoister:
                 return None
             with np.errstate(over="ignore"):
                 limits.append(quantize(bound.astype(np.float32), self.scale, self.zero_point, axis=0))
-        build = self.quantized(x)
-        return build and (lambda copier: copier.target._add("Clip", [build(copier), *limits]))
+        return _Commuting((x,), lambda net, source: net._add("Clip", [source, *limits]))
 
     def _layer(self, op: str, x: Conversion, w: Conversion, left: Blob, right: Any, *bias: Any, **attrs: Any) -> Any:
         inputs = [left, x.scale, x.zero_point, right, w.scale, w.zero_point, self.scale, self.zero_point, *bias]
         return left.net._add(op, inputs, **attrs)
 
-    def _operands(self, X: Blob, W: Blob, axis: int, b: Blob | None) -> tuple[Conversion, Conversion, Any] | None:
+    def _operands(
+        self, X: Blob, W: Blob, axis: int, b: Blob | None, depth: int
+    ) -> tuple[Conversion, Conversion, Blob | None] | None:
         x, w = _dequantized(X), _dequantized(W, axis)
         if x is None or w is None:
             return None
         bias = None if b is None else _integer_bias(b, x, w)
-        return (x, w, bias) if (bias is None) == (b is None) else None
+        if (bias is None) != (b is None):
+            return None
+        return (x, w, bias) if decide(functools.partial(_sums_fit, x, w, axis, depth, bias), self.premises) else None
 
     def _conv(self, op: Op) -> Build | None:
-        if (found := self._operands(op.inputs[0], op.inputs[1], 0, op.inputs[2])) is None:
+        X, W, b = op.inputs
+        if (found := self._operands(X, W, 0, b, math.prod(W.shape[1:]))) is None:
             return None
         x, w, bias = found
         return lambda at: self._layer("QLinearConv", x, w, at[x.source], at[w.source], at[bias], **op.attrs)
 
     def _dense(self, X: Blob, W: Blob, axis: int, b: Blob | None) -> Build | None:
         """As a convolution of one tap, because QLinearMatMul has no bias. `axis` is that of the outputs in `W`."""
-        if (found := self._operands(X, W, axis, b)) is None:
+        if (found := self._operands(X, W, axis, b, array_type(X).shape[-1])) is None:
             return None
         x, w, bias = found
         rows: Any = X.shape[:-1]
@@ -134,7 +191,9 @@ class _Hoister:
 
     def _matmul(self, op: Op) -> Build | None:
         (A, B), flips = op.inputs, (op.attrs["transpose_a"], op.attrs["transpose_b"])
-        if B.ndim < 2 or (found := self._operands(A, B, B.ndim - 1 - flips[1], None)) is None:
+        if B.ndim < 2:
+            return None
+        if (found := self._operands(A, B, B.ndim - 1 - flips[1], None, B.shape[flips[1] - 2])) is None:
             return None
         a, b, _ = found
 
@@ -149,6 +208,8 @@ class _Hoister:
         if (x := _dequantized(op.inputs[0])) is None:
             return None
         w: Any = op._typed.window
+        if math.prod(w.kernel) * _reach(x) > _LARGEST_SUM:
+            return None
         ends = reached_pad_end(w)
         axis = channel_axis(op.attrs["order"], x.source.ndim)
         channels: Any = x.source.shape[axis]
@@ -169,13 +230,13 @@ class _Hoister:
         return build
 
 
-def use_integer_layers(net: Net, device: str) -> Net:
+def use_integer_layers(net: Net, device: str, premises: Premises) -> Net:
     found = {op: wanted for op in net._ops if (wanted := conversion_of(op, "QuantizeLinear"))}
     if not found:
         return net
     users, builds = users_of(net), {}
     for op, wanted in found.items():
-        has_integer_form = wanted.axis is None and wanted.zero_point.itemsize == 1
-        if has_integer_form and (build := _Hoister(wanted, users).quantized(wanted.source)):
+        has_integer_form = wanted.axis is None and wanted.zero_point.itemsize == 1 and wanted.scale >= 1 / _WIDEST_SCALE
+        if has_integer_form and (build := _Hoister(wanted, users, premises).quantized(wanted.source)):
             builds[op] = build
     return replace_ops(net, builds)

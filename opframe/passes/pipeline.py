@@ -1,5 +1,8 @@
 """The order of the passes. Dead ops go with every rewrite, and the runtime folds what depends only on params."""
 
+import functools
+from collections.abc import Callable
+
 from opframe.graph.net import Net
 from opframe.graph.rewriting import pruned
 from opframe.passes.affine_folding import fold_affine
@@ -10,33 +13,35 @@ from opframe.passes.duplicates import merge_duplicates
 from opframe.passes.epilogue_fusion import fuse_epilogues
 from opframe.passes.integer_layers import use_integer_layers
 from opframe.passes.pointwise_fusion import fuse_pointwise
+from opframe.passes.premises import Premises
 from opframe.passes.shuffle_absorption import absorb_shuffles
 from opframe.passes.shuffle_recognition import recognise_shuffles
 from opframe.passes.storage_order import choose_order
 from opframe.passes.transposes import merge_transposes
 from opframe.runtime.lowering import expand_compositions
 
-PASSES = (
-    merge_duplicates,
-    use_integer_layers,
-    spell_out_conversions,
-    recognise_shuffles,
-    choose_order,  # compositions that take `order` are spelled out in the chosen one...
-    expand_compositions,
-    merge_transposes,
-    choose_order,  # ...and what the others are made of follows
-    merge_transposes,
-    merge_duplicates,
-    products_to_layers,
-    fold_affine,
-    absorb_shuffles,
-    fuse_clamps,
-    fuse_pointwise,
-    fuse_epilogues,
-)
 
-
-def optimize(net: Net, device: str) -> Net:
-    for rewrite in PASSES:
+def optimize(net: Net, device: str, premises: Premises | None = None) -> Net:
+    """`premises` gains what the rewrites assume about the values of params."""
+    premises = [] if premises is None else premises
+    passes: list[Callable[[Net, str], Net]] = [
+        merge_duplicates,
+        functools.partial(use_integer_layers, premises=premises),
+        spell_out_conversions,
+        recognise_shuffles,
+        choose_order,  # compositions that take `order` are spelled out in the chosen one...
+        expand_compositions,
+        merge_transposes,
+        choose_order,  # ...and what the others are made of follows
+        merge_transposes,
+        merge_duplicates,
+        products_to_layers,
+        functools.partial(fold_affine, premises=premises),
+        absorb_shuffles,
+        fuse_clamps,
+        fuse_pointwise,
+        fuse_epilogues,
+    ]
+    for rewrite in passes:
         net = pruned(rewrite(net, device))
     return net

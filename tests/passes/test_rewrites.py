@@ -1,5 +1,8 @@
 """What is left to run once each pass has done its work."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from declaring import declared
@@ -7,7 +10,6 @@ from declaring import declared
 import opframe as of
 from opframe import ops
 from opframe.runtime.description import step_label
-from opframe_kernels.cpu.native import cache
 
 
 class Builder:
@@ -155,10 +157,26 @@ def test_a_chain_works_in_place_and_the_arena_is_tight(b):
     assert b.plan.layout.most_alive <= 2 * 4 * 4 * 32 * 16 * 16 + 20_000
 
 
-def test_a_new_batch_size_compiles_nothing_and_plans_are_bounded(b):
-    b.steps(lambda x: ops.FC(ops.ReduceMean(ops.Relu(b.conv(x)), axes=(2, 3), keepdims=False), b.param(8, 8)))
-    known = set(cache._addresses)
-    for batch in range(1, 40):
-        assert b.run({"x": np.ones((batch, 8, 5, 5), "float32")})["y"].shape == (batch, 8)
-    assert len(b.run._plans) == 16
-    assert set(cache._addresses) == known
+EVERY_BATCH_SIZE = """
+import numpy as np, opframe as of
+from opframe import ops
+from opframe_kernels.cpu.native import cache
+
+net = of.Net()
+features = ops.Relu(ops.Conv(net.input("x", ("N", 8, 5, 5)), net.param("w", np.ones((8, 8, 1, 1), "float32"))))
+pooled = ops.ReduceMean(features, axes=(2, 3), keepdims=False)
+net.output("y", ops.FC(pooled, net.param("v", np.ones((8, 8), "float32"))))
+run = of.compile(net)
+for batch in (2, *range(1, 40)):
+    y = run({"x": np.full((batch, 8, 5, 5), batch, "float32")})["y"]
+    np.testing.assert_allclose(y, np.full((batch, 8), 64 * batch, "float32"), 1e-5, strict=True)
+    print(len(cache._addresses), len(run._plans))
+"""
+
+
+def test_a_new_batch_size_compiles_nothing_and_plans_are_bounded():
+    """In a process of its own: in this one, earlier tests have compiled whatever a new size could need."""
+    printed = subprocess.check_output([sys.executable, "-c", EVERY_BATCH_SIZE], text=True)
+    kernels, plans = np.array(printed.split(), int).reshape(-1, 2).T
+    assert kernels[-1] == kernels[0] > 0
+    assert plans.max() == plans[-1] == 16
