@@ -12,7 +12,7 @@ import numpy as np
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
-from opframe.graph.state import Param, Stored, host_array
+from opframe.graph.state import Param, Stored, _converted, host_array
 from opframe.ops.shorthands import reshaped
 from opframe.schema import catalog
 from opframe.schema.size import Dim, Size
@@ -50,15 +50,15 @@ def listed(names: Iterable[Any], most: int = 8) -> str:
 
 
 def is_plugin_op(name: str) -> bool:
-    return name not in catalog.built_in and catalog.find(name) is not None
+    """Whether a plugin answers for the nodes of this type, in place of any converter."""
+    schema = catalog.find(name)
+    return schema is not None and not schema.is_built_in
 
 
 def refuse_unsupported(source: str, missing: Collection[str]) -> None:
     if missing:
         names = ", ".join(sorted(name if name.isprintable() else repr(name) for name in map(str, missing)))
         advice = "A plugin can supply an op: declare one of that name before loading. See docs/importing.md."
-        if taken := ", ".join(sorted(name for name in missing if name in catalog.built_in)):
-            advice += f"\n  A built-in op, which may differ, has the name {taken}: first rename that in the file."
         raise FormatError(f"{source} uses ops that opframe does not support: {names}\n  {advice}")
 
 
@@ -97,7 +97,10 @@ def given_weight(name: str, value: Any, declared: TensorType | None) -> Param:
     )
     if not fits or not np.can_cast(array.dtype, declared.dtype, "same_kind"):
         raise ShapeError(f"the param {name!r} is {declared}, but is given {TensorType(array.shape, array.dtype)}")
-    return weight(np.array(array, declared.dtype, order="C"))
+    try:
+        return weight(_converted(array, declared.dtype))
+    except ValueError as error:
+        raise ShapeError(f"the param {name!r} is {declared}, but {error}") from None
 
 
 def add_weight(net: Net, name: str, cell: Param) -> Blob:

@@ -7,6 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
+from declaring import declared
 from google.protobuf import text_format
 
 import opframe as of
@@ -257,6 +258,55 @@ def test_activations(load, kind, args, expected):
     np.testing.assert_allclose(of.compile(net)({"x": [-2, 0.5, 4]})["y"], expected, 1e-6)
 
 
-def test_an_unsupported_op_with_a_built_in_name_gets_advice_that_works(load):
-    with pytest.raises(of.FormatError, match=r"(?s)support: Slice, Zip\n.*has the name Slice: first rename"):
-        load(op("Slice", "x", "y") + op("Zip", "y", "z"), inputs={"x": (3,)})
+def test_a_plugin_answers_for_its_ops_and_for_no_others(load):
+    text = op("Slice", "x", "a", starts=[1]) + op("Reshape", "a", "b") + op("Softmax", "b", "y", axis=0)
+    with pytest.raises(of.FormatError, match=r"support: Slice\n.*plugin"):
+        load(text, inputs={"x": (2, 2)})
+    unary = "types: {T: float}, inputs: {X: T}, outputs: {Y: T}"
+    with declared(f"Slice: {{{unary}, attrs: {{starts: {{type: ints}}}}}}\nReshape: {{{unary}}}"):
+        of.elementwise("Slice")(lambda X, *, starts: X + starts[0])
+        of.elementwise("Reshape")(lambda X: X * 2)
+        results = of.compile(load(text, inputs={"x": (2, 2)}))({"x": np.ones((2, 2), "float32")}, fetch=["b"])
+    assert results["b"].tolist() == [[4, 4]] * 2 and results["y"].tolist() == [[0.25, 0.25]] * 2
+
+
+OPERANDS = {"x": seeded("x", (1, 2, 5, 2)), "w": seeded("w", (2, 2, 2, 2)), "b": seeded("b", (2,))}
+
+
+def run_op(load, kind, inputs, **args):
+    feeds = {name: OPERANDS[name] for name in inputs.split()}
+    return of.compile(load(op(kind, inputs, "y", **args), inputs=feeds))(feeds)["y"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "args", "meant"),
+    [
+        ("ConvTranspose", "x w", {"dilation": 2}, {}),
+        ("ConvTranspose", "x w", {"stride": 2, "adj_h": 1}, {"stride": 2}),
+        ("ConvTranspose", "x w", {"legacy_pad": 2}, {}),
+        ("Im2Col", "x", {"pad_t": 1, "pad_l": 1, "pad_b": 1, "pad_r": 1, "strides": [2, 2]}, {}),
+        ("Im2Col", "x", {"kernel_w": 1, "stride": 2, "stride_w": 1}, {"kernel_w": 1, "stride_h": 2}),
+        ("Conv", "x w", {"stride_w": 2, "pad_t": 1, "kernel_shape": [3, 3]}, {}),
+        ("Conv", "x w", {"kernel_h": 1, "kernel_w": 1}, {}),
+        ("MaxPool", "x", {"stride": 2, "strides": [1, 1]}, {}),
+        ("Conv", "x w", {"legacy_pad": 3, "stride": 2}, {"stride": 2, "pads": [0, 0, 1, 0]}),
+        ("Conv", "x w", {"legacy_pad": 3, "stride": 3, "pad": 2}, {"stride": 3, "pad": 2}),
+        ("Concat", "x x", {"add_axis": 1}, {}),
+    ],
+)
+def test_which_arguments_count(load, kind, inputs, args, meant):
+    given, expected = (run_op(load, kind, inputs, kernel=2, **each) for each in (args, meant))
+    np.testing.assert_array_equal(given, expected, strict=True)
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("pad", [0, 2])
+def test_adj_may_equal_the_stride(load, order, pad):
+    """It lengthens the output by two positions that get only the bias, which the end padding then crops."""
+    whole = run_op(load, "ConvTranspose", "x w b", kernel=2, stride=2, order=order)
+    y = run_op(load, "ConvTranspose", "x w b", kernel=2, stride=2, order=order, adj=2, pads=[0, 0, pad, 0])
+    whole, y = (np.moveaxis(array, 1, -1) if order == "NCHW" else array for array in (whole, y))
+    _, height, width, _ = whole.shape
+    expected = np.tile(OPERANDS["b"], (1, height + 2 - pad, width + 2, 1))
+    expected[:, :height, :width] = whole
+    np.testing.assert_allclose(y, expected, 1e-5, 1e-6, strict=True)

@@ -4,22 +4,15 @@ import random
 
 import numpy as np
 import onnx
-import onnx.parser
 import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper
+from onnx_text import model
 
 import opframe as of
 from opframe import Size
 from opframe.interop.onnx import Backend
 from opframe.schema import catalog
-
-
-def model(text, opset=18, **weights):
-    """From ONNX's own text syntax, starting at the graph's inputs."""
-    proto = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}, "my": 1]> g {text}')
-    proto.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items())
-    return proto
 
 
 def floats(*shape):

@@ -12,7 +12,8 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param
 from opframe.interop import building
 from opframe.interop.building import blamed_on, listed
-from opframe.interop.caffe2.converters import CONVERTERS, Operator
+from opframe.interop.caffe2 import converters, windows  # noqa: F401 (they fill the table)
+from opframe.interop.caffe2.conversion import CONVERTERS, Operator
 from opframe.interop.caffe2.fills import FILLS, filled
 from opframe.interop.caffe2.messages import arguments_of, read_net_def, read_ops
 from opframe.schema import catalog
@@ -29,11 +30,17 @@ def read_caffe2(file: Path, init: Path | None, inputs: Mapping[str, Any], params
         types = {op.type for op in proto.op}
         if not types - {""}:
             raise FormatError("its ops have no types, so it is not a Caffe2 NetDef")
-        if types <= FILLS:
+        converted = {name for name in types if not building.is_plugin_op(name)}
+        if types <= FILLS & converted:
             raise FormatError("it only fills weights; pass it as init=, beside the net that reads them")
-        missing |= {name for name in types - FILLS - CONVERTERS.keys() if not building.is_plugin_op(name)}
+        missing |= converted - FILLS - CONVERTERS.keys()
         building.refuse_unsupported(file.name, missing)
         return _Reader(proto, file.name).read(weights, inputs, params)
+
+
+def _is_fill(op_type: str) -> bool:
+    """In the net itself. The init net holds only weights, so no plugin has a part in it."""
+    return op_type in FILLS and not building.is_plugin_op(op_type)
 
 
 def _read_weights(init: Path) -> tuple[dict[str, Param], set[str]]:
@@ -90,7 +97,7 @@ class _Reader:
     def _add_sources(self, weights: dict[str, Param], inputs: Mapping[str, Any], params: Mapping[str, Any]) -> None:
         external = dict.fromkeys([*self.sources, *self.proto.external_input])
         check_input_names(external, inputs)
-        known = {*external, *weights, *(name for op in self.proto.op if op.type in FILLS for name in op.output)}
+        known = {*external, *weights, *(name for op in self.proto.op if _is_fill(op.type) for name in op.output)}
         for name in params:
             if name not in known:
                 raise GraphError(f"{self.source} has no weight {name!r}{suggestion(name, map(str, external))}")
@@ -125,7 +132,7 @@ class _Reader:
 
     def _add_op(self, index: int, op: Any, params: Mapping[str, Any]) -> None:
         args = arguments_of(op)
-        if op.type in FILLS:
+        if _is_fill(op.type):
             cell = filled(op, args)
             self.latest[op.output[0]] = self._add_weight(op.output[0], cell, params)
             return
@@ -134,7 +141,7 @@ class _Reader:
             for name, value in args.items()
         }
         inputs, wanted = [self.latest[name] for name in op.input], [(index, n) in self.read_writes for n in op.output]
-        if op.type in CONVERTERS:
+        if not building.is_plugin_op(op.type):
             convert, counts = CONVERTERS[op.type]
             if len(inputs) not in counts:
                 raise FormatError(f"{op.type} does not take {len(inputs)} inputs")

@@ -2,14 +2,17 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from opframe.errors import FormatError
 from opframe.graph.nodes import Blob
+from opframe.graph.state import Stored
 from opframe.interop.onnx.conversion import Node, converts
 from opframe.interop.onnx.tensors import dtype_of
+from opframe.schema.tensor import DType
 
 
 @converts("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sum", "Exp", "Log", "Sqrt", "Erf", "Sin", "Cos", "Floor", "Round")
@@ -50,9 +53,28 @@ def cast_like(node: Node, X: Blob, like: Blob) -> Any:
 
 @converts("Pow")
 def power(node: Node, X: Blob, exponent: Any) -> Any:
+    """The exponent may have a type of its own, and is never narrowed to that of X."""
     exponent = node.setting(exponent)
-    common = np.float64 if X.dtype.kind != "f" and exponent.dtype.kind == "f" else X.dtype
-    return node.cast(node.add("Pow", node.cast(X, common), node.cast(exponent, common)), X.dtype)
+    if _fits(node, exponent, X.dtype):
+        return node.add("Pow", X, node.cast(exponent, X.dtype))
+    wide = np.float64 if "f" in (X.dtype.kind, exponent.dtype.kind) else np.int64
+    base, parts = node.cast(X, wide), [exponent]
+    if wide is np.float64 and exponent.dtype.kind != "f" and exponent.dtype.itemsize == 8:
+        even = exponent / 2 * 2  # past 2**53 a float64 is always even, and a negative base would lose its sign
+        parts = [even, exponent - even]
+    powers = [node.add("Pow", base, node.cast(part, wide)) for part in parts]
+    return node.cast(functools.reduce(operator.mul, powers), X.dtype)
+
+
+def _fits(node: Node, blob: Blob, dtype: DType) -> bool:
+    """Whether casting to `dtype` changes none of its values. A float exponent keeps its meaning only as a float."""
+    if blob.dtype.kind == "f" and dtype.kind != "f":
+        return False
+    value = node.values.known.get(blob) if isinstance(blob._held, Stored) else None
+    if value is None:
+        return bool(np.can_cast(blob.dtype, dtype)) and (blob.dtype == dtype or blob.dtype.itemsize < 8)
+    with np.errstate(over="ignore"):
+        return blob.dtype == dtype or bool(value.astype(dtype).tolist() == value.tolist())
 
 
 @converts("Mod")
@@ -69,7 +91,10 @@ def modulo(node: Node, A: Blob, B: Blob) -> Any:
 
 @converts("Clip")
 def clip(node: Node, X: Blob, low: Blob | None = None, high: Blob | None = None) -> Any:
-    return node.add("Clip", X, node.attrs.get("min", node.setting(low)), node.attrs.get("max", node.setting(high)))
+    if node.opset >= 11:
+        return node.add("Clip", X, node.setting(low), node.setting(high))
+    largest = float(min(np.finfo(np.float32).max, np.finfo(X.dtype).max))  # the default of a float32 attribute
+    return node.add("Clip", X, node.attrs.get("min", -largest), node.attrs.get("max", largest))
 
 
 @converts("ReduceSum", "ReduceMean", "ReduceMax")

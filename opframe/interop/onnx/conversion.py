@@ -1,7 +1,7 @@
 """The table of converters, and what a converter sees of its node and of the net so far."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param, Stored
 from opframe.interop.building import freeze, listed
 from opframe.interop.onnx.folding import MOST_FOLDED, fold, is_small, simplest
+from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import Array, TensorType
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -117,8 +118,9 @@ class Node:
     opset: int
     attrs: dict[str, Any]
     values: Values
-    read_outputs: list[bool] = field(default_factory=list)
-    reads_initializer: bool = False  # as its first input
+    outputs: list[str]  # an empty name is an absent output
+    read_outputs: list[bool]
+    reads_initializer: bool  # as its first input
 
     def wants(self, output: int) -> bool:
         return output < len(self.read_outputs) and self.read_outputs[output]
@@ -149,6 +151,10 @@ class Node:
         if blob is not None and self.values.needed(blob).dtype == object:
             raise NeedsValues(f"{self.type} needs numbers in {blob.name!r}, but has {items}; fix them in inputs=")
         return items
+
+    def require_fixed(self, why: str, sizes: Sequence[Dim]) -> None:
+        if any(isinstance(size, Size) for size in sizes):
+            raise NeedsValues(f"{self.type} needs fixed sizes for {why}, but has {tuple(sizes)}; give them in inputs=")
 
     def scalar(self, blob: Blob | None, default: Any) -> Any:
         items = (default,) if blob is None else self.numbers(blob)

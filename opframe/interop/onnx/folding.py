@@ -3,6 +3,7 @@
 A value that has symbolic sizes in it is an array of objects.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob, Op
-from opframe.ops.resizing import as_ratio
+from opframe.interop.onnx.scaling import scaled_size
 from opframe.runtime.reference import run_reference
-from opframe.schema.size import Size, at_least, differ, maximum, minimum
+from opframe.schema.size import Dim, Size, at_least, differ, maximum, minimum
 from opframe.schema.tensor import Array, TensorType
 
 MOST_FOLDED = 64  # elements: a begin and an end for each axis, at the highest rank
@@ -36,7 +38,7 @@ class _Undecided(Exception):
     """The result is not an integer expression, or depends on what the names stand for."""
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: Dim | float) -> Dim:
     if isinstance(value, Size):
         return value
     if not math.isfinite(value) or value != int(value):
@@ -50,7 +52,7 @@ def _decided(truth: bool | None) -> bool:
     return truth
 
 
-def _truncated_quotient(a: Any, b: Any) -> Any:
+def _truncated_quotient(a: Dim, b: Dim) -> Dim:
     if b == 0 or not at_least(b, 0):
         raise _Undecided
     return maximum(a, 0) // b - maximum(-a, 0) // b
@@ -104,7 +106,10 @@ def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
     inexact = (op._key == "Div" and dtype.kind == "f") or (op._key == "Cast" and dtype.itemsize < 4)
     if op._key not in _ON_SIZES or inexact:
         raise _Undecided
-    return [_each(lambda *items: _ON_SIZES[op._key](*map(_whole, items)), inputs)]
+    result = _each(lambda *items: _ON_SIZES[op._key](*map(_whole, items)), inputs)
+    if dtype.kind == "u" and not all(at_least(item, 0) for item in np.ravel(result)):
+        raise _Undecided  # it may wrap
+    return [result]
 
 
 def _each(function: Callable[..., Any], inputs: Sequence[Array]) -> Any:
@@ -118,11 +123,25 @@ def _rounded_down(op: Op, known: Mapping[Blob, Array]) -> Any:
     if scaling is None or scaling._key not in ("Mul", "Div") or not all(blob in known for blob in scaling.inputs):
         raise _Undecided
 
-    def scaled(*factors: Any) -> Any:
-        if not all(isinstance(factor, Size) or 0 < factor < math.inf for factor in factors):
-            raise _Undecided
-        (a, b), (c, d) = ((factor, 1) if isinstance(factor, Size) else as_ratio(factor) for factor in factors)
-        quotient = _truncated_quotient if op._key == "Cast" else operator.floordiv
-        return quotient(a * c, b * d) if scaling._key == "Mul" else quotient(a * d, b * c)
+    dtype, divides = scaling.outputs[0].dtype, scaling._key == "Div"
+    if dtype.kind != "f":
+        raise _Undecided
 
-    return _each(scaled, [known[blob] for blob in scaling.inputs])
+    def scaled(size: Dim | float, factor: Dim | float) -> Dim:
+        if isinstance(factor, Size) and not divides:
+            size, factor = factor, size
+        if not all(isinstance(item, Size) or 0 < item < math.inf for item in (size, factor)):
+            raise _Undecided
+        if isinstance(factor, Size):  # the dividend is exact, so the quotient never rounds up to an integer
+            top, bottom = (size, 1) if isinstance(size, Size) else size.as_integer_ratio()
+            return _truncated_quotient(top, bottom * factor) if op._key == "Cast" else top // (bottom * factor)
+        if not isinstance(size, Size):
+            with np.errstate(over="ignore"):
+                return _whole(np.floor(dtype.type(size) / factor if divides else dtype.type(size) * factor))
+        floored = functools.partial(scaled_size, factor=factor, dtype=dtype, divides=divides)
+        return floored(maximum(size, 0)) - floored(maximum(-size, 0)) if op._key == "Cast" else floored(size)
+
+    try:
+        return _each(scaled, [known[blob] for blob in scaling.inputs])
+    except ShapeError:  # the expression has grown too long
+        raise _Undecided from None

@@ -6,6 +6,7 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.building import dropout_with_mask, over_trailing_axes
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.ops.shorthands import reshaped
 from opframe.schema.tensor import broadcast_shapes, shapes_differ
 
 
@@ -37,10 +38,12 @@ def batch_normalization(node: Node, X: Blob, *per_channel: Blob) -> Any:
     for statistic in per_channel[2:]:
         node.values.freeze(statistic)
     vectors = [node.cast(blob, X.dtype) for blob in per_channel]
+    batch = reshaped(X, (*X.shape, 1)) if X.ndim == 1 else X  # a vector is a batch with one channel
     # Before opset 14, only the outputs tell the two modes apart.
-    if node.attrs.get("training_mode", node.opset < 14 and len(node.read_outputs) > 1):
-        return node.add("SpatialBNTrain", X, *vectors, **node.pick("epsilon", "momentum"))
-    return node.add("SpatialBN", X, *vectors, **node.pick("epsilon"))
+    if node.attrs.get("training_mode", node.opset < 14 and any(node.outputs[1:])):
+        Y, *statistics = node.add("SpatialBNTrain", batch, *vectors, **node.pick("epsilon", "momentum"))
+        return reshaped(Y, X.shape), *statistics
+    return reshaped(node.add("SpatialBN", batch, *vectors, **node.pick("epsilon")), X.shape)
 
 
 @converts("LayerNormalization")

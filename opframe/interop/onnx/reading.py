@@ -16,7 +16,7 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param
 from opframe.interop import building
 from opframe.interop.building import blamed_on, listed
-from opframe.interop.onnx import arithmetic, layers, quantized, shapes, windows  # noqa: F401 (they fill the table)
+from opframe.interop.onnx import arithmetic, layers, quantized, sampling, shapes, windows  # noqa: F401 (converters)
 from opframe.interop.onnx.conversion import CONVERTERS, Node, Values
 from opframe.interop.onnx.tensors import SizeNames, array_of, dtype_of
 from opframe.schema.declaration import as_tuple
@@ -58,16 +58,13 @@ def _opset(model: onnx.ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
 
 
-def _is_built_in(node: onnx.NodeProto) -> bool:
-    return node.domain in _STANDARD and node.op_type in CONVERTERS
-
-
 def unsupported_ops(model: onnx.ModelProto) -> set[str]:
     opset, missing = _opset(model), set()
     for node in {(node.domain, node.op_type): node for node in model.graph.node}.values():
-        if not _is_built_in(node):
-            if not building.is_plugin_op(node.op_type):
-                missing.add(node.op_type if node.domain in _STANDARD else f"{node.op_type} ({node.domain})")
+        if building.is_plugin_op(node.op_type):
+            continue
+        if node.domain not in _STANDARD or node.op_type not in CONVERTERS:
+            missing.add(node.op_type if node.domain in _STANDARD else f"{node.op_type} ({node.domain})")
         elif not _has_known_meaning(node.op_type, opset):
             missing.add(f"{node.op_type} (at opset {opset}; opsets {OLDEST_OPSET} to {NEWEST_OPSET} are read)")
     return missing
@@ -182,16 +179,17 @@ class _Reader:
     def _add_node(self, proto: onnx.NodeProto, reads: list[str], writes: list[str]) -> None:
         attrs = {attribute.name: self._attribute_value(attribute) for attribute in proto.attribute}
         wanted = [bool(name) and name in self.read for name in writes]
-        node = Node(
-            proto.op_type, self.opset, attrs, self.values, wanted, bool(reads) and reads[0] in self.initializers
-        )
         inputs = [self.net.blobs[name] if name else None for name in reads]
         first = len(self.net._ops)
-        if _is_built_in(proto):
-            self._check(proto)
-            result = CONVERTERS[proto.op_type](node, *inputs)
-        else:
+        if building.is_plugin_op(proto.op_type):
+            while inputs and inputs[-1] is None:  # the plugin need not declare what the node leaves out
+                inputs.pop()
             result = self.net.add(proto.op_type, inputs, **attrs)
+        else:
+            self._check(proto)
+            reads_initializer = bool(reads) and reads[0] in self.initializers
+            node = Node(proto.op_type, self.opset, attrs, self.values, writes, wanted, reads_initializer)
+            result = CONVERTERS[proto.op_type](node, *inputs)
         outputs = as_tuple(result)
         if any(wanted[len(outputs) :]):
             raise FormatError(f"{proto.op_type} gives {len(outputs)} outputs here, but the node has {len(writes)}")

@@ -109,7 +109,7 @@ def transpose(node: Node, X: Blob) -> Any:
 
 @converts("Split")
 def split(node: Node, X: Blob, sizes: Blob | None = None) -> Any:
-    lengths, count = node.items(sizes, "split") or None, len(node.read_outputs)
+    lengths, count = node.items(sizes, "split") or None, len(node.outputs)
     if (declared := len(lengths) if lengths else node.attrs.get("num_outputs", count)) != count:
         raise FormatError(f"Split makes {declared} parts, but has {count} outputs")
     return node.add("Split", X, split=lengths, num_outputs=None if lengths else count, **node.pick("axis"))
@@ -119,15 +119,7 @@ def split(node: Node, X: Blob, sizes: Blob | None = None) -> Any:
 def slice_of(node: Node, X: Blob, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
     first, last, chosen = node.items(starts, "starts"), node.items(ends, "ends"), node.numbers(axes, "axes")
     chosen = resolved_axes(range(len(first)) if chosen is None else chosen, X.ndim)
-
-    def from_start(bounds: Any) -> list[Any]:
-        """A bound such as `-length` counts from the end, which its sign alone cannot prove."""
-        return [
-            maximum(X.shape[axis] + bound, 0) if isinstance(bound, Size) and at_least(0, bound) else bound
-            for axis, bound in zip(chosen, bounds)
-        ] + list(bounds[len(chosen) :])
-
-    return node.add("Slice", X, starts=from_start(first), ends=from_start(last), axes=chosen, steps=node.numbers(steps))
+    return node.add("Slice", X, starts=first, ends=last, axes=chosen, steps=node.numbers(steps))
 
 
 @converts("Pad")
@@ -145,9 +137,11 @@ def pad(node: Node, X: Blob, pads: Any = None, value: Any = None, axes: Any = No
     if node.attrs.get("mode", "constant") != "constant":
         return node.add("Pad", X, pads=widths, mode=node.attrs["mode"])
     crops = [minimum(width, 0) for width in widths]
-    if any(at_least(size + begin + end, 0) is False for size, begin, end in zip(X.shape, crops, crops[X.ndim :])):
+    growth = [maximum(width, 0) for width in widths]
+    is_within = all(at_least(size + begin + end, 0) for size, begin, end in zip(X.shape, crops, crops[X.ndim :]))
+    if any(width != 0 for width in growth) and any(width != 0 for width in crops) and not is_within:
         # A crop may reach past the data, into what the other end grows.
-        return node.add("Pad", _filled_around(node, X, [maximum(width, 0) for width in widths], fill), pads=crops)
+        return node.add("Pad", _filled_around(node, X, growth, fill), pads=crops)
     return _filled_around(node, X, widths, fill)
 
 

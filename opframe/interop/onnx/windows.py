@@ -1,4 +1,4 @@
-"""Converters for the ops that slide a window over an image, or resample one."""
+"""Converters for the ops that slide a window over an image."""
 
 import math
 from typing import Any
@@ -7,13 +7,9 @@ import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
-from opframe.interop.onnx.conversion import NeedsValues, Node, converts
-from opframe.interop.onnx.shapes import resolved_axes
+from opframe.interop.onnx.conversion import Node, converts
 from opframe.ops.shorthands import reshaped
-from opframe.schema.size import Size
 from opframe.schema.window import ConvGeometry, per_axis, reached_pad_end
-
-_OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
 def window_attrs(node: Node) -> dict[str, Any]:
@@ -22,11 +18,6 @@ def window_attrs(node: Node) -> dict[str, Any]:
     if attrs.get("auto_pad") not in (None, "", "NOTSET"):
         attrs.pop("pads", None)
     return {name: value for name, value in attrs.items() if value}
-
-
-def _require_fixed(node: Node, why: str, sizes: Any) -> None:
-    if any(isinstance(size, Size) for size in sizes):
-        raise NeedsValues(f"{node.type} needs fixed sizes for {why}, but has {tuple(sizes)}; give them in inputs=")
 
 
 @converts("Conv", "AveragePool")
@@ -53,7 +44,7 @@ def _counting(node: Node, sizes: Any, axes: Any) -> Any:
 
 def _argmax(node: Node, X: Blob, Y: Blob) -> Any:
     """The flat index in X of the first largest value of each window."""
-    _require_fixed(node, "its indices", X.shape)
+    node.require_fixed("its indices", X.shape)
     window, planes = Y._op._typed.window, math.prod(X.shape[:2])  # type: ignore[union-attr]
     assert window is not None
     ends = reached_pad_end(window)
@@ -88,7 +79,7 @@ def conv_transpose(node: Node, X: Blob, W: Blob, b: Blob | None = None) -> Any:
         raise ShapeError(f"ConvTranspose needs {rank} spatial axes in output_shape = {wanted} and in {W}")
     spans = zip(X.shape[2:], strides, W.shape[2:], dilations, extras, wanted)
     totals = [(size - 1) * step + (k - 1) * gap + 1 + extra - out for size, step, k, gap, extra, out in spans]
-    _require_fixed(node, "its output_shape", totals)
+    node.require_fixed("its output_shape", totals)
     begins = [0 if total < 0 else total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
     pads = [*begins, *(max(total, 0) - begin for total, begin in zip(totals, begins))]
     if min(totals) >= 0:
@@ -105,64 +96,3 @@ def col2im(node: Node, col: Blob, image: Blob, block: Blob) -> Any:
     }
     attrs |= {"size": node.items(image), "kernel": node.numbers(block)}
     return node.add("Col2Im", reshaped(col, (*col.shape[:2], *ConvGeometry(1, 1, 1, **attrs).output_size)), **attrs)
-
-
-@converts("AffineGrid")
-def affine_grid(node: Node, theta: Blob, size: Blob) -> Any:
-    return node.add("AffineGrid", theta, size=node.items(size), **node.attrs)
-
-
-@converts("GridSample")
-def grid_sample(node: Node, X: Blob, grid: Blob) -> Any:
-    mode = node.attrs.get("mode", "linear")
-    return node.add("GridSample", X, node.cast(grid, X.dtype), **node.attrs | {"mode": _OLD_MODES.get(mode, mode)})
-
-
-@converts("Upsample")
-def upsample(node: Node, X: Blob, scales: Blob) -> Any:
-    mode = node.attrs.get("mode", "nearest")
-    node.attrs = {"mode": _OLD_MODES.get(mode, mode), "coordinate_transformation_mode": "asymmetric"}
-    node.attrs["nearest_mode"] = "floor" if min(node.numbers(scales), default=1) >= 1 else "ceil"
-    return _resize(node, X, None, scales, None)
-
-
-@converts("Resize")
-def resize(node: Node, X: Blob, *inputs: Any) -> Any:
-    if node.opset < 11:
-        return upsample(node, X, *inputs)
-    roi, scales, sizes = [None if blob is None or 0 in blob.shape else blob for blob in (*inputs, None, None, None)][:3]
-    crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    return _resize(node, X, roi if crops else None, scales, sizes)
-
-
-def _resize(node: Node, X: Blob, roi: Blob | None, scales: Blob | None, sizes: Blob | None) -> Any:
-    attrs = dict(node.attrs)
-    axes = resolved_axes(attrs.pop("axes", range(X.ndim)), X.ndim)
-    policy = attrs.pop("keep_aspect_ratio_policy", "stretch")
-    if (scales is None) == (sizes is None):
-        raise FormatError("Resize needs either scales or sizes")
-    factors, lengths, box = node.numbers(scales), node.items(sizes), node.numbers(roi)
-    if len(factors or lengths) != len(axes) or (box and len(box) != 2 * len(axes)):
-        raise ShapeError(f"Resize needs values for {len(axes)} axes, but has {factors or lengths} and roi = {box}")
-    if lengths and policy != "stretch":
-        before = [X.shape[axis] for axis in axes]
-        _require_fixed(node, "keep_aspect_ratio_policy", (*before, *lengths))
-        if policy not in ("not_larger", "not_smaller") or 0 in before:
-            raise ShapeError(f"Resize cannot keep the aspect ratio of {X.type} by the policy {policy!r}")
-        factor = (min if policy == "not_larger" else max)(new / old for new, old in zip(lengths, before))
-        factors, lengths = [factor] * len(axes), [math.floor(factor * old + 0.5) for old in before]
-
-    def on_every_axis(values: Any, untouched: Any) -> list[Any]:
-        by_axis = dict(zip(axes, values or ()))
-        return [by_axis.get(axis, other) for axis, other in enumerate(untouched)]
-
-    ones, zeros = [1] * X.ndim, [0] * X.ndim
-    by_scale, by_size = on_every_axis(factors, ones), on_every_axis(lengths, X.shape)
-    starts, ends = on_every_axis(box, zeros), on_every_axis(box and box[len(axes) :], ones)
-    # The op leaves the batch and the channels alone; where ONNX does not, every axis becomes a spatial one.
-    leading = [by_scale[:2], by_size[:2], starts[:2], ends[:2]]
-    kept = 2 if X.ndim > 2 and leading == [[1, 1], list(X.shape[:2]), [0, 0], [1, 1]] else 0
-    attrs |= {"scales": factors and by_scale[kept:], "sizes": lengths and by_size[kept:]}
-    attrs["roi"] = box and starts[kept:] + ends[kept:]
-    Y = node.add("Resize", X if kept else reshaped(X, (1, 1, *X.shape)), **attrs)
-    return Y if kept else reshaped(Y, Y.shape[2:])

@@ -1,0 +1,101 @@
+"""Converters for the ops that resample an image."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import FormatError, ShapeError
+from opframe.graph.nodes import Blob
+from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.scaling import scaled_size
+from opframe.interop.onnx.shapes import resolved_axes
+from opframe.ops.resizing import as_ratio
+from opframe.ops.shorthands import reshaped
+from opframe.schema.size import Dim
+
+_OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+
+
+@converts("AffineGrid")
+def affine_grid(node: Node, theta: Blob, size: Blob) -> Any:
+    return node.add("AffineGrid", theta, size=node.items(size), **node.attrs)
+
+
+@converts("GridSample")
+def grid_sample(node: Node, X: Blob, grid: Blob) -> Any:
+    mode = node.attrs.get("mode", "linear")
+    return node.add("GridSample", X, node.cast(grid, X.dtype), **node.attrs | {"mode": _OLD_MODES.get(mode, mode)})
+
+
+@converts("Upsample")
+def upsample(node: Node, X: Blob, scales: Blob) -> Any:
+    mode = node.attrs.get("mode", "nearest")
+    attrs = {"mode": _OLD_MODES.get(mode, mode), "coordinate_transformation_mode": "asymmetric"}
+    factors = node.numbers(scales)
+    if mode == "nearest" and min(factors, default=1) < 1:  # it rounds up on an axis that shrinks, and else down
+        X = _resize(node, X, attrs | {"nearest_mode": "ceil"}, [min(factor, 1) for factor in factors])
+        if max(factors := [max(factor, 1) for factor in factors]) == 1:
+            return X
+    return _resize(node, X, attrs | {"nearest_mode": "floor"}, factors)
+
+
+@converts("Resize")
+def resize(node: Node, X: Blob, *inputs: Any) -> Any:
+    if node.opset < 11:
+        return upsample(node, X, *inputs)
+    roi, scales, sizes = [None if blob is None or 0 in blob.shape else blob for blob in (*inputs, None, None, None)][:3]
+    crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if (scales is None) == (sizes is None):
+        raise FormatError("Resize needs either scales or sizes")
+    return _resize(node, X, node.attrs, node.numbers(scales), node.items(sizes), node.numbers(roi if crops else None))
+
+
+def _scaled_lengths(before: Sequence[Dim], factors: Sequence[float]) -> list[Dim] | None:
+    """As float32 gives them, if that is not what the op makes of the factors itself."""
+    if not all(0 < factor < math.inf for factor in factors):  # the op refuses them
+        return None
+    lengths = [scaled_size(old, factor, np.dtype(np.float32)) for old, factor in zip(before, factors)]
+    return None if lengths == [old * a // b for old, (a, b) in zip(before, map(as_ratio, factors))] else lengths
+
+
+def _resize(
+    node: Node,
+    X: Blob,
+    given: Mapping[str, Any],
+    factors: Sequence[float] | None,
+    lengths: Sequence[Dim] | None = None,
+    box: Sequence[float] | None = None,
+) -> Any:
+    attrs = dict(given)
+    if X.dtype.kind != "f" and (attrs.get("mode", "nearest") != "nearest" or box):  # the op does these on floats
+        real = node.cast(X, np.promote_types(X.dtype, np.float32))
+        return node.cast(node.add("Round", _resize(node, real, attrs, factors, lengths, box)), X.dtype)
+    axes = resolved_axes(attrs.pop("axes", range(X.ndim)), X.ndim)
+    policy, before = attrs.pop("keep_aspect_ratio_policy", "stretch"), [X.shape[axis] for axis in axes]
+    if len(factors or lengths or ()) != len(axes) or (box and len(box) != 2 * len(axes)):
+        raise ShapeError(f"Resize needs values for {len(axes)} axes, but has {factors or lengths} and roi = {box}")
+    if lengths and policy != "stretch":
+        node.require_fixed("keep_aspect_ratio_policy", (*before, *lengths))
+        if policy not in ("not_larger", "not_smaller") or 0 in before:
+            raise ShapeError(f"Resize cannot keep the aspect ratio of {X.type} by the policy {policy!r}")
+        factor = (min if policy == "not_larger" else max)(new / old for new, old in zip(lengths, before))
+        factors, lengths = [factor] * len(axes), [math.floor(factor * old + 0.5) for old in before]
+    elif factors:
+        lengths = _scaled_lengths(before, factors)
+
+    def on_every_axis(values: Any, untouched: Any) -> list[Any]:
+        by_axis = dict(zip(axes, values or ()))
+        return [by_axis.get(axis, other) for axis, other in enumerate(untouched)]
+
+    ones, zeros = [1] * X.ndim, [0] * X.ndim
+    by_scale, by_size = on_every_axis(factors, ones), on_every_axis(lengths, X.shape)
+    starts, ends = on_every_axis(box, zeros), on_every_axis(box and box[len(axes) :], ones)
+    # The op leaves the batch and the channels alone; where ONNX does not, every axis becomes a spatial one.
+    leading = [by_scale[:2], by_size[:2], starts[:2], ends[:2]]
+    kept = 2 if X.ndim > 2 and leading == [[1, 1], list(X.shape[:2]), [0, 0], [1, 1]] else 0
+    attrs |= {"scales": factors and by_scale[kept:], "sizes": lengths and by_size[kept:]}
+    attrs["roi"] = box and starts[kept:] + ends[kept:]
+    Y = node.add("Resize", X if kept else reshaped(X, (1, 1, *X.shape)), **attrs)
+    return Y if kept else reshaped(Y, Y.shape[2:])
