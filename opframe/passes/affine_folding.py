@@ -129,7 +129,7 @@ def fold_affine(net: Net, device: str, premises: Premises) -> Net:
         if weights is None or not all(b is None or (b in steady and b.dtype == x.dtype) for b in (weights, bias)):
             continue
         if chain := _chain(layer, steady, users):
-            for link in chain[: decide(functools.partial(_foldable, weights, bias, chain), premises)]:
+            for link in chain[: decide(functools.partial(_foldable, weights, bias, chain), premises) or 0]:
                 folds[link.op], x = (x, link), link.op.outputs[0]
 
     def visit(copier: Copier, op: Op) -> bool:

@@ -4,7 +4,6 @@ Each QuantizeLinear moves up through the ops that commute with it, until every p
 integer form or in a DequantizeLinear. If one does not, it stays where it is.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,7 +16,8 @@ from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
 from opframe.ops.quantized import quantize
 from opframe.ops.windows import average_divisors
 from opframe.passes.conversions import Conversion, conversion_of
-from opframe.passes.premises import Evaluator, Premises, decide
+from opframe.passes.integer_sums import LARGEST_SUM, Sums, reach
+from opframe.passes.premises import Premises, decide
 from opframe.passes.queries import constant_value
 from opframe.passes.transposes import transposed, view_as
 from opframe.runtime.selection import array_type
@@ -30,7 +30,6 @@ _SAME_SCALE = 1e-6  # quantizers multiply two scales in either precision
 # With input scales up to this, no float sum overflows. With an output scale of at least its inverse, what underflows
 # is far below one step.
 _WIDEST_SCALE = 2.0**40
-_LARGEST_SUM = 2**31 - 1
 
 
 def _dequantized(blob: Blob, axis: int | None = None) -> Conversion | None:
@@ -39,21 +38,6 @@ def _dequantized(blob: Blob, axis: int | None = None) -> Conversion | None:
     if found is None or found.source.dtype.itemsize != 1 or np.any(found.scale > _WIDEST_SCALE):
         return None
     return found if found.axis in (None, axis) else None
-
-
-def _reach(conversion: Conversion) -> int:
-    """How far from its zero point an integer can be."""
-    limits, zero_point = np.iinfo(conversion.source.dtype), conversion.zero_point.astype(np.int64)
-    return int(np.maximum(zero_point - limits.min, limits.max - zero_point).max(initial=0))
-
-
-def _sums_fit(x: Conversion, w: Conversion, axis: int, depth: int, bias: Blob | None, values: Evaluator) -> bool:
-    """Whether int32 holds each sum of `depth` products and the bias, for any `x`. `axis` is the outputs' in `w`."""
-    room = _LARGEST_SUM - np.abs(0 if bias is None else values(bias).astype(np.int64))
-    if np.all(depth * _reach(x) * _reach(w) <= room):
-        return True
-    centred = np.moveaxis(values(w.source), axis, -1).astype(np.int16) - w.zero_point
-    return bool(np.all(np.abs(centred).sum(tuple(range(centred.ndim - 1)), np.int64) * _reach(x) <= room))
 
 
 def _integer_bias(bias: Blob, x: Conversion, w: Conversion) -> Blob | None:
@@ -78,7 +62,8 @@ class _Hoister:
     """For one QuantizeLinear. A method gives what builds the quantized value of a float blob, or `None`."""
 
     def __init__(self, wanted: Conversion, users: dict[Blob, list[Op | None]], premises: Premises) -> None:
-        self.scale, self.zero_point, self.users, self.premises = wanted.scale, wanted.zero_point, users, premises
+        self.wanted, self.users, self.premises = wanted, users, premises
+        self.scale, self.zero_point = wanted.scale, wanted.zero_point
 
     def quantized(self, root: Blob) -> Build | None:
         forms: list[tuple[Blob, Build | _Commuting]] = []  # each comes before its sources
@@ -145,21 +130,25 @@ class _Hoister:
 
     def _operands(
         self, X: Blob, W: Blob, axis: int, b: Blob | None, depth: int
-    ) -> tuple[Conversion, Conversion, Blob | None] | None:
+    ) -> tuple[Conversion, Conversion, Build] | None:
+        """The integer forms of X and W, and what builds the bias."""
         x, w = _dequantized(X), _dequantized(W, axis)
         if x is None or w is None:
             return None
         bias = None if b is None else _integer_bias(b, x, w)
         if (bias is None) != (b is None):
             return None
-        return (x, w, bias) if decide(functools.partial(_sums_fit, x, w, axis, depth, bias), self.premises) else None
+        offsets = decide(Sums(x, w, self.wanted, axis, depth, bias).bias_offsets, self.premises)
+        if offsets is None:
+            return None
+        return x, w, lambda copier: copier[bias] + np.array(offsets, np.int32) if offsets else copier[bias]
 
     def _conv(self, op: Op) -> Build | None:
         X, W, b = op.inputs
         if (found := self._operands(X, W, 0, b, math.prod(W.shape[1:]))) is None:
             return None
         x, w, bias = found
-        return lambda at: self._layer("QLinearConv", x, w, at[x.source], at[w.source], at[bias], **op.attrs)
+        return lambda at: self._layer("QLinearConv", x, w, at[x.source], at[w.source], bias(at), **op.attrs)
 
     def _dense(self, X: Blob, W: Blob, axis: int, b: Blob | None) -> Build | None:
         """As a convolution of one tap, because QLinearMatMul has no bias. `axis` is that of the outputs in `W`."""
@@ -172,7 +161,7 @@ class _Hoister:
         def build(copier: Copier) -> Any:
             sizes: Any = (1, math.prod(rows), depth), (columns, 1, depth), (*rows, columns)
             left, right = copier[x.source], transposed(copier[w.source], (axis, 1 - axis))
-            y = self._layer("QLinearConv", x, w, *map(view_as, (left, right), sizes), copier[bias], order="NHWC")
+            y = self._layer("QLinearConv", x, w, *map(view_as, (left, right), sizes), bias(copier), order="NHWC")
             return view_as(y, sizes[2])
 
         return build
@@ -208,7 +197,7 @@ class _Hoister:
         if (x := _dequantized(op.inputs[0])) is None:
             return None
         w: Any = op._typed.window
-        if math.prod(w.kernel) * _reach(x) > _LARGEST_SUM:
+        if math.prod(w.kernel) * reach(x) > LARGEST_SUM:
             return None
         ends = reached_pad_end(w)
         axis = channel_axis(op.attrs["order"], x.source.ndim)

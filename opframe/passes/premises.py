@@ -1,7 +1,7 @@
 """Rewrites that are right only for some weights. A param can be assigned later, so the plan keeps the question."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from opframe.runtime.reference import has_reference, run_reference
 from opframe.schema.tensor import Array
 from opframe.schema.values import value_range
 
+T = TypeVar("T")
 Premises: TypeAlias = list[Callable[[], bool]]  # a plan is right while all of these give true
 
 
@@ -64,19 +65,19 @@ class Evaluator:
         self._arrays.update(zip(op.outputs, run_reference(schema, op._typed, inputs)))
 
 
-def decide(question: Callable[[Evaluator], int], premises: Premises) -> int:
-    """The answer for the params as they are, or 0 if it needs a value that only a run has.
+def decide(question: Callable[[Evaluator], T], premises: Premises) -> T | None:
+    """The answer for the params as they are, or `None` if it needs a value that only a run has.
 
     That the answer stays the same becomes a premise.
     """
 
-    def ask() -> tuple[int, dict[Param, int]]:
+    def ask() -> tuple[T | None, dict[Param, int]]:
         values = Evaluator()
         try:
             with np.errstate(all="ignore"):
                 return question(values), values.serials
         except _Unknown:
-            return 0, values.serials
+            return None, values.serials
 
     answer, serials = ask()
 

@@ -6,6 +6,8 @@ import pytest
 import opframe as of
 from opframe import ops
 
+NEAR_A_HALF = 2147493648 * 5e-10 / 53.5  # a result's scale at which the sums just past int32 round up
+
 
 def quantized_layer(layer, weights, bias, scales=(0.5, 1e-9, 0.02)):
     """For x, the weights and the result. Layers get x as one row, and the weights as one filter."""
@@ -35,10 +37,14 @@ def result(run, x):
 @pytest.mark.parametrize("layer", [conv, ops.FC, product])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_bias_near_the_limit(layer, sign):
-    weights = [100 * sign] * 2
-    assert result(of.compile(quantized_layer(layer, weights, sign * 2147453648)), [200, 200]) == (54 * sign, False)
-    fits = sign * (2**31 - 1 - 200 * 255)
-    assert result(of.compile(quantized_layer(layer, weights, fits)), [255, 255]) == (54 * sign, True)
+    """A channel that gives the same for every input stays an integer one, with a smaller bias."""
+    for y_scale, bias, expected, is_integer in [
+        (0.02, 2147453648, [54, 54], True),
+        (NEAR_A_HALF, 2147453648, [53, 54], False),
+        (NEAR_A_HALF, 2**31 - 1 - 200 * 255, [53, 53], True),
+    ]:
+        run = of.compile(quantized_layer(layer, [100 * sign] * 2, sign * bias, (0.5, 1e-9, y_scale)))
+        assert [result(run, [x, x]) for x in (0, 255)] == [(sign * y, is_integer) for y in expected]
 
 
 @pytest.mark.parametrize(("weight", "expected"), [(127, (57, False)), (100, (45, True))])
