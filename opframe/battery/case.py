@@ -25,6 +25,14 @@ class Case(NamedTuple):
     def is_empty(self) -> bool:
         return any(0 in item[1] for item in self.inputs if item)
 
+    @property
+    def longest_axis(self) -> int:
+        return max((size for item in self.inputs if item for size in item[1]), default=1)
+
+    @property
+    def largest_input(self) -> int:
+        return max((math.prod(item[1]) for item in self.inputs if item), default=0)
+
     def describe(self, schema: OpSchema) -> str:
         inputs = [f"{operand.name}: {item[0]}{list(item[1])}" for operand, item in schema.by_input(self.inputs) if item]
         return f"{schema.name}({', '.join([*inputs, *(f'{name}={value!r}' for name, value in self.attrs.items())])})"

@@ -1,7 +1,7 @@
 """The values of a case's inputs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,21 @@ _SPECIAL = (np.nan, np.inf, -np.inf, -np.inf, -0.0, 100.0, -100.0)
 _WILD = (1e30, -1e30)  # for an input with a domain, such as coordinates
 
 
+def _own_arrays(schema: OpSchema, case: Case) -> dict[int, Array | np.generic]:
+    """By position, the inputs whose values the op's `of.cases` function gives."""
+    given = own_call(schema, case.seed)[0] if schema.rules.cases else []
+    return {position: x for position, x in enumerate(given) if isinstance(x, np.ndarray | np.generic)}
+
+
 def inputs_of(schema: OpSchema, case: Case, typed: Typed) -> list[Array | None]:
     rng = np.random.default_rng([case.seed, 1])
-    own = list(own_call(schema, case.seed)[0]) if schema.rules.cases else []
+    own = _own_arrays(schema, case)
     landmarks = [value for value in typed.attrs.values() if isinstance(value, float) and abs(value) < 100]
     arrays: list[Array | None] = []
     for position, (operand, tensor) in enumerate(schema.by_input(typed.inputs)):
         if tensor is None:
             arrays.append(None)
-        elif position < len(own) and isinstance(own[position], np.ndarray | np.generic):
+        elif position in own:
             arrays.append(np.array(own[position], tensor.dtype, order="C"))
         else:
             shape: Any = tensor.shape
@@ -43,6 +49,23 @@ def inputs_of(schema: OpSchema, case: Case, typed: Typed) -> list[Array | None]:
             with np.errstate(over="ignore"):
                 arrays.append(np.array(values, tensor.dtype, order="C"))
     return arrays
+
+
+def magnified(
+    schema: OpSchema, case: Case, typed: Typed, arrays: Sequence[Array | None], factor: float, negative: bool
+) -> list[Array | None]:
+    """The inputs with their floats `factor` times as far from 0, or from their one bound if they have one."""
+    own, results = _own_arrays(schema, case), list(arrays)
+    for position, (operand, x) in enumerate(schema.by_input(arrays)):
+        # The range of float16 is too small for even a product of two such values.
+        if x is None or x.dtype not in (np.float32, np.float64) or position in own:
+            continue
+        bounds = [bound for bound in limits(operand, typed.known, x.dtype) if math.isfinite(bound)]
+        if not bounds:
+            results[position] = np.asarray((-np.abs(x) if negative else x) * factor, x.dtype)
+        elif len(bounds) == 1:
+            results[position] = np.asarray(bounds[0] + (x - bounds[0]) * factor, x.dtype)
+    return results
 
 
 def limits(operand: Operand, known: Mapping[str, Any], dtype: DType) -> tuple[Any, Any]:

@@ -121,8 +121,12 @@ def _in_net(trial: Trial, optimize: bool, spelled_out: bool = False) -> None:
     trial.expect([np.asarray(trial.device.to_host(result)) for result in results.values()], who)
 
 
-def calls(trial: Trial) -> None:
+def on_arrays(trial: Trial) -> None:
     _call(trial, "a call on arrays")
+
+
+def calls(trial: Trial) -> None:
+    on_arrays(trial)
     _in_net(trial, optimize=True)
     if trial.device.name == "cpu":
         _in_net(trial, optimize=False)
@@ -186,21 +190,27 @@ def layouts(trial: Trial) -> None:
                     trial.expect(Direct(request, planned, device).run(arrays), who)
 
 
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """Numba's own count follows, once a `prange` kernel has started its threads."""
-    before = get_num_threads()
+def numba_threads() -> int:
+    """How many threads a `prange` loop uses, or 0 if none has started them."""
     parallel = sys.modules.get("numba.np.ufunc.parallel")
-    numbas = parallel.get_num_threads() if parallel and parallel._is_initialized else 0
+    return parallel.get_num_threads() if parallel and parallel._is_initialized else 0
+
+
+@contextlib.contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Numba's own count follows, once a `prange` kernel has started its threads."""
+    import numba
+
+    before, numbas = get_num_threads(), numba_threads()
     try:
         set_num_threads(count)
-        if parallel and numbas:
-            parallel.set_num_threads(min(count, numbas))
+        if numbas:
+            numba.set_num_threads(min(count, numbas))
         yield
     finally:
         set_num_threads(before)
-        if parallel and numbas:
-            parallel.set_num_threads(numbas)
+        if numbas:
+            numba.set_num_threads(numbas)
 
 
 def repeats(trial: Trial) -> None:
@@ -210,7 +220,7 @@ def repeats(trial: Trial) -> None:
         _call(trial.varied(seed=trial.case.seed + 1), "a second run, on other values")
     _call(trial, "a later run")
     for count in (1, 3) if trial.device.name == "cpu" else ():
-        with _threads(count):
+        with threads(count):
             _call(trial, f"a run on {count} thread{'s' * (count > 1)}")
 
 

@@ -18,6 +18,8 @@ from opframe.schema.expression import Expression
 
 ATTEMPTS = 300
 _CHOICES = 12  # of an op's own cases, among which the one that best fits a style is taken
+_MOST_LONG_AXES = 6
+_RANKS_TRIED = 4
 
 sketcher = functools.lru_cache(maxsize=256)(Sketcher)
 
@@ -107,6 +109,26 @@ def _turns(items: Sequence[str], rng: Random) -> Iterator[str]:
     first, second = itertools.cycle(floats or others), itertools.cycle(others or floats)
     for turn in itertools.count():
         yield next(second if turn % 3 == 2 and floats and others else first)
+
+
+def along_each_axis(schema: OpSchema, style: Style, seed: int) -> list[Case]:
+    """One call for each of the op's sizes, in which that size is the style's special one."""
+    if schema.rules.cases:  # only the op's author knows which other calls are valid
+        return []
+    dtypes = {name: "float32" if "float32" in allowed else allowed[0].name for name, allowed in schema.types.items()}
+    found: list[Case] = []
+    for attempt in range(_RANKS_TRIED):
+        drawn: list[Case | None] = []
+        for axis in range(_MOST_LONG_AXES):
+            # One seed gives one rank and one set of attributes, so the axis that an attribute names has its turn.
+            rng = Random(f"{schema.name} {seed} {style.usual} {attempt}")
+            case = draw(schema, style._replace(special_axis=axis), dtypes, rng.choice(("NCHW", "NHWC")), rng)
+            if case is None or case not in drawn:
+                drawn.append(case)
+        found = max(found, [case for case in drawn if case and case.longest_axis > style.special[0] // 2], key=len)
+        if len(found) > 1:  # a star may have drawn one axis, or none
+            break
+    return found
 
 
 def generate(

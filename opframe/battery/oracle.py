@@ -40,14 +40,20 @@ class Oracle:
 
     An element that is further off than `RELATIVE` is still right if the function itself moves that far when its
     inputs are shaken by rounding errors. That excuses cancellation, and jumps such as that of a nearest pixel.
-    With `exact_inputs`, no jump is excused.
+    With `exact_inputs`, no jump is excused. An input beyond `largest` is a stray one, which excuses no more.
     """
 
-    def __init__(self, function: Callable[[Arrays], Arrays], inputs: Arrays, exact_inputs: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[[Arrays], Arrays],
+        inputs: Arrays,
+        exact_inputs: bool = False,
+        largest: float = _LARGEST_ORDINARY,
+    ) -> None:
         self.function, self.inputs, self.exact_inputs = function, inputs, exact_inputs
         self.expected = function(inputs)
         sizes = [float(_magnitudes(x).max(initial=0)) for x in inputs if is_real(x)]
-        self.input_size = min(max(sizes, default=0), _LARGEST_ORDINARY)
+        self.input_size = min(max(sizes, default=0), largest)
 
     @cached_property
     def _spreads(self) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opframe.battery import facts, forward, gradients, refusals
+from opframe.battery import facts, forward, gradients, overflow, races, refusals
 from opframe.battery.case import Case
 from opframe.battery.generation import generate
 from opframe.battery.styles import EQUAL, LARGE, SMALL, TYPICAL, VECTOR
@@ -34,6 +34,7 @@ class Property(NamedTuple):
 # In the order in which they run. The periods are coprime with those of the styles, dtypes and orders.
 PROPERTIES = {
     "shapes": Property(forward.shapes, by_device=False),
+    "races": Property(races.races, by_device=False),  # before those that a race would fail by chance
     "memory": Property(forward.memory),
     "kernels": Property(forward.kernels),
     "calls": Property(forward.calls),
@@ -42,6 +43,7 @@ PROPERTIES = {
     "layouts": Property(forward.layouts, 7, 50_000),
     "repeats": Property(forward.repeats, 7),
     "extremes": Property(forward.extremes, most_work=12_000),
+    "overflow": Property(overflow.overflow, 7, 50_000),
     "refusals": Property(refusals.refusals, 13, 50_000, by_device=False),
     "gradient": Property(gradients.gradient, most_work=50_000, by_device=False),
     "second gradient": Property(gradients.second_gradient, most_work=3000, by_device=False),
@@ -75,8 +77,23 @@ def _where(error: BaseException | None) -> str:
     return f"\nat {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 
-def judge(op: str, name: str, case: Case, device: str) -> Verdict:
-    schema = catalog.get(op)
+def judge(key: str, name: str, case: Case, device: str) -> Verdict:
+    verdict = _verdict(key, name, case, device)
+    # `races` cannot follow every parallel function, so a race may also show as a wrong result.
+    if (
+        verdict.kind == "fault"
+        and name in ("memory", "kernels", "calls")
+        and device == "cpu"
+        and forward.numba_threads() > 1
+    ):
+        with forward.threads(1):
+            if _verdict(key, name, case, device).kind == "holds":
+                return Verdict("fault", f"probably a data race, since it holds on one thread: {verdict.message}")
+    return verdict
+
+
+def _verdict(key: str, name: str, case: Case, device: str) -> Verdict:
+    schema = catalog.by_key(key)
     if not _latest or (_latest[0].schema, _latest[0].case, _latest[0].device.name) != (schema, case, device):
         _latest[:] = [Trial(schema, case, device)]
     try:
@@ -90,17 +107,17 @@ def forget() -> None:
     _latest.clear()
 
 
-def kernel_names(op: str, device: str) -> list[str] | DeviceError:
+def kernel_names(key: str, device: str) -> list[str] | DeviceError:
     try:
         get_device(device)
     except DeviceError as error:
         return error
-    return list(dict.fromkeys(kernel.name for kernel in kernels_for(catalog.get(op).key, device)))
+    return list(dict.fromkeys(kernel.name for kernel in kernels_for(key, device)))
 
 
-def seek(op: str, kernel: str, device: str, seed: int, most_work: int | None) -> Case | None:
+def seek(key: str, kernel: str, device: str, seed: int, most_work: int | None) -> Case | None:
     """A case for a kernel that has declined all so far."""
-    schema = catalog.get(op)
+    schema = catalog.by_key(key)
     for case in itertools.islice(generate(schema, seed, most_work, _SOUGHT_STYLES), _MOST_SOUGHT):
         request = Request(schema, case.typed(schema), device)
         named = [found for found in candidates(schema, request.typed, device) if found.name == kernel]

@@ -56,14 +56,14 @@ def _nearby_calls(case: Case) -> Iterator[Case]:
 
 
 def _expect_refusal(trial: Trial, why: str, arrays: list[Any], attrs: dict[str, Any], in_net: bool) -> None:
-    name, net = trial.schema.name, Net()
+    key, net = trial.schema.key, Net()
     with blamed(f"a call that {why}"):
         try:
             if in_net:
                 blobs = [None if x is None else net.input(f"x{i}", x.shape, x.dtype) for i, x in enumerate(arrays)]
-                net.add(name, blobs, **attrs)
+                net._add(key, blobs, **attrs)
             else:
-                eager.run(name, tuple(arrays), attrs, None, None)
+                eager.run(key, tuple(arrays), attrs, None, None)
         except Error:
             return
     raise Fault(f"a call that {why} is not refused")

@@ -19,6 +19,7 @@ class Style(NamedTuple):
     data: str = "normal"
     usual: float = 0.15  # the chance that an attribute keeps its default
     fills: bool = False  # whether sizes grow until they reach `most_work`
+    special_axis: int | None = None  # which of the sizes is special, if that is not left to chance
 
 
 SMALL = Style("small", (2, 3, 4, 5, 6, 7), 6000)
@@ -46,13 +47,19 @@ ROTATION = (
     VECTOR._replace(data="wide"),
     SMALL,
 )
+# These have each axis long in turn, since an op may carry something along any one of them.
+PAST_A_BLOCK = Style("past a block", (1,), LARGE.most_work, (4099,), usual=1)
+PAST_A_BLOCK_WITH_OPTIONS = PAST_A_BLOCK._replace(sizes=(1, 2, 2), usual=0.15)
+PAST_16_BITS = PAST_A_BLOCK._replace(special=(65_539,))
 
 
 def draw_sizes(style: Style, count: int, rng: Random, room: float) -> list[int]:
     """`room`, from 0 to 1, is the share of the style's work that the sizes may multiply to."""
     distinct = style.name == "small" and count <= len(style.sizes)  # so that swapped axes show
     sizes = rng.sample(style.sizes, count) if distinct else rng.choices(style.sizes, k=count)
-    if count and style.special and style.name != "equal":
+    if count and style.special_axis is not None:
+        sizes[style.special_axis % count] = style.special[0]
+    elif count and style.special and style.name != "equal":
         for axis in rng.sample(range(count), min(count, rng.choice((1, 2)) if style.name == "vector" else 1)):
             sizes[axis] = rng.choice(style.special)
     if count > 1 and style.name == "typical":

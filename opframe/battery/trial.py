@@ -84,6 +84,12 @@ class Trial:
     def varied(self, **changes: Any) -> "Trial":
         return Trial(self.schema, self.case._replace(**changes), self.device.name)
 
+    def on(self, arrays: Arrays) -> "Trial":
+        """The same call on these values, which may all be large."""
+        other = self.varied()
+        other._oracle = Oracle(self.oracle.function, arrays, largest=np.inf)
+        return other
+
     @property
     def _is_doubtful(self) -> bool:
         """Whether the schema allows the call only by saying nothing, so that the reference may turn it down."""
@@ -110,7 +116,7 @@ class Trial:
         device = self.device
         given = [device.adopt(x, "an input") if isinstance(x, np.ndarray) else x for x in arrays]
         with poisoning(device):
-            results = eager.run(self.schema.name, tuple(given), self.case.attrs | attrs, None, None)
+            results = eager.run(self.schema.key, tuple(given), self.case.attrs | attrs, None, None)
         return [np.asarray(device.to_host(result)) for result in as_tuple(results)]
 
     def _oracle_at(self, data: str) -> Oracle:
