@@ -11,10 +11,23 @@ from opframe.runtime.call import Call, Launch
 from opframe.runtime.registry import POINTWISE, planner
 from opframe.schema.formula import Formula, trace
 
+from ..rules.numbers import lift_numbers
 from ..rules.values import Value
 from .formulas import functions
 from .formulas.code import Code
-from .formulas.routines import ROUTINE, Block, Pattern, Variation, bounded, compiled, lane_choices, lanes_for
+from .formulas.routines import (
+    ROUTINE,
+    WORDS,
+    Block,
+    Pattern,
+    Variation,
+    bounded,
+    compiled,
+    lane_choices,
+    lanes_for,
+    load_numbers,
+    number_words,
+)
 from .formulas.tiling import Array, Axis, block_step, merged_axes, pattern_of, tiled
 from .native import host
 from .native.simd import I8, I64
@@ -63,10 +76,13 @@ def _pointwise(formula: Formula, pattern: Pattern, lanes: int, streaming: bool) 
 
 
 def _in_place(rule: Formula) -> llvm.ModuleRef:
-    code = Code((I8.as_pointer(), I64, I64, I64))
-    start, rows, columns, pitch = code.arguments
+    code = Code((I8.as_pointer(), I64, I64, I64, WORDS))
+    start, rows, columns, pitch, words = code.arguments
     stride = pitch * rule.dtype.itemsize
-    block = Block(code, rule, (Variation(True, True),), [start, code.disguised(start)], [stride] * 2, [stride] * 2)
+    numbers = load_numbers(code, words, rule.operand_dtypes[1:])
+    block = Block(
+        code, rule, (Variation(True, True),), [start, code.disguised(start)], [stride] * 2, [stride] * 2, numbers
+    )
     for lanes in lane_choices(rule):
         with code.builder.if_then((columns >= lanes).ir):
             _emit_rows(block, rows, columns, lanes)
@@ -75,12 +91,18 @@ def _in_place(rule: Formula) -> llvm.ModuleRef:
 
 
 def block_routine(rule: Formula, dtype: npt.DTypeLike) -> int:
-    """The address of `void(pointer, rows, columns, row_pitch)`, which applies `rule` in place.
+    """The address of `void(pointer, rows, columns, row_pitch, numbers)`, which applies `rule` in place.
 
-    The pitch is in elements.
+    The pitch is in elements, and `numbers` points to the words of those that are lifted out of the rule.
     """
     assert rule.operand_dtypes == (rule.dtype,) == (np.dtype(dtype),)
-    return compiled(_in_place, rule)
+    return compiled(_in_place, lift_numbers(rule)[0])
+
+
+def rule_table(rule: Formula | None, dtype: npt.DTypeLike) -> np.ndarray:
+    """An epilogue's rule as tasks take it: the address of its block routine, or 0 for none, and then its numbers."""
+    words = [0] if rule is None else [block_routine(rule, dtype), *number_words(lift_numbers(rule)[1])]
+    return np.array(words, np.int64)
 
 
 def pointwise_step(formula: Formula, operands: Sequence[Array], result: Array) -> Step:
@@ -97,8 +119,9 @@ def pointwise_step(formula: Formula, operands: Sequence[Array], result: Array) -
     elements = STREAM_BLOCK_ELEMENTS if streaming else BLOCK_ELEMENTS
     columns = tiled(columns, elements, COLUMN_MULTIPLE)
     rows = tiled(rows, elements // columns.tile)
-    routine = compiled(_pointwise, formula, pattern_of(rows, columns), lanes, streaming)
-    return block_step(routine, [*outer, layers, rows, columns], arrays, formula)
+    lifted, numbers = lift_numbers(formula)
+    routine = compiled(_pointwise, lifted, pattern_of(rows, columns), lanes, streaming)
+    return block_step(routine, [*outer, layers, rows, columns], arrays, formula, numbers)
 
 
 def fill_step(value: float, result: Array) -> Step:

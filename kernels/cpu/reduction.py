@@ -18,6 +18,7 @@ from opframe.runtime.registry import planner, takes_prologue
 from opframe.schema.formula import Formula, trace
 
 from ..rules.lowering import add, maximum
+from ..rules.numbers import lift_numbers
 from ..rules.values import Value, register_type, where
 from .formulas.code import Code, Variable
 from .formulas.routines import ROUTINE, Block, Pattern, bounded, compiled, lanes_for
@@ -200,8 +201,9 @@ def _stages(
                 axes[i] = axis._replace(spread=outputs)
                 outputs *= axis.tiles
     build = _reduce_rows if columns.strides[-1] else _reduce_columns
-    routine = compiled(build, formula, pattern_of(*axes[-2:]), lanes_for(formula, columns.size), reducer)
-    return [block_step(routine, axes, [*operands, result], formula, divisor), *later]
+    lifted, numbers = lift_numbers(formula)
+    routine = compiled(build, lifted, pattern_of(*axes[-2:]), lanes_for(formula, columns.size), reducer)
+    return [block_step(routine, axes, [*operands, result], formula, numbers, divisor), *later]
 
 
 @planner("ReduceSum")

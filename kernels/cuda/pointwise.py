@@ -7,6 +7,7 @@ from opframe.runtime.call import Call
 from opframe.runtime.registry import POINTWISE, planner
 from opframe.schema.formula import Formula
 
+from ..rules.numbers import lift_numbers
 from .indexing import Access, Walk, merged, packed, walk_of, widened
 from .language import IN_FLIGHT, batches, blocks_for, evaluate
 from .launch import Buffer, Program, Step
@@ -25,7 +26,14 @@ def operands_of(call: Call, rank: int) -> list[Access]:
 
 
 def _pointwise(
-    operands: Sequence[Any], result: Any, points: Walk, *, formula: Formula, lanes: tuple[int, ...], each: int
+    operands: Sequence[Any],
+    result: Any,
+    points: Walk,
+    numbers: Sequence[Any],
+    *,
+    formula: Formula,
+    lanes: tuple[int, ...],
+    each: int,
 ) -> None:
     for batch in batches(points.total, each):
         loaded = []
@@ -34,7 +42,9 @@ def _pointwise(
             runs = [x.load_many(offset, count, ok) for x, (offset,), count in zip(operands, places, lanes)]
             loaded.append((written, runs, ok))
         for written, runs, ok in loaded:
-            values = [evaluate(formula, [run[lane % len(run)] for run in runs]) for lane in range(lanes[-1])]
+            values = [
+                evaluate(formula, [*(run[lane % len(run)] for run in runs), *numbers]) for lane in range(lanes[-1])
+            ]
             result.store_many(written, values, ok)
 
 
@@ -44,6 +54,7 @@ def plan_pointwise(call: Call) -> Program:
     sizes: dict[Any, int] = dict(enumerate(y.shape))
     accesses = [*operands_of(call, y.ndim), Access(Buffer(len(call.inputs), y.dtype), packed(sizes, sizes))]
     *operands, result = buffers = [access.buffer for access in accesses]
+    formula, numbers = lift_numbers(call._formula)
 
     def steps(alignment: int) -> list[Step]:
         most = min(alignment // max(buffer.dtype.itemsize for buffer in buffers), _MOST_LANES)
@@ -51,6 +62,6 @@ def plan_pointwise(call: Call) -> Program:
         lanes = tuple(run if step else 1 for (step,) in axes[-1].steps)
         each, points = max(IN_FLIGHT // max(run // 2, 1) // max(len(operands), 1), 1), walk_of(axes)
         grid = blocks_for(points.total, each)
-        return [Step(_pointwise, grid, operands, result, points, formula=call._formula, lanes=lanes, each=each)]
+        return [Step(_pointwise, grid, operands, result, points, numbers, formula=formula, lanes=lanes, each=each)]
 
     return Program(steps)

@@ -14,6 +14,7 @@ from opframe.runtime.registry import planner, takes_prologue
 from opframe.schema.formula import Formula, trace
 from opframe.schema.tensor import DType, broadcast_shapes
 
+from ..rules.numbers import lift_numbers
 from .indexing import Access, Divisor, Source, Steps, Walk, both, divisor, packed, plus, walk
 from .language import (
     BUSY_BLOCKS,
@@ -108,6 +109,7 @@ def _reduce(
     jobs: Any,
     length: Any,
     count: Any,
+    numbers: Sequence[Any],
     *,
     op: str,
     formula: Formula,
@@ -115,7 +117,7 @@ def _reduce(
 ) -> None:
     def term(number: Any, exists: Any) -> Any:
         places = plus(start, terms.at(number))
-        return evaluate(formula, [source.read(place, exists) for source, place in zip(sources, places)])
+        return evaluate(formula, [*(source.read(place, exists) for source, place in zip(sources, places)), *numbers])
 
     seat, rank = team.seat()
     for job in loop(block(), jobs, blocks()):
@@ -151,13 +153,14 @@ def reduction_steps(
     parts = -(-terms.total // length) if length else 1
     written = target if parts == 1 else Buffer(call.workspace((parts, results.total), target.dtype), target.dtype)
     divide_by = None if count is None or parts > 1 else target.dtype.type(count)
+    lifted, numbers = lift_numbers(formula or trace(lambda x: x, [target.dtype]))
     first = Step(
         _reduce,
         groups * parts,
         *([access.source for access in operands], written, results, terms),
-        *(divisor(groups), groups * parts, length, divide_by),
+        *(divisor(groups), groups * parts, length, divide_by, numbers),
         op=op,
-        formula=formula or trace(lambda x: x, [target.dtype]),
+        formula=lifted,
         team=team,
     )
     return [first, *(joining_steps(call, op, written, parts, results.total, target, count) if parts > 1 else [])]

@@ -124,6 +124,7 @@ _ROOTS: dict[float | None, Callable[[Value], Value]] = {
     0.75: lambda x: _sqrt(x) * _sqrt(_sqrt(x)),
     -0.75: lambda x: _sqrt(_sqrt(x)).at_least(2.0**-40).at_most(2.0**40) / x,  # never 0 / 0 or inf / inf
 }
+QUICK_EXPONENTS = (*_ROOTS, -1)
 
 
 def power(x: Value, y: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Scalar constants, which the fusions compile into a formula in place of loading them."""
+"""Scalar constants, which the fusions put into a formula in place of loading them from an array."""
 
 import math
 from collections.abc import Sequence

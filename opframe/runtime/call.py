@@ -74,12 +74,18 @@ class Call:
     # For a planner marked `takes_placement`.
     _placement: Placement | None = None
     _already_placed: Sequence[bool] = ()
+    # Whether each input is also read, in the same role, by other ops of the plan, as a weight of an unrolled RNN is.
+    _reused: Sequence[bool] = ()
     _extras: list[Extra] = field(default_factory=list)
 
     @property
     def _output_rows(self) -> Placement:
         """Where the rows of the first output, along its last axis, lie in the array that the launch gets."""
         return self._placement or Placement(0, self.outputs[0].shape[-1])
+
+    def _is_worth_packing(self, slot: int) -> bool:
+        """Whether the launch's array at `slot` is an input whose `packed` form would serve more than this launch."""
+        return any(slot < len(flags) and flags[slot] for flags in (self.constant, self._reused))
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> int:
         """Ask for uninitialised memory, aligned to 64 bytes. Gives its position among the launch's arrays."""

@@ -7,10 +7,8 @@ from typing import Any
 
 from opframe.graph.state import Param, Stored
 from opframe.runtime.devices import Device
-from opframe.runtime.schedule import Block, Step
+from opframe.runtime.schedule import Block, Step, goes_by_value
 from opframe.runtime.threads import new_lock
-
-_SMALL_BYTES = 64
 
 
 class SharedArrays:
@@ -67,8 +65,7 @@ class Holdings:
     def _recipes(self, values: dict[Block, Stored]) -> dict[Block, bytes]:
         recipes = {}
         for block in self._roots:
-            # Compositions make their small constants anew for each plan, so those go by value.
-            by_value = isinstance(block.source, Stored) and block.type.nbytes <= _SMALL_BYTES
+            by_value = goes_by_value(block.source, block.type)
             recipes[block] = b"=" + values[block].on_host().tobytes() if by_value else b"#%d" % values[block].serial
         for step in self._derivations:
             operands = [tensor and (recipes.get(tensor.block), tensor.type) for tensor in step.arrays]

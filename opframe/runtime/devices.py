@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import pkgutil
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -116,6 +116,15 @@ def refuse_impossible(device: str, tensors: Iterable[Any]) -> None:
 def out_of_memory(device: str, tensor: ArrayType) -> DeviceError:
     wanted = f"{tensor.dtype.name}{list(tensor.shape)}, {tensor.nbytes / 2**30:,.1f} GiB"
     return DeviceError(f"the device {device!r} has no memory for {wanted}")
+
+
+@contextlib.contextmanager
+def needing_memory(purpose: Callable[[], str]) -> Iterator[None]:
+    """For host arrays that no `Device.empty` allocates, such as a planner's tables."""
+    try:
+        yield
+    except MemoryError as error:
+        raise DeviceError(f"there is no memory {purpose()}" + (f" ({error})" if str(error) else "")) from None
 
 
 def check_device(name: str) -> str:

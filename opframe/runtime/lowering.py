@@ -1,6 +1,7 @@
 """Rewriting a net of concrete types until a device has a kernel for every op."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -97,13 +98,14 @@ def lower(net: Net, device: str, folds: bool, threads: int) -> tuple[Net, dict[O
 
     for _ in range(DEEPEST_COMPOSITION):
         steady, users = steady_blobs(net, folds), users_of(net)
+        request_of = functools.partial(_request, device, threads, steady, users, _reused_inputs(net))
         kernels: dict[Op, Planned] = {}
         expansions: dict[Op, Expansion] = {}
         for op in net._ops:
             schema = op._schema
             if schema.view:
                 continue
-            request = _request(device, threads, steady, users, op)
+            request = request_of(op)
             if found := planned(request):
                 kernels[op] = found
             elif op._fusion:
@@ -122,18 +124,40 @@ def lower(net: Net, device: str, folds: bool, threads: int) -> tuple[Net, dict[O
                 )
         if not expansions:
             if folds:
-                place_concat_inputs(kernels, functools.partial(_request, device, threads, steady, users), users, steady)
+                place_concat_inputs(kernels, request_of, users, steady)
             return net, kernels
         net = _expanded(net, expansions)
     raise _endless(expansions)
 
 
-def _request(device: str, threads: int, steady: set[Blob], users: dict[Blob, list[Op | None]], op: Op) -> Request:
+def _reused_inputs(net: Net) -> dict[Op, tuple[bool, ...]]:
+    """For each input, whether another op of the same kind has it in the same place, and so would pack it alike."""
+    roles = {op: [(op._key, repr(op.attrs), *place) for place in enumerate(op.inputs)] for op in net._ops}
+    counts = Counter(role for listed in roles.values() for role in listed)
+    return {op: tuple(counts[role] > 1 for role in listed) for op, listed in roles.items()}
+
+
+def _request(
+    device: str,
+    threads: int,
+    steady: set[Blob],
+    users: dict[Blob, list[Op | None]],
+    reused: dict[Op, tuple[bool, ...]],
+    op: Op,
+) -> Request:
     wanted = tuple(not operand.optional or bool(users[blob]) for operand, blob in op._schema.by_output(op.outputs))
     operands = tuple(blob.type for blob in op.inputs) if op._fusion and op._fusion.formula else ()
     constant = tuple(blob in steady for blob in op.inputs)
     return Request(
-        op._schema, op._typed, device, wanted, constant, fusion=op._fusion, operands=operands, threads=threads
+        op._schema,
+        op._typed,
+        device,
+        wanted,
+        constant,
+        fusion=op._fusion,
+        operands=operands,
+        reused=reused[op],
+        threads=threads,
     )
 
 

@@ -8,7 +8,7 @@ from opframe.graph.net import Net
 from opframe.graph.rewriting import pruned
 from opframe.graph.state import Param
 from opframe.runtime.derived import Holdings, SharedArrays
-from opframe.runtime.devices import Device, refuse_impossible
+from opframe.runtime.devices import Device, needing_memory, refuse_impossible
 from opframe.runtime.lowering import lower
 from opframe.runtime.memory import Arenas, lay_out
 from opframe.runtime.schedule import Block, Scheduler, Tensor
@@ -27,9 +27,10 @@ class Plan:
         threads = get_num_threads()
         net = pruned(net)
         refuse_impossible(device.name, (blob for op in net._ops for blob in op.outputs))
-        if optimize:
-            net = importlib.import_module(_PIPELINE).optimize(net, device.name)
-        self.net, kernels = lower(net, device.name, optimize, threads)
+        with needing_memory(lambda: f"to plan {net.name!r}"):  # compositions and passes make tables too
+            if optimize:
+                net = importlib.import_module(_PIPELINE).optimize(net, device.name)
+            self.net, kernels = lower(net, device.name, optimize, threads)
         self.device, self._arenas = device, arenas
         self.schedule = schedule = Scheduler(self.net, kernels, device, threads, optimize, check_finite).schedule
         self.layout = lay_out(schedule.steps)

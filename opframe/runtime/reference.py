@@ -8,6 +8,8 @@ import numpy as np
 from opframe.errors import SchemaError
 from opframe.graph.expansion import as_outputs, through_order
 from opframe.runtime.call import Launch
+from opframe.runtime.devices import needing_memory
+from opframe.runtime.selection import summary
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed
 from opframe.schema.keywords import call_rule, sees_channels_first
@@ -47,7 +49,9 @@ def reference_launch(schema: OpSchema, typed: Typed) -> Launch:
 
     def launch(*arrays: Any) -> None:
         inputs = [None if array is None else _read_only(array) for array in arrays[:count]]
-        for (operand, result), output in zip(schema.by_output(run_reference(schema, typed, inputs)), arrays[count:]):
+        with needing_memory(lambda: f"for the reference of {summary(schema, typed)}"):
+            results = run_reference(schema, typed, inputs)
+        for (operand, result), output in zip(schema.by_output(results), arrays[count:]):
             if output is None:
                 continue
             if (

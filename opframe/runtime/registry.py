@@ -1,5 +1,6 @@
 """The kernel registry: planners by op, device, storage order and dtype."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -151,7 +152,7 @@ def kernel(
         def plan(call: Call) -> Launch:
             offered = {**call.attrs, "window": call.window, "ctx": Context(call.device)}
             keywords = {name: offered[name] for name in wanted}
-            return lambda *arrays: function(*arrays, **keywords)
+            return functools.partial(function, **keywords)
 
         served = "NCHW" if schema.ordered and order is None and "order" not in wanted else order
         _register(schema.key, function, plan, device, order=served, dtypes=dtypes, strides=strides)

@@ -1,5 +1,6 @@
 """A lowered net as a list of launches on blocks of memory."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from opframe.schema import catalog
 from opframe.schema.inference import infer
 from opframe.schema.tensor import ArrayType, TensorType
 from opframe.schema.values import value_range
+
+_SMALL_BYTES = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +60,11 @@ def _whole(block: Block) -> Tensor:
     return Tensor(block, block.type)
 
 
+def goes_by_value(held: object, tensor: ArrayType) -> bool:
+    """Compositions and passes make their small constants anew for each op and each plan."""
+    return isinstance(held, Stored) and tensor.nbytes <= _SMALL_BYTES
+
+
 class Scheduler:
     def __init__(
         self, net: Net, kernels: dict[Op, Planned], device: Device, threads: int, folds: bool, check_finite: bool
@@ -65,6 +73,10 @@ class Scheduler:
         self.schedule = Schedule()
         self.steady, self.users = steady_blobs(net, folds), users_of(net)
         self.tensors: dict[Blob, Tensor] = {}
+        self.small: dict[tuple[ArrayType, bytes], Tensor] = {}
+        # What has been made, by what it is made from, so that a weight is packed once however often it is used.
+        self.folded: dict[Hashable, list[Tensor | None]] = {}
+        self.packed: dict[Hashable, Tensor] = {}
         checks_after: dict[Op | None, list[tuple[Blob, Op, int]]] = {}
         for check in net._checks:
             checks_after.setdefault(check[0]._op, []).append(check)
@@ -80,7 +92,10 @@ class Scheduler:
     def _tensor(self, blob: Blob) -> Tensor:
         if blob not in self.tensors:
             held = isinstance(blob._held, Param | Stored)
-            self.tensors[blob] = _whole(Block(array_type(blob), "held" if held else "feed", blob._held or blob.name))
+            tensor = _whole(Block(array_type(blob), "held" if held else "feed", blob._held or blob.name))
+            if goes_by_value(constant := tensor.block.source, tensor.type):
+                tensor = self.small.setdefault((tensor.type, constant.on_host().tobytes()), tensor)
+            self.tensors[blob] = tensor
         return self.tensors[blob]
 
     def _add(self, op: Op, planned: Planned) -> None:
@@ -101,6 +116,14 @@ class Scheduler:
         if not any(array_type(blob).size for blob, tensor in zip(op.outputs, outputs) if tensor):
             return
         identity = (op._key, op.attrs, planned.kernel and planned.kernel.name, self.threads)
+        shapes = [blob.type for blob in given if blob is not None and blob not in read]  # which no array stands for
+        computation = (identity, op._fusion, shapes)
+        if is_steady and planned.into is None:
+            # Passes and lowering give each reader of a weight its own transposed or folded copy.
+            key: Hashable = (repr(computation), *inputs, *addend, *(tensor and tensor.type for tensor in outputs))
+            if (first := self.folded.setdefault(key, outputs)) is not outputs:
+                self.tensors.update((blob, tensor) for blob, tensor in zip(op.outputs, first) if tensor)
+                return
         extras = [_whole(Block(extra.type, kind)) for extra in planned.extras]
         writes = [tensor.block for tensor in outputs if tensor]
         for index, (extra, tensor) in enumerate(zip(planned.extras, extras)):
@@ -108,6 +131,10 @@ class Scheduler:
                 writes.append(tensor.block)
                 continue
             sources = [inputs[position] for position in packing.sources]
+            key = (repr(identity), index, packing.layout, *sources, tensor.type)
+            if (packed := self.packed.setdefault(key, tensor)) is not tensor:
+                extras[index] = packed
+                continue
             once = all(given[position] is None or given[position] in self.steady for position in packing.sources)
             tensor.block.kind = "derived" if once else kind
             step = Step(
@@ -117,9 +144,7 @@ class Scheduler:
         in_place = bool(planned.kernel and planned.kernel.in_place)
         arrays = [*inputs, *outputs, *addend, *extras]
         steps.append(
-            Step(
-                planned.launch, arrays, writes, op, "kernel", (identity, op._fusion), in_place, planned.into is not None
-            )
+            Step(planned.launch, arrays, writes, op, "kernel", computation, in_place, planned.into is not None)
         )
         if self.check_finite:
             self._add_finite_checks(op, outputs)

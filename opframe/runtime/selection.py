@@ -7,6 +7,8 @@ from opframe.errors import SchemaError
 from opframe.graph.expansion import call_formula
 from opframe.graph.nodes import Blob, Fusion
 from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement
+from opframe.runtime.devices import needing_memory
+from opframe.runtime.filling import must_fill
 from opframe.runtime.registry import POINTWISE, Kernel, kernels_for
 from opframe.runtime.threads import get_num_threads
 from opframe.schema.declaration import OpSchema
@@ -36,11 +38,17 @@ class Request(NamedTuple):
     operands: tuple[TensorType, ...] = ()  # of the fusion's formula, which stand in for the op's own inputs
     placement: Placement | None = None
     already_placed: tuple[bool, ...] = ()
+    reused: tuple[bool, ...] = ()  # by input; none, if empty
     threads: int = 0  # of the plan that it is part of; for a call on its own, the number in force
 
 
 def array_type(tensor: Any) -> Any:
     return None if tensor is None else ArrayType(tensor.shape, tensor.dtype)
+
+
+def summary(schema: OpSchema, typed: Typed) -> str:
+    inputs, outputs = (", ".join(str(t) for t in tensors if t) for tensors in (typed.inputs, typed.outputs))
+    return f"{schema.name} from {inputs or 'no input'} to {outputs}"
 
 
 def candidates(schema: OpSchema, typed: Typed, device: str, order: str | None = None) -> list[Kernel]:
@@ -60,10 +68,14 @@ def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned
         if (call := _call_for(kernel, request)) is None:
             continue
         # A launch with nothing to fill is skipped, so no planner need think of it.
-        launch = kernel.plan(call) if any(tensor and tensor.size for tensor in call.outputs) else _nothing
+        with needing_memory(lambda: f"to plan {summary(request.schema, request.typed)}"):
+            launch = kernel.plan(call) if any(tensor and tensor.size for tensor in call.outputs) else _nothing
         if launch is not None:
             if not callable(launch):
                 raise SchemaError(f"{call.op}: the planner {kernel.name} must return a function or None")
+            # A collective cannot be run again on one rank alone.
+            if not kernel.is_built_in and not request.schema.collective:
+                launch = must_fill(launch, call, request.schema, kernel.name)
             return Planned(launch, kernel, call._extras, is_generic(kernel))
     return None
 
@@ -89,6 +101,7 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     call.window = typed.window  # type: ignore[assignment]
     call._placement, call._already_placed = request.placement, request.already_placed
     call.constant = request.constant[: len(inputs)] or (False,) * len(inputs)
+    call._reused = request.reused[: len(inputs)]
     call.strides = (kernel.strides and request.strides) or [c_strides(t.shape) if t else () for t in inputs]
     addend = len(inputs) + len(outputs) if fusion.has_addend else None
     call.epilogue = Epilogue(addend, fusion.low, fusion.high, fusion.rule)

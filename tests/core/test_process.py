@@ -82,8 +82,13 @@ def test_a_fork_while_other_threads_train_and_compile(tmp_path):
             step({})
 
     def compile_kernels():
-        for alpha in range(10**9):
-            ops.Elu(np.ones(9), alpha=alpha)
+        for number in range(10**9):
+            net = of.Net()
+            y = net.input("x", (9,))
+            for bit in f"{number:b}":
+                y = ops.Abs(y) if bit == "1" else ops.Floor(y)
+            net.output("y", y)
+            str(of.compile(net))
 
     for work in (train, compile_kernels):
         threading.Thread(target=work, daemon=True).start()
@@ -94,7 +99,7 @@ def test_a_fork_while_other_threads_train_and_compile(tmp_path):
             signal.alarm(60)
             step({})
             in_step = len(np.unique(list(net.params.values()))) == 1
-            os._exit(not (in_step and ops.Swish(np.zeros(3), alpha=os.getpid())[0] == 0))
+            os._exit(not (in_step and ops.Swish(np.zeros(3), alpha=2)[0] == 0))
         statuses.append(os.waitpid(child, 0)[1])
     print(statuses, flush=True)
     os._exit(0)
@@ -146,6 +151,19 @@ def test_a_sound_cache_file_under_anothers_name(tmp_path):
     first.write_bytes(second.read_bytes())
     second.write_bytes(contents)
     assert output_of(start(code, OPFRAME_CACHE_DIR=str(tmp_path))) == "-2.0 2.0"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+def test_a_huge_padding_under_a_cap_on_memory():
+    code = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_AS, (5 << 30, 5 << 30))
+    try:
+        ops.MaxPool(np.ones((1, 1, 4), "float32"), kernel=2, pad=2**31 - 1)
+    except of.DeviceError as error:
+        print(error)
+    """
+    assert "no memory" in output_of(start(code, OPENBLAS_NUM_THREADS="1"))
 
 
 @pytest.mark.slow

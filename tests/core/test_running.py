@@ -179,3 +179,23 @@ def test_a_pointwise_rule_says_what_it_cannot_do():
         of.elementwise("Odd")(lambda X: np.where(X > 0, ops.Erf(X), np.sqrt(2) * X))
         assert ops.Odd(np.float32([-1, 1])) == pytest.approx([-(2**0.5), 0.8427008])
         assert of.gradcheck(ops.Odd, np.array([-1, 0.5])).elements == 2
+
+
+@pytest.mark.parametrize("register", ["kernel", "planner"])
+@pytest.mark.parametrize("wrong", [lambda X, Y: 2 * X, lambda X, Y: (2 * X,), lambda X, Y: X])
+def test_a_kernel_that_returns_its_result_is_refused(register, wrong):
+    with declared(TWICE):
+        getattr(of, register)("Twice")(wrong if register == "kernel" else lambda call: wrong)
+        net = of.Net()
+        net.output("y", ops.Twice(net.input("x", (1, 2))))
+        for run in (ops.Twice, lambda x: of.compile(net)({"x": x})) * 2:
+            with pytest.raises(of.SchemaError, match=r"Twice: the kernel .* leaves its output Y unfilled"):
+                run(np.ones((1, 2), "float32"))
+
+
+@pytest.mark.parametrize("value", [0.0, 0.5])
+@pytest.mark.parametrize("returned", [lambda Y: Y, lambda Y: (Y,), np.ravel, np.copy, np.sum, lambda Y: 0])
+def test_a_kernel_that_fills_its_output_may_return_anything(returned, value):
+    with declared(TWICE):
+        of.kernel("Twice")(lambda X, Y: returned(np.multiply(X, 2, out=Y)))
+        assert ops.Twice(np.full((1, 2), value)).tolist() == [[2 * value] * 2]

@@ -19,7 +19,7 @@ from ..native.frontend import inlined
 from ..native.simd import at_least, at_most, call_native, fma, load, store, zeros
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
-from ..pointwise import block_routine
+from ..pointwise import rule_table
 from ..window_walk import Reach, Reduction, Tile, backward, forward, plan_walk, tile_for, walker
 from .depthwise_rows import plan_rows, row_convolver, row_spreader, slides
 
@@ -35,7 +35,7 @@ class Operands(NamedTuple):
     has_addend: bool
     low: Any
     high: Any
-    rule: int  # the address of a block routine, or 0
+    rule: Any  # a rule table
 
 
 @functools.cache
@@ -76,8 +76,8 @@ def _rows_task(convolve: Callable[..., None]) -> Task:
         length = rows.output_width * rows.channels
         for row in range(begin, end):
             convolve(row, rows, data)
-            if data.rule:
-                call_native(data.rule, data.y + row * length, 1, length, length)
+            if data.rule[0]:
+                call_native(data.rule[0], data.y + row * length, 1, length, length, data.rule + 1)
 
     return depthwise_rows
 
@@ -107,9 +107,9 @@ def _walking_task(tile: Tile) -> Task:
         for first in range(begin, end, at_once):
             last = min(first + at_once, end)
             visit(first, last, walk, data)
-            if data.rule:
+            if data.rule[0]:
                 length = (last - first) * walk.channels
-                call_native(data.rule, data.y + first * walk.channels, 1, length, length)
+                call_native(data.rule[0], data.y + first * walk.channels, 1, length, length, data.rule + 1)
 
     return depthwise_pixels
 
@@ -139,7 +139,7 @@ def _operands(call: Call, tile: Tile, flip: bool) -> Operands:
         has_addend=epilogue.addend is not None,
         low=dtype.type(epilogue.low),
         high=dtype.type(epilogue.high),
-        rule=0 if epilogue.rule is None else block_routine(epilogue.rule, dtype),
+        rule=rule_table(epilogue.rule, dtype),
     )
 
 
@@ -162,7 +162,7 @@ def _by_pixels(call: Call, data: Operands, reaches: list[Reach], tile: Tile) -> 
     channels, pixels = output.shape[-1], math.prod(output.shape[:-1])
     walk = plan_walk(call, reaches, channels, call.window.kernel)
     # A rule meets its block while that is still in the cache.
-    at_once = max(host.L1_BYTES // 2 // (channels * output.dtype.itemsize), 1) if data.rule else pixels
+    at_once = max(host.L1_BYTES // 2 // (channels * output.dtype.itemsize), 1) if data.rule[0] else pixels
     return Program([Step(_walking_task(tile), pixels, walk, data, at_once, **work(call))], call.threads)
 
 

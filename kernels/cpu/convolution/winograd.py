@@ -20,6 +20,7 @@ from ..native import host
 from ..native.simd import pointer_to
 from ..native.tasks import Buffer, Step, task
 from ..native.threads import Program
+from ..pointwise import rule_table
 from ..product import microkernel
 from ..product.blocks import Finish, prefetch_step, share
 from ..product.microkernel import Strip, invoke
@@ -104,10 +105,10 @@ def _transform_to_planes(begin: int, end: int, routine: int, job: ToPlanes, firs
 
 @task
 def _transform_from_planes(
-    begin: int, end: int, routine: int, images: Any, t: Tiling, p: Planes, bias: Any, bounds: Any
+    begin: int, end: int, routine: int, images: Any, t: Tiling, p: Planes, bias: Any, bounds: Any, rule: Any
 ) -> None:
     planes = Planes(p.data + begin * p.tile_pitch, p.tile_pitch, p.plane_pitch, p.channels)
-    invoke(routine, begin, end, FromPlanes(images, t, planes, bias, pointer_to(0, images), bounds, 0))
+    invoke(routine, begin, end, FromPlanes(images, t, planes, bias, pointer_to(0, images), bounds, rule))
 
 
 class Plan(NamedTuple):
@@ -201,7 +202,7 @@ def _filter_steps(product: Product, side: int, source: Buffer, panels: Buffer, t
 
 def _transformed_filters(call: Call, product: Product, side: int, offset: int) -> tuple[list[Step], Buffer]:
     size = product.packed_size // 9 * (side + 2) ** 2
-    if not call.constant[1]:
+    if not call._is_worth_packing(1):
         panels, transformed = (Buffer(call.workspace(n, FLOAT), FLOAT) for n in (product.packed_size, size))
         return _filter_steps(product, side, Buffer(1, FLOAT, offset), panels, transformed), transformed
     steps = _filter_steps(product, side, Buffer(0, FLOAT, offset), Buffer(1, FLOAT), Buffer(2, FLOAT))
@@ -334,7 +335,14 @@ def _plan_adjoint(call: Call, layer: Layer) -> Program:
         steps.append(multiply_step(call, product, (left.data, right.data, sums.data), None, so_far, packed=False))
     arguments = (Buffer(2, FLOAT), Tiling(3, 3, channels), sums, zeros, np.array([-np.inf, np.inf], FLOAT))
     steps.append(
-        Step(_transform_from_planes, filters, final_routine, *arguments, bytes=8 * points * filters * channels)
+        Step(
+            _transform_from_planes,
+            filters,
+            final_routine,
+            *arguments,
+            rule_table(None, FLOAT),
+            bytes=8 * points * filters * channels,
+        )
     )
     return Program(steps, call.threads)
 

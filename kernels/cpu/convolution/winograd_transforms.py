@@ -117,7 +117,7 @@ class FromPlanes(NamedTuple):
     bias: Any  # a pixel
     addend: Any  # or null
     bounds: Any
-    rule: int  # a routine, or 0
+    rule: Any  # a rule table
 
 
 _DATA = np.empty(0, np.float32)
@@ -207,12 +207,12 @@ def _from_planes(line: Callable[[Any], None], side: int, points: int, lanes: int
                             store(job.images + place, at_most(at_least(value, low), high))
                             prefetch(job.images + (place + side * t.pixel_pitch))
                             place += t.width * t.pixel_pitch
-            if job.rule:
+            if job.rule[0]:
                 for i in range(rows):
                     row = job.images + (offset + i * t.width * t.pixel_pitch)
-                    call_native(job.rule, row, columns, planes.channels, t.pixel_pitch)
+                    call_native(job.rule[0], row, columns, planes.channels, t.pixel_pitch, job.rule + 1)
 
-    example = FromPlanes(_DATA, Tiling(0, 0, 0), Planes(_DATA, 0, 0, 0), _DATA, _DATA, _DATA, 0)
+    example = FromPlanes(_DATA, Tiling(0, 0, 0), Planes(_DATA, 0, 0, 0), _DATA, _DATA, _DATA, np.zeros(1, np.int64))
     return Step(from_planes, 0, example).entry
 
 

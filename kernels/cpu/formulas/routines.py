@@ -3,19 +3,22 @@
 Hundreds of formulas get compiled, so these are built as LLVM IR, which is many times quicker than Numba.
 A routine is `void(int64* addresses, int64* strides, int64 layers, int64 rows, int64 columns)`. It gets the
 address of the block in each operand and then in the result, and likewise their strides in bytes: all
-those between layers, then all those between rows. One more word, its setting, follows them.
+those between layers, then all those between rows. One more word, its setting, follows them, and then a word
+for each number that was lifted out of the formula.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
+from llvmlite import ir
 
 from opframe.schema.formula import Formula
+from opframe.schema.tensor import DType
 
-from ...rules.values import Value
+from ...rules.values import BOOL, Value
 from ..native import cache, frontend, host
 from ..native.simd import I8, I64
 from . import functions
@@ -36,8 +39,27 @@ class Variation(NamedTuple):
 Pattern = tuple[Variation, ...]
 
 
+def number_words(numbers: Sequence[np.generic]) -> list[int]:
+    """Each number at the start of a word."""
+    words: list[int] = np.frombuffer(
+        b"".join(number.tobytes().ljust(8, b"\0") for number in numbers), np.int64
+    ).tolist()
+    return words
+
+
+def load_numbers(code: Code, words: ir.Value, dtypes: Sequence[DType]) -> list[Value]:
+    return [code.load(code.builder.bitcast(code.at(words, i), I8.as_pointer()), 0, d, 1) for i, d in enumerate(dtypes)]
+
+
+class _Number(Value):
+    """A lifted number is never NaN, so a clamp to it stays one instruction."""
+
+    def is_nan(self) -> Value:
+        return Value.constant(self.builder, False, BOOL, self.lanes)
+
+
 class Block(NamedTuple):
-    """A routine's view of its arrays, the result being the last."""
+    """A routine's view of its arrays, the result being the last. The formula's last operands are `numbers`."""
 
     code: Code
     formula: Formula
@@ -45,6 +67,7 @@ class Block(NamedTuple):
     starts: list[Any]
     layer_strides: list[Value]
     row_strides: list[Value]
+    numbers: list[Value]
 
     @staticmethod
     def of_routine(code: Code, formula: Formula, pattern: Pattern) -> "Block":
@@ -53,7 +76,8 @@ class Block(NamedTuple):
         starts = [code.builder.inttoptr(code.word(addresses, i).ir, I8.as_pointer()) for i in range(count)]
         steps = [code.word(strides, i) for i in range(2 * count)]
         row_strides = [s if v.rows else code.integer(0) for s, v in zip(steps[count:], pattern)]
-        return Block(code, formula, pattern, starts, steps[:count], [*row_strides, steps[-1]])
+        numbers = load_numbers(code, code.at(strides, 2 * count + 1), formula.operand_dtypes[len(pattern) :])
+        return Block(code, formula, pattern, starts, steps[:count], [*row_strides, steps[-1]], numbers)
 
     def setting(self) -> Value:
         return self.code.word(self.code.arguments[1], 2 * len(self.starts))
@@ -72,8 +96,9 @@ class Block(NamedTuple):
         """The formula at some columns of the first row."""
         operands = [
             constants[i].splat(lanes) if i in constants else self.code.load(self.starts[i], column, dtype, lanes)
-            for i, dtype in enumerate(self.formula.operand_dtypes)
+            for i, dtype in enumerate(self.formula.operand_dtypes[: len(self.pattern)])
         ]
+        operands += [_Number(self.code.builder, number.splat(lanes).ir, number.dtype) for number in self.numbers]
         return functions.emit(self.code.builder, self.formula, operands, lanes)
 
 

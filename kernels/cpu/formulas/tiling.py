@@ -14,7 +14,7 @@ from ..native.simd import I64
 from ..native.tasks import ARRAY_DATA, TUPLE_ITEMS, Buffer, Step, Task
 from . import functions
 from .code import Code, Variable
-from .routines import ROUTINE, WORDS, Pattern, Variation
+from .routines import ROUTINE, WORDS, Pattern, Variation, number_words
 
 
 class Axis(NamedTuple):
@@ -57,7 +57,7 @@ def tiled(axis: Axis, most: int, multiple: int = 1) -> Axis:
     return axis._replace(tile=min(tile, axis.size))
 
 
-# The walk's table: a header, the routine's strides, and a row for each axis from the last.
+# The walk's table: a header, a row for each axis from the last, and the routine's strides, setting and numbers.
 _ROUTINE, _ARRAY_COUNT, _AXIS_COUNT, _HEADER = range(4)
 _TILES, _TILE, _SIZE, _STEPS = range(4)
 # A step's words are `id(None)`, the table's address, and those of each buffer, which start with its slot.
@@ -70,7 +70,8 @@ def _walk_module() -> llvm.ModuleRef:
     table = builder.inttoptr(code.word(words, 1).ir, WORDS)
     count, rank = code.word(table, _ARRAY_COUNT), code.word(table, _AXIS_COUNT)
     routine = builder.inttoptr(code.word(table, _ROUTINE).ir, builder.function.type)
-    strides = code.at(table, _HEADER)
+    rows = code.at(table, _HEADER)
+    strides = code.at(rows, rank * (count + _STEPS))
     addresses, extents = builder.alloca(I64, count.ir), builder.alloca(I64, rank.ir)
     with code.loop(begin, end) as item:
         with code.loop(0, count) as i:
@@ -78,7 +79,7 @@ def _walk_module() -> llvm.ModuleRef:
             builder.store(code.word(builder.inttoptr(array.ir, WORDS), ARRAY_DATA).ir, code.at(addresses, i))
         rest = Variable(item)
         with code.loop(0, rank) as axis:
-            row = code.at(strides, count * 2 + 1 + axis * (count + _STEPS))
+            row = code.at(rows, axis * (count + _STEPS))
             tiles, tile, size = (code.word(row, field) for field in (_TILES, _TILE, _SIZE))
             index = rest.get() - (quotient := rest.get() / tiles) * tiles
             rest.set(quotient)
@@ -109,15 +110,22 @@ class Array(NamedTuple):
     dtype: npt.DTypeLike
 
 
-def block_step(routine: int, axes: Sequence[Axis], arrays: Sequence[Array], formula: Formula, setting: int = 0) -> Step:
+def block_step(
+    routine: int,
+    axes: Sequence[Axis],
+    arrays: Sequence[Array],
+    formula: Formula,
+    numbers: Sequence[np.generic],
+    setting: int = 0,
+) -> Step:
     """A step that calls `routine` on every block. The last three axes are its layers, rows and columns."""
     widths = [np.dtype(array.dtype).itemsize for array in arrays]
     table = [routine, len(arrays), len(axes)]
-    table += [stride * width for axis in axes[-3:-1] for stride, width in zip(axis.strides, widths)]
-    table.append(setting)
     for axis in reversed(axes):
         table += [axis.tiles, axis.tile, axis.size, *(s * w * axis.tile for s, w in zip(axis.strides, widths))]
         table[-1] += axis.spread * widths[-1]
+    table += [stride * width for axis in axes[-3:-1] for stride, width in zip(axis.strides, widths)]
+    table += [setting, *number_words(numbers)]
     elements = math.prod(axis.size for axis in axes)
     moved = sum(math.prod(array.shape) * width for array, width in zip(arrays, widths))
     items = math.prod(axis.tiles for axis in axes)

@@ -76,7 +76,7 @@ class Finish(NamedTuple):
     has_bias: int
     has_addend: int
     bounds: Any  # low and high, then infinities for the blocks before the last
-    rule: int  # a routine, or 0
+    rule: Any  # a rule table
 
 
 class Cut(NamedTuple):
@@ -128,9 +128,9 @@ def _packed_at(matrix: Any, right: Right, index: int, top: int) -> Any:
 
 
 @inlined
-def _apply_rule(rule: int, corner: Any, rows: int, pitch: int, first: Any, last: Any) -> None:
+def _apply_rule(rule: Any, corner: Any, rows: int, pitch: int, first: Any, last: Any) -> None:
     columns = last[FIRST_COLUMN] + last[COLUMNS] - first[FIRST_COLUMN]
-    call_native(rule, corner + first[FIRST_COLUMN], rows, columns, pitch)
+    call_native(rule[0], corner + first[FIRST_COLUMN], rows, columns, pitch, rule + 1)
 
 
 @task
@@ -234,7 +234,7 @@ def multiply_blocks(
             k += length
             if k == stop:
                 run, k = run + runs, start
-        if finish.rule:
+        if finish.rule[0]:
             ends = right.panels + first * PANEL_WORDS, right.panels + last * PANEL_WORDS
             _apply_rule(finish.rule, c + (place + result_rows[0]), rows, row_pitch, ends[0], ends[1])
 

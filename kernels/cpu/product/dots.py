@@ -77,8 +77,8 @@ def _dot_task(lanes: int) -> Task:
                             value += addend[place]
                         value = finish.bounds[0] if value < finish.bounds[0] else value
                         y[place] = finish.bounds[1] if value > finish.bounds[1] else value
-            if finish.rule:
-                call_native(finish.rule, y + (entry * rows * width + first), rows, held, width)
+            if finish.rule[0]:
+                call_native(finish.rule[0], y + (entry * rows * width + first), rows, held, width, finish.rule + 1)
 
     return multiply_rows
 

@@ -19,7 +19,7 @@ from opframe.runtime.call import Call, Epilogue
 from ..native import host
 from ..native.tasks import Buffer, Step
 from ..native.threads import Program
-from ..pointwise import block_routine
+from ..pointwise import rule_table
 from . import blocks, microkernel
 from .blocks import Cut
 from .grids import grid, merged
@@ -123,12 +123,12 @@ def product_steps(
     bias: Buffer | None = None,
     epilogue: Epilogue | None = None,
 ) -> list[Step]:
-    """The right operand is packed once if it is a constant input, else ahead or on the way, as is cheaper."""
+    """The right operand is packed once if it is a constant or reused input, else ahead or on the way, as is cheaper."""
     if product.is_empty:
         return []
     dtype, size = product.dtype, product.packed_size
     steps = []
-    if packed := size > 0 and right.slot < len(call.constant) and call.constant[right.slot]:
+    if packed := size > 0 and call._is_worth_packing(right.slot):
         pack = Program([pack_step(product, Buffer(0, dtype, right.offset), Buffer(1, dtype))], call.threads)
         layout = (
             right.offset,
@@ -289,7 +289,7 @@ def finishing(
     addend = result if epilogue.addend is None else Buffer(epilogue.addend, dtype, result.offset)
     with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
         bounds = np.array([epilogue.low, epilogue.high, -np.inf, np.inf], dtype)
-    rule = 0 if epilogue.rule is None else block_routine(epilogue.rule, dtype)
+    rule = rule_table(epilogue.rule, dtype)
     biases = grid(along(product.batch, "bias"))
     finish = blocks.Finish(biases, int(bias is not None), int(epilogue.addend is not None), bounds, rule)
     return (*operands, bias or result, addend), finish
