@@ -26,6 +26,7 @@ def gradient(op: str) -> Callable[[F], F]:
         if not callable(maker):
             raise SchemaError(f"{op}: a gradient maker must be a function, but is {maker!r:.80}")
         schema.rules.gradient = maker
+        catalog.changed()
         return maker
 
     return register

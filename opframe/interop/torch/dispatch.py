@@ -18,6 +18,7 @@ from opframe.errors import GradientError, GraphError
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.running import run
 from opframe.interop.torch.tensors import PLAIN, TORCH_DTYPES, evaluate, types_of
+from opframe.runtime.caching import PlanCache
 from opframe.schema.tensor import TensorType
 
 MOST_GRAPHS = 64  # of one op or module, by the shapes of its inputs
@@ -35,6 +36,7 @@ _traced: dict[str, Graph] = {}
 _names: dict[Graph, str] = {}
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _META = torch.device("meta")
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # its modes are on a stack of their own
 
 
 def unique_name(stem: str) -> str:
@@ -42,7 +44,11 @@ def unique_name(stem: str) -> str:
 
 
 def _execute(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    is_watched = torch._C._len_torch_dispatch_stack() or place == _META
+    is_watched = (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or place == _META
+    )
     for tensor in tensors:
         is_watched = is_watched or type(tensor) not in PLAIN or torch._is_functional_tensor(tensor)
     if not is_watched:
@@ -121,7 +127,7 @@ class Graphs:
 
     def __init__(self, build: Callable[[Sequence[TensorType | None], Sequence[str], Any], Any]) -> None:
         self._build = build
-        self._built: dict[Any, Any] = {}
+        self._built: PlanCache[Any] = PlanCache(MOST_GRAPHS)  # a graph keeps gradients that were made by its rules
 
     def for_tensors(self, tensors: Sequence[Tensor | None], variant: Any) -> tuple[Any, tuple[Any, ...]]:
         """What was built, and the values of its symbolic sizes."""
@@ -137,13 +143,4 @@ class Graphs:
         return self._for_types(exact, (), variant), ()
 
     def _for_types(self, types: tuple[TensorType | None, ...], names: tuple[str, ...], variant: Any) -> Any:
-        if (built := self._built.get((types, variant))) is None:
-            built = remember(self._built, (types, variant), self._build(types, names, variant))
-        return built
-
-
-def remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(cache) >= MOST_GRAPHS:
-        cache.pop(next(iter(list(cache))), None)
-    cache[key] = value
-    return value
+        return self._built.get_or_build((types, variant), lambda: self._build(types, names, variant))

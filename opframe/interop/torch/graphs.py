@@ -9,8 +9,11 @@ from opframe.grad.makers import zeros_like
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, needed_ops
+from opframe.runtime.caching import PlanCache
 from opframe.schema.size import substitute
 from opframe.schema.tensor import TensorType
+
+MOST_PLANS = 16  # of one graph with symbolic sizes
 
 Mask = tuple[bool, ...]
 
@@ -34,7 +37,7 @@ class Graph:
         given = set(inputs)
         self.ops = needed_ops([op for op in ops if not given.issuperset(op.outputs)], outputs, data_only=True)
         self.inert = [i for i, blob in enumerate(outputs) if i in inert or blob.dtype.kind not in "fc"]
-        self.runners: dict[Any, Any] = {}  # by device and sizes
+        self.runners: PlanCache[Any] = PlanCache(MOST_PLANS)  # by device and sizes
         self._recordings: dict[Mask, Recording] = {}
 
     def reads(self) -> set[Blob]:
@@ -131,6 +134,11 @@ class Recording:
             known = [*(copier[self._tensors()[position]] for position in self.saved), *seeds]
             outputs = [blob for blob in dict.fromkeys(gradients) if blob is not None and blob not in known]
             read = Graph(net, net._ops, [blob for blob in known if blob is not None], outputs, names).reads()
+            if any(copier[blob] in read and copier[blob] not in known for blob in self.forward.inputs):
+                raise GradientError(
+                    f"a rule in {self.forward.net.name} was redefined after its forward pass, which did not save "
+                    "what the new gradient reads; run the forward pass again"
+                )
             fed = [position for position, blob in enumerate(known) if blob in read]
             graph = Graph(net, net._ops, [known[position] for position in fed], outputs, names)
             places = [None if blob is None else [*known, *outputs].index(blob) for blob in gradients]

@@ -1,5 +1,6 @@
 """`torch_module`: a whole net as an `nn.Module`."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +12,25 @@ from opframe.errors import GraphError, ShapeError
 from opframe.graph.binding import bind_sizes, check_input_names
 from opframe.graph.net import Net
 from opframe.graph.rewriting import Copier
-from opframe.interop.torch.dispatch import Graphs, call, library, remember, unique_name
+from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name
 from opframe.interop.torch.graphs import Graph
+from opframe.interop.torch.retracing import note_traced
 from opframe.interop.torch.tensors import check_tensor, common_device, is_autocast, signature
+from opframe.runtime.caching import PlanCache
 from opframe.schema.tensor import TensorType
+
+_Route = tuple[Graph, tuple[Any, ...], torch.device]  # with its symbolic sizes' values, and where it runs
 
 _models: "weakref.WeakValueDictionary[str, _Model]" = weakref.WeakValueDictionary()
 
+
+def _dispatched(name: str, training: bool, inputs: Sequence[Tensor]) -> list[Tensor]:
+    note_traced(model := _models[name])
+    return list(model.run(training, inputs))
+
+
 library.define("net(str model, bool training, Tensor[] inputs) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
-library.impl("net", lambda name, *arguments: list(_models[name].run(*arguments)), "CompositeImplicitAutograd")
+library.impl("net", _dispatched, "CompositeImplicitAutograd")
 
 
 def torch_module(net: Net) -> nn.Module:
@@ -39,14 +50,19 @@ class _Model:
     """A net as a function of its inputs and then its params, which gives its outputs and then its updates."""
 
     def __init__(self, net: Net) -> None:
-        self.net, self.name = net, unique_name("net")
+        self.net = net
         keys = {op.inputs[op._schema.input_index(op._schema.random)] for op in net._ops if op._schema.random}
         self._keys = [blob.name for blob in net._updates if blob in keys]  # PyTorch's generator replaces these
         self.params = [name for name in net.params if name not in self._keys]
         self.updated = [blob.name for blob in net._updates if blob not in keys]
         self._declared = {name: net._blobs[name].type for name in (*net.inputs, *self.params)}
         self._graphs = Graphs(self._build)
-        self._routes: dict[Any, Any] = {}
+        self._routes: PlanCache[_Route] = PlanCache(MOST_GRAPHS)
+        self.rename()
+
+    def rename(self) -> None:
+        """Take a name that `torch.compile` has not seen."""
+        self.name = unique_name("net")
         _models[self.name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,16 +80,18 @@ class _Model:
             for tensor, declared in zip(given, self._declared.values())
         ]
         if (route := self._routes.get((training, key := signature(tensors)))) is None:
-            for name, tensor in zip(self._declared, tensors):
-                check_tensor(tensor, self._label(name))
-            place = common_device(dict(zip(map(self._label, self._declared), tensors)), f"the net {self.net.name!r}")
-            route = *self._graphs.for_tensors(tensors, training), place
-            if key is not None:
-                remember(self._routes, (training, key), route)
+            find = functools.partial(self._route, training, tensors)
+            route = self._routes.get_or_build(None if key is None else (training, key), find)
         graph, sizes, place = route
         tensors = [tensor if tensor.ndim else tensor.to(place) for tensor in tensors]
         keys = [torch.randint(2**62, (), device=place) for _ in graph.inputs[len(tensors) :]]
         return call(graph, sizes, place, tensors + keys)
+
+    def _route(self, training: bool, tensors: Sequence[Tensor]) -> _Route:
+        for name, tensor in zip(self._declared, tensors):
+            check_tensor(tensor, self._label(name))
+        place = common_device(dict(zip(map(self._label, self._declared), tensors)), f"the net {self.net.name!r}")
+        return *self._graphs.for_tensors(tensors, training), place
 
     def _build(self, types: Sequence[Any], names: Sequence[str], training: bool) -> Graph:
         given = dict(zip(self._declared, types))

@@ -1,5 +1,6 @@
 """`torch_op`: any op as a function of torch tensors."""
 
+import functools
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
-from opframe.errors import ShapeError
+from opframe.errors import SchemaError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.rewriting import placeholder
-from opframe.interop.torch.dispatch import Graphs, call, library, remember, unique_name
+from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name
 from opframe.interop.torch.graphs import Graph
+from opframe.interop.torch.retracing import note_traced
 from opframe.interop.torch.tensors import TORCH_DTYPES, check_tensor, common_device, is_autocast, signature
 from opframe.ops.describing import docstring
+from opframe.runtime.caching import PlanCache
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import call_error, complete_attributes, complete_inputs
@@ -30,11 +33,17 @@ def torch_op(name: str, /, **attrs: Any) -> Callable[..., Any]:
 
     It is registered with `torch.library`, so `torch.compile` and `torch.library.opcheck` take it.
     """
-    return _function(name, attrs)
+    return _function(catalog.get(name), attrs)
 
 
-def _function(name: str, attrs: Mapping[str, Any]) -> "TorchOp":
-    schema = catalog.get(name)
+def _unpickled(name: str, is_built_in: bool, attrs: Mapping[str, Any]) -> "TorchOp":
+    schema = catalog.built_in[name] if is_built_in else catalog.get(name)
+    if schema.is_built_in != is_built_in:
+        raise SchemaError(f"a pickled torch_op is of a plugin's {name}, but that plugin is not loaded here")
+    return _function(schema, attrs)
+
+
+def _function(schema: OpSchema, attrs: Mapping[str, Any]) -> "TorchOp":
     given = {key: str(v).removeprefix("torch.") if isinstance(v, torch.dtype) else v for key, v in attrs.items()}
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
     try:
@@ -64,13 +73,18 @@ class TorchOp(CustomOpDef):
     def __init__(self, schema: OpSchema, attrs: Mapping[str, Any]) -> None:
         self._op, self._attrs, self.__doc__ = schema, attrs, docstring(schema)
         self._graphs = Graphs(self._build)
-        self._routes: dict[Any, _Route] = {}
+        self._routes: PlanCache[_Route] = PlanCache(MOST_GRAPHS)
         self._returns_tuple, self._is_variadic = schema.returns_tuple, schema.inputs[-1].variadic
-        self._namespace, self._name = "opframe", unique_name(schema.name)
+        self._namespace = "opframe"
         arguments = [f"Tensor{'[]' if o.variadic else '?'} input{i}" for i, o in enumerate(schema.inputs)]
         defaults = "" if self._is_variadic else "=None"
         results = "Tensor[]" if schema.outputs[-1].variadic else f"({', '.join(['Tensor'] * len(schema.outputs))})"
         self._schema = f"({', '.join(argument + defaults for argument in arguments)}) -> {results}"
+        self.rename()
+
+    def rename(self) -> None:
+        """Become a new operator, which `torch.compile` has not seen."""
+        self._name = unique_name(self._op.name)
         library.define(self._name + self._schema, tags=(torch.Tag.pt2_compliant_tag,))
         library.impl(self._name, self._dispatched, "CompositeImplicitAutograd")
         self._opoverload = getattr(torch.ops.opframe, self._name).default
@@ -79,7 +93,7 @@ class TorchOp(CustomOpDef):
         return f"torch_op({', '.join([repr(self._op.name), *(f'{k}={v!r}' for k, v in self._attrs.items())])})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _function, (self._op.name, self._attrs)
+        return _unpickled, (self._op.name, self._op.is_built_in, self._attrs)
 
     def __call__(self, *inputs: Any) -> Any:
         for value in inputs:
@@ -93,6 +107,7 @@ class TorchOp(CustomOpDef):
         return tuple(results) if self._returns_tuple else results
 
     def _dispatched(self, *arguments: Any) -> Any:
+        note_traced(self)
         return self._apply((*arguments[:-1], *arguments[-1]) if self._is_variadic else arguments)
 
     def _as_tensor(self, inputs: Sequence[Any], position: int) -> Any:
@@ -117,9 +132,7 @@ class TorchOp(CustomOpDef):
     def _apply(self, inputs: Sequence[Any]) -> Any:
         route = self._routes.get(key := signature(inputs))
         if route is None:
-            route = self._route(inputs)
-            if key is not None:
-                remember(self._routes, key, route)
+            route = self._routes.get_or_build(key, functools.partial(self._route, inputs))
         graph, sizes, place, fed, back = route
         if fed is not None:
             given, inputs = inputs, []

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib
 import os
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,24 +18,12 @@ from opframe.runtime.devices import KERNEL_PACKAGE, get_device
 from opframe.runtime.direct import contiguous
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
-from opframe.schema import catalog
 from opframe.schema.declaration import as_tuple
 
 threads = importlib.import_module(f"{KERNEL_PACKAGE}.cpu.native.threads")
 
-MOST_PLANS = 16  # of one graph with symbolic sizes
-
 _ARENAS = Arenas()
-_planned: "weakref.WeakSet[Graph]" = weakref.WeakSet()
 _importer = os.getpid()
-
-
-def _forget_plans() -> None:
-    for graph in list(_planned):
-        graph.runners = {}
-
-
-catalog.change_listeners.append(_forget_plans)
 
 
 @functools.cache
@@ -93,11 +80,7 @@ class _Runner:
 
 def run(graph: Graph, sizes: tuple[int, ...], tensors: Sequence[Tensor], place: torch.device) -> list[Tensor]:
     """Fresh, contiguous outputs, for tensors that have the graph's input types at these sizes."""
-    runners = graph.runners
-    if (runner := runners.get((place, sizes))) is None:
-        if len(runners) >= MOST_PLANS:
-            runners.pop(next(iter(list(runners))), None)
-        runner = runners[place, sizes] = _Runner(graph, sizes, place.type)
-        _planned.add(graph)
+    if (runner := graph.runners.get((place, sizes))) is None:
+        runner = graph.runners.get_or_build((place, sizes), functools.partial(_Runner, graph, sizes, place.type))
     results: list[Tensor] = runner.on_cpu(tensors) if place == CPU else runner.on_cuda(tensors, place)
     return results
