@@ -1,6 +1,7 @@
 """The communicators that collective ops name. A process that is no part of an MPI job never starts MPI here."""
 
 import atexit
+import contextlib
 import functools
 import os
 import secrets
@@ -16,6 +17,8 @@ from opframe.schema.tensor import Array
 WORLD = "world"
 _LAUNCHER_VARIABLES = ("PMI_SIZE", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE")
 _MOST_ITEMS = 1 << 30  # in one call, since MPI 3 counts in 32 bits
+_GONE = "opframe-rank-{}-has-ended"  # in MPI's name service, by rank in the world
+_LOOKING_SECONDS = 1.0  # between two looks for such names
 _FORWARDING_SECONDS = 0.2  # a launcher drops the output that it has not yet forwarded when the job aborts
 
 
@@ -37,13 +40,31 @@ class Ranks:
     def _meet(self) -> None:
         """Without this, a rank that called `sys.exit` or ran out of batches would be waited for for ever."""
         if self._roll is None:
-            self._roll = self.comm.Dup()
+            self._first_meeting()
         if self._leaver < 0:
             self._call_roll(-1).Wait()
         if self._leaver >= 0:
             raise DeviceError(
                 f"rank {self.rank} is in a collective, but rank {self._leaver} has ended; all must run the same steps"
             )
+
+    def _first_meeting(self) -> None:
+        """Until the duplicate exists, a rank that ends can say so only by a published name.
+
+        A message could reach the program's own receives, and a collective would wait for ranks that never use opframe.
+        """
+        roll, made = self.comm.Idup()
+        mpi = start_mpi()
+        members = mpi.Group.Translate_ranks(self.comm.group, range(self.size), mpi.COMM_WORLD.group)
+        looked = time.monotonic()
+        while not made.Test():
+            time.sleep(0.001)
+            if time.monotonic() - looked > _LOOKING_SECONDS:
+                self._leaver[...] = next((rank for rank, member in enumerate(members) if _has_ended(member)), -1)
+                looked = time.monotonic()
+                if self._leaver >= 0:
+                    break
+        self._roll = roll
 
     def gather(self, value: Any) -> list[Any]:
         if self.size == 1:
@@ -71,6 +92,14 @@ class Ranks:
             self._meet()
             for piece in _pieces(Y.reshape(-1).view(np.uint8)):
                 self.comm.Bcast(piece, root)
+
+
+def _has_ended(world_rank: int) -> bool:
+    try:
+        start_mpi().Lookup_name(_GONE.format(world_rank))
+    except start_mpi().Exception:
+        return False
+    return True
 
 
 def _pieces(array: Array) -> list[Array]:
@@ -102,14 +131,19 @@ def start_mpi() -> Any:
     _named[WORLD] = world = Ranks(MPI.COMM_WORLD)
     if world.size > 1:
         sys.excepthook = functools.partial(_report_and_abort, world, sys.excepthook)
-        atexit.register(_leave, os.getpid())
     return MPI
 
 
 def _leave(process: int) -> None:
-    if os.getpid() == process and in_job():
+    mpi = sys.modules.get("mpi4py.MPI")
+    if os.getpid() == process and mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        with contextlib.suppress(mpi.Exception):  # not every launcher has a name service
+            mpi.Publish_name(_GONE.format(mpi.COMM_WORLD.rank), "none")
         met = [ranks for ranks in _named.values() if ranks._roll is not None and ranks._leaver < 0]
-        start_mpi().Request.Waitall([ranks._call_roll(ranks.rank) for ranks in met])
+        mpi.Request.Waitall([ranks._call_roll(ranks.rank) for ranks in met])
+
+
+atexit.register(_leave, os.getpid())
 
 
 def _report_and_abort(world: Ranks, report: Any, *exception: Any) -> None:

@@ -146,6 +146,19 @@ def exiting(folder):
     step({"x": X, "y": Y, "lr": 0.1})
 
 
+def exiting_at_once(folder):
+    if RANK == 1:
+        sys.exit()
+    data_parallel(regression(0))
+
+
+def exiting_from_a_group(folder):
+    group = WORLD.Split(key=-RANK)
+    if RANK == 1:
+        sys.exit()
+    data_parallel(regression(0), group)
+
+
 if __name__ == "__main__":
     for scenario in sys.argv[2:]:
         globals()[scenario](Path(sys.argv[1]))

@@ -52,11 +52,23 @@ def test_on_two_ranks(two_ranks, scenario):
     [
         ("failing", ["Rank 1 of 2 failed", "ShapeError: the input 'x' is float64[N, 3]"]),
         ("exiting", ["the data is gone", "rank 1 has ended"]),
+        ("exiting_at_once", ["rank 0 is in a collective, but rank 1 has ended"]),
+        ("exiting_from_a_group", ["rank 1 is in a collective, but rank 0 has ended"]),
     ],
 )
 def test_one_ranks_end_is_the_jobs_end(tmp_path, scenario, messages):
     status, output = finished(python(RANKS, tmp_path, scenario, ranks=2))
     assert status != 0 and all(message in output for message in messages), output
+
+
+@needs_mpi
+def test_a_rank_that_ends_does_not_disturb_one_without_opframe():
+    script = """if True:
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank:
+            import opframe.interop.mpi
+    """
+    assert finished(python("-c", script, ranks=2)) == (0, "")
 
 
 @needs_mpi
