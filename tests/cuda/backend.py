@@ -12,6 +12,7 @@ from opframe_kernels.cuda import compat
 def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="replace the CUDA driver")
     parser.addoption("--battery-cases", type=int, default=15)
+    parser.addoption("--battery-work", type=int, help="a bound on the size of a case, which leaves out the long axes")
     parser.addoption("--battery-share", default="1/1", help="K/N: the Kth of N shares of the ops")
 
 

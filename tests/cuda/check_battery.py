@@ -19,7 +19,8 @@ def pytest_generate_tests(metafunc):
 def test_battery(op, request):
     names = [name for name, about in properties.PROPERTIES.items() if about.by_device]
     run = Run(catalog.get(op), "cuda", names, Worker(apart=False), ())
-    outcomes = run.sample(0, request.config.getoption("--battery-cases"), SIMULATED_WORK if compat.SIMULATED else None)
+    most_work = request.config.getoption("--battery-work") or (SIMULATED_WORK if compat.SIMULATED else None)
+    outcomes = run.sample(0, request.config.getoption("--battery-cases"), most_work)
     properties.forget()
     report = Report(op, 0, tuple(outcomes))
     if report.fails(False) or not run.tallies["calls"].held:

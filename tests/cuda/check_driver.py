@@ -68,6 +68,33 @@ def test_a_param_written_on_one_stream_is_awaited_on_another(calls):
     assert [call[:2] for call in calls("Wait", "launch")][:2] == [("cuStreamWaitEvent", 77), ("launch", 77)]
 
 
+def test_memory_that_dies_in_a_cycle_is_used_again_and_not_freed(cuda, calls):
+    cycle = [ops.Neg(Foreign(data(3000)))]
+    cycle.append(cycle)
+    address = cycle[0].device_ctypes_pointer.value
+    del cycle
+    gc.collect()
+    cuda.current_context().memory_manager.deallocations.clear()  # Numba puts off its frees
+    assert ("cuMemFree", address) not in calls("Free")
+    np.testing.assert_array_equal(ops.Neg(Foreign(x := data(3000))).copy_to_host(), -x)
+
+
+def test_the_stand_in_fails_on_freed_memory(cuda):
+    dangling = SimpleNamespace(__cuda_array_interface__=cuda.to_device(data(4)).__cuda_array_interface__)
+    gc.collect()
+    cuda.current_context().memory_manager.deallocations.clear()
+    with pytest.raises(AssertionError, match="freed memory"):
+        ops.Neg(dangling)
+
+
+def test_a_new_number_needs_no_new_kernel():
+    x, compiled = np.full(4, -1, "float32"), []
+    for alpha in (0.3, 0.7):
+        assert (ops.LeakyRelu(Foreign(x), alpha=alpha).copy_to_host() == np.float32(-alpha)).all()
+        compiled.append(len(stand_in.libraries))
+    assert compiled[0] == compiled[1]
+
+
 def test_a_result_keeps_no_input_alive_and_a_slice_keeps_its_memory():
     x = Foreign(np.arange(4, dtype=np.float32))
     tail, alive = ops.Neg(x)[2:], weakref.ref(x)

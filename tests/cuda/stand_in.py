@@ -2,13 +2,16 @@
 
 numba-cuda's own arrays, streams, compiler and argument passing stay real. Device memory is the host's, and a launch
 runs the kernel's LLVM IR on the CPU, with a card's blocks and tiles. It says nothing of speed or of races.
+No address is used twice, so a launch or a copy on freed memory fails.
 """
 
+import bisect
 import contextlib
 import ctypes
 import functools
 import itertools
 import math
+import mmap
 import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -23,7 +26,8 @@ calls = []  # the driver's calls, as (name, *arguments)
 libraries = []  # every kernel that has been compiled
 
 _libc = ctypes.CDLL(None)
-_libc.aligned_alloc.restype, _libc.aligned_alloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t] * 2
+_mappings = {}  # by address
+_freed = []  # the starts and ends of freed blocks, in order
 _barrier = (ctypes.c_int64 * 32)()
 _threads = ThreadPoolExecutor(THREADS)
 
@@ -75,10 +79,16 @@ def _on_host(library):
     return engine, ctypes.CFUNCTYPE(None)(engine.get_function_address("kernel")), "barrier0" in text
 
 
+def _refuse_freed(*addresses):
+    for address in addresses:
+        assert bisect.bisect(_freed, address) % 2 == 0, f"{address:#x} is in freed memory"
+
+
 def _launch(stream, config, library, *arguments):
     (blocks, _, _), (threads, _, _) = config.grid, config.block
     calls.append(("launch", int(stream.handle)))
     assert threads == THREADS and 0 < blocks < 2**31
+    _refuse_freed(*(word for word in arguments if isinstance(word, int)))
     _, kernel, has_barriers = _on_host(library)
     arguments = [ctypes.c_int64(word) if isinstance(word, int) else word for word in arguments]
 
@@ -107,15 +117,20 @@ def install(runs=True):
     def allocate(size):
         if size + sum(sizes.values()) > CAPACITY:
             raise driver.CudaAPIError(binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY, "out of memory")
-        sizes[address := _libc.aligned_alloc(256, size + -size % 256)] = size
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        sizes[address], _mappings[address] = size, memory
         ctypes.memset(address, 0xFF, min(size, 1 << 20))
         return binding.CUdeviceptr(address)
 
     def free(pointer):
-        del sizes[int(pointer)]
-        _libc.free(ctypes.c_void_p(int(pointer)))
+        size = sizes.pop(address := int(pointer))
+        _mappings[address].madvise(mmap.MADV_DONTNEED)
+        position = bisect.bisect(_freed, address)
+        _freed[position:position] = address, address + size
 
     def copy(target, source, size, stream=0):
+        _refuse_freed(int(target), int(source))
         ctypes.memmove(int(target), int(source), size)
 
     def record(name, function):

@@ -73,6 +73,12 @@ def test_the_battery_on_the_simulator():
 
 @needs_extra
 @pytest.mark.slow
+def test_the_battery_on_the_cards_code():
+    check("check_battery.py", "--battery-cases", "3", "--battery-work", "2000", simulated=False)
+
+
+@needs_extra
+@pytest.mark.slow
 def test_the_cards_code_gives_the_right_results():
     check("check_ops.py", "check_device.py", "-m", "slow or not slow", simulated=False)
 
