@@ -19,7 +19,8 @@ from opframe.schema.expression import Expression
 ATTEMPTS = 300
 _CHOICES = 12  # of an op's own cases, among which the one that best fits a style is taken
 _MOST_LONG_AXES = 6
-_RANKS_TRIED = 4
+_RANKS_TRIED = 3
+_LONG_ATTEMPTS = 3  # some sizes can never be long, and searching for them would be most of a run
 
 sketcher = functools.lru_cache(maxsize=256)(Sketcher)
 
@@ -79,7 +80,8 @@ def draw(
         return _from_own_cases(schema, style, dtypes, rng)
     room = 1.0
     least: tuple[int, Case] | None = None  # for an op whose every call is more work than the style allows
-    for attempt in range(ATTEMPTS // 10 if broken else ATTEMPTS):
+    attempts = _LONG_ATTEMPTS if style.special_axis is not None else ATTEMPTS // 10 if broken else ATTEMPTS
+    for attempt in range(attempts):
         if least and attempt > ATTEMPTS // 5:
             break
         room = min(room, 0.01) if attempt > ATTEMPTS // 2 else room
@@ -117,7 +119,7 @@ def along_each_axis(schema: OpSchema, style: Style, seed: int) -> list[Case]:
         return []
     dtypes = {name: "float32" if "float32" in allowed else allowed[0].name for name, allowed in schema.types.items()}
     found: list[Case] = []
-    for attempt in range(_RANKS_TRIED):
+    for attempt in range(_RANKS_TRIED if any(sketcher(schema).starred.values()) else 1):
         drawn: list[Case | None] = []
         for axis in range(_MOST_LONG_AXES):
             # One seed gives one rank and one set of attributes, so the axis that an attribute names has its turn.

@@ -89,7 +89,7 @@ class _Interpreter:
         self.loops: list[str] = []  # the file and line of each that ran
         self.asks_for_thread = False
         self._thread = threading.get_ident()
-        self._parallel: set[CodeType] = set()
+        self.parallel: set[CodeType] = set()  # the parallel functions that ran
         self._turn: int | None = None  # within a loop, the number of the group of iterations that is running
         self._patches = contextlib.ExitStack()
 
@@ -107,7 +107,7 @@ class _Interpreter:
         def prange(_: type, *bounds: int) -> Iterator[int] | range:
             frame, indices = sys._getframe(1), range(*bounds)
             is_outermost = threading.get_ident() == self._thread and self._turn is None
-            return self._loop(frame, indices) if is_outermost and frame.f_code in self._parallel else indices
+            return self._loop(frame, indices) if is_outermost and frame.f_code in self.parallel else indices
 
         with self._patches:
             self._patch(CPUDispatcher, "__call__", call)
@@ -123,10 +123,10 @@ class _Interpreter:
         from numba.np.ufunc import parallel
 
         if function.targetoptions.get("parallel"):
-            if not self._parallel:
+            if not self.parallel:
                 parallel.get_num_threads()  # which defines the function that is replaced here
                 self._patch(parallel, "_get_thread_id", self._thread_id)
-            self._parallel.add(function.py_func.__code__)
+            self.parallel.add(function.py_func.__code__)
         # Compiled, a helper in a loop could hide an atomic update or a question for the thread.
         return self._turn is not None or _reaches_parallel(function)
 
@@ -179,7 +179,7 @@ def _has_independent_loops(trial: Trial, forced: Forced) -> bool:
         if stop.args:
             raise Fault(f"{forced.who} has a data race: {stop}") from None
     except Fault as fault:  # if the kernel also raises when it is compiled, the next property says so
-        if backwards._parallel:
+        if backwards.parallel:
             raise Undefined(f"its parallel function does not run as plain Python: {fault}") from None
     return bool(backwards.loops)
 
