@@ -236,7 +236,7 @@ class Net:
         if isinstance(value, Size):
             return TensorType((), dtype or "int64"), (value,)
         try:
-            array = host_array(value, f"its input {schema.input_at(position).name}", dtype)
+            array = host_array(value, f"its input {schema.input_at(position).name}", dtype, may_overflow=True)
         except ShapeError as error:
             raise call_error(schema, str(error), (), {}, origin=self._origin or caller_location()) from None
         # What stays float32 in a gradient check, such as random numbers, keeps its constants float32.

@@ -127,6 +127,11 @@ class Copier:
 
 def _keep_symbolic_zeros(op: Op, source_shape: Sequence[Dim], bound: Sequence[Dim]) -> dict[str, Any]:
     """A symbolic size that turns out to be 0 is a size, where a written 0 in `shape` copies one."""
+    if any(new == -1 != old for old, new in zip(op.attrs["shape"], bound)):  # only a written -1 means "the rest"
+        raise ShapeError(
+            f"{op.type} needs sizes of 0 or more, but shape = {op.attrs['shape']} is {tuple(bound)}"
+            f"\n  added at {op.origin}"
+        )
     if op.attrs["allowzero"] or not any(new == 0 != old for old, new in zip(op.attrs["shape"], bound)):
         return {}
     pairs = enumerate(zip(op.attrs["shape"], bound))

@@ -40,8 +40,11 @@ class BoundSizes(Stored):
     __slots__ = ()
 
 
-def host_array(value: Any, what: str, dtype: Any = None) -> Array:
-    """Any array-like as a NumPy array of a supported dtype. It copies only where it must."""
+def host_array(value: Any, what: str, dtype: Any = None, may_overflow: bool = False) -> Array:
+    """Any array-like as a NumPy array of a supported dtype. It copies only where it must.
+
+    A number beside a tensor `may_overflow` to infinity, as it does in NumPy's `x < 1e300`.
+    """
     try:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
             is_torch = hasattr(value, "resolve_neg")  # DLPack would drop its lazy signs, and refuse its gradient
@@ -52,19 +55,20 @@ def host_array(value: Any, what: str, dtype: Any = None) -> Array:
         if dtype is not None and not isinstance(value, np.ndarray) and array.dtype.kind in "biuf":
             if array.ndim and array.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
                 array = np.array(value, object)  # as floats, its large integers would be rounded
-            array = _converted(array, np.dtype(dtype))  # scalars and lists take the dtype that is expected
+            # Scalars and lists take the dtype that is expected.
+            array = _converted(array, np.dtype(dtype), may_overflow)
         return array.astype(as_dtype(array.dtype), copy=False)
     except (TypeError, ValueError, OverflowError, RuntimeError, BufferError, ShapeError) as error:
         raise ShapeError(f"{what} cannot be read as an array ({type(value).__name__}): {error}") from None
 
 
-def _converted(array: Array, dtype: DType) -> Array:
+def _converted(array: Array, dtype: DType, may_overflow: bool = False) -> Array:
     """A copy. A float may be rounded, but an integer may not change, and nothing finite may become infinite."""
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C")
     if dtype.kind in "biu":
         lost = np.asarray(converted != array)
-    elif array.dtype == dtype or np.isfinite(converted).all():
+    elif may_overflow or array.dtype == dtype or np.isfinite(converted).all():
         return converted
     else:
         lost = np.isfinite(array) & ~np.isfinite(converted)
@@ -95,7 +99,6 @@ class Param:
     """A cell that nets can share."""
 
     __slots__ = ("stored", "trainable", "type")
-    lock = threading.RLock()  # held to read or write several params as one
     writes = 0  # changes with each write, which lets a plan see at a glance that no param has changed
     _write_serials = itertools.count(1)
 
@@ -103,7 +106,7 @@ class Param:
         self.stored, self.type, self.trainable = stored, type, trainable
 
     # A lock does not keep out a signal handler, which runs on the thread that holds it, between two bytecodes.
-    # So `read` and `write` each loop inside one call into C, where neither a handler nor Ctrl-C can come between.
+    # So `read` and `write` each loop inside one call into C, where no handler, Ctrl-C or thread can come between.
 
     @staticmethod
     def read(params: Iterable["Param"]) -> dict["Param", Stored]:
@@ -115,9 +118,8 @@ class Param:
     def write(cls, values: Mapping["Param", Stored]) -> None:
         changes: list[tuple[object, str, object]] = [(param, "stored", stored) for param, stored in values.items()]
         changes.append((cls, "writes", next(cls._write_serials)))
-        with cls.lock:
-            old = [param.stored for param in values]  # freeing one inside the loop could run a finalizer's bytecode
-            list(itertools.starmap(setattr, changes))
+        old = [param.stored for param in values]  # freeing one inside the loop could run a finalizer's bytecode
+        list(itertools.starmap(setattr, changes))
         del old
 
 
@@ -142,8 +144,6 @@ def _free_turns() -> None:
 
 
 os.register_at_fork(after_in_child=_free_turns)
-# A fork waits for a write, so that the child has the params of one step.
-os.register_at_fork(before=Param.lock.acquire, after_in_parent=Param.lock.release, after_in_child=Param.lock.release)
 
 
 class UnknownName(GraphError, KeyError):

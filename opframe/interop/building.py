@@ -12,7 +12,7 @@ import numpy as np
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
-from opframe.graph.state import Param, Stored, _converted, host_array
+from opframe.graph.state import Param, Stored, host_array, param_copy
 from opframe.ops.shorthands import reshaped
 from opframe.schema import catalog
 from opframe.schema.size import Dim, Size
@@ -98,7 +98,7 @@ def given_weight(name: str, value: Any, declared: TensorType | None) -> Param:
     if not fits or not np.can_cast(array.dtype, declared.dtype, "same_kind"):
         raise ShapeError(f"the param {name!r} is {declared}, but is given {TensorType(array.shape, array.dtype)}")
     try:
-        return weight(_converted(array, declared.dtype))
+        return weight(param_copy(name, array, declared.dtype))
     except ValueError as error:
         raise ShapeError(f"the param {name!r} is {declared}, but {error}") from None
 

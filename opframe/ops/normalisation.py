@@ -11,6 +11,7 @@ from opframe.graph.nodes import Blob, Op
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.shorthands import non_channel_axes, per_channel, reshaped
+from opframe.schema.size import Size
 from opframe.schema.tensor import Array, TensorType, broadcast_shapes, channel_axis, shapes_differ
 
 
@@ -101,11 +102,14 @@ def lrn_ops(X: Blob, *, size: int, alpha: float, beta: float, bias: float, order
     before, channels, after = math.prod(X.shape[:axis]), X.shape[axis], math.prod(X.shape[axis + 1 :])
     if channels == 0:
         return X
-    window: dict[str, Any] = {"kernel": size, "pad": ((size - 1) // 2, size // 2), "count_include_pad": True}
+    spare = isinstance(channels, Size)  # it may turn out 0, and a window must still fit
+    window: dict[str, Any] = {"kernel": size, "pad": ((size - 1) // 2, size // 2 + spare), "count_include_pad": True}
     if order == "NCHW":
         mean = ops.AveragePool(reshaped(X * X, (before, channels, after)), order="NHWC", **window)
     else:
         mean = ops.AveragePool(reshaped(X * X, (1, before, channels)), order="NCHW", **window)
+    if spare:
+        mean = ops.Slice(mean, starts=0, ends=-1, axes=1 if order == "NCHW" else 2)
     return X * (bias + alpha * reshaped(mean, X.shape)) ** -beta
 
 

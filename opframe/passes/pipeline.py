@@ -21,9 +21,8 @@ from opframe.passes.transposes import merge_transposes
 from opframe.runtime.lowering import expand_compositions
 
 
-def optimize(net: Net, device: str, premises: Premises | None = None) -> Net:
+def optimize(net: Net, device: str, premises: Premises) -> Net:
     """`premises` gains what the rewrites assume about the values of params."""
-    premises = [] if premises is None else premises
     passes: list[Callable[[Net, str], Net]] = [
         merge_duplicates,
         functools.partial(use_integer_layers, premises=premises),

@@ -69,18 +69,19 @@ class Compiled:
         self, feeds: Mapping[str, Any] | None = None, *, fetch: Sequence[Blob | str] = (), stream: Any = None
     ) -> dict[str, Any]:
         """Run once, and give the outputs and the blobs of `fetch` by name. The caller owns them."""
-        device, key = self._device, None
+        device, key, steady = self._device, None, self._steady  # a change replaces that dict, and so drops this plan
         fetch = (fetch,) if isinstance(fetch, Blob) else fetch
         if type(feeds) is dict and not fetch and stream is None and device.name == "cpu":
             key = _signature(feeds)
-            if plan := self._steady.get(key):
+            if (plan := steady.get(key)) and plan.is_current():
                 return self._run(plan, [feeds[name] for name in plan.feed_names])
         with device.using(stream):
             arrays = self._arrays({} if feeds is None else feeds)
             plan = self._plan_for({name: array.shape for name, array in arrays.items()}, fetch)
             fed = [contiguous(device, arrays[name]) for name in plan.feed_names]
             if key and feeds and all(array is feeds[name] for name, array in zip(plan.feed_names, fed)):
-                self._steady = {key: plan}
+                steady.clear()
+                steady[key] = plan
             return self._run(plan, fed)
 
     def __str__(self) -> str:
@@ -128,7 +129,7 @@ class Compiled:
         fetched = (fetch,) if isinstance(fetch, str) else tuple(fetch)
         key = (*shapes.items(), *(item if isinstance(item, str | Blob) else repr(item) for item in fetched))
         plans = self._plans
-        if (plan := plans.pop(key, None)) is None:
+        if (plan := plans.pop(key, None)) is None or not plan.is_current():
             with showing_compilations():
                 plan = self._build(shapes, fetched)
         plans[key] = plan  # the most recently used comes last

@@ -49,10 +49,10 @@ class Holdings:
         if writes == Param.writes:
             return arrays
         with self._lock:
-            with Param.lock:
-                writes = Param.writes
-                roots = [getattr(block.source, "stored", block.source) for block in self._roots]
-                values = [cell.stored for cell in self._cells]
+            writes = Param.writes  # first, so that a write from here on is noticed by the next run
+            now = Param.read([*self._cells, *(b.source for b in self._roots if isinstance(b.source, Param))])
+            roots = [now.get(block.source, block.source) for block in self._roots]
+            values = [now[cell] for cell in self._cells]
             if (serials := [stored.serial for stored in roots]) != self._root_serials:
                 derived = self._derive(dict(zip(self._roots, roots)))
                 self._others = [derived.get(block) or block.source for block in self.blocks[len(self._cells) :]]

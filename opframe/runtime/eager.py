@@ -187,7 +187,9 @@ def _remember_numbers(schema: OpSchema, attrs: Mapping[str, Any], given: tuple[A
 def _on_host(schema: OpSchema, inputs: list[Any], skipped: list[bool]) -> list[Any]:
     def converted(position: int, dtype: Any) -> Any:
         try:
-            array = host_array(inputs[position], f"its input {schema.input_at(position).name}", dtype)
+            array = host_array(
+                inputs[position], f"its input {schema.input_at(position).name}", dtype, may_overflow=True
+            )
         except ShapeError as error:
             raise call_error(schema, str(error), (), {}) from None
         return Device().adopt(array, "")

@@ -25,11 +25,13 @@ class Plan:
     ) -> None:
         # Read once: the launches run as one program, so all their scratch must be sized for one number.
         threads = get_num_threads()
+        self._premises: list[Callable[[], bool]] = []  # what the passes assumed about the values of params
+        self._checked_writes = Param.writes
         net = pruned(net)
         refuse_impossible(device.name, (blob for op in net._ops for blob in op.outputs))
         with needing_memory(lambda: f"to plan {net.name!r}"):  # compositions and passes make tables too
             if optimize:
-                net = importlib.import_module(_PIPELINE).optimize(net, device.name)
+                net = importlib.import_module(_PIPELINE).optimize(net, device.name, self._premises)
             self.net, kernels = lower(net, device.name, optimize, threads)
         self.device, self._arenas = device, arenas
         self.schedule = schedule = Scheduler(self.net, kernels, device, threads, optimize, check_finite).schedule
@@ -62,6 +64,14 @@ class Plan:
             for step in schedule.steps
         ]
         self._run = device.sequence(self.launches)
+
+    def is_current(self) -> bool:
+        """Whether its rewrites are still the right ones for the params as they are now."""
+        if (writes := Param.writes) != self._checked_writes:
+            if not all(holds() for holds in self._premises):
+                return False
+            self._checked_writes = writes
+        return True
 
     def run(
         self, feeds: list[Any], outs: Sequence[Any] = (), runner: Callable[[list[Any]], None] | None = None

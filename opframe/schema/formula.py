@@ -59,6 +59,8 @@ class Formula(NamedTuple):
         def copy(step: Instruction, *terms: Term) -> Term:
             if step.op == "Pow" and (exponent := list(tape.indices)[terms[1].index]).op == "Constant":
                 power: Term = _power(terms[0], exponent.constant)
+                if exponent.constant == 0.5:  # a power is inf at -inf and +0 at -0, and a root is neither
+                    power = tape.apply("Where", tape.apply("Equal", terms[0], -math.inf), math.inf, power + 0)
                 return power
             return tape.append(step._replace(operands=tuple(term.index for term in terms)))
 

@@ -47,7 +47,7 @@ class Size:
         return hash(self._text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size | str) and self._text == str(other)
+        return self._text == str(other) if isinstance(other, Size | str) else NotImplemented
 
     def __neg__(self) -> "Dim":
         return _multiply(self, -1)
@@ -291,6 +291,11 @@ def at_least(left: Dim, right: Dim) -> bool | None:
 def differ(left: Dim, right: Dim) -> bool:
     """Whether two sizes are sure to be unequal."""
     return left != right and (at_least(left, right) is False or at_least(right, left) is False)
+
+
+def constant_term(value: Dim) -> int:
+    """The number that stands alone in a size: 3 in `2*N + 3`."""
+    return _terms(value).get((), 0)
 
 
 def names_in(value: Any) -> Iterator[str]:

@@ -100,10 +100,7 @@ def with_gradients(name, types, attrs, names=()):
     return net, list(zip(xs, of.grad(ys, xs, seed=ys))) if ys else []
 
 
-NO_CHANNELS = pytest.mark.xfail(strict=True, reason="LRN's window does not fit symbolic channels that turn out 0")
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[NO_CHANNELS] * (name == "LRN")) for name in BUILT_IN])
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_a_symbolic_gradient_binds_wherever_its_op_does(name):
     schema, rng = catalog.get(name), Random(name)
     for inputs, attrs, _ in itertools.islice(valid_calls(schema, rng), 0, None, 3):

@@ -70,6 +70,7 @@ REWRITES = [  # the pass that must act, the net, and what it is fed
     ("absorb_shuffles", lambda x: conv(ops.ChannelShuffle(conv(x, group=2), group=2)), SUMMABLE),
     ("fuse_clamps", lambda x: rounded(ops.Clip(integer_conv(x), -1, 6)), EXTREMES),
     ("fuse_pointwise", lambda x: ops.Min(1 / (x * param(x, 3) + -0.0), param(x, 3)), EXTREMES),
+    ("fuse_pointwise", lambda x: (-x) ** 0.5, EXTREMES),
     ("fuse_pointwise", lambda x: (-x) ** 2 - x**3, EXTREMES),
     ("fuse_pointwise", lambda x: ops.ReduceMax(-x * x, axes=1), EXTREMES),
     ("fuse_epilogues", lambda x: ops.Relu(conv(x, bias=False) + x), SUMMABLE),
@@ -98,13 +99,13 @@ def test_a_rewrite_keeps_extreme_values(name, body, values, monkeypatch):
     monkeypatch.setattr(pipeline, name, watched)
     net, feeds = of.Net(), {"x": images(values)}
     net.output("y", body(net.input("x", ("N", *SHAPE))))
-    plain = of.compile(net, optimize=False)
-    assert_same(of.compile(net)(feeds)["y"], plain(feeds)["y"])
+    run, plain = of.compile(net), of.compile(net, optimize=False)
+    assert_same(run(feeds)["y"], plain(feeds)["y"])
     assert any(acted)
     for key, value in itertools.product(net.params, EXTREMES):
         ordinary = net.params[key]
         net.params[key] = np.where(np.arange(ordinary.size).reshape(ordinary.shape) == 1, value, ordinary)
-        assert_same(of.compile(net)(feeds)["y"], plain(feeds)["y"], f"with {value} in {key}")
+        assert_same(run(feeds)["y"], plain(feeds)["y"], f"with {value} in {key}")
         net.params[key] = ordinary
 
 
@@ -127,6 +128,17 @@ SCALED_LAYERS = [
 @pytest.mark.parametrize(("weights", "scale", "x", "expected"), SCALED_LAYERS)
 def test_a_scale_that_folding_would_spoil_stays_apart(weights, scale, x, expected):
     assert_same(of.compile(scaled_layer(weights, scale))({"x": np.float32([x])})["y"], np.float32([expected]))
+
+
+def test_a_net_is_planned_again_only_if_an_assignment_changes_what_folds():
+    net, feeds = scaled_layer([[-2, -1], [2, -1]], 2), {"x": np.float32([[1, 1]])}
+    run, plans = of.compile(net), []
+    for scale in (2, 3, np.inf, 1e30, 4):
+        net.params["scale"] = scale
+        assert_same(run(feeds)["y"], np.float32([[-3 * scale, scale]]))
+        assert ("\nMul" in str(run)) == (scale > 4)
+        plans += run._plans.values()
+    assert [plans.index(plan) for plan in plans] == [0, 0, 2, 2, 4]
 
 
 def test_adding_and_subtracting_a_large_number_still_rounds():

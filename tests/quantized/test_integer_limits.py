@@ -47,6 +47,14 @@ def test_a_bias_near_the_limit(layer, sign):
         assert [result(run, [x, x]) for x in (0, 255)] == [(sign * y, is_integer) for y in expected]
 
 
+def test_a_bias_that_is_assigned_after_compiling():
+    net = quantized_layer(conv, [100, 100], 0)
+    run = of.compile(net)
+    assert result(run, [200, 200]) == (0, True)
+    net.params["b"] = [2147453648]
+    assert result(run, [200, 200]) == (54, True)
+
+
 @pytest.mark.parametrize(("weight", "expected"), [(127, (57, False)), (100, (45, True))])
 def test_a_long_sum(weight, expected):
     net = quantized_layer(product, [weight] * 70_000, None)

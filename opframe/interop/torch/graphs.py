@@ -65,6 +65,14 @@ class Graph:
         return self._recordings[wanted]
 
 
+def _positions(blobs: Sequence[Blob]) -> dict[Blob, int]:
+    """Where each first stands."""
+    positions: dict[Blob, int] = {}
+    for position, blob in enumerate(blobs):
+        positions.setdefault(blob, position)
+    return positions
+
+
 def _bound(blob: Blob, copier: Copier) -> TensorType:
     return TensorType(substitute(blob.shape, copier.sizes or {}), blob.dtype)
 
@@ -99,7 +107,8 @@ class Recording:
                 read = self._read()
         except GradientError:  # not yet an error: backward may never run, or not for the output at fault
             self.forward, read = graph, list(graph.reads().intersection(graph.inputs))
-        self.saved = [self._tensors().index(blob) for blob in dict.fromkeys(self._tensors()) if blob in read]
+        kept = set(read)
+        self.saved = [position for blob, position in _positions(self._tensors()).items() if blob in kept]
 
     def _tensors(self) -> tuple[Blob, ...]:
         return *self.forward.inputs, *self.forward.outputs
@@ -141,6 +150,7 @@ class Recording:
                 )
             fed = [position for position, blob in enumerate(known) if blob in read]
             graph = Graph(net, net._ops, [known[position] for position in fed], outputs, names)
-            places = [None if blob is None else [*known, *outputs].index(blob) for blob in gradients]
+            positions = _positions([*known, *outputs])
+            places = [None if blob is None else positions[blob] for blob in gradients]
             self._backwards[seeded] = Backward(graph, fed, places)
         return self._backwards[seeded]

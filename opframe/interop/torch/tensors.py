@@ -17,7 +17,13 @@ TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 PLAIN = frozenset((Tensor, torch.nn.Parameter))
 HALVES = (torch.float16, torch.bfloat16)
-_COMBINE: dict[str, Callable[..., Any]] = {"//": operator.floordiv, "min": torch.sym_min, "max": torch.sym_max}
+_COMBINE: dict[str, Callable[..., Any]] = {
+    "//": operator.floordiv,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    # The largest of them, or 0 if one is 0.
+    "broadcast": lambda *sizes: functools.reduce(torch.sym_max, sizes) * functools.reduce(torch.sym_min, sizes, 1),
+}
 
 
 def check_tensor(tensor: Any, what: str) -> None:
