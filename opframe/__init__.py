@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from opframe.graph.net import Net
     from opframe.graph.nodes import Blob
     from opframe.interop.loading import load
-    from opframe.ops.definitions import cases, composition, elementwise, reference, shape_rule
+    from opframe.loops.tensors import indices, scan, scatter
+    from opframe.ops.definitions import cases, composition, elementwise, indexed, reference, shape_rule
     from opframe.runtime.registry import kernel, planner
     from opframe.runtime.threads import get_num_threads, set_num_threads
     from opframe.schema.catalog import load_ops
@@ -59,6 +60,8 @@ __all__ = [
     "grad",
     "gradcheck",
     "gradient",
+    "indexed",
+    "indices",
     "kernel",
     "load",
     "load_ops",
@@ -66,6 +69,8 @@ __all__ = [
     "optim",
     "planner",
     "reference",
+    "scan",
+    "scatter",
     "set_num_threads",
     "shape_rule",
 ]
@@ -80,7 +85,8 @@ _NAMES_BY_MODULE = {
     "graph.net": ["Net"],
     "graph.nodes": ["Blob"],
     "interop.loading": ["load"],
-    "ops.definitions": ["cases", "composition", "elementwise", "reference", "shape_rule"],
+    "loops.tensors": ["indices", "scan", "scatter"],
+    "ops.definitions": ["cases", "composition", "elementwise", "indexed", "reference", "shape_rule"],
     "runtime.registry": ["kernel", "planner"],
     "runtime.threads": ["get_num_threads", "set_num_threads"],
     "schema.catalog": ["load_ops"],

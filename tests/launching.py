@@ -20,11 +20,11 @@ def channels_last(array):
     return np.moveaxis(np.asarray(array), 1, -1)
 
 
-def make_call(inputs, outputs, window=None, threads=2, op="", constant=False, epilogue=None, formula=None, **attrs):
+def make_call(inputs, outputs, window=None, threads=2, op="", constant=False, epilogue=None, loop=None, **attrs):
     """An output is a shape, if it has the first input's dtype; else an `ArrayType`, or None if it is unwanted."""
     types = [y if y is None or isinstance(y, ArrayType) else ArrayType(tuple(y), inputs[0].dtype) for y in outputs]
     options = {"constant": [False] + [constant] * (len(inputs) - 1), "epilogue": epilogue or Epilogue()}
-    return Call(op, list(map(array_type, inputs)), types, attrs, "cpu", threads, window, _formula=formula, **options)
+    return Call(op, list(map(array_type, inputs)), types, attrs, "cpu", threads, window, _loop=loop, **options)
 
 
 def launch(planner, inputs, outputs, window=None, threads=2, addend=None, **options):

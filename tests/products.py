@@ -3,8 +3,8 @@
 import numpy as np
 from launching import launch
 
+from opframe.loops.tracing import trace
 from opframe.runtime.call import Epilogue
-from opframe.schema.formula import trace
 from opframe_kernels.cpu.product.microkernel import Registers
 
 # LLVM splits or widens vectors, so any host runs the tiles of every other.

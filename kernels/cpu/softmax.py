@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from opframe.loops.rules import loop_of
+from opframe.loops.tracing import trace
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.registry import planner
-from opframe.schema.formula import trace
+from opframe.schema import catalog
+from opframe.schema.inference import infer
+from opframe.schema.tensor import TensorType
 
-from .formulas.functions import vectorised
-from .formulas.tiling import Array
+from .loops.functions import vectorised
+from .loops.planning import Operand, formula_steps, loop_steps
 from .native import host
 from .native.frontend import inlined
 from .native.simd import (
@@ -32,8 +36,6 @@ from .native.simd import (
 )
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
-from .pointwise import arrays_of, pointwise_step
-from .reduction import identity_formula, reduction_steps
 
 BATCH_ROWS, BATCH_ELEMENTS = 64, 2048
 
@@ -145,64 +147,36 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
     return softmax_rows
 
 
-def _rows_step(x: Array, y: Array, size: int, logarithm: bool, scoring: tuple[int, int] | None = None) -> Step:
-    """Along rows of `size`. `scoring` is the slots of int64 labels and of the rows' losses."""
-    dtype, elements = np.dtype(x.dtype), math.prod(x.shape)
-    labels, losses = scoring or (x.slot, x.slot)
-    arguments = (Buffer(x.slot, dtype), Buffer(y.slot, dtype), size, Buffer(labels, np.int64), Buffer(losses, dtype))
+def _rows_step(call: Call, y: int, logarithm: bool, size: int, scoring: tuple[int, int] | None = None) -> Step:
+    """From the first input to the slot `y`, along rows of `size`. `scoring` is the slots of int64 labels and losses."""
+    dtype, elements = call.inputs[0].dtype, call.inputs[0].size
+    labels, losses = scoring or (0, 0)
+    arguments = (Buffer(0, dtype), Buffer(y, dtype), size, Buffer(labels, np.int64), Buffer(losses, dtype))
     flops = (elements + 16 * elements // size) * (24 if dtype == np.float32 else 400)
     return Step(_rows_task(dtype, logarithm), elements // size, *arguments, int(scoring is not None), flops=flops)
 
 
-def _inner_axis_steps(call: Call, x: Array, y: Array, axis: int, logarithm: bool) -> list[Step]:
-    """Vectors run across the later axes, which is what the two engines do."""
-    dtype, shape = np.dtype(x.dtype), (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    shifts, totals = (Array(call.workspace(shape, dtype), shape, dtype) for _ in range(2))
-    shifted_exp = trace(lambda x, shift: np.exp(x - shift), [dtype] * 2)
-    steps = reduction_steps(call, "ReduceMax", identity_formula(dtype), [x], [axis], shifts.slot)
-    if logarithm:
-        ties = Array(call.workspace(shape, dtype), shape, dtype)
-        is_largest = trace(lambda x, shift: (x == shift).astype(dtype), [dtype] * 2)
-        exp_below = trace(lambda x, shift: np.where(x - shift == 0, 0, np.exp(x - shift)), [dtype] * 2)
-        return [
-            *steps,
-            *reduction_steps(call, "ReduceSum", is_largest, [x, shifts], [axis], ties.slot),
-            *reduction_steps(call, "ReduceSum", exp_below, [x, shifts], [axis], totals.slot),
-            pointwise_step(
-                trace(lambda below, ties: np.log1p(below + (ties - 1)), [dtype] * 2), [totals, ties], totals
-            ),
-            pointwise_step(trace(lambda x, shift, total: x - shift - total, [dtype] * 3), [x, shifts, totals], y),
-        ]
-    return [
-        *steps,
-        pointwise_step(shifted_exp, [x, shifts], y),
-        *reduction_steps(call, "ReduceSum", identity_formula(dtype), [y], [axis], totals.slot),
-        pointwise_step(trace(np.divide, [dtype] * 2), [y, totals], y),
-    ]
-
-
 @planner("Softmax")
 @planner("LogSoftmax")
-def plan_softmax(call: Call) -> Launch:
-    (x,), (y,) = arrays_of(call)
-    axis, logarithm = call.attrs["axis"], call.op == "LogSoftmax"
-    if not all(x.shape):
-        return Program([], 1)
-    if math.prod(x.shape[axis:]) == x.shape[axis]:
-        return Program([_rows_step(x, y, x.shape[axis], logarithm)], call.threads)
-    return Program(_inner_axis_steps(call, x, y, axis, logarithm), call.threads)
+def plan_softmax(call: Call) -> Launch | None:
+    """Along any other axis than the last, the op's rule does as well."""
+    (x,), axis = call.inputs, call.attrs["axis"]
+    if math.prod(x.shape[axis:]) != x.shape[axis]:
+        return None
+    return Program([_rows_step(call, 1, call.op == "LogSoftmax", x.shape[axis])], call.threads)
 
 
 @planner("SoftmaxWithLoss")
 def plan_softmax_with_loss(call: Call) -> Launch:
-    (logits, labels), (probabilities, loss) = arrays_of(call)
-    dtype, steps = np.dtype(logits.dtype), []
-    losses = Array(call.workspace(labels.shape, dtype), labels.shape, dtype)
-    if all(logits.shape):
+    (logits, labels), steps = call.inputs, []
+    losses, wide_labels = call.workspace(labels.shape, logits.dtype), 1
+    if logits.size:
         if labels.dtype != np.int64:
-            widened = Array(call.workspace(labels.shape, np.int64), labels.shape, np.int64)
-            steps.append(pointwise_step(trace(lambda x: x, [labels.dtype], np.int64), [labels], widened))
-            labels = widened
-        steps.append(_rows_step(logits, probabilities, logits.shape[1], False, (labels.slot, losses.slot)))
-    steps += reduction_steps(call, "ReduceMean", identity_formula(dtype), [losses], [0], loss.slot)
-    return Program(steps, call.threads)
+            wide_labels = call.workspace(labels.shape, np.int64)
+            steps += formula_steps(
+                call, trace(np.positive, [labels.dtype], np.int64), [Operand(1, labels.shape)], wide_labels
+            )
+        steps.append(_rows_step(call, 2, False, logits.shape[1], (wide_labels, losses)))
+    mean = catalog.by_key("ReduceMean")
+    typed = infer(mean, [TensorType(labels.shape, logits.dtype)], {})
+    return Program(steps + loop_steps(call, loop_of(mean, typed), [losses], {0: 3}), call.threads)

@@ -5,9 +5,9 @@ Depthwise layers would leave the tiles almost empty, so they are plain sums.
 
 import operator
 
+from opframe.loops.tracing import trace
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
-from opframe.schema.formula import trace
 from opframe.schema.tensor import ArrayType
 
 from .folding import fold_step

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from opframe.schema.formula import FLOAT_ONLY
+from opframe.loops.primitives import FLOAT_ONLY
 
 from ..rules.lowering import Functions
 from ..rules.values import Value, where

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opframe.schema.formula import Formula
+from opframe.loops.loop import Formula
 from opframe.schema.tensor import DType
 
 from ..rules.values import Value

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opframe.loops.loop import Formula
 from opframe.runtime.call import Call
 from opframe.runtime.registry import POINTWISE, planner
-from opframe.schema.formula import Formula
 
 from ..rules.numbers import lift_numbers
 from .indexing import Access, Walk, merged, packed, walk_of, widened

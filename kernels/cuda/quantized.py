@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from opframe.loops.loop import Formula
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
-from opframe.schema.formula import Formula
 from opframe.schema.tensor import ArrayType, c_strides
 
 from ..rules.quantizing import conversion, requantization, slots_of

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe.loops.loop import Formula
+from opframe.loops.tracing import trace
 from opframe.runtime.call import Call
-from opframe.runtime.registry import planner, takes_prologue
-from opframe.schema.formula import Formula, trace
+from opframe.runtime.registry import planner
 from opframe.schema.tensor import DType, broadcast_shapes
 
 from ..rules.numbers import lift_numbers
@@ -177,10 +178,9 @@ def joining_steps(
 @planner("ReduceSum", device="cuda", strides=True)
 @planner("ReduceMean", device="cuda", strides=True)
 @planner("ReduceMax", device="cuda", strides=True)
-@takes_prologue
 def plan_reduction(call: Call) -> Program:
     sizes: dict[Any, Any] = dict(enumerate(broadcast_shapes(*(x.shape for x in call.inputs))))
     axes, target = call.attrs["axes"], Buffer(len(call.inputs), call.outputs[0].dtype)
     count = math.prod(sizes[axis] for axis in axes) if call.op == "ReduceMean" else None
     op, kept = "Max" if call.op == "ReduceMax" else "Add", [axis for axis in sizes if axis not in axes]
-    return Program(reduction_steps(call, op, sizes, kept, operands_of(call, len(sizes)), target, call._formula, count))
+    return Program(reduction_steps(call, op, sizes, kept, operands_of(call, len(sizes)), target, None, count))

@@ -3,8 +3,6 @@
 Indices are Python's integers and data are NumPy's scalars. An access that is out of bounds or misaligned raises.
 """
 
-import math
-import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,7 +10,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from opframe.schema.formula import Formula, Instruction
+from opframe.loops.loop import Formula
+from opframe.loops.nodes import Node
+from opframe.loops.primitives import compute
 from opframe.schema.tensor import Array, DType
 
 
@@ -75,46 +75,16 @@ def high_product(value: Any, multiplier: Any) -> Any:
     return value * int(multiplier) >> 8 * multiplier.itemsize
 
 
-def _divide(a: Any, b: Any) -> Any:
-    if a.dtype.kind == "f":
-        return a / b
-    return (a - np.fmod(a, b)) // b if b else b
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    if base.dtype.kind == "i" and exponent < 0:
-        return base ** (exponent % 2) if base in (1, -1) else base - base
-    return base.dtype.type(np.power(base, exponent))
-
-
-def _cast(value: Any, dtype: DType) -> Any:
-    if value.dtype.kind != "f" or dtype.kind not in "iu":
-        return value.astype(dtype)
-    limits = np.iinfo(dtype)
-    return dtype.type(0 if math.isnan(value) else min(max(float(value), limits.min), limits.max))
-
-
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _divide, "Neg": operator.neg, "Abs": abs,
-    "Max": np.maximum, "Min": np.minimum, "Pow": _power, "Less": operator.lt, "LessOrEqual": operator.le,
-    "Equal": operator.eq, "And": operator.and_, "Or": operator.or_, "Not": operator.invert, "Where": where,
-    "Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p, "Sqrt": np.sqrt, "Tanh": np.tanh,
-    "Erf": lambda x: type(x)(math.erf(x)), "Sin": np.sin, "Cos": np.cos, "Floor": np.floor, "Round": np.rint,
-}  # fmt: skip
-
-
 def apply(op: str, *operands: Any) -> Any:
-    return _OPERATIONS[op](*operands)
+    return compute(op, operands, operands[0].dtype)[()]
 
 
-def _instruction(step: Instruction, *operands: Any) -> Any:
-    if step.op == "Constant":
-        return step.constant
-    return _cast(operands[0], step.dtype) if step.op == "Cast" else _OPERATIONS[step.op](*operands)
+def _step(step: Node, *operands: Any) -> Any:
+    return step.number if step.op == "Constant" else compute(step.op, operands, step.dtype)[()]
 
 
 def evaluate(formula: Formula, operands: Sequence[Any]) -> Any:
-    return formula.evaluate(operands, _instruction)
+    return formula.evaluate(operands, _step)[0]
 
 
 def registers(starts: Sequence[Any]) -> Any:

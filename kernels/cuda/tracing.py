@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
 
-from opframe.schema.formula import Formula
+from opframe.loops.loop import Formula
 from opframe.schema.tensor import DType
 
 from ..rules import lowering, values

@@ -1,11 +1,12 @@
-"""Formulas as LLVM IR, on scalars or vectors, with the semantics that `opframe.schema.formula` lays down."""
+"""Primitives as LLVM IR, on scalars or vectors, with the semantics that `opframe.loops.primitives` lays down."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from llvmlite import ir
 
-from opframe.schema.formula import Formula, Instruction
+from opframe.loops.loop import Formula
+from opframe.loops.nodes import Node
 
 from .casts import cast
 from .values import BOOL, Value, where
@@ -14,26 +15,32 @@ from .values import BOOL, Value, where
 Functions = Mapping[str, Callable[..., Value]]
 
 
+def emit_primitive(step: Node, operands: Sequence[Value], functions: Functions) -> Value:
+    """The builder may end up in a new block."""
+    if step.op == "Cast":
+        return cast(operands[0], step.dtype)
+    return (functions if step.dtype.kind == "f" and step.op in functions else OPERATIONS)[step.op](*operands)
+
+
 def emit_formula(
     builder: ir.IRBuilder, formula: Formula, operands: Sequence[Value], functions: Functions, lanes: int = 1
 ) -> Value:
-    """The result of `formula` on operands of `lanes` lanes. The builder may end up in a new block."""
+    """The first result of `formula` on operands of `lanes` lanes."""
 
-    def apply(step: Instruction, *values: Value) -> Value:
+    def apply(step: Node, *values: Value) -> Value:
         if step.op == "Constant":
-            return Value.constant(builder, step.constant, step.dtype, lanes)
-        if step.op == "Cast":
-            return cast(values[0], step.dtype)
-        if step.dtype.kind == "f" and step.op in functions:
-            return functions[step.op](*values)
-        return _OPERATIONS[step.op](*values)
+            return Value.constant(builder, step.number, step.dtype, lanes)
+        return emit_primitive(step, values, functions)
 
-    result: Value = formula.evaluate(operands, apply)
-    return result
+    return formula.evaluate(operands, apply)[0]
 
 
 def add(a: Value, b: Value) -> Value:
     return a | b if a.dtype == BOOL else a + b
+
+
+def _multiply(a: Value, b: Value) -> Value:
+    return a & b if a.dtype == BOOL else a * b
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -50,6 +57,18 @@ def _divide(a: Value, b: Value) -> Value:
     # The hardware traps on 0, and on -1 under the lowest integer. For both, the product is the answer.
     traps = b.equals(0) | b.equals(-1) if b.dtype.kind == "i" else b.equals(0)
     return where(traps, a * b, a / where(traps, 1, b))
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    if b.number is not None and b.number > 0 and int(b.number).bit_count() == 1:
+        return a >> (int(b.number).bit_length() - 1)
+    quotient = _divide(a, b)
+    rest = a - quotient * b
+    return where(~rest.equals(0) & ~b.equals(0) & ((rest < 0) ^ (b < 0)), quotient - 1, quotient)
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    return where(b.equals(0), 0, a - _floor_divide(a, b) * b)
 
 
 def _integer_power(base: Value, exponent: Value) -> Value:
@@ -70,8 +89,10 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return where((exponent < 0) & ~abs(base).equals(1), 0, product)
 
 
-_OPERATIONS: Functions = {
-    "Add": add, "Sub": operator.sub, "Mul": operator.mul, "Div": _divide, "Neg": operator.neg, "Abs": abs,
+OPERATIONS: Functions = {
+    "Add": add, "Sub": operator.sub, "Mul": _multiply, "Div": _divide, "Neg": operator.neg, "Abs": abs,
     "Max": maximum, "Min": _minimum, "Pow": _integer_power, "Less": operator.lt, "LessOrEqual": operator.le,
     "Equal": Value.equals, "And": operator.and_, "Or": operator.or_, "Not": operator.invert, "Where": where,
+    "Xor": operator.xor, "FloorDiv": _floor_divide, "Mod": _remainder, "MulAdd": Value.fma,
+    "Inside": lambda place, size: place.bits() < size.bits(),
 }  # fmt: skip

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe.loops.loop import Formula
+from opframe.loops.tracing import trace
 from opframe.runtime.call import Call
-from opframe.schema.formula import Formula, trace
 
 LARGEST = float(np.finfo(np.float32).max)  # of multipliers: an infinite one would make NaN of a sum of 0
 

@@ -52,6 +52,7 @@ class Value:
     def __init__(self, builder: ir.IRBuilder, value: Any, dtype: npt.DTypeLike, number: float | None = None) -> None:
         self.builder, self.ir, self.dtype = builder, value, np.dtype(dtype)
         self.number = number  # of a constant
+        self.is_finite = False  # if that is known
         self.lanes: int = value.type.count if isinstance(value.type, ir.VectorType) else 1
 
     def __bool__(self) -> bool:
@@ -104,7 +105,13 @@ class Value:
         return (abs(self).bits() | (other.bits() & self._sign_bit)).view(self.dtype)
 
     def is_nan(self) -> "Value":
-        return ~self.equals(self)
+        return Value.constant(self.builder, False, BOOL, self.lanes) if self.is_finite else ~self.equals(self)
+
+    def as_finite(self) -> "Value":
+        """Known not to be NaN, so that a clamp to it stays one instruction."""
+        known = Value(self.builder, self.ir, self.dtype)
+        known.is_finite = True
+        return known
 
     def at_least(self, bound: Any) -> "Value":
         """A NaN here stays, and one in `bound` is ignored: one instruction on x86."""
@@ -145,7 +152,9 @@ class Value:
         return Value(builder, builder.shuffle_vector(source, source, order), self.dtype)
 
     def splat(self, lanes: int) -> "Value":
-        return self.pick([0] * lanes)
+        if self.number is not None:
+            return Value.constant(self.builder, self.number, self.dtype, lanes)
+        return self.pick([0] * lanes).as_finite() if self.is_finite else self.pick([0] * lanes)
 
     def any(self) -> "Value":
         """Whether any lane of a condition holds."""

@@ -236,7 +236,7 @@ def extremes(trial: Trial) -> None:
                 raise
     # Where inputs multiply, infinity times a padding's 0 is NaN or nothing, as the loop happens to be written.
     defined = speaks_of_nan(trial.schema)
-    if not has_reference(trial.schema) or not (trial.schema.rules.pointwise or sum(map(is_real, arrays)) <= 1):
+    if not has_reference(trial.schema) or not (trial.schema.is_pointwise or sum(map(is_real, arrays)) <= 1):
         return
     try:
         _call(special, "on NaN, infinite or huge values")

@@ -5,17 +5,19 @@ import functools
 import mmap
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opframe.battery.oracle import Oracle, is_real
 from opframe.battery.trial import Fault, Trial, blamed, poisoning
-from opframe.graph.nodes import Fusion
+from opframe.loops.tracing import trace
+from opframe.runtime.call import Epilogue
 from opframe.runtime.devices import Device
+from opframe.runtime.fused import hosting_schema
 from opframe.runtime.registry import Kernel
 from opframe.runtime.selection import Planned, Request, array_type, candidates, select
-from opframe.schema.formula import trace
 from opframe.schema.tensor import Array, ArrayType
 
 BAND = 4096  # bytes
@@ -126,9 +128,14 @@ def _modes(trial: Trial, kernel: Kernel, plain: Request) -> Iterator[tuple[str, 
             total = trial.oracle.function(arrays)[0] + (0 if addend is None else addend)
             return [np.asarray(np.clip(total, low, high) * (-1 if negated else 1))]
 
-        fusion = Fusion((), has_addend=addend is not None, low=low, high=high, rule=rule)
+        added = [] if addend is None else [typed.outputs[0]]
+        fused = hosting_schema(schema, "an epilogue", Epilogue(None, low, high, rule), *(t.dtype for t in added))
         options = {"oracle": Oracle(finished, trial.oracle.inputs), "addend": addend}
-        yield ", with an epilogue", plain._replace(fusion=fusion), options
+        yield (
+            ", with an epilogue",
+            plain._replace(schema=fused, typed=replace(typed, inputs=(*typed.inputs, *added))),
+            options,
+        )
 
 
 def launch(trial: Trial, forced: Forced, poison: int, checks_memory: bool, at_page: bool = False) -> Sequence[Any]:
@@ -145,8 +152,6 @@ def launch(trial: Trial, forced: Forced, poison: int, checks_memory: bool, at_pa
     ]
     if forced.shared is not None:
         outputs[0] = inputs[forced.shared]
-    if planned.skips_absent:
-        inputs = [guarded for guarded in inputs if guarded]
     addends = [x for x in [forced.addend] if x is not None]
     added = [Guarded(device, "the addend", array_type(x), poison, x, at_page) for x in addends]
     extras = [Guarded(device, "its workspace", extra.type, poison) for extra in planned.extras]

@@ -167,7 +167,7 @@ class Sketcher:
     def _call(self, values: Values, style: Style, order: str, rng: Random) -> tuple[Shapes, dict[str, Any]]:
         schema, known = self.schema, self._known(values) or {}
         broadcasts = len(self.free) > 1 or schema.inputs[-1].variadic
-        broadcasts = broadcasts and bool(schema.rules.pointwise or schema.rules.shape)
+        broadcasts = broadcasts and bool(schema.is_pointwise or schema.rules.shape)
         shapes: Shapes = []
         for operand, pattern in zip(schema.inputs, self.patterns):
             for _ in range(rng.choice((1, 2, 3, 3, 5)) if operand.variadic else 1):

@@ -71,7 +71,7 @@ def poisoning(device: Device) -> Iterator[None]:
 
 def speaks_of_nan(schema: OpSchema) -> bool:
     """Whether NaN and infinity are part of the op's meaning, and not an accident of how its reference is written."""
-    return bool(schema.rules.pointwise) or "NaN" in schema.doc
+    return bool(schema.is_pointwise) or "NaN" in schema.doc
 
 
 class Trial:
@@ -125,7 +125,7 @@ class Trial:
         for operand, x in schema.by_input(arrays):
             if x is not None and x.size and operand.values and np.greater(*limits(operand, self.typed.known, x.dtype)):
                 raise NotApplicable(f"no value of {operand.name} is in range")
-        exact = data in ("ties", "special") and (bool(schema.rules.pointwise) or sum(map(is_real, arrays)) == 1)
+        exact = data in ("ties", "special") and (bool(schema.is_pointwise) or sum(map(is_real, arrays)) == 1)
         if not has_reference(schema):
             with blamed("the op"):
                 return Oracle(lambda given: self.eager([x if x is None else x.copy() for x in given]), arrays, exact)

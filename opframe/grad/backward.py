@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from opframe.errors import GradientError, ShapeError
-from opframe.grad.branches import with_guarded_branches
 from opframe.grad.makers import carries_gradient, input_gradients, is_written, zeros_like
 from opframe.grad.partials import Partials
-from opframe.graph.expansion import DEEPEST_COMPOSITION, compose, formula_of, spell_out
+from opframe.graph.expansion import DEEPEST_COMPOSITION, compose
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import check_stands_for, needed_ops
@@ -103,7 +102,7 @@ class _Sweep:
                 self.cut_off.update(dict.fromkeys(op.outputs, self.cut_off[blob]))
                 self.varying.update(output for output in op.outputs if output.dtype.kind == "f")
         wanted = {schema.input_at(position).name for position in self._varying_inputs(op)}
-        if wanted and not (is_written(schema, wanted) or schema.rules.pointwise or schema.rules.composition):
+        if wanted and not (is_written(schema, wanted) or schema.has_loop or schema.rules.composition):
             self.cut_off.update((blob, op) for blob in op.outputs if blob.dtype.kind != "f")
 
     def refuse_cut_off(self) -> None:
@@ -123,7 +122,7 @@ class _Sweep:
             with self.net._added_at(op.origin):
                 upstream = [self.total(blob) for blob in op.outputs]
                 positions = self._varying_inputs(op)
-                if is_written(op._schema, {op._schema.input_at(position).name for position in positions}):
+                if op._schema.has_loop or is_written(op._schema, {op._schema.input_at(k).name for k in positions}):
                     self._pass_back(op, upstream, positions)
                 else:
                     pending += self._mark(self._expand(op, upstream, positions, depth), depth + 1)
@@ -141,18 +140,13 @@ class _Sweep:
         first = len(self.net._ops)
         if depth >= DEEPEST_COMPOSITION:
             raise GradientError(f"{op.type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels")
-        if op._schema.rules.composition:
-            outputs = compose(op._schema, op._typed, *op.inputs)
-        elif formula := formula_of(op):
-            operands = [blob for blob in op.inputs if blob is not None]
-            outputs = (spell_out(self.net, with_guarded_branches(formula), operands, op.outputs[0].shape),)
-        else:
+        if not op._schema.rules.composition:
             names = ", ".join(dict.fromkeys(op._schema.input_at(position).name for position in positions))
             raise GradientError(
                 f"{op.type} has no gradient written for {names}, so differentiation stops there; "
                 f"add `gradient` to its schema, or register an of.gradient\n  added at {op.origin}"
             )
-        for old, new, given in zip(op.outputs, outputs, upstream):
+        for old, new, given in zip(op.outputs, compose(op._schema, op._typed, *op.inputs), upstream):
             check_stands_for(op, old, new)
             if given is not None:
                 self.partials_of(new).add(given)

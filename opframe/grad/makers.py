@@ -1,4 +1,4 @@
-"""One op's backward ops, from its Python gradient maker or the lines of its schema."""
+"""One op's backward ops, from its Python gradient maker, the lines of its schema, or its rule."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -7,8 +7,9 @@ from opframe.errors import GradientError, SchemaError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import follow_line, named_inputs
+from opframe.loops.gradients import Derivative, gradient_schema
 from opframe.schema import catalog
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.tensor import shapes_differ
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,7 +49,26 @@ def is_written(schema: OpSchema, wanted: set[str]) -> bool:
 
 
 def input_gradients(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> list[Blob | None]:
-    """The gradient for each input at `positions`."""
+    """The gradient for each input at `positions`. One that the op's author wrote wins over that of its rule."""
+    written = [k for k in positions if is_written(op._schema, {op._schema.input_at(k).name})]
+    found = dict(zip(written, _as_written(op, upstream, written))) if written else {}
+    found |= _from_rule(op, upstream, [k for k in positions if k not in found])
+    return [found[position] for position in positions]
+
+
+def _from_rule(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> dict[int, Blob]:
+    """One loop gives the gradients of an indexed rule. A formula's come one by one, and fusion joins them again."""
+    schema, net = op._schema, op.outputs[0].net
+    seeds = {k: seed for k, seed in enumerate(upstream) if seed is not None}
+    found = {}
+    for wanted in [tuple(positions)] if schema.rules.loop and positions else [(position,) for position in positions]:
+        backward = gradient_schema(schema, Derivative(len(op.inputs), tuple(seeds), wanted))
+        made = as_tuple(net._add(backward.key, [*op.inputs, *seeds.values()], **op.attrs))
+        found |= {k: _fitted(op, schema.input_at(k).name, op.inputs[k], blob) for k, blob in zip(wanted, made)}
+    return found
+
+
+def _as_written(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> list[Blob | None]:
     schema, net = op._schema, op.outputs[0].net
     wanted = frozenset(schema.input_at(position).name for position in positions)
     try:
@@ -90,12 +110,7 @@ def _follow_lines(net: Net, op: Op, upstream: Sequence[Blob | None], wanted: fro
 
 
 def _fitted(op: Op, name: str, blob: Blob, value: Any) -> Blob:
-    if (
-        isinstance(value, Blob)
-        and op._schema.rules.pointwise
-        and value.shape != blob.shape
-        and value.dtype == blob.dtype
-    ):
+    if isinstance(value, Blob) and op._schema.is_pointwise and value.shape != blob.shape and value.dtype == blob.dtype:
         value = blob.net._add("SumTo", [value, blob])
     if not isinstance(value, Blob) or value.dtype != blob.dtype or shapes_differ(value.shape, blob.shape):
         raise GradientError(

@@ -1,6 +1,5 @@
-"""Spelling an op out as others: its composition, its formula's instructions, or itself in the other order."""
+"""Spelling an op out as others: its composition, or itself in the other order."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ from opframe.errors import SchemaError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.schema.declaration import Operand, OpSchema, as_tuple
-from opframe.schema.formula import Formula, Instruction, trace
 from opframe.schema.inference import Typed
 from opframe.schema.keywords import call_rule, sees_channels_first
 from opframe.schema.tensor import channels_first_axes, channels_last_axes
@@ -69,42 +67,3 @@ def compose(schema: OpSchema, typed: Typed, *inputs: Blob | None) -> tuple[Blob,
     if sees_channels_first(rule, schema, typed.attrs):
         return through_order(schema, "NCHW", inputs, run, transpose_blob)
     return as_outputs(schema, run(*inputs), "composition")
-
-
-def formula_of(op: Op) -> Formula | None:
-    """What a pointwise op computes from those of its inputs that are present."""
-    if op._fusion and op._fusion.formula and op._schema.rules.pointwise:
-        return op._fusion.formula
-    return call_formula(op._schema, op._typed) if op._schema.rules.pointwise else None
-
-
-def call_formula(schema: OpSchema, typed: Typed) -> Formula:
-    dtypes = tuple(tensor and tensor.dtype for tensor in typed.inputs)
-    attrs = tuple(typed.attrs.items())
-    return _traced(schema, schema.rules.pointwise, dtypes, typed.outputs[0].dtype, attrs, repr(attrs))
-
-
-@functools.lru_cache(maxsize=4096)
-def _traced(schema: OpSchema, rule: Any, dtypes: tuple[Any, ...], result: Any, attrs: Any, _spelling: str) -> Formula:
-    def on_present(*terms: Any) -> Any:
-        given = iter(terms)
-        return call_rule(rule, schema, [None if dtype is None else next(given) for dtype in dtypes], dict(attrs))
-
-    try:
-        return trace(on_present, [dtype for dtype in dtypes if dtype is not None], result)
-    except SchemaError as error:
-        raise SchemaError(f"{schema.name}: {error}") from None
-
-
-def spell_out(net: Net, formula: Formula, operands: Sequence[Blob], shape: Any) -> Blob:
-    """Append one op for each instruction."""
-
-    def apply(step: Instruction, *values: Any) -> Any:
-        if step.op == "Constant":
-            return step.constant
-        return net._add("Cast", values, to=step.dtype) if step.op == "Cast" else net._add(step.op, values)
-
-    result = formula.evaluate(operands, apply)
-    fits = isinstance(result, Blob) and result.shape == shape
-    blob: Blob = result if fits else net._add("Expand", [result], shape=shape)
-    return blob

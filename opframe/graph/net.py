@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from opframe.errors import GraphError, ShapeError
 from opframe.graph import binding, drawing, printing, records, subnets
-from opframe.graph.nodes import Blob, Fusion, Op, caller_location
+from opframe.graph.nodes import Blob, Op, caller_location
 from opframe.graph.operands import expected_dtype
 from opframe.graph.state import Named, Param, Params, Stored, host_array
 from opframe.schema import catalog
@@ -277,16 +277,10 @@ class Net:
         return self.param(self._fresh_name(name, taken) if name in self._blobs or name in taken else name, start)
 
     def _append(
-        self,
-        schema: OpSchema,
-        typed: Typed,
-        inputs: Sequence[Blob | None],
-        names: Sequence[str],
-        origin: str,
-        fusion: Fusion | None = None,
+        self, schema: OpSchema, typed: Typed, inputs: Sequence[Blob | None], names: Sequence[str], origin: str
     ) -> Op:
         outputs = tuple(self._new_blob(name, tensor) for name, tensor in zip(names, typed.outputs))
-        op = Op(schema, typed, tuple(inputs), outputs, origin, fusion)
+        op = Op(schema, typed, tuple(inputs), outputs, origin)
         for blob in outputs:
             blob._op = op
         self._ops.append(op)

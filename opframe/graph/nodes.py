@@ -3,14 +3,13 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opframe.errors import GraphError
 from opframe.graph.state import Param, Stored
 from opframe.schema.declaration import OpSchema
-from opframe.schema.formula import Formula
 from opframe.schema.inference import Typed
 from opframe.schema.size import Size
 from opframe.schema.tensor import DType, Shape, TensorType
@@ -137,32 +136,15 @@ class Comparison(Blob):
         return getattr(self, name)
 
 
-class Fusion(NamedTuple):
-    """What a pass has merged into an op. It exists only in the nets that plans are made from."""
-
-    ops: tuple[str, ...]  # the types of all that the op now does, in order
-    formula: Formula | None = None  # the inputs are its operands: a pointwise op's whole work, or a prologue
-    has_addend: bool = False  # the last input is the epilogue's addend
-    low: float = float("-inf")
-    high: float = float("inf")
-    rule: Formula | None = None
-
-
 class Op:
     """One op of a net: `type`, `inputs` (`None` where one is absent), `outputs`, `attrs` and `origin`."""
 
-    __slots__ = ("_fusion", "_schema", "_typed", "inputs", "origin", "outputs")
+    __slots__ = ("_schema", "_typed", "inputs", "origin", "outputs")
 
     def __init__(
-        self,
-        schema: OpSchema,
-        typed: Typed,
-        inputs: tuple[Any, ...],
-        outputs: tuple[Blob, ...],
-        origin: str,
-        fusion: Fusion | None = None,
+        self, schema: OpSchema, typed: Typed, inputs: tuple[Any, ...], outputs: tuple[Blob, ...], origin: str
     ) -> None:
-        self._schema, self._typed, self._fusion = schema, typed, fusion
+        self._schema, self._typed = schema, typed
         self.inputs, self.outputs, self.origin = inputs, outputs, origin
 
     @property

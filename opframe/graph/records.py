@@ -11,6 +11,7 @@ import numpy as np
 from opframe.errors import FormatError, ShapeError, suggestion
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param, Stored
+from opframe.loops.gradients import Derivative, gradient_schema, lineage
 from opframe.schema import catalog, installed
 from opframe.schema.attributes import Attribute
 from opframe.schema.declaration import OpSchema
@@ -40,10 +41,16 @@ def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
 
     def record(node: Blob | Op) -> dict[str, Any]:
         if isinstance(node, Op):
+            declared, derivatives = lineage(node._schema)
             return {
                 "kind": "op",
-                "type": node.type,
-                "plugin": not node._schema.is_built_in,
+                "type": declared.name,
+                "plugin": not declared.is_built_in,
+                **(
+                    {"derivatives": [dict(zip(d._fields, _spelt(tuple(d)))) for d in derivatives]}
+                    if derivatives
+                    else {}
+                ),
                 "inputs": [None if blob is None else blob.name for blob in node.inputs],
                 "outputs": [blob.name for blob in node.outputs],
                 "attrs": {name: _spelt(value) for name, value in node.attrs.items() if value is not None},
@@ -177,6 +184,16 @@ def _as_declared(array: Array, dtype: np.dtype[Any], name: str) -> Array:
 
 
 def _add_op(net: Net, node: dict[str, Any], schema: OpSchema) -> None:
+    for step in _field(node, "derivatives", list) if "derivatives" in node else ():
+        count, seeded, wanted = (
+            _field(step, "inputs", int),
+            *(_field(step, name, list) for name in ("seeded", "wanted")),
+        )
+        if any(type(position) is not int for position in (*seeded, *wanted)) or count > len(
+            _field(node, "inputs", list)
+        ):
+            raise FormatError(f"{step!r:.200} does not describe a gradient of {schema.name}")
+        schema = gradient_schema(schema, Derivative(count, tuple(seeded), tuple(wanted)))
     attrs = {}
     for name, value in _field(node, "attrs", dict).items():
         if name not in schema.attrs:

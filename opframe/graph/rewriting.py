@@ -97,7 +97,7 @@ class Copier:
             if types != typed.inputs or attrs != typed.attrs:
                 typed = infer(op._schema, types, attrs, [None if b is None else b.name for b in blobs], op.origin)
         names = [blob.name for blob in op.outputs]
-        outputs = self.target._append(op._schema, typed, blobs, names, op.origin, op._fusion).outputs
+        outputs = self.target._append(op._schema, typed, blobs, names, op.origin).outputs
         self.counterparts.update(zip(op.outputs, outputs))
         return outputs
 

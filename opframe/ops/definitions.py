@@ -7,6 +7,7 @@ from opframe.errors import SchemaError, ShapeError
 from opframe.graph.expansion import compose
 from opframe.graph.net import Net
 from opframe.graph.rewriting import placeholder
+from opframe.loops.rules import indexed_loop, loop_types
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed
@@ -15,12 +16,12 @@ from opframe.schema.keywords import rule_keywords
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _registrar(op: str, slot: str, role: str) -> Callable[[F], F]:
+def _registrar(op: str, slot: str, role: str, **others: Callable[..., Any] | None) -> Callable[[F], F]:
     schema = catalog.get(op)
 
     def register(rule: F) -> F:
         rule_keywords(rule, schema, role)
-        setattr(schema.rules, slot, rule)
+        vars(schema.rules).update({slot: rule, **others})
         catalog.changed()
         return rule
 
@@ -44,12 +45,23 @@ def elementwise(op: str) -> Callable[[F], F]:
     """Register a scalar rule `f(*scalars, **attrs)`, written with NumPy's operators and functions.
 
     It is the op's reference, its kernel on every device, its part in fused loops and, unless the schema
-    gives one, its gradient. Inputs broadcast. Use `np.where` in place of `if`.
+    gives one, its gradient. Inputs broadcast, and several outputs come as a tuple. Use `np.where` in place of `if`.
     """
     schema = catalog.get(op)
-    if schema.returns_tuple or schema.is_variadic or any(operand.shape_only for operand in schema.inputs):
-        raise SchemaError(f"{op}: a pointwise op has one output, and no variadic or shape-only input")
-    return _registrar(op, "pointwise", "pointwise rule")
+    if schema.is_variadic or any(operand.shape_only for operand in schema.inputs):
+        raise SchemaError(f"{op}: a pointwise op has no variadic or shape-only input or output")
+    return _registrar(op, "pointwise", "pointwise rule", indexed=None, loop=None, types=None)
+
+
+def indexed(op: str) -> Callable[[F], F]:
+    """Register `f(*tensors, **attrs)`, which says what each element of the outputs is. See `of.indices`.
+
+    It is the op's kernel on every device and, where nothing else gives them, its reference, the shapes of its
+    outputs and its gradients of any order. It sees channels first unless it takes `order`.
+    """
+    # A built-in op has its shapes declared, so building a net need not trace its rule.
+    types = None if catalog.get(op).is_built_in else loop_types
+    return _registrar(op, "indexed", "indexed rule", pointwise=None, loop=indexed_loop, types=types)
 
 
 def composition(op: str) -> Callable[[F], F]:

@@ -5,12 +5,14 @@ from typing import Any
 
 from opframe.errors import GraphError, SchemaError, ShapeError
 from opframe.graph.nodes import Blob
+from opframe.loops.tensors import Tensor
+from opframe.loops.values import Value, as_node
 from opframe.ops.describing import docstring, signature
 from opframe.runtime import eager
 from opframe.schema.declaration import OpSchema
-from opframe.schema.formula import Term
 from opframe.schema.inference import complete_attributes, complete_inputs
 from opframe.schema.keywords import call_rule
+from opframe.schema.size import Size
 
 
 def op_function(schema: OpSchema) -> Callable[..., Any]:
@@ -31,7 +33,7 @@ def op_function(schema: OpSchema) -> Callable[..., Any]:
                 if out is not None or stream is not None:
                     raise GraphError(f"{op} takes out= and stream= only on arrays; on blobs it appends to their net")
                 return value.net._add(key, inputs, name=name, **attrs)
-            if isinstance(value, Term):
+            if isinstance(value, Value | Tensor):
                 return _inside_rule(schema, inputs, attrs)
         return eager.run(key, inputs, attrs, out, stream)
 
@@ -44,7 +46,8 @@ def op_function(schema: OpSchema) -> Callable[..., Any]:
 
 def _inside_rule(schema: OpSchema, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
     if schema.rules.pointwise is None:
-        raise SchemaError(f"a pointwise rule can call only pointwise ops, and {schema.name} is not one")
+        raise SchemaError(f"a rule can call only pointwise ops, and {schema.name} is not one")
+    inputs = tuple(Value(as_node(x)) if isinstance(x, Tensor | Size) else x for x in inputs)  # which refuses a tensor
     return call_rule(
         schema.rules.pointwise, schema, complete_inputs(schema, inputs), complete_attributes(schema, attrs)
     )

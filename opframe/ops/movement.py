@@ -8,8 +8,9 @@ import numpy as np
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
+from opframe.loops.tensors import Tensor, indices, size_of
 from opframe.ops import built_in as ops
-from opframe.ops.definitions import cases, composition, reference, shape_rule
+from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, narrowed, random_shape
 from opframe.ops.shorthands import reshaped
 from opframe.schema.size import differ
@@ -37,6 +38,12 @@ def transpose_type(X: TensorType, *, axes: tuple[int, ...]) -> TensorType:
 @reference("Transpose")
 def transpose(X: Array, *, axes: tuple[int, ...]) -> Array:
     return X.transpose(axes)
+
+
+@indexed("Transpose")
+def transpose_rule(X: Tensor, *, axes: tuple[int, ...]) -> Any:
+    at = indices(*X.shape)
+    return X[at].tensor(*(at[axis] for axis in axes))
 
 
 @gradient("Transpose")
@@ -122,6 +129,14 @@ def expand_type(X: TensorType, *, shape: Shape) -> TensorType:
 @reference("Expand")
 def expand(X: Array, *, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(X, np.broadcast_shapes(X.shape, shape))
+
+
+@indexed("Expand")
+def expand_rule(X: Tensor, *, shape: tuple[Any, ...]) -> Any:
+    at = indices(*broadcast_shapes(tuple(map(size_of, X.shape)), tuple(map(size_of, shape))))
+    # The factor is 0 on an axis of size 1, and else 1.
+    own = [index * np.clip(size - 1, 0, 1) for index, size in zip(at[len(at) - X.ndim :], X.shape)]
+    return X[own].tensor(*at)
 
 
 @cases("Expand")

@@ -9,9 +9,9 @@ import numpy as np
 
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
+from opframe.loops.functions import erf, truncated_quotient
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import composition, elementwise, reference
-from opframe.schema.formula import erf
 from opframe.schema.tensor import Array
 
 
@@ -32,7 +32,7 @@ for _name, _function in {
     elementwise(_name)(_unary(_function))
 
 for _name, _function in {
-    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Max": np.maximum,
+    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": truncated_quotient, "Pow": np.power, "Max": np.maximum,
     "Min": np.minimum, "Less": np.less, "LessOrEqual": np.less_equal, "Equal": np.equal, "And": np.logical_and,
     "Or": np.logical_or,
 }.items():  # fmt: skip

@@ -1,6 +1,7 @@
 """Reductions, Softmax and the loss."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ import numpy as np
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
+from opframe.loops.tensors import Tensor, indices
+from opframe.loops.values import Value
 from opframe.ops import built_in as ops
-from opframe.ops.definitions import cases, composition, reference, shape_rule
+from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, narrowed, random_shape
 from opframe.ops.shorthands import non_channel_axes, reshaped
 from opframe.schema.size import differ
@@ -22,6 +25,27 @@ from opframe.schema.tensor import Array, TensorType
 def reduced_type(X: TensorType, *, axes: tuple[int, ...], keepdims: bool) -> TensorType:
     kept = [1 if axis in axes else size for axis, size in enumerate(X.shape) if keepdims or axis not in axes]
     return TensorType(kept, X.dtype)
+
+
+def _reduced(X: Tensor, axes: tuple[int, ...], keepdims: bool, reduction: Callable[..., Value]) -> Tensor:
+    at = indices(*X.shape)
+    kept = [() if axis in axes else index for axis, index in enumerate(at) if keepdims or axis not in axes]
+    return reduction(X[at], [at[axis] for axis in sorted(axes)]).tensor(*kept)  # type: ignore[no-any-return]
+
+
+@indexed("ReduceSum")
+def reduce_sum_rule(X: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return _reduced(X, axes, keepdims, Value.sum)
+
+
+@indexed("ReduceMean")
+def reduce_mean_rule(X: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return _reduced(X, axes, keepdims, Value.mean)
+
+
+@indexed("ReduceMax")
+def reduce_max_rule(X: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return _reduced(X, axes, keepdims, Value.max)
 
 
 def _wide(X: Array) -> Any:
@@ -122,6 +146,22 @@ def softmax(X: Array, *, axis: int) -> Any:
 @reference("LogSoftmax")
 def log_softmax(X: Array, *, axis: int) -> Any:
     return _log_softmax(X, axis).astype(X.dtype)
+
+
+@indexed("Softmax")
+def softmax_rule(X: Tensor, *, axis: int) -> Any:
+    at = indices(*X.shape)
+    weight = np.exp(X[at] - X[at].max(at[axis]))
+    return (weight / weight.sum(at[axis])).tensor(*at)
+
+
+@indexed("LogSoftmax")
+def log_softmax_rule(X: Tensor, *, axis: int) -> Any:
+    at = indices(*X.shape)
+    shifted = X[at] - X[at].max(at[axis])
+    ties, others = (shifted == 0).astype(X.dtype), np.where(shifted == 0, 0, np.exp(shifted))
+    # The largest term is 1, and adding the others to it would round them away.
+    return (shifted - np.log1p(others.sum(at[axis]) + (ties.sum(at[axis]) - 1))).tensor(*at)
 
 
 @reference("SoftmaxWithLoss")

@@ -8,8 +8,10 @@ import numpy as np
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient, zeros_like
 from opframe.graph.nodes import Blob, Op
+from opframe.loops import tensors
+from opframe.loops.tensors import Tensor
 from opframe.ops import built_in as ops
-from opframe.ops.definitions import cases, composition, reference, shape_rule
+from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, random_axis, random_shape
 from opframe.ops.shorthands import check_upstream
 from opframe.schema import catalog
@@ -31,6 +33,15 @@ def concat_type(*Xs: TensorType, axis: int) -> TensorType:
 @reference("Concat")
 def concat(*Xs: Array, axis: int) -> Array:
     return np.concatenate(Xs, axis)
+
+
+@indexed("Concat")
+def concat_rule(*Xs: Tensor, axis: int) -> Any:
+    starts = list(itertools.accumulate((X.shape[axis] for X in Xs), initial=0))
+    at, value = tensors.indices(*with_size(Xs[0].shape, axis, starts[-1])), 0
+    for X, start in reversed(list(zip(Xs, starts))):
+        value = X.padded(value)[with_size(at, axis, at[axis] - start)]
+    return value.tensor(*at)  # type: ignore[attr-defined]
 
 
 def _random_parts(rng: np.random.Generator, length: int) -> Any:
@@ -114,6 +125,14 @@ def _index(shape: tuple[int, ...], starts: Any, ends: Any, axes: Any, steps: Any
 @reference("Slice")
 def slice_reference(X: Array, **attrs: Any) -> Array:
     return np.asarray(X[_index(X.shape, **attrs)])
+
+
+@indexed("Slice")
+def slice_rule(X: Tensor, *, starts: Any, ends: Any, axes: Any, steps: Any) -> Any:
+    bounds = {"starts": [*map(tensors.size_of, starts)], "ends": [*map(tensors.size_of, ends)]}
+    ranges = slice_ranges([*map(tensors.size_of, X.shape)], {**bounds, "axes": axes, "steps": steps})
+    at = tensors.indices(*(count for _, _, count in ranges))
+    return X[[index * step + first for index, (first, step, _) in zip(at, ranges)]].tensor(*at)
 
 
 @cases("Slice")
@@ -237,6 +256,14 @@ def _along(axis: int, indices: Array) -> Any:
 @reference("Gather")
 def gather(X: Array, indices: Array, *, axis: int) -> Any:
     return X[_along(axis, indices)]
+
+
+@indexed("Gather")
+def gather_rule(X: Tensor, indices: Tensor, *, axis: int) -> Any:
+    at, end = tensors.indices(*with_size(X.shape, axis, *indices.shape)), axis + indices.ndim
+    picked = indices[at[axis:end]].astype(np.int64)
+    # The schema's bounds refuse an index that is outside, so this rule need not.
+    return X.padded()[(*at[:axis], np.where(picked < 0, picked + X.shape[axis], picked), *at[end:])].tensor(*at)
 
 
 @cases("Gather")

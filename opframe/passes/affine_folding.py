@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opframe.graph.expansion import formula_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite, users_of
+from opframe.loops.loop import operands_of
+from opframe.loops.rules import formula_of
 from opframe.passes.premises import Evaluator, Premises, decide
 from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
@@ -31,14 +32,13 @@ class _Link(NamedTuple):
 
 def _arithmetic(op: Op) -> tuple[str, Blob, Blob] | None:
     """The operator and operands of an op that is one sum, difference, product or quotient."""
-    formula = None if any(operand.values for operand in op._schema.inputs) else formula_of(op)
-    if formula is None or [step.op for step in formula.instructions[:-1]] != ["Operand"] * 2:
+    if not op._schema.is_pointwise or len(op.outputs) > 1 or any(operand.values for operand in op._schema.inputs):
         return None
-    last, inputs = formula.instructions[-1], data_inputs(op)
-    if last.op not in ("Add", "Sub", "Mul", "Div"):
+    formula = formula_of(op._schema, op._typed)
+    (result,), inputs = formula.results, dict(zip(operands_of(formula.operand_dtypes), data_inputs(op)))
+    if result.op not in ("Add", "Sub", "Mul", "Div") or len(inputs) != 2 or set(result.args) != set(inputs):
         return None
-    left, right = (inputs[formula.instructions[index].value] for index in last.operands)
-    return last.op, left, right
+    return result.op, inputs[result.args[0]], inputs[result.args[1]]
 
 
 def _is_per_channel(operand: Blob, layer: Op) -> bool:

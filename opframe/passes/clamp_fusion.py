@@ -3,9 +3,11 @@
 import math
 
 from opframe.graph.net import Net
-from opframe.graph.nodes import Fusion, Op
+from opframe.graph.nodes import Op
 from opframe.graph.rewriting import Copier, rewrite, users_of
 from opframe.passes.queries import constant_value
+from opframe.runtime.call import Epilogue
+from opframe.runtime.fused import host_of, with_epilogue
 from opframe.runtime.selection import candidates
 
 
@@ -26,12 +28,16 @@ def fuse_clamps(net: Net, device: str) -> Net:
 
     def visit(copier: Copier, op: Op) -> bool:
         host = op.inputs[0]._op if op in clips and len(users[op.inputs[0]]) == 1 else None
-        if host is None or host._fusion or len(host.outputs) > 1 or (bounds := _bounds(op)) is None:
+        if (
+            host is None
+            or host_of(host._schema) is not host._schema
+            or len(host.outputs) > 1
+            or (bounds := _bounds(op)) is None
+        ):
             return False
         if not any(kernel.epilogue for kernel in candidates(host._schema, host._typed, device)[:1]):
             return False
-        fusion = Fusion((host.type, op.type), low=bounds[0], high=bounds[1])
-        copier.copy(Op(host._schema, host._typed, host.inputs, op.outputs, host.origin, fusion))
+        copier.copy(with_epilogue(host, op, Epilogue(None, *bounds)))
         return True
 
     return rewrite(net, visit)

@@ -24,7 +24,7 @@ def merge_duplicates(net: Net, device: str) -> Net:
             copier.counterparts[op.outputs[0]] = inputs[0]
             return True
         read = [b.type if b is not None and operand.shape_only else b for operand, b in op._schema.by_input(inputs)]
-        key = (op._schema, repr(op.attrs), op._fusion, *read)
+        key = (op._schema, repr(op.attrs), *read)
         if key not in first_by_key or op._schema.collective:
             first_by_key[key] = copier.copy(op, inputs)
         copier.counterparts.update(zip(op.outputs, first_by_key[key]))

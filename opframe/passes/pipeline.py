@@ -12,7 +12,8 @@ from opframe.passes.conversions import spell_out_conversions
 from opframe.passes.duplicates import merge_duplicates
 from opframe.passes.epilogue_fusion import fuse_epilogues
 from opframe.passes.integer_layers import use_integer_layers
-from opframe.passes.pointwise_fusion import fuse_pointwise
+from opframe.passes.loop_fusion import fuse_loops
+from opframe.passes.loop_merging import merge_loops
 from opframe.passes.premises import Premises
 from opframe.passes.shuffle_absorption import absorb_shuffles
 from opframe.passes.shuffle_recognition import recognise_shuffles
@@ -38,8 +39,9 @@ def optimize(net: Net, device: str, premises: Premises) -> Net:
         functools.partial(fold_affine, premises=premises),
         absorb_shuffles,
         fuse_clamps,
-        fuse_pointwise,
+        fuse_loops,
         fuse_epilogues,
+        merge_loops,
     ]
     for rewrite in passes:
         net = pruned(rewrite(net, device))

@@ -1,17 +1,23 @@
 """What several passes ask about an op or a blob."""
 
-from typing import Any
-
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Stored
+from opframe.runtime.fused import host_of
+from opframe.runtime.registry import Kernel
 from opframe.runtime.selection import candidates
 from opframe.schema.tensor import Array
 
 
-def first_kernel(op: Op, device: str) -> Any:
+def first_kernel(op: Op, device: str) -> Kernel | None:
     """The kernel that would be asked first, if the op may still be fused with others."""
     has_checks = any(operand.values for operand in op._schema.inputs)
-    return None if op._fusion or has_checks else next(iter(candidates(op._schema, op._typed, device)), None)
+    has_epilogue = host_of(op._schema) is not op._schema
+    return None if has_epilogue or has_checks else next(iter(candidates(op._schema, op._typed, device)), None)
+
+
+def runs_as_loop(op: Op, device: str) -> bool:
+    """Whether its kernel is the one that is generated from its rule."""
+    return op._schema.has_loop and (kernel := first_kernel(op, device)) is not None and kernel.is_generic
 
 
 def constant_value(blob: Blob) -> Array | None:

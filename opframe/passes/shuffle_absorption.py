@@ -33,7 +33,7 @@ class _Absorber:
         if op is None or len(op.outputs) > 1 or op.inputs[0] is None or op.outputs[0].ndim != op.inputs[0].ndim:
             return None
         others = [blob for blob in op.inputs[1:] if blob is not None]
-        if op._schema.rules.pointwise:
+        if op._schema.is_pointwise:
             return "pointwise" if all(math.prod(blob.shape) == 1 for blob in others) else None
         # Which weights meet which input channel is more than `affine` declares, so this knows the layers.
         if op._key not in ("Conv", "FC") or output_channel_axis(op) != self.axis or not self.steady.issuperset(others):
@@ -46,7 +46,7 @@ class _Absorber:
         others, group = [copier[blob] for blob in op.inputs[1:]], self.shuffle.attrs["group"]
         if on_inputs:
             others[0] = _shuffled(others[0], 1 if self.axis == 1 else others[0].ndim - 1, shuffle, group)
-        elif not op._schema.rules.pointwise:
+        elif not op._schema.is_pointwise:
             others = [_shuffled(blob, 0, shuffle, group) for blob in others]
         return copier.target._add(op._key, [x, *others], **op.attrs)
 

@@ -11,10 +11,9 @@ from typing import Any
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite
-from opframe.passes.queries import first_kernel
+from opframe.passes.queries import runs_as_loop
 from opframe.passes.transposes import transposed, view_as
 from opframe.runtime.lowering import orders_on_offer, steady_blobs
-from opframe.runtime.selection import is_generic
 from opframe.schema.declaration import as_tuple
 from opframe.schema.keywords import rule_keywords
 from opframe.schema.tensor import channels_first_axes, channels_last_axes
@@ -31,8 +30,7 @@ def _orders(op: Op, device: str) -> list[str]:
     if schema.any_axis_order:
         labelled = all(op.attrs[name] is not None for name, a in schema.attrs.items() if a.kind in ("axis", "axes"))
         return ["NCHW", "NHWC"] if labelled and len({blob.ndim for blob in op.inputs if blob is not None}) == 1 else []
-    kernel = first_kernel(op, device) if schema.rules.pointwise else None
-    return ["NCHW", "NHWC"] if kernel and is_generic(kernel) else []
+    return ["NCHW", "NHWC"] if schema.is_pointwise and runs_as_loop(op, device) else []
 
 
 def _is_last_underneath(blob: Blob) -> bool:

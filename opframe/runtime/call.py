@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from opframe.schema.formula import Formula
+from opframe.loops.loop import BoundLoop, Formula
 from opframe.schema.tensor import ArrayType
 from opframe.schema.window import Window
 
@@ -69,8 +69,9 @@ class Call:
     epilogue: Epilogue = Epilogue()
 
     # The rest is for built-in planners, and may change.
-    # Of a pointwise op, or for a planner marked `takes_prologue`: the inputs are its operands, and broadcast.
-    _formula: Formula = None  # type: ignore[assignment]
+    # For the planners of every op that has a rule.
+    _loop: BoundLoop = None  # type: ignore[assignment]
+    _is_users_rule: bool = False  # an indexed one, or its gradient
     # For a planner marked `takes_placement`.
     _placement: Placement | None = None
     _already_placed: Sequence[bool] = ()

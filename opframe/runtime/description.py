@@ -1,16 +1,16 @@
 """A plan as text: what runs, what was fused into it, and the memory that it holds."""
 
+from opframe.runtime.fused import FusedSchema
 from opframe.runtime.plan import Plan
 from opframe.runtime.schedule import Step
 
 
 def step_label(step: Step) -> str:
     op = step.op
-    label = " + ".join(op._fusion.ops) if op._fusion else op.type
     notes = [op.attrs["order"]] if op._schema.ordered else []
     notes += ["into its Concat"] if step.is_placed else []
     notes += [step.role] if step.role != "kernel" else []
-    return f"{label} ({', '.join(notes)})" if notes else label
+    return f"{op.type} ({', '.join(notes)})" if notes else op.type
 
 
 def describe(plan: Plan) -> str:
@@ -19,7 +19,7 @@ def describe(plan: Plan) -> str:
     rows = [(step_label(step), repr(step.op.outputs[0].name), str(step.op.outputs[0].type)) for step in steps]
     widths = [min(max((len(row[column]) for row in rows), default=0), 48) for column in range(2)]
     lines = [f"{label:{widths[0]}}  {name:{widths[1]}}  {tensor}" for label, name, tensor in rows]
-    fused = sum(bool(step.op._fusion) and step.role == "kernel" for step in steps)
+    fused = sum(isinstance(step.op._schema, FusedSchema) and step.role == "kernel" for step in steps)
     return "\n".join(
         [
             *lines,

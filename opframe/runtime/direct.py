@@ -43,8 +43,7 @@ class Direct:
             for i, operand, tensor in present
             if operand.values
         ]
-        self._passed = [i for i, _, _ in present] if planned.skips_absent and len(present) < len(typed.inputs) else None
-        self._is_plain = not (self._unread or self._scattered or self._checks or self._passed)
+        self._is_plain = not (self._unread or self._scattered or self._checks)
 
     def shortcut(self) -> Callable[[tuple[Any, ...]], Any] | None:
         """For the usual call, with one output and nothing to prepare: a function that gives that output."""
@@ -85,7 +84,7 @@ class Direct:
             inputs[i] = contiguous(self._device, inputs[i])
         for i, check in self._checks:
             check(contiguous(self._device, inputs[i]))
-        return inputs if self._passed is None else [inputs[i] for i in self._passed]
+        return inputs
 
 
 _copiers: PlanCache[Callable[[Sequence[Any]], Sequence[Any]]] = PlanCache(128)

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from opframe.errors import DeviceError, SchemaError
-from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, compose, in_other_order, spell_out
+from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, compose, in_other_order
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite, users_of
+from opframe.runtime.fused import host_of
 from opframe.runtime.placement import place_concat_inputs
 from opframe.runtime.reference import has_reference, reference_launch
 from opframe.runtime.selection import Planned, Request, candidates, select
@@ -32,8 +31,9 @@ def steady_blobs(net: Net, through_ops: bool) -> set[Blob]:
 
 def checked_inputs(op: Op) -> list[int]:
     """The positions of the inputs whose values must keep bounds."""
-    own = () if op._fusion and op._fusion.formula else op.inputs[: len(op._typed.inputs)]
-    return [i for i, (operand, blob) in enumerate(op._schema.by_input(own)) if blob is not None and operand.values]
+    return [
+        i for i, (operand, blob) in enumerate(op._schema.by_input(op.inputs)) if blob is not None and operand.values
+    ]
 
 
 def orders_on_offer(op: Op, device: str) -> list[str]:
@@ -42,22 +42,6 @@ def orders_on_offer(op: Op, device: str) -> list[str]:
 
 def _as_composition(net: Net, op: Op, *inputs: Blob) -> Any:
     return compose(op._schema, op._typed, *inputs)
-
-
-def _unfused(net: Net, op: Op, *inputs: Blob) -> Any:
-    """For a kernel that turns down what a pass has fused into its op."""
-    fusion = op._fusion
-    assert fusion is not None
-    own = list(inputs[:-1] if fusion.has_addend else inputs)
-    if fusion.formula and op._schema.rules.pointwise:
-        return spell_out(net, fusion.formula, own, op.outputs[0].shape)
-    if fusion.formula:
-        own = [spell_out(net, fusion.formula, own, op._typed.inputs[0].shape)]  # type: ignore[union-attr]
-    result = net._add(op._key, own, **op.attrs)
-    result = result + inputs[-1] if fusion.has_addend else result
-    result = net._add("Max", [result, fusion.low]) if fusion.low > -np.inf else result
-    result = net._add("Min", [result, fusion.high]) if fusion.high < np.inf else result
-    return spell_out(net, fusion.rule, [result], result.shape) if fusion.rule else result
 
 
 def _expanded(net: Net, expansions: dict[Op, Expansion]) -> Net:
@@ -108,8 +92,8 @@ def lower(net: Net, device: str, folds: bool, threads: int) -> tuple[Net, dict[O
             request = request_of(op)
             if found := planned(request):
                 kernels[op] = found
-            elif op._fusion:
-                expansions[op] = _unfused
+            elif host_of(schema) is not schema:
+                expansions[op] = _as_composition
             elif schema.ordered and not schema.order_changes_meaning and planned(_in_other_order(request)):
                 expansions[op] = in_other_order
             elif schema.rules.composition:
@@ -146,19 +130,8 @@ def _request(
     op: Op,
 ) -> Request:
     wanted = tuple(not operand.optional or bool(users[blob]) for operand, blob in op._schema.by_output(op.outputs))
-    operands = tuple(blob.type for blob in op.inputs) if op._fusion and op._fusion.formula else ()
     constant = tuple(blob in steady for blob in op.inputs)
-    return Request(
-        op._schema,
-        op._typed,
-        device,
-        wanted,
-        constant,
-        fusion=op._fusion,
-        operands=operands,
-        reused=reused[op],
-        threads=threads,
-    )
+    return Request(op._schema, op._typed, device, wanted, constant, reused=reused[op], threads=threads)
 
 
 def _in_other_order(request: Request) -> Request:

@@ -31,7 +31,7 @@ def place_concat_inputs(
             alone = is_writer and len(users[part]) == 1 and part not in steady
             if (
                 alone
-                and not (maker._fusion and maker._fusion.has_addend)
+                and not kernels.get(maker, kernels[concat]).trailing
                 and (planned := replanned(maker, placement=placement))
             ):
                 writers[maker] = planned._replace(into=whole)

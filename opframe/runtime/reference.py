@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opframe.errors import SchemaError
+from opframe.errors import SchemaError, ShapeError
 from opframe.graph.expansion import as_outputs, through_order
+from opframe.loops.interpreter import interpret
+from opframe.loops.rules import loop_of
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import needing_memory
 from opframe.runtime.selection import summary
@@ -17,13 +19,22 @@ from opframe.schema.tensor import Array
 
 
 def has_reference(schema: OpSchema) -> bool:
-    return bool(schema.rules.reference or schema.rules.pointwise)
+    return bool(schema.rules.reference) or schema.has_loop
+
+
+def run_interpreter(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]) -> tuple[Array, ...]:
+    """The op's loop, run in NumPy."""
+    loop, sizes = loop_of(schema, typed)
+    try:
+        return tuple(interpret(loop, sizes, arrays))  # type: ignore[arg-type]
+    except ShapeError as error:
+        raise ShapeError(f"{schema.name}: {error}") from None
 
 
 def run_reference(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]) -> tuple[Any, ...]:
-    """What the reference returns, unchecked. A pointwise rule is its own reference."""
-    rule = schema.rules.reference or schema.rules.pointwise
-    assert rule is not None
+    """What the reference returns, unchecked. A rule is its own reference."""
+    if (rule := schema.rules.reference or schema.rules.pointwise) is None:
+        return run_interpreter(schema, typed, arrays)
     inputs = [
         np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape) if operand.shape_only and tensor else array  # type: ignore[arg-type]
         for (operand, array), tensor in zip(schema.by_input(arrays), typed.inputs)
@@ -33,8 +44,8 @@ def run_reference(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]
         with np.errstate(all="ignore"):
             results = as_outputs(schema, call_rule(rule, schema, given, typed.keywords), "reference")
             if rule is schema.rules.pointwise:
-                output = typed.outputs[0]
-                return (np.broadcast_to(results[0], output.shape).astype(output.dtype),)  # type: ignore[arg-type]
+                pairs = zip(results, typed.outputs)
+                return tuple(np.broadcast_to(result, y.shape).astype(y.dtype) for result, y in pairs)  # type: ignore[arg-type]
         return tuple(None if result is None else np.asarray(result) for result in results)
 
     if not sees_channels_first(rule, schema, typed.attrs):

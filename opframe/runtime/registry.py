@@ -17,7 +17,8 @@ from opframe.schema.tensor import DTYPE_GROUPS, DType, as_dtype
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-POINTWISE = "<pointwise>"  # in place of an op's name: a planner for any op that has a formula
+# In place of an op's name: the planners for any op that has a pointwise rule, or an indexed one.
+POINTWISE, INDEXED = GENERIC = "<pointwise>", "<indexed>"
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,11 @@ class Kernel:
     strides: bool = False
     epilogue: bool = False
     in_place: bool = False
+    is_generic: bool = False
 
     @property
     def is_built_in(self) -> bool:
         return self.name.startswith(f"{KERNEL_PACKAGE}.")
-
-    @property
-    def takes_prologue(self) -> bool:
-        return getattr(self.plan, "takes_prologue", False)
 
     @property
     def takes_placement(self) -> bool:
@@ -55,9 +53,9 @@ def kernels_for(op: str, device: str) -> list[Kernel]:
     """Those of the op with this key, in the order to ask them: users' first, then by priority, then the latest."""
     load_kernels(device)
     found = registered(op, device)
-    if op == POINTWISE or catalog.by_key(op).rules.pointwise is None:
+    if op in GENERIC or not (schema := catalog.by_key(op)).has_loop:
         return found
-    return found + registered(POINTWISE, device)
+    return found + registered(INDEXED if schema.rules.loop else POINTWISE, device)
 
 
 def registered(op: str, device: str) -> list[Kernel]:
@@ -72,7 +70,7 @@ def _key_for(op: str, function: Callable[..., Any]) -> str:
 
 def _register(op: str, function: Any, plan: Callable[[Call], Launch | None], device: str, **options: Any) -> None:
     order, dtypes = options["order"], options["dtypes"]
-    if op != POINTWISE and order is not None:
+    if op not in GENERIC and order is not None:
         schema = catalog.by_key(op)
         if order not in ("NCHW", "NHWC"):
             raise SchemaError(f"{schema.name}: a kernel's order is NCHW or NHWC, but is {order!r}")
@@ -82,7 +80,7 @@ def _register(op: str, function: Any, plan: Callable[[Call], Launch | None], dev
         listed = [dtypes] if isinstance(dtypes, str | type) or not isinstance(dtypes, Iterable) else dtypes
         options["dtypes"] = tuple(d for item in listed for d in DTYPE_GROUPS.get(str(item)) or [as_dtype(item)])
     name = f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"
-    new = Kernel(name, plan, check_device(device), **options)
+    new = Kernel(name, plan, check_device(device), **options, is_generic=op in GENERIC)
     # Running a notebook cell again replaces its kernel.
     kept = [k for k in registered(op, device) if (k.name, k.order, k.dtypes) != (name, order, new.dtypes)]
     _kernels[op, device] = sorted([new, *kept], key=lambda k: (k.is_built_in, -k.priority))
@@ -106,7 +104,7 @@ def planner(
     `dtypes` are those of the first input. `strides` takes inputs as they lie in memory. `epilogue` accepts
     `call.epilogue`. With `in_place`, the output may be the very memory of an input of its shape.
     """
-    if op != POINTWISE:
+    if op not in GENERIC:
         catalog.get(op)
     options = {"order": order, "dtypes": dtypes, "strides": strides, "priority": priority}
 
@@ -115,12 +113,6 @@ def planner(
         return plan
 
     return register
-
-
-def takes_prologue(plan: F) -> F:
-    """Marks a built-in planner that works on the result of `call._formula`."""
-    plan.takes_prologue = True  # type: ignore[attr-defined]
-    return plan
 
 
 def takes_placement(plan: F) -> F:

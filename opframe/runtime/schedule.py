@@ -13,6 +13,7 @@ from opframe.graph.rewriting import users_of
 from opframe.graph.state import Param, Stored
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import Device
+from opframe.runtime.fused import host_of
 from opframe.runtime.lowering import checked_inputs, steady_blobs
 from opframe.runtime.selection import Planned, Request, array_type, select
 from opframe.schema import catalog
@@ -103,9 +104,9 @@ class Scheduler:
         steps = self.schedule.derivations if is_steady else self.schedule.steps
         kind = "derived" if is_steady else "temporary"
         read = set(data_inputs(op))
-        given = [blob for blob in op.inputs if blob is not None or not planned.skips_absent]
+        given = op.inputs
         inputs = [self._tensor(blob) if blob in read else None for blob in given]
-        addend = [inputs.pop()] if op._fusion and op._fusion.has_addend else []
+        addend = [inputs.pop() for _ in range(planned.trailing)]
         outputs: list[Tensor | None] = []
         for operand, blob in op._schema.by_output(op.outputs):
             whole = blob if planned.into is None else planned.into
@@ -115,9 +116,9 @@ class Scheduler:
             self._add_range_check(op.inputs[position], op, position)
         if not any(array_type(blob).size for blob, tensor in zip(op.outputs, outputs) if tensor):
             return
-        identity = (op._key, op.attrs, planned.kernel and planned.kernel.name, self.threads)
+        identity = (host_of(op._schema).key, op.attrs, planned.kernel and planned.kernel.name, self.threads)
         shapes = [blob.type for blob in given if blob is not None and blob not in read]  # which no array stands for
-        computation = (identity, op._fusion, shapes)
+        computation = (identity, op._key, shapes)
         if is_steady and planned.into is None:
             # Passes and lowering give each reader of a weight its own transposed or folded copy.
             key: Hashable = (repr(computation), *inputs, *addend, *(tensor and tensor.type for tensor in outputs))

@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opframe.errors import SchemaError
-from opframe.graph.expansion import call_formula
-from opframe.graph.nodes import Blob, Fusion
+from opframe.graph.nodes import Blob
+from opframe.loops.rules import loop_of
 from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement
 from opframe.runtime.devices import needing_memory
 from opframe.runtime.filling import must_fill
-from opframe.runtime.registry import POINTWISE, Kernel, kernels_for
+from opframe.runtime.fused import FusedSchema, host_of
+from opframe.runtime.registry import Kernel, kernels_for
 from opframe.runtime.threads import get_num_threads
 from opframe.schema.declaration import OpSchema
-from opframe.schema.formula import trace
 from opframe.schema.inference import Typed
-from opframe.schema.tensor import ArrayType, TensorType, c_strides
+from opframe.schema.tensor import ArrayType, c_strides
 
 
 class Planned(NamedTuple):
     launch: Launch
     kernel: Kernel | None = None  # None for a reference
     extras: Sequence[Extra] = ()
-    skips_absent: bool = False  # a formula's operands are only the inputs that are present
+    trailing: int = 0  # how many of the op's last inputs the launch takes after the outputs
     into: Blob | None = None  # the output of a Concat, of which the launch writes its own part
 
 
@@ -34,8 +34,6 @@ class Request(NamedTuple):
     wanted: tuple[bool, ...] = ()  # by output; all, if empty
     constant: tuple[bool, ...] = ()  # by input; none, if empty
     strides: tuple[tuple[int, ...], ...] = ()  # by input, in elements; C order, if empty
-    fusion: Fusion | None = None
-    operands: tuple[TensorType, ...] = ()  # of the fusion's formula, which stand in for the op's own inputs
     placement: Placement | None = None
     already_placed: tuple[bool, ...] = ()
     reused: tuple[bool, ...] = ()  # by input; none, if empty
@@ -55,11 +53,12 @@ def candidates(schema: OpSchema, typed: Typed, device: str, order: str | None = 
     """The kernels registered for this call's dtype, and for its order or the given one."""
     dtype = next((tensor for tensor in typed.inputs if tensor), typed.outputs[0]).dtype
     order = order or (typed.attrs["order"] if schema.ordered else None)
-    return [kernel for kernel in kernels_for(schema.key, device) if kernel.serves(order, dtype)]
-
-
-def is_generic(kernel: Kernel) -> bool:
-    return any(kernel is generic for generic in kernels_for(POINTWISE, kernel.device))
+    kernels = kernels_for(host_of(schema).key, device)
+    own = [kernel for kernel in kernels if not kernel.is_generic and kernel.serves(kernel.order, dtype)]
+    # A kernel that was written for the op wins over its rule, even where that takes transposes.
+    if own and not schema.order_changes_meaning and not any(kernel.serves(order, dtype) for kernel in own):
+        return []
+    return [kernel for kernel in kernels if kernel.serves(order, dtype)]
 
 
 def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned | None:
@@ -75,8 +74,8 @@ def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned
                 raise SchemaError(f"{call.op}: the planner {kernel.name} must return a function or None")
             # A collective cannot be run again on one rank alone.
             if not kernel.is_built_in and not request.schema.collective:
-                launch = must_fill(launch, call, request.schema, kernel.name)
-            return Planned(launch, kernel, call._extras, is_generic(kernel))
+                launch = must_fill(launch, call, host_of(request.schema), kernel.name)
+            return Planned(launch, kernel, call._extras, len(request.typed.inputs) - len(call.inputs))
     return None
 
 
@@ -85,16 +84,11 @@ def _nothing(*arrays: Any) -> None:
 
 
 def _call_for(kernel: Kernel, request: Request) -> Call | None:
-    schema, typed, fusion = request.schema, request.typed, request.fusion or Fusion(())
-    generic = is_generic(kernel)
-    epilogue = Epilogue(None, fusion.low, fusion.high, fusion.rule)
-    if (fusion.has_addend or epilogue != Epilogue()) and not kernel.epilogue:
+    schema, typed = host_of(request.schema), request.typed
+    epilogue = request.schema.epilogue if isinstance(request.schema, FusedSchema) else Epilogue()
+    if (epilogue != Epilogue() and not kernel.epilogue) or (epilogue.rule and not kernel.is_built_in):
         return None
-    if fusion.rule and not kernel.is_built_in:
-        return None
-    if fusion.formula and not (generic or kernel.takes_prologue):
-        return None
-    inputs = [array_type(tensor) for tensor in request.operands or typed.inputs if tensor or not generic]
+    inputs = [array_type(tensor) for tensor in typed.inputs[: None if epilogue.addend is None else -1]]
     wanted = request.wanted or [True] * len(typed.outputs)
     outputs = [array_type(tensor) if used else None for tensor, used in zip(typed.outputs, wanted)]
     call = Call(schema.name, inputs, outputs, typed.keywords, request.device, request.threads or get_num_threads())
@@ -103,12 +97,7 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     call.constant = request.constant[: len(inputs)] or (False,) * len(inputs)
     call._reused = request.reused[: len(inputs)]
     call.strides = (kernel.strides and request.strides) or [c_strides(t.shape) if t else () for t in inputs]
-    addend = len(inputs) + len(outputs) if fusion.has_addend else None
-    call.epilogue = Epilogue(addend, fusion.low, fusion.high, fusion.rule)
-    if fusion.formula:
-        call._formula = fusion.formula
-    elif generic:
-        call._formula = call_formula(schema, typed)
-    elif kernel.takes_prologue:
-        call._formula = trace(lambda x: x, [inputs[0].dtype])
+    call.epilogue = epilogue
+    if kernel.is_generic:
+        call._loop, call._is_users_rule = loop_of(schema, typed), not (schema.is_built_in or schema.is_pointwise)
     return call

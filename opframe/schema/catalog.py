@@ -2,18 +2,23 @@
 
 import importlib
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from opframe.errors import SchemaError, suggestion
 from opframe.schema import installed
 from opframe.schema.declaration import PLUGIN_PREFIX, OpSchema
 from opframe.schema.loader import read_schemas
 
+S = TypeVar("S", bound=OpSchema)
+
 # These two exist once the built-in ops are declared, which reading either of them brings about.
 schemas: dict[str, OpSchema]  # what each name means to a user
 built_in: dict[str, OpSchema]
 change_listeners: list[Callable[[], None]] = []  # caches of plans, which a new rule or kernel outdates
+_derived: "weakref.WeakValueDictionary[str, OpSchema]" = weakref.WeakValueDictionary()
 _complete = False  # the built-in ops are declared
 _settled = False  # and the installed plugins are imported
 
@@ -126,8 +131,16 @@ def by_key(key: str) -> OpSchema:
     """The op with this `OpSchema.key`."""
     if not _settled:  # an installed plugin may have a kernel for it
         load_installed_plugins(thorough=False)
-    if (schema := built_in.get(key) or find_plugin(name := key.removeprefix(PLUGIN_PREFIX))) is None:
+    if (
+        schema := built_in.get(key) or _derived.get(key) or find_plugin(name := key.removeprefix(PLUGIN_PREFIX))
+    ) is None:
         raise SchemaError(f"the plugin op {name} is not declared")
+    return schema
+
+
+def add_derived(schema: S) -> S:
+    """Let `by_key` find an op that opframe made, such as the gradient of a rule. No name finds it."""
+    _derived[schema.key] = schema
     return schema
 
 

@@ -1,7 +1,7 @@
 """An op's declaration as data, and the Python rules that are registered beside it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from opframe.schema.lines import Line
 from opframe.schema.tensor import DType
 
 T = TypeVar("T")
+S = TypeVar("S", bound="OpSchema")
 
 PLUGIN_PREFIX = "plugin."
 
@@ -58,7 +59,12 @@ class Rules:
     gradient: Callable[..., Any] | None = None
     composition: Callable[..., Any] | None = None
     pointwise: Callable[..., Any] | None = None
+    indexed: Callable[..., Any] | None = None
     cases: Callable[..., Any] | None = None
+    # The rest are opframe's own, and are functions of the schema and a call.
+    formula: Callable[..., Any] | None = None  # in place of `pointwise`, for an op that opframe made
+    loop: Callable[..., Any] | None = None  # for an op with an indexed rule, or one that opframe made
+    types: Callable[..., Any] | None = None  # the outputs that the loop gives, from those that are declared
 
 
 @dataclass(eq=False)
@@ -93,6 +99,15 @@ class OpSchema:
         """The op's identity. A plugin may have a built-in op's name, but never its key, which is that bare name."""
         return self.name if self.is_built_in else PLUGIN_PREFIX + self.name
 
+    @property
+    def is_pointwise(self) -> bool:
+        return bool(self.rules.pointwise or self.rules.formula)
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether a pointwise or an indexed rule gives its kernels and gradients."""
+        return self.is_pointwise or bool(self.rules.loop)
+
     @cached_property
     def is_variadic(self) -> bool:
         return any(operand.variadic for operand in (*self.inputs, *self.outputs))
@@ -119,3 +134,10 @@ class OpSchema:
 
     def input_index(self, name: str) -> int:
         return [operand.name for operand in self.inputs].index(name)
+
+
+def derived(kind: type[S], source: OpSchema, **changes: Any) -> S:
+    """A schema that opframe makes from another. It takes calls alike, but claims nothing about what they compute."""
+    kept = {one.name: getattr(source, one.name) for one in fields(OpSchema)}
+    claims = {"gradient": None, "inference": None, "linear": (), "flops": None, "affine": None, "random": None}
+    return kind(**kept | claims | {"view": False, "any_axis_order": False} | changes)

@@ -1,7 +1,7 @@
 """Checking a call against its schema, and inferring its outputs. Symbolic and concrete calls share this."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,10 @@ from opframe.schema.keywords import call_rule, sees_channels_first
 from opframe.schema.size import Size, differ
 from opframe.schema.tensor import (
     DTYPES,
+    DType,
     Shape,
     TensorType,
+    as_dtype,
     broadcast_shapes,
     channels_first_axes,
     channels_last_axes,
@@ -57,6 +59,22 @@ def infer(
         return _Inference(schema, inputs, attrs).run()
     except ShapeError as error:
         raise call_error(schema, str(error), inputs, attrs, names, origin) from None
+
+
+def generic_call(
+    schema: OpSchema, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]
+) -> tuple[Typed, list[DType]]:
+    """A call whose sizes are all names, with the inputs in terms of their patterns, and the dtypes of its outputs.
+
+    With `A: T[N, 3]` and `B: T[N, N]`, the shapes `(a, b)` and `(c, d)` become `(a, 3)` and `(a, a)`.
+    """
+    inference = _Inference(schema, inputs, attrs)
+    inference.bind()
+    inference.typed.inputs = tuple(
+        inference.by_pattern(operand, tensor.dtype) if tensor and operand.pattern is not None else tensor
+        for operand, tensor in schema.by_input(inference.typed.inputs)
+    )
+    return inference.typed, [inference.dtype_of(operand) for operand in schema.outputs]
 
 
 def call_error(
@@ -114,6 +132,11 @@ class _Inference:
         self.derived: list[tuple[str, Dimension, Any]] = []  # sizes to compare once their names are bound
 
     def run(self) -> Typed:
+        self.bind()
+        self.typed.outputs = self._outputs()
+        return self.typed
+
+    def bind(self) -> None:
         schema, typed = self.schema, self.typed
         for operand, tensor in schema.by_input(typed.inputs):
             if tensor is not None:
@@ -142,8 +165,6 @@ class _Inference:
             self._compare_derived(owner, dimension, actual)
         for requirement in waiting:
             self._holds(requirement)
-        typed.outputs = self._outputs()
-        return typed
 
     def _as_declared(self, operand: Operand, tensor: TensorType) -> TensorType:
         moved = self.channels_last and operand.name in self.schema.ordered
@@ -255,8 +276,18 @@ class _Inference:
 
     def _outputs(self) -> tuple[TensorType, ...]:
         schema, rule = self.schema, self.schema.rules.shape
-        if rule is None:
-            return tuple(self._declared_output(operand) for operand in schema.outputs)
+        if schema.rules.types is None:
+            return self._by_rule(rule) if rule else tuple(map(self._declared_output, schema.outputs))
+        written = [o.pattern is not None and not o.variadic for o in schema.outputs]
+        declared = (
+            self._by_rule(rule)
+            if rule
+            else [self._declared_output(o) if w else None for o, w in zip(schema.outputs, written)]
+        )
+        return tuple(schema.rules.types(schema, self.typed, declared))
+
+    def _by_rule(self, rule: Callable[..., Any]) -> tuple[TensorType, ...]:
+        schema = self.schema
         inputs, transposed = self.typed.inputs, sees_channels_first(rule, schema, self.attrs)
         if transposed:
             inputs = tuple(tensor and self._as_declared(operand, tensor) for operand, tensor in schema.by_input(inputs))
@@ -271,18 +302,24 @@ class _Inference:
 
     def _declared_output(self, operand: Operand) -> TensorType:
         schema = self.schema
-        if operand.dtype not in DTYPES:
-            self._require_bound([operand.dtype])
-        dtype = self.known.get(operand.dtype, operand.dtype)
-        if operand.pattern is None and schema.rules.pointwise:
+        dtype = self.dtype_of(operand)
+        if operand.pattern is None and schema.is_pointwise:
             return TensorType(broadcast_shapes(*(tensor.shape for tensor in self.typed.inputs if tensor)), dtype)
         if operand.pattern is None or operand.variadic:
             raise SchemaError(
                 f"{schema.source}: {schema.name}: nothing gives the shape of {operand.name}; "
                 f"write it, as in {operand.dtype}[N, C], or register an of.shape_rule"
             )
+        return self.by_pattern(operand, dtype)
+
+    def dtype_of(self, operand: Operand) -> DType:
+        if operand.dtype not in DTYPES:
+            self._require_bound([operand.dtype])
+        return as_dtype(self.known.get(operand.dtype, operand.dtype))
+
+    def by_pattern(self, operand: Operand, dtype: DType) -> TensorType:
         shape: list[Any] = []
-        for dimension in operand.pattern:
+        for dimension in operand.pattern or ():
             self._require_bound(dimension.expression.names)
             value = dimension.expression(self.known)
             shape += value if dimension.starred and isinstance(value, tuple) else [value]
@@ -298,7 +335,7 @@ def _unequal(first: Any, second: Any) -> bool:
 def flops(schema: OpSchema, typed: Typed) -> Any:
     """What the schema declares; for a pointwise op, one an element; else 0."""
     if schema.flops is None:
-        return math.prod(typed.outputs[0].shape) if schema.rules.pointwise else 0
+        return math.prod(typed.outputs[0].shape) if schema.is_pointwise else 0
     outputs = {operand.name: tensor.shape for operand, tensor in schema.by_output(typed.outputs)}
     known = outputs | typed.known
     return schema.flops(known) if all(name in known for name in schema.flops.names) else 0

@@ -146,7 +146,7 @@ def test_a_cache_filled_by_two_at_once_and_then_damaged(tmp_path):
 def test_a_sound_cache_file_under_anothers_name(tmp_path):
     code = "x = np.full(1, 2.0); print(ops.Neg(x)[0], ops.Abs(x)[0])"
     assert output_of(start(code, OPFRAME_CACHE_DIR=str(tmp_path))) == "-2.0 2.0"
-    first, second = tmp_path.glob("pointwise-*.o")
+    first, second = tmp_path.glob("loop-*.o")
     contents = first.read_bytes()
     first.write_bytes(second.read_bytes())
     second.write_bytes(contents)

@@ -12,10 +12,10 @@ from calls import FAMILIES
 
 from opframe import ops
 from opframe.battery.generation import generate
+from opframe.loops.loop import Formula
 from opframe.runtime.devices import get_device
 from opframe.runtime.registry import kernels_for
 from opframe.schema import catalog
-from opframe.schema.formula import Formula
 from opframe.schema.tensor import ArrayType
 from opframe_kernels.cuda import launch
 

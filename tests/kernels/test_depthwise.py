@@ -3,8 +3,8 @@ import pytest
 from launching import channels_last, launch, window_of
 
 from opframe import ops
+from opframe.loops.tracing import trace
 from opframe.runtime.call import Call, Epilogue
-from opframe.schema.formula import trace
 from opframe.schema.tensor import ArrayType
 from opframe_kernels.cpu.convolution.depthwise import plan_depthwise, plan_depthwise_input_gradient
 from opframe_kernels.cpu.convolution.depthwise_gradient import plan_depthwise_weight_gradient

@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 from launching import launch, make_call
 
-from opframe.schema.formula import trace
+from opframe.loops.rules import broadcast
+from opframe.loops.tracing import trace
 from opframe.schema.tensor import ArrayType
-from opframe_kernels.cpu import pointwise
+from opframe_kernels.cpu.loops import planning
+from opframe_kernels.cpu.loops.epilogues import block_routine
+from opframe_kernels.cpu.loops.planning import plan_loop
 from opframe_kernels.cpu.native import cache
-from opframe_kernels.cpu.pointwise import BLOCK_ELEMENTS, block_routine, plan_pointwise
 from opframe_kernels.cpu.random import plan_random_uniform
+
+BLOCK_ELEMENTS = 4096
 
 
 def scale_and_shift(x, scale, shift):
@@ -25,11 +29,12 @@ def randoms(shapes, dtype="float32"):
 def check(rule, inputs, rtol=0):
     expected = np.asarray(rule(*inputs))
     formula, types = trace(rule, [x.dtype for x in inputs]), [ArrayType(expected.shape, expected.dtype)]
-    actual = launch(plan_pointwise, inputs, types, formula=formula)
+    actual = launch(plan_loop, inputs, types, loop=broadcast(formula, [x.shape for x in inputs]))
     np.testing.assert_allclose(actual, expected, rtol=rtol, strict=True)
     if (inputs[0].shape, inputs[0].dtype) == types[0]:
         shared = inputs[0].copy()
-        plan_pointwise(make_call(inputs, types, formula=formula))(shared, *inputs[1:], shared)
+        program = plan_loop(call := make_call(inputs, types, loop=broadcast(formula, [x.shape for x in inputs])))
+        program(shared, *inputs[1:], shared, *(np.empty(*extra.type) for extra in call._extras))
         np.testing.assert_array_equal(shared, actual)
 
 
@@ -54,8 +59,9 @@ def test_every_remainder_of_a_block():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
 def test_streamed_results_at_every_alignment(dtype, monkeypatch):
-    monkeypatch.setattr(pointwise, "STREAM_BYTES", 0)
-    for size in range(pointwise.STREAM_ROW_BYTES, pointwise.STREAM_ROW_BYTES + 66):
+    monkeypatch.setattr(planning, "STREAM_BYTES", 0)
+    monkeypatch.setattr(planning, "_HEAVY_CYCLES", 0)
+    for size in range(8192, 8192 + 66):
         check(scale_and_shift, randoms([(9, size), (9, 1), (size,)], dtype))
         check(np.tanh if dtype == "float32" else np.abs, randoms([size], dtype), rtol=1e-6)
 
@@ -85,7 +91,7 @@ def test_new_sizes_compile_nothing():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_block_routine_touches_only_its_block(dtype):
-    address = block_routine(trace(lambda x: np.exp(x) + 1, [dtype]), dtype)
+    address = block_routine(trace(lambda x: np.exp(x) + 1, [dtype]))
     routine = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)(address)
     for rows, columns in itertools.product((0, 1, 3), range(90)):
         (x,) = randoms([(5, 95)], dtype)

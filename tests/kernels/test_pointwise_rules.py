@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from launching import launch
 
-from opframe.schema.formula import erf, trace
+from opframe.loops.functions import erf, truncated_quotient
+from opframe.loops.rules import broadcast
+from opframe.loops.tracing import trace
 from opframe.schema.tensor import ArrayType
-from opframe_kernels.cpu.pointwise import plan_pointwise
+from opframe_kernels.cpu.loops.planning import plan_loop
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 DTYPES = ["bool", *INTEGERS, "float32", "float64"]
@@ -22,7 +24,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def apply(rule, *inputs):
     formula = trace(rule, [x.dtype for x in inputs])
     shape = np.broadcast_shapes(*(x.shape for x in inputs))
-    return launch(plan_pointwise, inputs, [ArrayType(shape, formula.dtype)], formula=formula)
+    return launch(
+        plan_loop, inputs, [ArrayType(shape, formula.dtype)], loop=broadcast(formula, [x.shape for x in inputs])
+    )
 
 
 def awkward(dtype):
@@ -76,7 +80,9 @@ def test_integer_division_and_power_never_trap(dtype):
         return np.array([rule(int(x), int(y)) % 2**64 for x, y in zip(a, b)], np.uint64).astype(dtype)
 
     quotients = wrapped(lambda x, y: 0 if y == 0 else abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1))
-    assert_identical(apply(np.divide, a, b), quotients)
+    assert_identical(apply(truncated_quotient, a, b), quotients)
+    assert_identical(apply(np.floor_divide, a, b), a // b)
+    assert_identical(apply(np.remainder, a, b), a % b)
     assert_identical(apply(np.power, a, b), wrapped(lambda x, y: pow(x, abs(y), 2**64) * (y >= 0 or abs(x) == 1)))
     assert apply(np.power, np.array(3, dtype), np.array(4, dtype)) == 81
 

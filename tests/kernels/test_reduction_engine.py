@@ -1,28 +1,41 @@
+import functools
 import itertools
 
 import numpy as np
 import pytest
 from launching import launch
 
-from opframe.schema.formula import trace
+from opframe.loops import nodes
+from opframe.loops.loop import BoundLoop, Loop
+from opframe.loops.rules import broadcast
+from opframe.loops.tracing import trace
+from opframe.loops.values import Trace, Value, current_trace
 from opframe.schema.tensor import ArrayType
-from opframe_kernels.cpu.reduction import plan_reduction
+from opframe_kernels.cpu.loops.planning import plan_loop
 
 REFERENCES = {"ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceMax": np.max}
 
 
-def reduce(op, inputs, axes, rule=lambda x: x, threads=2):
+@functools.cache
+def reduced(loop, op, axes):
+    (built,) = loop.outputs
+    outer = current_trace.set(Trace(built.dtype, is_indexed=True))
+    indices = [Value(index) for axis in axes for index in built.axes[axis]]
+    value = getattr(Value(built.args[0]), op.removeprefix("Reduce").lower())(indices)
+    current_trace.reset(outer)
+    return Loop((nodes.build(value.node, [axis for k, axis in enumerate(built.axes) if k not in axes]),), loop.inputs)
+
+
+def identity(x):
+    return x
+
+
+def reduce(op, inputs, axes, rule=identity, threads=2):
     formula = trace(rule, [x.dtype for x in inputs])
+    loop, sizes = broadcast(formula, [x.shape for x in inputs])
     shape = [size for i, size in enumerate(np.broadcast_shapes(*(x.shape for x in inputs))) if i not in axes]
-    return launch(
-        plan_reduction,
-        inputs,
-        [ArrayType(tuple(shape), formula.dtype)],
-        op=op,
-        formula=formula,
-        axes=axes,
-        threads=threads,
-    )
+    bound = BoundLoop(reduced(loop, op, tuple(sorted(axes))), sizes)
+    return launch(plan_loop, inputs, [ArrayType(tuple(shape), formula.dtype)], loop=bound, threads=threads)
 
 
 def check(op, shapes, axes, dtype="float32", rule=lambda x: x):

@@ -9,7 +9,8 @@ import pytest
 from launching import launch_planned
 
 import opframe as of
-from opframe.graph.nodes import Fusion
+from opframe.runtime.call import Epilogue
+from opframe.runtime.fused import hosting_schema
 from opframe.runtime.reference import run_reference
 from opframe.runtime.selection import Request, select
 from opframe.schema import catalog
@@ -36,12 +37,12 @@ def method(request, monkeypatch):
     return request.param
 
 
-def run(op, inputs, fusion=None, **attrs):
+def run(op, inputs, epilogue=None, **attrs):
     """The kernel's result and the reference's."""
     schema = catalog.get(op)
     inputs = [*inputs, *[None] * (len(schema.inputs) - len(inputs))]
     typed = infer(schema, [None if x is None else of.TensorType(x.shape, x.dtype) for x in inputs], attrs)
-    planned = select(Request(schema, typed, "cpu", fusion=fusion))
+    planned = select(Request(hosting_schema(schema, "Clip", epilogue) if epilogue else schema, typed, "cpu"))
     result = launch_planned(planned.launch, inputs, typed.outputs, planned.extras)
     return result, run_reference(schema, typed, inputs)[0]
 
@@ -115,7 +116,7 @@ def test_a_fused_clamp(rng, name):
     x_shape, w_shape, attrs = CONVOLUTIONS[name]
     for dtypes, low, high in ((DTYPES[0], 100, 200), (DTYPES[1], -30, np.inf)):
         inputs = layer(rng, x_shape, w_shape, w_shape[0], dtypes)
-        actual, expected = run("QLinearConv", inputs, Fusion((), low=low, high=high), order="NHWC", **attrs)
+        actual, expected = run("QLinearConv", inputs, Epilogue(low=low, high=high), order="NHWC", **attrs)
         np.testing.assert_array_equal(actual, np.clip(expected, low, high))
 
 

@@ -14,12 +14,12 @@ from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 from opframe.schema.window import Window
 
+from ..loops.epilogues import rule_table
 from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import at_least, at_most, call_native, fma, load, store, zeros
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
-from ..pointwise import rule_table
 from ..window_walk import Reach, Reduction, Tile, backward, forward, plan_walk, tile_for, walker
 from .depthwise_rows import plan_rows, row_convolver, row_spreader, slides
 

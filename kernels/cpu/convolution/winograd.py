@@ -16,11 +16,11 @@ import numpy as np
 from opframe.runtime.call import Call, Epilogue
 from opframe.runtime.registry import planner, takes_placement
 
+from ..loops.epilogues import rule_table
 from ..native import host
 from ..native.simd import pointer_to
 from ..native.tasks import Buffer, Step, task
 from ..native.threads import Program
-from ..pointwise import rule_table
 from ..product import microkernel
 from ..product.blocks import Finish, prefetch_step, share
 from ..product.microkernel import Strip, invoke

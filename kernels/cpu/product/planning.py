@@ -16,10 +16,10 @@ import numpy as np
 
 from opframe.runtime.call import Call, Epilogue
 
+from ..loops.epilogues import rule_table
 from ..native import host
 from ..native.tasks import Buffer, Step
 from ..native.threads import Program
-from ..pointwise import rule_table
 from . import blocks, microkernel
 from .blocks import Cut
 from .grids import grid, merged

@@ -11,10 +11,10 @@ from ...rules.quantizing import conversion, slots_of
 from ..convolution.depthwise import is_depthwise
 from ..convolution.direct import conv_product
 from ..convolution.padding import window_images
+from ..loops.planning import Operand, formula_steps
 from ..matmul import matrix_product
 from ..native.tasks import Buffer
 from ..native.threads import Program
-from ..pointwise import arrays_of, pointwise_step
 from .depthwise import depthwise_steps
 from .product import integer_product_steps
 from .terms import can_finish
@@ -24,9 +24,9 @@ from .winograd import suits_winograd, winograd_steps
 @planner("QuantizeLinear", device="cpu")
 @planner("DequantizeLinear", device="cpu")
 def plan_conversion(call: Call) -> Program:
-    (inputs, (result,)), (formula, shapes) = arrays_of(call), conversion(call)
-    operands = [array._replace(shape=shape) for array, shape in zip(inputs, shapes)]
-    return Program([pointwise_step(formula, operands, result)] if all(result.shape) else [], call.threads)
+    formula, shapes = conversion(call)
+    slots = [slot for slot, tensor in enumerate(call.inputs) if tensor is not None]
+    return Program(formula_steps(call, formula, [*map(Operand, slots, shapes)], len(call.inputs)), call.threads)
 
 
 @planner("ConvInteger", device="cpu", order="NHWC")

@@ -100,7 +100,7 @@ def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
         size = inputs[0].shape[op.attrs["axis"]]
         if symbolic[1] or not np.all((-size <= inputs[1]) & (inputs[1] < size)):
             raise _Undecided  # the op itself reports a bad index
-    if op._key in _MOVES or (not any(symbolic) and op._schema.rules.pointwise):
+    if op._key in _MOVES or (not any(symbolic) and op._schema.is_pointwise):
         return run_reference(op._schema, op._typed, inputs)
     dtype = op.outputs[0].dtype
     inexact = (op._key == "Div" and dtype.kind == "f") or (op._key == "Cast" and dtype.itemsize < 4)

@@ -208,7 +208,7 @@ def _to_channels_last(schema: OpSchema, attrs: Mapping[str, Any], inputs: Mappin
             return []
         movable = [i for i, tensor in inputs.items() if schema.input_at(i).name in schema.ordered and tensor.ndim > 2]
     else:
-        movable = [i for i, tensor in inputs.items() if tensor.ndim and schema.rules.pointwise]
+        movable = [i for i, tensor in inputs.items() if tensor.ndim and schema.is_pointwise]
         if len({inputs[i].ndim for i in movable}) != 1 or inputs[movable[0]].ndim < 3:
             return []
     return movable if any(inputs[i].stride(1) == 1 and not inputs[i].is_contiguous() for i in movable) else []

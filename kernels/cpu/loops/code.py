@@ -2,24 +2,42 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
+import numpy.typing as npt
 from llvmlite import ir
 
-from ...rules.values import Value, memory_type
+from ...rules.values import Value, memory_type, register_type
 from ..native import cache, host
 from ..native.simd import I32, I64
+
+
+def _on_stack(builder: ir.IRBuilder, kind: ir.Type, count: int | None = None) -> ir.Value:
+    """The function's first block holds only these, and is ended last."""
+    return ir.IRBuilder(builder.function.entry_basic_block).alloca(kind, size=count)
+
+
+def lane_numbers(builder: ir.IRBuilder, lanes: int, dtype: npt.DTypeLike) -> Value:
+    return Value(builder, register_type(dtype, lanes)(list(range(lanes))), dtype)
+
+
+def without_unrolling(back_edge: ir.Instruction) -> None:
+    """LLVM would otherwise unroll or clone the loop, which triples the time to compile."""
+    module = back_edge.module
+    hint = module.add_metadata([back_edge.parent.name])
+    hint.operands = (hint, module.add_metadata(["llvm.loop.unroll.disable"]))
+    back_edge.set_metadata("llvm.loop", hint)
 
 
 class Variable:
     """A value that loops can change. It lives in a register once optimised."""
 
     def __init__(self, start: Value) -> None:
-        self._builder, self._dtype = start.builder, start.dtype
-        with self._builder.goto_entry_block():
-            self._slot = self._builder.alloca(start.ir.type)
+        self._builder, self._dtype, self.lanes = start.builder, start.dtype, start.lanes
+        self._slot = _on_stack(self._builder, start.ir.type)
         self.set(start)
 
     def get(self) -> Value:
@@ -36,6 +54,7 @@ class Code:
         self.module = ir.Module()
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), argument_types), cache.ENTRY)
         function.attributes.add("nounwind")
+        function.append_basic_block()
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.arguments = [Value(self.builder, a, np.int64) if a.type == I64 else a for a in function.args]
 
@@ -43,14 +62,14 @@ class Code:
         return number if isinstance(number, Value) else Value.constant(self.builder, number, np.int64)
 
     def at(self, pointer: Any, index: Value | int) -> Any:
-        return self.builder.gep(pointer, [self.integer(index).ir])
+        offset = self.integer(index)
+        return pointer if offset.number == 0 else self.builder.gep(pointer, [offset.ir])
 
     def word(self, pointer: Any, index: Value | int) -> Value:
         return Value(self.builder, self.builder.load(self.at(pointer, index)), np.int64)
 
     def stack(self, kind: ir.Type, count: int) -> Any:
-        with self.builder.goto_entry_block():
-            return self.builder.alloca(kind, size=count)
+        return _on_stack(self.builder, kind, count)
 
     def disguised(self, pointer: Any) -> Any:
         """The same pointer, though LLVM cannot tell.
@@ -60,7 +79,7 @@ class Code:
         return self.builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], False)
 
     def _element(self, pointer: Any, index: Value | int, dtype: np.dtype[Any], lanes: int) -> Any:
-        first = self.at(pointer, self.integer(index) * dtype.itemsize)
+        first = self.at(pointer, index * dtype.itemsize)
         return self.builder.bitcast(first, memory_type(dtype, lanes).as_pointer())
 
     def load(self, pointer: Any, index: Value | int, dtype: np.dtype[Any], lanes: int) -> Value:
@@ -71,17 +90,20 @@ class Code:
     def store(self, pointer: Any, index: Value | int, value: Value) -> None:
         self.builder.store(value.to_memory(), self._element(pointer, index, value.dtype, value.lanes), align=1)
 
-    def stream(self, pointer: Any, index: Value, value: Value) -> None:
+    def stream(self, pointer: Any, value: Value) -> None:
         """A store that bypasses the caches. It must be aligned to one register, and fenced afterwards."""
-        address = self._element(pointer, index, value.dtype, value.lanes)
+        address = self._element(pointer, 0, value.dtype, value.lanes)
         alignment = min(host.VECTOR_BYTES, value.lanes * value.dtype.itemsize)
         stored = self.builder.store(value.to_memory(), address, align=alignment)
         stored.set_metadata("nontemporal", self.module.add_metadata([I32(1)]))
 
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> AbstractContextManager[Value]:
+        """Like `range`."""
+        return self.counting(Variable(self.integer(start)), stop, step)
+
     @contextlib.contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
-        """Like `range`. LLVM is kept from unrolling or cloning it, which would triple the time to compile."""
-        builder, index = self.builder, Variable(self.integer(start))
+    def counting(self, index: Variable, stop: Value | int, step: int) -> Iterator[Value]:
+        builder = self.builder
         test, body, done = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
         builder.position_at_end(test)
@@ -90,11 +112,11 @@ class Code:
         builder.position_at_end(body)
         yield current
         index.set(current + step)
-        hint = self.module.add_metadata([test.name])
-        hint.operands = (hint, self.module.add_metadata(["llvm.loop.unroll.disable"]))
-        builder.branch(test).set_metadata("llvm.loop", hint)
+        without_unrolling(builder.branch(test))
         builder.position_at_end(done)
 
     def finish(self) -> llvm.ModuleRef:
         self.builder.ret_void()
+        entry, first, *_ = self.builder.function.blocks
+        ir.IRBuilder(entry).branch(first)
         return llvm.parse_assembly(str(self.module))

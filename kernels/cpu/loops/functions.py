@@ -1,0 +1,100 @@
+"""The CPU's mathematical functions, and formulas on the vectors of tasks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import from_dtype
+from numba.np.numpy_support import as_dtype
+
+from opframe.loops.nodes import Node
+from opframe.loops.primitives import INT64
+from opframe.loops.tracing import trace
+from opframe.schema.tensor import DType
+
+from ...rules import casts, lowering, polynomials
+from ...rules.values import I32, Value
+from ..native import host
+from ..native.simd import Emit, Emitter, Vector, primitive
+from .code import Variable, without_unrolling
+
+POLYNOMIALS: lowering.Functions = {
+    "Exp": polynomials.exp, "Expm1": polynomials.expm1, "Log": polynomials.log, "Log1p": polynomials.log1p,
+    "Tanh": polynomials.tanh, "Erf": polynomials.erf, "Pow": polynomials.power,
+}  # fmt: skip
+_INSTRUCTIONS = {"Sqrt": "sqrt", "Floor": "floor", "Round": "rint"}
+
+
+def _function(op: str, x: Value, *others: Value) -> Value:
+    if op in _INSTRUCTIONS:
+        return x.intrinsic(_INSTRUCTIONS[op])
+    if op in POLYNOMIALS and x.dtype == np.float32:
+        return POLYNOMIALS[op](x, *others)
+    name = op.lower() + ("f" if x.dtype == np.float32 else "")  # in the C library
+    if x.lanes == 1:
+        return x.call(name, *others)
+    result = x.ir
+    for lane in range(x.lanes):
+        scalar = x.pick([lane]).call(name, *(other.pick([lane]) for other in others))
+        result = x.builder.insert_element(result, scalar.ir, I32(lane))
+    return Value(x.builder, result, x.dtype)
+
+
+_FUNCTIONS = {op: functools.partial(_function, op) for op in (*POLYNOMIALS, *_INSTRUCTIONS, "Sin", "Cos", "Fmod")}
+
+
+def cast(value: Value, dtype: DType) -> Value:
+    """Between floats and int64, AVX2 converts lane by lane. Nearly all such numbers fit int32, where it need not."""
+    is_wide = (
+        INT64 in (value.dtype, dtype)
+        and "f" in (value.dtype.kind, dtype.kind)
+        and casts.HALF not in (value.dtype, dtype)
+    )
+    if not is_wide or value.lanes == 1 or host.has("avx512dq"):
+        return casts.cast(value, dtype)
+    fits = (value < 2**31) & (value > -(2**31))
+    result = Variable(Value.constant(value.builder, 0, dtype, value.lanes))
+    with value.builder.if_else((~fits).any().ir, likely=False) as (large, small):
+        with large:
+            _cast_lane_by_lane(value, result)
+        with small:
+            result.set(value.convert(np.int32).convert(dtype))
+    return result.get()
+
+
+def _cast_lane_by_lane(value: Value, result: Variable) -> None:
+    """In a loop, which keeps the rare case short."""
+    builder, lane = value.builder, Variable(Value.constant(value.builder, 0, np.int32))
+    body, done = builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    number, so_far = lane.get(), result.get()
+    one = casts.cast(Value(builder, builder.extract_element(value.ir, number.ir), value.dtype), so_far.dtype)
+    result.set(Value(builder, builder.insert_element(so_far.ir, one.ir, number.ir), so_far.dtype))
+    lane.set(number + 1)
+    without_unrolling(builder.cbranch((number < value.lanes - 1).ir, body, done))
+    builder.position_at_end(done)
+
+
+def emit(step: Node, *operands: Value) -> Value:
+    return cast(operands[0], step.dtype) if step.op == "Cast" else lowering.emit_primitive(step, operands, _FUNCTIONS)
+
+
+def vectorised(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """A pointwise rule, such as `np.exp`, for tasks to call on scalars, or on vectors of one length."""
+
+    @primitive
+    def apply(*kinds: Any) -> tuple[Any, Emitter]:
+        lanes = getattr(kinds[0], "lanes", 1)
+        dtypes = [as_dtype(getattr(kind, "dtype", kind)) for kind in kinds]
+        formula = trace(rule, dtypes)
+
+        def emitter(e: Emit, *values: Any) -> Any:
+            operands = [Value(e.builder, value, dtype) for value, dtype in zip(values, dtypes)]
+            return lowering.emit_formula(e.builder, formula, operands, _FUNCTIONS, lanes).ir
+
+        result = from_dtype(formula.dtype)
+        return (Vector(result, lanes) if lanes > 1 else result), emitter
+
+    return apply

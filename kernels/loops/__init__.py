@@ -1,0 +1,1 @@
+"""What every device does to a loop before it generates code: cutting it into stages that fill arrays."""

@@ -1,0 +1,132 @@
+"""The ops that give the gradients of a rule. Each is declared on demand, and has a rule of its own."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from opframe.errors import SchemaError
+from opframe.loops import nodes
+from opframe.loops.differentiation import differentiate
+from opframe.loops.loop import BoundLoop, Formula, Loop, operands_of
+from opframe.loops.rules import formula_of, loop_of, loop_types
+from opframe.schema import catalog
+from opframe.schema.declaration import Operand, OpSchema, Rules, derived
+from opframe.schema.inference import Typed, infer
+from opframe.schema.tensor import DTYPE_GROUPS
+
+HIGHEST_ORDER = 8
+
+
+class Derivative(NamedTuple):
+    """Of a call with `inputs` inputs: from the gradients of the outputs at `seeded`, those of the inputs at `wanted`."""
+
+    inputs: int
+    seeded: tuple[int, ...]
+    wanted: tuple[int, ...]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class GradientSchema(OpSchema):
+    """It takes the forward op's inputs and attributes, and then the seeds."""
+
+    forward: OpSchema
+    derivative: Derivative
+
+    @property
+    def key(self) -> str:
+        return f"{self.forward.key}'{tuple(self.derivative)}"
+
+
+def lineage(schema: OpSchema) -> tuple[OpSchema, list[Derivative]]:
+    """The declared op that this one comes from, and the steps from there."""
+    if not isinstance(schema, GradientSchema):
+        return schema, []
+    declared, steps = lineage(schema.forward)
+    return declared, [*steps, schema.derivative]
+
+
+def gradient_schema(forward: OpSchema, derivative: Derivative) -> GradientSchema:
+    count, seeded, wanted = derivative
+    fits = count == len(forward.inputs) or (forward.inputs[-1].variadic and count > len(forward.inputs))
+    is_seeded = all(k >= 0 and (k < len(forward.outputs) or forward.outputs[-1].variadic) for k in seeded)
+    if not (fits and seeded and is_seeded and wanted and all(0 <= position < count for position in wanted)):
+        raise SchemaError(f"{forward.name} has no gradient from the outputs {seeded} to the inputs {wanted} of {count}")
+    if not forward.has_loop:
+        raise SchemaError(
+            f"{forward.name}: its gradient comes from its pointwise or indexed rule, which is not defined"
+        )
+    if len(lineage(forward)[1]) >= HIGHEST_ORDER:
+        raise SchemaError(f"{forward.name}: gradients of a rule nest past the limit of {HIGHEST_ORDER} levels")
+    return catalog.add_derived(_gradient_schema(forward, derivative, bool(forward.rules.loop)))
+
+
+@functools.cache
+def _gradient_schema(forward: OpSchema, derivative: Derivative, is_indexed: bool) -> GradientSchema:
+    count, seeded, wanted = derivative
+    taken, ordered = set(forward.attrs), set()
+
+    def renamed(operand: Operand, name: str, **changes: Any) -> Operand:
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        ordered.update([name] if operand.name in forward.ordered else [])
+        return dataclasses.replace(operand, name=name, variadic=False, values={}, **changes)
+
+    inputs = [renamed(forward.input_at(position), forward.input_at(position).name) for position in range(count)]
+    plain = {"pattern": None, "domain": {}, "shape_only": False}
+    seeds = [
+        renamed(y := forward.output_at(k), f"d{y.name}", dtype=f"Seed{k}", optional=False, **plain) for k in seeded
+    ]
+    outputs = [renamed(forward.input_at(k), f"d{inputs[k].name}", optional=len(wanted) > 1, **plain) for k in wanted]
+    rules = Rules(loop=_gradient_loop, types=loop_types) if is_indexed else Rules(formula=_gradient_formula)
+    return derived(
+        GradientSchema,
+        forward,
+        name=f"{forward.name}Gradient",
+        doc=f"The gradient of {forward.name}, from its rule.",
+        types={**forward.types, **{seed.dtype: DTYPE_GROUPS["float"] for seed in seeds}},
+        inputs=(*inputs, *seeds),
+        outputs=tuple(outputs),
+        ordered=frozenset(ordered),
+        linear=tuple(seed.name for seed in seeds),
+        rules=rules,
+        forward=forward,
+        derivative=derivative,
+    )
+
+
+def _gradient_loop(schema: GradientSchema, typed: Typed) -> BoundLoop:
+    count = schema.derivative.inputs
+    loop, sizes = loop_of(schema.forward, dataclasses.replace(typed, inputs=typed.inputs[:count]))
+    if max(schema.derivative.seeded) >= len(loop.outputs) or None in (
+        typed.inputs[k] for k in schema.derivative.wanted
+    ):
+        raise SchemaError(f"{schema.name} is for an input or an output that this call of {schema.forward.name} lacks")
+    return BoundLoop(_differentiated(loop, schema.derivative), sizes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _differentiated(loop: Loop, derivative: Derivative) -> Loop:
+    outputs = [loop.outputs[position] for position in derivative.seeded]
+    seeds = [nodes.array(derivative.inputs + k, output.shape, output.dtype) for k, output in enumerate(outputs)]
+    gradients = differentiate(outputs, seeds, [loop.inputs[position] for position in derivative.wanted])  # type: ignore[misc]
+    return Loop(tuple(gradients), (*loop.inputs, *seeds), loop.checks)
+
+
+def _gradient_formula(schema: GradientSchema, typed: Typed) -> Formula:
+    count, seeded, wanted = schema.derivative
+    types = typed.inputs[:count]
+    if None in (types[position] for position in wanted):
+        raise SchemaError(f"{schema.name} is for an input that this call of {schema.forward.name} lacks")
+    forward = formula_of(schema.forward, infer(schema.forward, types, typed.attrs))
+    present = [position for position, tensor in enumerate(types) if tensor]
+    return _differentiated_formula(forward, seeded, tuple(map(present.index, wanted)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _differentiated_formula(forward: Formula, seeded: tuple[int, ...], wanted: tuple[int, ...]) -> Formula:
+    results = [forward.results[position] for position in seeded]
+    dtypes = (*forward.operand_dtypes, *(result.dtype for result in results))
+    operands = operands_of(dtypes)
+    gradients = differentiate(results, operands[-len(results) :], [operands[position] for position in wanted])
+    return Formula(tuple(gradients), dtypes)

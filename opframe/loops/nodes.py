@@ -1,0 +1,293 @@
+"""The nodes of the loop IR. They never change, and equal ones are the same object.
+
+A *value* is a scalar that depends on some indices, its `free` ones. `X[i, j] * 2` is `Mul(Read(X, i, j), 2)`, with
+`i` and `j` free, and its sum over `j` is a `Reduce` with only `i` free. A *tensor* has a shape and no free index.
+
+    op          args                                attr
+    Constant                                        its bytes, so that NaN and -0.0 compare rightly
+    Size                                            an `of.Size`
+    Index                                           a serial number and its extent
+    a primitive its operands
+    Read        a tensor, a place for each axis     for each axis, whether it is guarded: 0 is read outside
+    Reduce      a value, the indices that it binds  a `Reduction`
+    State       the indices of a scan               which scan, and which part of its state
+    Recurrence  t, then states, starts and steps    whether it runs backwards
+    Scan        a recurrence                        a `Part`
+
+    Array                                           a name and a shape: an input's name is its position
+    Build       a value, an index for each axis     how many of those indices are flattened into each axis
+    Scatter     terms                               a shape, and the primitive that combines the terms
+    Term        a value, its places, its indices    for each axis, whether it is guarded: it is dropped outside
+"""
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from opframe.loops.primitives import BOOL, COMPARISONS, INT64, compute
+from opframe.schema.size import Dim, Size, maximum, minimum
+from opframe.schema.tensor import DType, Shape
+
+TENSORS = ("Array", "Build", "Scatter")
+_NONE: frozenset[Any] = frozenset()
+
+
+class Reduction(NamedTuple):
+    combine: str  # Add, Mul, Max or Min
+    in_order: bool = False  # term by term with no fused multiply, so that every schedule gives the same bits
+
+
+class Part(NamedTuple):
+    """One part of a scan's state, after the step at `t` or before it."""
+
+    position: int
+    before: bool = False
+
+
+class Node:
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "op", "open_scans")
+
+    def __init__(self, op: str, args: tuple["Node", ...], dtype: DType, attr: Any) -> None:
+        self.op, self.args, self.dtype, self.attr = op, args, dtype, attr
+        self.free: frozenset[Node] = _NONE.union(*(arg.free for arg in args))
+        self.open_scans: frozenset[int] = _NONE.union(*(arg.open_scans for arg in args))  # whose state it uses
+        if op == "Index":
+            self.free = frozenset([self])
+        elif op == "State":
+            self.open_scans = frozenset([attr[0]])
+        elif op == "Recurrence":
+            self.open_scans -= args[1].open_scans
+        elif op in ("Reduce", "Build", "Term"):
+            self.free -= set(self.bound)
+
+    @property
+    def bound(self) -> tuple["Node", ...]:
+        """The indices of a Reduce, a Build or a Term."""
+        return self.args[1 + len(self.attr) :] if self.op == "Term" else self.args[1:]
+
+    @property
+    def places(self) -> tuple["Node", ...]:
+        """Of a Read or a Term."""
+        return self.args[1 : 1 + len(self.attr)]
+
+    @property
+    def extent(self) -> Dim:
+        """Of an Index."""
+        extent: Dim = self.attr[1]
+        return extent
+
+    @property
+    def number(self) -> Any:
+        """Of a Constant, as a NumPy scalar; else `None`."""
+        return np.frombuffer(self.attr, self.dtype)[0] if self.op == "Constant" else None
+
+    @property
+    def axes(self) -> list[tuple["Node", ...]]:
+        """The indices of each axis of a Build."""
+        indices = iter(self.bound)
+        return [tuple(itertools.islice(indices, count)) for count in self.attr]
+
+    @property
+    def shape(self) -> Shape:
+        if self.op == "Build":
+            return tuple(count_of(axis) for axis in self.axes)
+        shape: Shape = self.attr[1 if self.op == "Array" else 0]
+        return shape
+
+    def scan_parts(self) -> tuple[tuple["Node", ...], ...]:
+        """The states, starts and steps of a Recurrence."""
+        count = len(self.args) // 3
+        return tuple(self.args[1 + k * count : 1 + (k + 1) * count] for k in range(3))
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}>"
+
+
+_interned: "weakref.WeakValueDictionary[Hashable, Node]" = weakref.WeakValueDictionary()
+serial_numbers = itertools.count()
+
+
+def node(op: str, args: Iterable[Node], dtype: DType, attr: Hashable = None) -> Node:
+    key = (op, operands := tuple(args), dtype, attr)
+    return _interned.get(key) or _interned.setdefault(key, Node(op, operands, dtype, attr))
+
+
+def constant(number: Any, dtype: npt.DTypeLike) -> Node:
+    with np.errstate(all="ignore"):
+        return node("Constant", (), np.dtype(dtype), np.asarray(number).astype(dtype).tobytes())
+
+
+def size(dim: Dim) -> Node:
+    return node("Size", (), INT64, dim) if isinstance(dim, Size) else constant((dim + 2**63) % 2**64 - 2**63, INT64)
+
+
+ZERO, TRUE = size(0), constant(True, BOOL)
+
+
+def dim_of(value: Node) -> Dim | None:
+    """The size that a value is, if it depends on nothing but sizes."""
+    return (
+        value.attr
+        if value.op == "Size"
+        else int(value.number)
+        if value.op == "Constant" and value.dtype == INT64
+        else None
+    )
+
+
+def index(extent: Dim) -> Node:
+    return node("Index", (), INT64, (next(serial_numbers), extent))
+
+
+def array(name: Hashable, shape: Iterable[Dim], dtype: DType) -> Node:
+    return node("Array", (), dtype, (name, tuple(shape)))
+
+
+def in_order(indices: Iterable[Node]) -> tuple[Node, ...]:
+    """As they were made. The order of a set would change from run to run, and the code with it."""
+    return tuple(sorted(indices, key=lambda index: index.attr[0]))
+
+
+def count_of(indices: Iterable[Node]) -> Dim:
+    """How many points the indices have together."""
+    return math.prod(index.extent for index in indices)  # type: ignore[return-value, misc]
+
+
+_ON_SIZES: dict[str, Callable[..., Dim]] = {
+    "Add": lambda a, b: a + b, "Sub": lambda a, b: a - b, "Mul": lambda a, b: a * b, "Neg": lambda a: -a,
+    "FloorDiv": lambda a, b: a // b if b != 0 else 0, "Mod": lambda a, b: a % b if b != 0 else 0,
+    "Max": maximum, "Min": minimum,
+}  # fmt: skip
+
+
+def apply(op: str, *operands: Node) -> Node:
+    """A primitive other than Cast, folded where that changes no bit of the result."""
+    dtype = BOOL if op in COMPARISONS else operands[-1].dtype
+    if all(operand.op == "Constant" for operand in operands):
+        return constant(compute(op, [operand.number for operand in operands], dtype), dtype)
+    if op in _ON_SIZES and None not in (dims := [dim_of(operand) for operand in operands]):
+        return size(_ON_SIZES[op](*dims))
+    return _shortcut(op, operands, dtype) or node(op, operands, dtype)
+
+
+def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
+    first, last = operands[0], operands[-1]
+    if op == "Where":
+        return (
+            (operands[1] if first.number else last) if first.op == "Constant" else last if operands[1] is last else None
+        )
+    if op == "Not" and first.op == "Not":
+        return first.args[0]
+    if op == "Pow" and last.number in (2, 3, 4):
+        return folded("Mul", [first] * int(last.number))
+    if op == "Pow" and last.number == 0.5:  # a power is inf at -inf and +0 at -0, and a root is neither
+        root = apply("Add", apply("Sqrt", first), constant(0, dtype))
+        return apply("Where", apply("Equal", first, constant(-math.inf, dtype)), constant(math.inf, dtype), root)
+    for other, known in ((first, last), (last, first))[: 2 if op in ("Add", "Mul", "And", "Or") else 1]:
+        if (number := known.number) is None:
+            continue
+        if number == 1 and (op in ("Mul", "Div", "FloorDiv") or (op == "And" and dtype == BOOL)):
+            return other
+        if number == 0 and dtype.kind != "f" and op in ("Add", "Sub", "Or", "Mul", "And"):
+            return known if op in ("Mul", "And") else other
+    return None
+
+
+def cast(value: Node, dtype: DType) -> Node:
+    if value.dtype == dtype:
+        return value
+    return (
+        constant(compute("Cast", [value.number], dtype), dtype)
+        if value.op == "Constant"
+        else node("Cast", [value], dtype)
+    )
+
+
+def where_or_zero(condition: Node, value: Node) -> Node:
+    return apply("Where", condition, value, constant(0, value.dtype))
+
+
+def folded(op: str, values: Iterable[Node]) -> Node:
+    """The values combined from left to right."""
+    first, *others = values
+    for other in others:
+        first = apply(op, first, other)
+    return first
+
+
+def inside(places: Sequence[Node], shape: Shape, guards: Sequence[bool]) -> Node:
+    """Whether the guarded places lie in the shape."""
+    return folded("And", [TRUE, *(apply("Inside", p, size(n)) for p, n, guard in zip(places, shape, guards) if guard)])
+
+
+def read(tensor: Node, places: Sequence[Node], guards: Sequence[bool] | None = None) -> Node:
+    return node("Read", [tensor, *places], tensor.dtype, tuple(guards or [False] * len(places)))
+
+
+def reduce(combine: str, value: Node, indices: Sequence[Node], in_order: bool = False) -> Node:
+    return node("Reduce", [value, *indices], value.dtype, Reduction(combine, in_order)) if indices else value
+
+
+def build(value: Node, axes: Sequence[Sequence[Node]]) -> Node:
+    return node("Build", [value, *(index for axis in axes for index in axis)], value.dtype, tuple(map(len, axes)))
+
+
+def term(value: Node, places: Sequence[Node], guards: Sequence[bool], indices: Iterable[Node]) -> Node:
+    return node("Term", [value, *places, *in_order(indices)], value.dtype, tuple(guards))
+
+
+def scatter(terms: Sequence[Node], shape: Shape, dtype: DType, combine: str = "Add") -> Node:
+    """A place that no term reaches holds the identity of `combine`."""
+    return node("Scatter", terms, dtype, (tuple(shape), combine))
+
+
+def recurrence(t: Node, states: Sequence[Node], starts: Sequence[Node], steps: Sequence[Node], reverse: bool) -> Node:
+    return node("Recurrence", [t, *states, *starts, *steps], BOOL, reverse)
+
+
+def scan(recurrence: Node, position: int, before: bool = False) -> Node:
+    return node("Scan", [recurrence], recurrence.args[1 + position].dtype, Part(position, before))
+
+
+def flattened(indices: Sequence[Node]) -> Node:
+    """The place of a point among all those of the indices, the last counting fastest."""
+    place = ZERO
+    for one in indices:
+        place = apply("Add", apply("Mul", place, size(one.extent)), one)
+    return place
+
+
+def whole(tensor: Node) -> Node:
+    """A Build with the elements of any tensor."""
+    if tensor.op == "Build":
+        return tensor
+    indices = [index(extent) for extent in tensor.shape]
+    return build(read(tensor, indices), [(one,) for one in indices])
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], Any] | None = None) -> Iterator[Node]:
+    """Each node once, after its arguments. The arguments of those for which `stop` holds are left out."""
+    seen: set[Node] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        current, is_ready = pending.pop()
+        if is_ready:
+            yield current
+        elif current not in seen:
+            seen.add(current)
+            pending.append((current, True))
+            if not (stop and stop(current)):
+                pending += [(arg, False) for arg in reversed(current.args) if arg not in seen]
+
+
+def is_tensor(candidate: Node) -> bool:
+    return candidate.op in TENSORS
+
+
+def depends_on(value: Node, indices: Collection[Node]) -> bool:
+    return not value.free.isdisjoint(indices)

@@ -1,0 +1,205 @@
+"""The loop of one call of an op, from its pointwise or indexed rule."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opframe.errors import SchemaError, ShapeError
+from opframe.loops import nodes, rewriting
+from opframe.loops.loop import BoundLoop, Formula, Loop
+from opframe.loops.nodes import Node
+from opframe.loops.tensors import Tensor, traced_size
+from opframe.loops.tracing import own_float, refuse_oversized, trace, tracing
+from opframe.loops.values import Trace, Value
+from opframe.schema.declaration import OpSchema, as_tuple
+from opframe.schema.inference import Typed, generic_call
+from opframe.schema.keywords import call_rule, sees_channels_first
+from opframe.schema.size import Dim, Size, at_least, substitute, symbol
+from opframe.schema.tensor import (
+    DType,
+    Shape,
+    TensorType,
+    broadcast_shapes,
+    channels_first_axes,
+    channels_last_axes,
+    shapes_differ,
+)
+
+Attributes = tuple[tuple[str, Any], ...]
+
+
+def loop_of(schema: OpSchema, typed: Typed) -> BoundLoop:
+    if schema.rules.loop:
+        bound: BoundLoop = schema.rules.loop(schema, typed)
+        return bound
+    shapes = [tensor.shape if tensor else None for tensor in typed.inputs]
+    return broadcast(formula_of(schema, typed), shapes, typed.outputs[0].shape if typed.outputs else None)
+
+
+def formula_of(schema: OpSchema, typed: Typed) -> Formula:
+    """What a pointwise op computes from those of its inputs that are present."""
+    if schema.rules.formula:
+        formula: Formula = schema.rules.formula(schema, typed)
+        return formula
+    dtypes = tuple(tensor and tensor.dtype for tensor in typed.inputs)
+    attrs = tuple(typed.attrs.items())
+    return _formula(schema, schema.rules.pointwise, dtypes, tuple(y.dtype for y in typed.outputs), attrs, repr(attrs))
+
+
+# The last argument of these caches tells apart attributes that compare equal, such as 0.0 and -0.0.
+@functools.lru_cache(maxsize=4096)
+def _formula(
+    schema: OpSchema,
+    rule: Callable[..., Any],
+    dtypes: tuple[DType | None, ...],
+    results: tuple[DType, ...],
+    attrs: Attributes,
+    _spelling: str,
+) -> Formula:
+    def on_present(*values: Value) -> Any:
+        given = iter(values)
+        return call_rule(rule, schema, [None if dtype is None else next(given) for dtype in dtypes], dict(attrs))
+
+    return trace(on_present, [dtype for dtype in dtypes if dtype is not None], *results, op=schema.name)
+
+
+def broadcast(formula: Formula, shapes: Sequence[Shape | None], whole: Shape | None = None) -> BoundLoop:
+    """A formula on the operands at the positions that have a shape, which broadcast together or to `whole`."""
+    whole = broadcast_shapes(*(shape for shape in shapes if shape is not None)) if whole is None else whole
+
+    def varying(shape: Shape) -> tuple[bool, ...]:
+        # A batch of one is a batch like any other, and needs no code of its own.
+        return tuple(size != 1 or (axis == 0 and shape == whole) for axis, size in enumerate(shape))
+
+    loop = _broadcast(formula, tuple(None if shape is None else varying(shape) for shape in shapes), varying(whole))
+    return BoundLoop(loop, {f"axis {axis}": size for axis, size in enumerate(whole)})
+
+
+@functools.lru_cache(maxsize=4096)
+def _broadcast(formula: Formula, varies: tuple[tuple[bool, ...] | None, ...], is_long: tuple[bool, ...]) -> Loop:
+    axes = [(nodes.index(symbol(f"axis {axis}")),) if long else () for axis, long in enumerate(is_long)]
+    present = [(position, flags) for position, flags in enumerate(varies) if flags is not None]
+    operands, arrays = [], {}
+    for (position, flags), dtype in zip(present, formula.operand_dtypes):
+        own = [axis if flag else () for axis, flag in zip(axes[len(axes) - len(flags) :], flags)]
+        arrays[position] = nodes.array(position, map(nodes.count_of, own), dtype)
+        operands.append(nodes.read(arrays[position], [*map(nodes.flattened, own)]))
+    return Loop(
+        tuple(nodes.build(result, axes) for result in formula.on(operands)), (*map(arrays.get, range(len(varies))),)
+    )
+
+
+def indexed_loop(schema: OpSchema, typed: Typed) -> BoundLoop:
+    """The rule is traced once for its dtypes, ranks and attributes, with a name for every size."""
+    assert schema.rules.indexed is not None
+    is_moved = sees_channels_first(schema.rules.indexed, schema, typed.attrs)
+    sizes: dict[str, Dim] = {}
+
+    def named(name: str, size: Dim) -> Dim:
+        sizes[name] = size
+        return symbol(name)
+
+    types: list[TensorType | None] = []
+    for position, (operand, tensor) in enumerate(schema.by_input(typed.inputs)):
+        name = f"{operand.name}[{position - len(schema.inputs) + 1}]" if operand.variadic else operand.name
+        axes = channels_first_axes(tensor.ndim) if tensor and is_moved and operand.name in schema.ordered else None
+        shape = tensor and [tensor.shape[axis] for axis in axes or range(tensor.ndim)]
+        types.append(tensor and TensorType([named(f"{name}.shape[{k}]", n) for k, n in enumerate(shape)], tensor.dtype))
+    attrs = dict(typed.attrs)
+    for name, value in typed.attrs.items():
+        # A name stands for a size of 0 or more, so a negative one stays as it is.
+        if schema.attrs[name].kind == "size" and value is not None and at_least(value, 0) is not False:
+            attrs[name] = named(name, value)
+        elif schema.attrs[name].kind == "sizes" and value is not None:
+            attrs[name] = tuple(n if at_least(n, 0) is False else named(f"{name}[{k}]", n) for k, n in enumerate(value))
+    listed = tuple(attrs.items())
+    return BoundLoop(_indexed(schema, schema.rules.indexed, tuple(types), is_moved, listed, repr(listed)), sizes)
+
+
+def _as_seen(value: Any) -> Any:
+    """An attribute or a window, with its symbolic sizes as traced values."""
+    if isinstance(value, tuple):
+        items = map(_as_seen, value)
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(
+            value, **{f.name: _as_seen(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        )
+    return traced_size(value) if isinstance(value, Size) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _indexed(
+    schema: OpSchema,
+    rule: Callable[..., Any],
+    types: tuple[TensorType | None, ...],
+    is_moved: bool,
+    attrs: Attributes,
+    _spelling: str,
+) -> Loop:
+    if is_moved and schema.order_changes_meaning:
+        raise SchemaError(f"{schema.name}: the order changes its meaning, so its indexed rule must take `order`")
+    typed, dtypes = generic_call(schema, types, dict(attrs) | ({"order": "NCHW"} if is_moved else {}))
+    arrays = [tensor and nodes.array(k, tensor.shape, tensor.dtype) for k, tensor in enumerate(typed.inputs)]
+    tensors = [array and Tensor(array, o.name, has_data=not o.shape_only) for o, array in schema.by_input(arrays)]
+    given = [array.dtype for array in arrays if array]
+    state = Trace(own_float(given if any(dtype.kind == "f" for dtype in given) else dtypes), is_indexed=True)
+    with tracing(state, schema.name):
+        results = as_tuple(call_rule(rule, schema, tensors, {k: _as_seen(v) for k, v in typed.keywords.items()}))
+        if len(results) != len(schema.outputs) and not (schema.outputs[-1].variadic and results):
+            raise SchemaError(f"its rule gives {len(results)} results, for {len(schema.outputs)} outputs")
+        outputs = [_as_output(result, dtypes[min(k, len(dtypes) - 1)], rule) for k, result in enumerate(results)]
+        refuse_oversized(outputs)
+    loop = Loop(tuple(outputs), tuple(arrays), tuple(dict.fromkeys(state.checks)))
+    return _channels_last(loop, schema) if is_moved else loop
+
+
+def _as_output(result: object, dtype: DType, rule: Callable[..., Any]) -> Node:
+    if isinstance(result, Value) and not result.node.free:
+        result = result.tensor()
+    if not isinstance(result, Tensor):
+        code = getattr(rule, "__code__", None)
+        where = f"\n  in the rule at {code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}" if code else ""
+        raise SchemaError(f"its rule must return tensors, as v.tensor(i, j) makes, but returns {result!r:.80}{where}")
+    if result.dtype == dtype and result.traced_as.op != "Array":
+        return result.traced_as
+    built = nodes.whole(result.traced_as)
+    return nodes.build(nodes.cast(built.args[0], dtype), built.axes)
+
+
+def _channels_last(loop: Loop, schema: OpSchema) -> Loop:
+    """The same loop on ordered tensors that lie channels last. Only the order of the places changes."""
+    moves = {}
+    for operand, array in schema.by_input(loop.inputs):
+        if array and operand.name in schema.ordered:
+            axes = channels_last_axes(len(array.shape))
+            moves[array] = nodes.array(array.attr[0], [array.shape[axis] for axis in axes], array.dtype), axes
+    loop = loop.rewritten(lambda roots: rewriting.rearranged(roots, moves))
+    outputs = [
+        rewriting.transposed(output, channels_last_axes(len(output.shape)))
+        if operand.name in schema.ordered
+        else output
+        for operand, output in schema.by_output(loop.outputs)
+    ]
+    return Loop(tuple(outputs), tuple(moves[x][0] if x in moves else x for x in loop.inputs), loop.checks)
+
+
+def loop_types(schema: OpSchema, typed: Typed, declared: Sequence[TensorType | None]) -> tuple[TensorType, ...]:
+    """The outputs that the op's loop gives, which must be the `declared` ones where there are any."""
+    loop, sizes = loop_of(schema, typed)
+    if all(isinstance(size, int) for size in sizes.values()):
+        loop.check_sizes(sizes)  # type: ignore[arg-type]
+    for (operand, given), array in zip(schema.by_input(typed.inputs), loop.inputs):
+        if (
+            given
+            and array
+            and (given.dtype != array.dtype or shapes_differ(given.shape, substitute(array.shape, sizes)))
+        ):
+            wanted = TensorType(substitute(array.shape, sizes), array.dtype)
+            raise ShapeError(f"needs {operand.name} to be {wanted}, but it is {given}")
+    found = [TensorType(substitute(output.shape, sizes), output.dtype) for output in loop.outputs]
+    for (operand, own), other in zip(schema.by_output(found), declared):
+        if other is not None and (own.dtype != other.dtype or shapes_differ(own.shape, other.shape)):
+            raise SchemaError(f"{schema.name}: its rule gives {operand.name} as {own}, where the schema says {other}")
+    return tuple(other or own for own, other in zip(found, [*declared, *[None] * len(found)]))

@@ -1,0 +1,127 @@
+"""Joining the loops of several ops into one: where a member reads another's result, it computes it instead."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.loops import nodes, rewriting
+from opframe.loops.loop import BoundLoop, Formula, Loop, operands_of
+from opframe.loops.nodes import Node
+from opframe.loops.rules import formula_of, loop_of
+from opframe.passes.literals import literals_among
+from opframe.runtime.fused import loop_op
+from opframe.runtime.selection import array_type
+from opframe.schema.size import Dim, Size, substitute, symbol
+from opframe.schema.tensor import DType, Shape
+
+
+def joined_op(members: Sequence[Op], outputs: Sequence[Blob]) -> Op:
+    """One op for the members, which are in the order in which they run. Its outputs have one shape."""
+    is_pointwise = all(op._schema.is_pointwise for op in members)
+    operands, work = (joined_formula if is_pointwise else _joined_loop)(members, outputs)
+    return loop_op([op.type for op in members], work, operands, outputs, members[-1].origin)
+
+
+def _sources(members: Sequence[Op]) -> tuple[list[Blob], dict[Blob, Node]]:
+    """What the members read from outside: the operands, and the literals."""
+    made = {blob for op in members for blob in op.outputs}
+    read = list(dict.fromkeys(blob for op in members for blob in data_inputs(op) if blob not in made))
+    literals = literals_among(read)
+    return [blob for blob in read if blob not in literals], literals
+
+
+def joined_formula(members: Sequence[Op], outputs: Sequence[Blob]) -> tuple[list[Blob], Formula]:
+    operands, values = _sources(members)
+    dtypes = tuple(blob.dtype for blob in operands)
+    values |= zip(operands, operands_of(dtypes))
+    for op in members:
+        values |= zip(op.outputs, formula_of(op._schema, op._typed).on([values[blob] for blob in data_inputs(op)]))
+    return operands, Formula(tuple(values[blob] for blob in outputs), dtypes)
+
+
+class _Member(NamedTuple):
+    loop: Loop
+    sizes: tuple[Dim, ...]  # what each of the loop's `dims` is in the joined loop
+    sources: tuple[int | Node | None, ...]  # for each input: the number of a tensor, or a literal
+
+
+class _Names:
+    """A name for each set of sizes that must be equal. Nets that differ only in their sizes then share a loop."""
+
+    def __init__(self, batches: Sequence[Hashable]) -> None:
+        self._batches = batches
+        self._same_as: dict[Hashable, Hashable] = {}
+        self._names: dict[Hashable, str] = {}
+        self.sizes: dict[str, Dim] = {}
+
+    def _first(self, key: Hashable) -> Hashable:
+        while key in self._same_as:
+            key = self._same_as[key]
+        return key
+
+    def tie(self, first: Hashable, second: Hashable) -> None:
+        if (first := self._first(first)) != (second := self._first(second)):
+            self._same_as[second] = first
+
+    def of(self, key: Hashable, size: int) -> Dim:
+        # A batch of one keeps its name, so that it needs no code of its own.
+        if size == 0 or (size == 1 and self._first(key) not in map(self._first, self._batches)):
+            return size
+        name = self._names.setdefault(self._first(key), f"size {len(self._names)}")
+        self.sizes[name] = abs(size)
+        return symbol(name) * (1 if size > 0 else -1)
+
+
+def _joined_loop(members: Sequence[Op], outputs: Sequence[Blob]) -> tuple[list[Blob], BoundLoop]:
+    operands, literals = _sources(members)
+    numbers = {blob: k for k, blob in enumerate([*operands, *(blob for op in members for blob in op.outputs)])}
+    loops, names = (
+        {op: loop_of(op._schema, op._typed) for op in members},
+        _Names([(op.outputs[0], 0) for op in members]),
+    )
+    for op, (loop, _) in loops.items():
+        for blob, tensor in zip((*op.inputs, *op.outputs), (*loop.inputs, *loop.outputs)):
+            for axis, dim in enumerate(tensor.shape if tensor else ()):
+                if isinstance(dim, Size):
+                    names.tie((blob, axis), (op, dim))
+    parts = [
+        _Member(
+            loop,
+            tuple(names.of((op, dim), substitute(dim, sizes)) for dim in loop.dims),
+            tuple(literals.get(blob) or numbers.get(blob) for blob in op.inputs),
+        )
+        for op, (loop, sizes) in loops.items()
+    ]
+    types = [(tuple(names.of((x, axis), n) for axis, n in enumerate(array_type(x).shape)), x.dtype) for x in operands]
+    loop = _composed(tuple(parts), tuple(types), tuple(numbers[blob] for blob in outputs))
+    return operands, BoundLoop(loop, names.sizes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _composed(
+    members: tuple[_Member, ...], operands: tuple[tuple[Shape, DType], ...], outputs: tuple[int, ...]
+) -> Loop:
+    arrays = tuple(nodes.array(position, *operand) for position, operand in enumerate(operands))
+    tensors = list(arrays)
+    for member in members:
+        tensors += _attached(member, tensors)
+    first, *others = (tensors[number] for number in outputs)
+    at = [nodes.flattened(axis) for axis in first.axes]
+    alike = [nodes.build(rewriting.element(other, at, [False] * len(at)), first.axes) for other in others]
+    return Loop((first, *alike), arrays)
+
+
+def _attached(member: _Member, tensors: Sequence[Node]) -> list[Node]:
+    def visit(old: Node, new: Node) -> Node | None:
+        if old.op != "Read" or old.args[0].op != "Array":
+            return None
+        source = member.sources[old.args[0].attr[0]]
+        if isinstance(source, Node):
+            return nodes.where_or_zero(nodes.inside(new.places, new.args[0].shape, new.attr), source)
+        tensor = tensors[source]  # type: ignore[index]
+        return (nodes.read if tensor.op == "Array" else rewriting.element)(tensor, new.places, new.attr)
+
+    return rewriting.rewrite(
+        rewriting.with_sizes(member.loop.outputs, dict(zip(member.loop.dims, member.sizes))), visit
+    )

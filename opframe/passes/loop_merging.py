@@ -1,0 +1,74 @@
+"""Merge pointwise ops that read the same large tensor, or each other, into one loop with several results."""
+
+from dataclasses import dataclass
+
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.rewriting import Copier, users_of
+from opframe.passes.joining import joined_op
+from opframe.passes.loop_fusion import MOST_INSTRUCTIONS, MOST_OPERANDS, instructions_of
+from opframe.passes.queries import runs_as_loop
+from opframe.runtime.lowering import steady_blobs
+from opframe.runtime.selection import array_type
+
+MOST_RESULTS = 4  # more streams of stores than this gain nothing
+
+
+@dataclass(eq=False)
+class _Merged:
+    members: list[Op]
+    position: int  # of the op in whose place they all run
+
+    @property
+    def outputs(self) -> list[Blob]:
+        return [blob for op in self.members for blob in op.outputs]
+
+
+def _fits(merged: _Merged, op: Op) -> bool:
+    members = [*merged.members, op]
+    return (
+        op.outputs[0].shape == merged.outputs[0].shape
+        and len(merged.outputs) + len(op.outputs) <= MOST_RESULTS
+        and len({blob for member in members for blob in member.inputs}) <= MOST_OPERANDS
+        and sum(map(instructions_of, members)) <= MOST_INSTRUCTIONS
+    )
+
+
+def merge_loops(net: Net, device: str) -> Net:
+    users, steady = users_of(net), steady_blobs(net, through_ops=True)
+    positions = {op: position for position, op in enumerate(net._ops)}
+    homes: dict[Op, _Merged] = {}
+    latest: dict[Blob, _Merged] = {}  # the last loop that read or wrote each large tensor
+
+    def runs_at(op: Op) -> int:
+        return homes[op].position if op in homes else positions[op]
+
+    def place_for(merged: _Merged, op: Op) -> int | None:
+        """Either the op moves up, if its inputs are ready, or the loop moves down, if nothing between reads it."""
+        makers = [blob._op for blob in data_inputs(op) if blob._op in positions and homes.get(blob._op) is not merged]
+        if all(runs_at(maker) < merged.position for maker in makers):
+            return merged.position
+        readers = [user for blob in merged.outputs for user in users[blob] if user and homes.get(user) is not merged]
+        return positions[op] if all(positions[reader] >= positions[op] for reader in readers) else None
+
+    for op in net._ops:
+        if not op._schema.is_pointwise or op.outputs[0] in steady or not runs_as_loop(op, device):
+            continue
+        large = [blob for blob in data_inputs(op) if array_type(blob).size == array_type(op.outputs[0]).size]
+        homes[op] = _Merged([op], positions[op])
+        for merged in (latest[blob] for blob in large if blob in latest):
+            if _fits(merged, op) and (position := place_for(merged, op)) is not None:
+                merged.members.append(op)
+                homes[op], merged.position = merged, position
+                break
+        latest.update(dict.fromkeys([*large, *op.outputs], homes[op]))
+    if all(len(merged.members) == 1 for merged in homes.values()):
+        return net
+    copier = Copier(net)
+    for position, op in enumerate(net._ops):
+        if op not in homes or len(homes[op].members) == 1:
+            copier.copy(op)
+        elif (merged := homes[op]).position == position:
+            read = [blob for blob in merged.outputs if any(homes.get(user) is not merged for user in users[blob])]  # type: ignore[arg-type]
+            copier.copy(joined_op(merged.members, read))
+    return copier.finish()
