@@ -37,7 +37,7 @@ def fuse_clamps(net: Net, device: str) -> Net:
             return False
         if not any(kernel.epilogue for kernel in candidates(host._schema, host._typed, device)[:1]):
             return False
-        copier.copy(with_epilogue(host, op, Epilogue(None, *bounds)))
+        copier.copy(with_epilogue(host, op, Epilogue(low=bounds[0], high=bounds[1])))
         return True
 
     return rewrite(net, visit)

@@ -119,7 +119,7 @@ def _attached(member: _Member, tensors: Sequence[Node]) -> list[Node]:
         source = member.sources[old.args[0].attr[0]]
         if isinstance(source, Node):
             return nodes.where_or_zero(nodes.inside(new.places, new.args[0].shape, new.attr), source)
-        tensor = tensors[source]  # type: ignore[index]
+        tensor = tensors[source]
         return (nodes.read if tensor.op == "Array" else rewriting.element)(tensor, new.places, new.attr)
 
     return rewriting.rewrite(

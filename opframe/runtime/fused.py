@@ -20,19 +20,23 @@ from opframe.schema.tensor import DType
 class FusedSchema(OpSchema):
     """Its name lists the ops that it stands for, and its key what it computes."""
 
-    work: str
+    digest: str
     # If it is an op with kernels of its own, and more work on the result: that op, and the work.
     host: OpSchema | None = None
-    epilogue: Epilogue = Epilogue()
+    epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
 
-    @functools.cached_property
+    @property
     def key(self) -> str:
-        return f"{self.name} {hashlib.sha256(self.work.encode()).hexdigest()}"
+        return f"{self.name} {self.digest}"
 
 
 def host_of(schema: OpSchema) -> OpSchema:
     """The op whose kernels run this one."""
     return schema.host if isinstance(schema, FusedSchema) and schema.host else schema
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _operand(name: str, dtype: DType) -> Operand:
@@ -57,7 +61,7 @@ def _loop_schema(name: str, work: Formula | Loop) -> FusedSchema:
         inputs=tuple(_operand(f"X{k}", dtype) for k, dtype in enumerate(inputs)),
         outputs=tuple(_operand(f"Y{k}", dtype) for k, dtype in enumerate(outputs)),
         rules=rules,
-        work=text,
+        digest=_digest(text),
     )
 
 
@@ -98,7 +102,7 @@ def hosting_schema(host: OpSchema, follower: str, epilogue: Epilogue, addend: DT
         name=f"{host.name} + {follower}",
         inputs=(*host.inputs, *([] if addend is None else [_operand("addend", addend)])),
         rules=Rules(composition=apart),
-        work=f"{host.key} {epilogue}",
+        digest=_digest(f"{host.key} {epilogue} {addend}"),
         host=host,
         epilogue=dataclasses.replace(epilogue, addend=None if addend is None else len(host.inputs) + len(host.outputs)),
     )
