@@ -9,6 +9,7 @@ from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
 from opframe.loops.tensors import Tensor, indices, size_of
+from opframe.loops.values import Value
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, narrowed, random_shape
@@ -28,6 +29,11 @@ from opframe.schema.tensor import (
 @reference("Identity")
 def identity(X: Array) -> Array:
     return X.copy()
+
+
+@indexed("Identity")
+def identity_rule(X: Tensor) -> Tensor:
+    return X
 
 
 @shape_rule("Transpose")
@@ -81,6 +87,22 @@ def channel_shuffle(X: Array, *, group: int) -> Array:
 def channel_unshuffle(dY: Array, *, group: int) -> Array:
     batch, channels, *size = dY.shape
     return dY.reshape(batch, channels // group, group, *size).swapaxes(1, 2).reshape(dY.shape)
+
+
+def _channels_transposed(X: Tensor, rows: int | Value, columns: int | Value) -> Tensor:
+    """The channels, seen as a matrix, are read column by column."""
+    n, row, column, *at = indices(X.shape[0], rows, columns, *X.shape[2:])
+    return X[n, row * columns + column, *at].tensor(n, (column, row), *at)
+
+
+@indexed("ChannelShuffle")
+def channel_shuffle_rule(X: Tensor, *, group: int) -> Tensor:
+    return _channels_transposed(X, group, X.shape[1] // group)
+
+
+@indexed("ChannelShuffleGradient")
+def channel_unshuffle_rule(dY: Tensor, *, group: int) -> Tensor:
+    return _channels_transposed(dY, dY.shape[1] // group, group)
 
 
 @shape_rule("Reshape")

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from opframe.graph.nodes import Blob
+from opframe.loops.tensors import Tensor, indices
+from opframe.loops.values import Value, as_node
 from opframe.ops import built_in as ops
-from opframe.ops.definitions import composition, reference
+from opframe.ops.definitions import composition, indexed, reference
 from opframe.schema.tensor import Array
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -26,6 +28,25 @@ def random_uniform(key: Array | None, *, shape: tuple[int, ...], seed: int) -> A
     stream = _mix(_mix(seed_bits + _GOLDEN) + key_bits * _GOLDEN)
     bits = _mix(stream + np.arange(1, math.prod(shape) + 1, dtype=np.uint64) * _GOLDEN) >> np.uint64(40)
     return (bits * 2.0**-24).astype(np.float32).reshape(shape)
+
+
+def _mixed(z: Value) -> Value:
+    """`_mix` in a rule, where a shift is a division."""
+    for bits, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        z = (z ^ z // 2**bits) * factor
+    return z
+
+
+@indexed("RandomUniform")
+def random_uniform_rule(key: Tensor | None, *, shape: tuple[int | Value, ...], seed: int) -> Tensor:
+    at, number = indices(*shape), Value(as_node(0))
+    for index, size in zip(at, shape):
+        number = number * size + index
+    start = _mixed(Value(as_node(seed % 2**64, np.dtype(np.uint64))) + _GOLDEN)
+    stream = _mixed(start if key is None else start + key[()].astype(np.uint64) * _GOLDEN)
+    bits = _mixed(stream + (number + 1).astype(np.uint64) * _GOLDEN) // 2**40
+    fraction: Value = bits.astype(np.int32).astype(np.float32) * 2.0**-24
+    return fraction.tensor(*at)
 
 
 @reference("Dropout")

@@ -14,7 +14,7 @@ from opframe.loops.values import Value
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, narrowed, random_shape
-from opframe.ops.shorthands import non_channel_axes, reshaped
+from opframe.ops.shorthands import non_channel_axes, reshaped, where
 from opframe.schema.size import differ
 from opframe.schema.tensor import Array, TensorType
 
@@ -171,6 +171,14 @@ def softmax_with_loss(logits: Array, labels: Array) -> Any:
     return np.exp(logs).astype(logits.dtype), loss.astype(logits.dtype)
 
 
+@indexed("SoftmaxWithLoss")
+def softmax_with_loss_rule(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    (n,) = indices(*labels.shape)
+    # The schema's bounds refuse a label that is outside, so this rule need not.
+    loss = -log_softmax_rule(logits, axis=1).padded()[n, labels[n]].mean(n)
+    return softmax_rule(logits, axis=1), loss.tensor()
+
+
 @gradient("SoftmaxWithLoss")
 def softmax_with_loss_gradient(op: Op, dP: Blob | None, dloss: Blob | None, wanted: Any) -> dict[str, Blob]:
     P, parts = op.outputs[0], []
@@ -186,7 +194,7 @@ def one_hot_like(like: Array, labels: Array) -> Any:
     return (labels[:, None] == np.arange(like.shape[1])).astype(like.dtype)
 
 
-@composition("OneHotLike")
-def one_hot_like_ops(like: Any, labels: Blob) -> Any:
-    column = ops.Cast(reshaped(labels, (*labels.shape, 1)), to="int64")
-    return ops.Cast(ops.Equal(column, np.arange(like.shape[1], dtype=np.int64)), to=like.dtype)
+@indexed("OneHotLike")
+def one_hot_like_rule(like: Tensor, labels: Tensor) -> Tensor:
+    n, c = indices(*like.shape)
+    return where(labels[n].astype(np.int64) == c, 1.0, 0.0).tensor(n, c)

@@ -2,19 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from opframe.graph.nodes import Blob
+from opframe.loops.differentiation import differentiate
+from opframe.loops.tensors import Tensor, indices
+from opframe.loops.values import Value, as_node
 from opframe.ops import built_in as ops
-from opframe.ops.definitions import composition, reference
-from opframe.ops.shorthands import reshaped
+from opframe.ops.definitions import composition, indexed, reference
+from opframe.ops.grid_taps import CUBIC, FAR, Tap, axis_taps
+from opframe.ops.shorthands import reshaped, where
 from opframe.schema.tensor import Array
-
-_CUBIC = -0.75  # the coefficient of Keys' kernel that PyTorch and ONNX use
-_FAR = 2.0**40  # outside any image, and still an exact integer
 
 
 def _base_points(size: Any, align_corners: bool, dtype: Any) -> Array:
@@ -64,13 +65,13 @@ def _inside(at: Any, size: int, padding_mode: str, align_corners: bool) -> tuple
 def _axis_taps(coordinate: Any, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[Any]:
     """The pixels that one axis reads: each an index, a weight, and the weight's slope by the coordinate."""
     scale = (size - align_corners) / 2
-    at = np.clip(np.nan_to_num(coordinate.astype(np.float64) * scale + (size - 1) / 2, nan=-_FAR), -_FAR, _FAR)
+    at = np.clip(np.nan_to_num(coordinate.astype(np.float64) * scale + (size - 1) / 2, nan=-FAR), -FAR, FAR)
     if mode == "cubic":  # each tap is padded by itself, where the other modes pad the point
         taps = []
         for offset in (-1, 0, 1, 2):
             d = np.abs(at - np.floor(at) - offset)
-            near = (((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1, (3 * (_CUBIC + 2) * d - 2 * (_CUBIC + 3)) * d)
-            far = _CUBIC * (((d - 5) * d + 8) * d - 4), _CUBIC * ((3 * d - 10) * d + 8)
+            near = (((CUBIC + 2) * d - (CUBIC + 3)) * d * d + 1, (3 * (CUBIC + 2) * d - 2 * (CUBIC + 3)) * d)
+            far = CUBIC * (((d - 5) * d + 8) * d - 4), CUBIC * ((3 * d - 10) * d + 8)
             weight, slope = near if offset in (0, 1) else far
             index = _inside(np.floor(at) + offset, size, padding_mode, align_corners)[0]
             taps.append((index, weight, slope * scale * (1 if offset <= 0 else -1)))
@@ -88,10 +89,10 @@ def _corners(X: Array, grid: Array, attrs: dict[str, Any]) -> Iterator[tuple[Any
     per_axis = [_axis_taps(grid[..., -1 - axis], n, **attrs) for axis, n in enumerate(size)]
     batch = np.arange(len(X)).reshape(len(X), *[1] * len(size))
     for corner in itertools.product(*per_axis):
-        indices, weights, slopes = map(list, zip(*corner))
-        exists = np.all([(index >= 0) & (index < n) for index, n in zip(indices, size)], 0)
+        places, weights, slopes = map(list, zip(*corner))
+        exists = np.all([(index >= 0) & (index < n) for index, n in zip(places, size)], 0)
         yield (
-            (batch, *(np.where(exists, index, 0).astype(int) for index in indices)),
+            (batch, *(np.where(exists, index, 0).astype(int) for index in places)),
             exists[..., None],
             weights,
             slopes,
@@ -103,8 +104,8 @@ def grid_sample(X: Array, grid: Array, *, mode: str, padding_mode: str, align_co
     attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
     pixels = np.moveaxis(X, 1, -1)
     Y: Any = sum(
-        np.where(exists, pixels[where] * np.prod(weights, 0)[..., None], 0)
-        for where, exists, weights, _ in _corners(X, grid, attrs)
+        np.where(exists, pixels[at] * np.prod(weights, 0)[..., None], 0)
+        for at, exists, weights, _ in _corners(X, grid, attrs)
     )
     return np.moveaxis(Y, -1, 1).astype(X.dtype)
 
@@ -114,9 +115,62 @@ def grid_sample_gradient(dY: Array, X: Array, grid: Array, *, mode: str, padding
     attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
     pixels, upstream = np.moveaxis(X, 1, -1), np.moveaxis(dY, 1, -1).astype(np.float64)
     dpixels, dgrid = np.zeros(pixels.shape), np.zeros(grid.shape)
-    for where, exists, weights, slopes in _corners(X, grid, attrs):
-        np.add.at(dpixels, where, np.where(exists, upstream * np.prod(weights, 0)[..., None], 0))
-        pull = np.where(exists, upstream * pixels[where], 0).sum(-1)
+    for at, exists, weights, slopes in _corners(X, grid, attrs):
+        np.add.at(dpixels, at, np.where(exists, upstream * np.prod(weights, 0)[..., None], 0))
+        pull = np.where(exists, upstream * pixels[at], 0).sum(-1)
         for axis, slope in enumerate(slopes):
             dgrid[..., -1 - axis] += pull * slope * np.prod(weights[:axis] + weights[axis + 1 :], 0)
     return np.moveaxis(dpixels, -1, 1).astype(X.dtype), dgrid.astype(X.dtype)
+
+
+def _taps_around(X: Tensor, grid: Tensor, point: Sequence[Value], *modes: Any) -> list[list[Tap]]:
+    """For each spatial axis of X. The grid lists them backwards, x first."""
+    return [axis_taps(grid[*point, X.ndim - 1 - axis], X.shape[axis], *modes) for axis in range(2, X.ndim)]
+
+
+def _blend(per_axis: Sequence[Sequence[Tap]], read: Callable[[list[Value]], Value]) -> Value:
+    """The weighted sum of `read(pixels)` over the corners, each of which has one tap of every axis."""
+    first, *others = (
+        math.prod(tap.weight for tap in corner) * read([tap.pixel for tap in corner])
+        for corner in itertools.product(*per_axis)
+    )
+    blend: Value = sum(others, first)
+    return blend
+
+
+@indexed("GridSample")
+def grid_sample_rule(X: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: bool) -> Tensor:
+    n, c, *point = indices(*X.shape[:2], *grid.shape[1:-1])
+    per_axis = _taps_around(X, grid, (n, *point), mode, padding_mode, align_corners)
+    return _blend(per_axis, lambda pixels: X.padded()[n, c, *pixels]).tensor(n, c, *point)
+
+
+def _slope_along(axis: int, per_axis: list[list[Tap]], read: Callable[[list[Value]], Value]) -> Value:
+    """The slopes of an axis's taps sum to 0, so taking differences keeps a flat image's gradient exactly 0."""
+    first, *others = per_axis[axis]
+
+    def rise(pixels: list[Value]) -> Value:
+        difference: Value = read(pixels) - read([*pixels[:axis], first.pixel, *pixels[axis + 1 :]])
+        return difference
+
+    sloped = [tap._replace(weight=tap.slope) for tap in others]
+    return _blend([*per_axis[:axis], sloped, *per_axis[axis + 1 :]], rise)
+
+
+@indexed("GridSampleGradient")
+def grid_sample_gradient_rule(
+    dY: Tensor, X: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: bool
+) -> tuple[Tensor, Tensor]:
+    Y = grid_sample_rule(X, grid, mode=mode, padding_mode=padding_mode, align_corners=align_corners)
+    (dX,) = differentiate([Y.traced_as], [dY.traced_as], [X.traced_as])
+
+    n, c, *point, coordinate = indices(*X.shape[:2], *grid.shape[1:])
+    per_axis = _taps_around(X, grid, (n, *point), mode, padding_mode, align_corners)
+    dgrid = Value(as_node(0, X.dtype))
+    for axis in range(len(per_axis)) if mode != "nearest" else ():
+        slope = _slope_along(axis, per_axis, lambda pixels: X.padded()[n, c, *pixels])
+        dgrid = where(coordinate == len(per_axis) - 1 - axis, (dY[n, c, *point] * slope).sum(c), dgrid)
+    if padding_mode == "zeros":  # a point that reads no pixel gets 0 even of an infinite dY
+        for taps, size in zip(per_axis, X.shape[2:]):
+            dgrid = where((taps[-1].pixel >= 0) & (taps[0].pixel < size), dgrid, 0)
+    return Tensor(dX), dgrid.tensor(n, *point, coordinate)

@@ -1,9 +1,10 @@
-"""Small steps that compositions, gradients and importers share."""
+"""Small steps that compositions, rules, gradients and importers share."""
 
 from typing import Any
 
 from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob
+from opframe.loops.values import Scalar, Value, primitive
 from opframe.ops import built_in as ops
 from opframe.schema.tensor import TensorType, shapes_differ
 
@@ -26,3 +27,8 @@ def check_upstream(dY: TensorType, forward: TensorType, op: str) -> None:
     """For the shape rule of an op's gradient."""
     if shapes_differ(dY.shape, forward.shape):
         raise ShapeError(f"needs dY to be {forward}, which {op} gives, but it is {dY}")
+
+
+def where(condition: Scalar, chosen: Scalar, otherwise: Scalar) -> Value:
+    """np.where in an indexed rule. NumPy's own annotations would say that it gives an array."""
+    return primitive("Where", condition, chosen, otherwise)

@@ -10,14 +10,15 @@ from opframe.grad.makers import gradient, zeros_like
 from opframe.graph.nodes import Blob, Op
 from opframe.loops import tensors
 from opframe.loops.tensors import Tensor
+from opframe.loops.values import Value, as_node
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, random_axis, random_shape
-from opframe.ops.shorthands import check_upstream
+from opframe.ops.shorthands import check_upstream, where
 from opframe.schema import catalog
 from opframe.schema.indexing import slice_ranges
 from opframe.schema.inference import infer
-from opframe.schema.size import at_least, differ, minimum
+from opframe.schema.size import Dim, at_least, differ, minimum
 from opframe.schema.tensor import Array, Shape, TensorType, shapes_differ, with_size
 
 
@@ -127,10 +128,14 @@ def slice_reference(X: Array, **attrs: Any) -> Array:
     return np.asarray(X[_index(X.shape, **attrs)])
 
 
-@indexed("Slice")
-def slice_rule(X: Tensor, *, starts: Any, ends: Any, axes: Any, steps: Any) -> Any:
+def _traced_ranges(X: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> list[tuple[Dim, int, Dim]]:
     bounds = {"starts": [*map(tensors.size_of, starts)], "ends": [*map(tensors.size_of, ends)]}
-    ranges = slice_ranges([*map(tensors.size_of, X.shape)], {**bounds, "axes": axes, "steps": steps})
+    return slice_ranges([*map(tensors.size_of, X.shape)], {**bounds, "axes": axes, "steps": steps})
+
+
+@indexed("Slice")
+def slice_rule(X: Tensor, **attrs: Any) -> Any:
+    ranges = _traced_ranges(X, **attrs)
     at = tensors.indices(*(count for _, _, count in ranges))
     return X[[index * step + first for index, (first, step, _) in zip(at, ranges)]].tensor(*at)
 
@@ -174,6 +179,19 @@ def slice_gradient(dY: Array, like: Array, **attrs: Any) -> Array:
     return dX
 
 
+@indexed("SliceGradient")
+def slice_gradient_rule(dY: Tensor, like: Tensor, **attrs: Any) -> Tensor:
+    """It picks each element, where a scatter would add it to 0: so it serves every dtype, and fuses as Slice does."""
+    at, ranges = tensors.indices(*like.shape), _traced_ranges(like, **attrs)
+    offsets = [
+        (index - first if step > 0 else -index + first, abs(step)) for index, (first, step, _) in zip(at, ranges)
+    ]
+    value = dY.padded()[[offset // step for offset, step in offsets]]
+    for offset, step in offsets:
+        value = where(offset % step == 0, value, 0) if step > 1 else value
+    return value.tensor(*at)
+
+
 @cases("SliceGradient")
 def slice_gradient_case(rng: np.random.Generator) -> Call:
     return _gradient_case("Slice", slice_case(rng))
@@ -206,6 +224,26 @@ def pad(X: Array, *, pads: tuple[int, ...], mode: Any, value: float = 0) -> Arra
         else:
             X = X.take(np.pad(kept, grown, mode), axis)
     return X
+
+
+def _repeated_place(index: Value, size: int | Value, begin: int | Value, end: int | Value, mode: str) -> Any:
+    """Where an element of a padded axis comes from, in the modes that repeat what cropping has left."""
+    cropped = np.maximum(-begin, 0)
+    place, kept = index - np.maximum(begin, 0), size - cropped - np.maximum(-end, 0)
+    if mode == "reflect":
+        period = np.maximum(2 * kept - 2, 1)
+        return cropped + np.minimum(place % period, period - place % period)
+    return cropped + (place % kept if mode == "wrap" else np.clip(place, 0, kept - 1))
+
+
+@indexed("Pad")
+def pad_rule(X: Tensor, *, pads: tuple[int | Value, ...], mode: str, value: float) -> Tensor:
+    axes = list(zip(X.shape, pads, pads[X.ndim :]))
+    at = tensors.indices(*(size + begin + end for size, begin, end in axes))
+    if mode == "constant":
+        fill = Value(as_node(value, X.dtype))
+        return X.padded(fill)[[index - begin for index, begin in zip(at, pads)]].tensor(*at)
+    return X.padded()[[_repeated_place(index, *axis, mode) for index, axis in zip(at, axes)]].tensor(*at)
 
 
 @cases("Pad")
@@ -258,12 +296,18 @@ def gather(X: Array, indices: Array, *, axis: int) -> Any:
     return X[_along(axis, indices)]
 
 
-@indexed("Gather")
-def gather_rule(X: Tensor, indices: Tensor, *, axis: int) -> Any:
+def _gathered_places(X: Tensor, indices: Tensor, axis: int) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
+    """The indices of Gather's result, and the place in X that each element comes from."""
     at, end = tensors.indices(*with_size(X.shape, axis, *indices.shape)), axis + indices.ndim
     picked = indices[at[axis:end]].astype(np.int64)
-    # The schema's bounds refuse an index that is outside, so this rule need not.
-    return X.padded()[(*at[:axis], np.where(picked < 0, picked + X.shape[axis], picked), *at[end:])].tensor(*at)
+    return at, (*at[:axis], where(picked < 0, picked + X.shape[axis], picked), *at[end:])
+
+
+@indexed("Gather")
+def gather_rule(X: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    at, source = _gathered_places(X, indices, axis)
+    # The schema's bounds refuse an index that is outside, so this rule and its gradient's need not.
+    return X.padded()[source].tensor(*at)
 
 
 @cases("Gather")
@@ -285,6 +329,12 @@ def gather_gradient(dY: Array, indices: Array, like: Array, *, axis: int) -> Arr
     dX = np.zeros(like.shape, dY.dtype)
     np.add.at(dX, _along(axis, indices), dY)
     return dX
+
+
+@indexed("GatherGradient")
+def gather_gradient_rule(dY: Tensor, indices: Tensor, like: Tensor, *, axis: int) -> Tensor:
+    at, source = _gathered_places(like, indices, axis)
+    return tensors.scatter(dY[at], source, like.shape, drop=True)
 
 
 @cases("GatherGradient")

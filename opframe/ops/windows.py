@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from opframe.graph.nodes import Blob
+from opframe.loops.primitives import identity_of
+from opframe.loops.tensors import Tensor, indices
+from opframe.loops.values import Value
 from opframe.ops import built_in as ops
-from opframe.ops.definitions import composition, reference
-from opframe.ops.shorthands import per_channel, reshaped
+from opframe.ops.definitions import composition, indexed, reference
+from opframe.ops.shorthands import per_channel, reshaped, where
+from opframe.ops.sliding import counted_taps, is_inside, pixels_under, tap_number, windows_over
 from opframe.schema.tensor import Array
 from opframe.schema.window import Window
 
@@ -60,6 +64,28 @@ def col2im(col: Array, like: Any, *, window: Window, order: str) -> Array:
         return _fold(col.reshape(batch, col.shape[1] // taps, taps, *window.output), window).astype(col.dtype)
     columns = np.moveaxis(col.reshape(batch, *window.output, taps, col.shape[-1] // taps), (-1, -2), (1, 2))
     return np.moveaxis(_fold(columns, window), 1, -1).astype(col.dtype)
+
+
+@indexed("Im2Col")
+def im2col_rule(X: Tensor, *, window: Window, order: str) -> Tensor:
+    n, c = indices(X.shape[0], X.shape[1 if order == "NCHW" else -1])
+    windows, taps = indices(*window.output), indices(*window.kernel)
+    pixels = pixels_under(window, windows, taps)
+    if order == "NCHW":
+        return X.padded()[n, c, *pixels].tensor(n, (c, *taps), *windows)
+    return X.padded()[n, *pixels, c].tensor(n, *windows, (*taps, c))
+
+
+@indexed("Col2Im")
+def col2im_rule(col: Tensor, like: Tensor | None, *, window: Window, order: str) -> Tensor:
+    taps = math.prod(window.kernel)
+    channels = col.shape[1 if order == "NCHW" else -1] // taps
+    n, c, *pixels = indices(col.shape[0], channels, *window.size)
+    cover = windows_over(window, pixels)
+    tap = tap_number(window, cover.taps)
+    at = (n, c * taps + tap, *cover.windows) if order == "NCHW" else (n, *cover.windows, tap * channels + c)
+    total = cover.sum(col.padded()[at])
+    return total.tensor(n, c, *pixels) if order == "NCHW" else total.tensor(n, *pixels, c)
 
 
 def _grouped_columns(X: Array, window: Window, group: int) -> Array:
@@ -163,6 +189,35 @@ def max_pool_gradient(dY: Array, X: Array, *, window: Window) -> Array:
     return _fold(np.where(best & (best.cumsum(2) == 1), dY[:, :, None], 0), window).astype(X.dtype)
 
 
+def _lowest_outside(X: Tensor) -> Tensor:
+    return X.padded(identity_of("Max", X.dtype))
+
+
+@indexed("MaxPool")
+def max_pool_rule(X: Tensor, *, window: Window) -> Tensor:
+    n, c, *windows = indices(*X.shape[:2], *window.output)
+    taps = indices(*window.kernel)
+    return _lowest_outside(X)[n, c, *pixels_under(window, windows, taps)].max(*taps).tensor(n, c, *windows)
+
+
+def _winning_taps(X: Tensor, window: Window) -> Tensor:
+    """Each window's first tap on a NaN, or else on its largest value. Padding does not win even among -inf."""
+    n, c, *windows = indices(*X.shape[:2], *window.output)
+    taps = indices(*window.kernel)
+    pixels = pixels_under(window, windows, taps)
+    value = _lowest_outside(X)[n, c, *pixels]
+    wins = is_inside(pixels, window.size) & ((value == value.max(*taps)) | (value != value))
+    return where(wins, tap_number(window, taps), math.prod(window.kernel)).min(*taps).tensor(n, c, *windows)
+
+
+@indexed("MaxPoolGradient")
+def max_pool_gradient_rule(dY: Tensor, X: Tensor, *, window: Window) -> Tensor:
+    n, c, *pixels = indices(*X.shape)
+    cover = windows_over(window, pixels)
+    has_won = _winning_taps(X, window).padded()[n, c, *cover.windows] == tap_number(window, cover.taps)
+    return cover.sum(where(has_won, dY.padded()[n, c, *cover.windows], 0)).tensor(n, c, *pixels)
+
+
 def average_divisors(window: Window, count_include_pad: bool) -> Any:
     counts = []
     for axis, size in enumerate(window.size):
@@ -182,6 +237,23 @@ def average_pool(X: Array, *, window: Window, count_include_pad: bool) -> Any:
 def average_pool_gradient(dY: Array, *, window: Window, count_include_pad: bool) -> Array:
     shares = (dY / average_divisors(window, count_include_pad))[:, :, None]
     return _fold(shares.repeat(math.prod(window.kernel), 2), window).astype(dY.dtype)
+
+
+@indexed("AveragePool")
+def average_pool_rule(X: Tensor, *, window: Window, count_include_pad: bool) -> Tensor:
+    n, c, *windows = indices(*X.shape[:2], *window.output)
+    taps = indices(*window.kernel)
+    total = X.padded()[n, c, *pixels_under(window, windows, taps)].sum(*taps)
+    mean: Value = total / counted_taps(window, windows, count_include_pad)
+    return mean.tensor(n, c, *windows)
+
+
+@indexed("AveragePoolGradient")
+def average_pool_gradient_rule(dY: Tensor, *, window: Window, count_include_pad: bool) -> Tensor:
+    n, c, *pixels = indices(*dY.shape[:2], *window.size)
+    cover = windows_over(window, pixels)
+    share = dY.padded()[n, c, *cover.windows] / counted_taps(window, cover.windows, count_include_pad)
+    return cover.sum(share).tensor(n, c, *pixels)
 
 
 def _over_space(reduce: Any, X: Blob, order: str) -> Any:
