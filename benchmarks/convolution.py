@@ -18,7 +18,7 @@ from layers import NETS, layers
 
 import opframe as of
 from opframe import ops
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 from opframe_kernels.cpu.peak import fma_peak
 
 THREADS = of.get_num_threads()

@@ -25,7 +25,7 @@ from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 
 sys.path.append(os.environ.get("SHARED") or str(Path(__file__).parents[2] / "shared"))
 import indexed_peers

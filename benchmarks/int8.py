@@ -24,7 +24,7 @@ from quantizing import photographs, quantize, session
 
 import opframe as of
 from opframe import ops
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 
 THREADS = of.get_num_threads()
 MODELS = ("squeezenet", "resnet18")

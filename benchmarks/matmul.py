@@ -12,7 +12,7 @@ from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 from opframe_kernels.cpu.peak import fma_peak
 
 THREADS = of.get_num_threads()

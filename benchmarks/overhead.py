@@ -13,7 +13,7 @@ from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 
 FIRST_RESULT = (
     "import numpy as np; from opframe import ops; "

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import opframe as of
 from opframe import ops
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 
 THREADS = of.get_num_threads()
 

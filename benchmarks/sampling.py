@@ -15,7 +15,7 @@ from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 
 SHAPES = [(8, 64, 56, 56), (8, 3, 224, 224)]
 OTHERS = [

@@ -9,7 +9,7 @@ import torch
 from harness import machine, print_table
 
 import opframe as of
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import shufflenet

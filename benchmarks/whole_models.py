@@ -13,7 +13,7 @@ from harness import machine, print_table
 from models import MODELS, model_file, random_feeds
 
 import opframe as of
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 
 FIRST_RESULT = """
 import sys, numpy as np, opframe as of

@@ -19,7 +19,7 @@ from opframe.errors import (
 if TYPE_CHECKING:
     from opframe import ops, optim
     from opframe.battery.checking import check
-    from opframe.compiler import compile
+    from opframe.compiler.compiled import compile
     from opframe.grad.backward import grad
     from opframe.grad.checker import gradcheck
     from opframe.grad.makers import gradient
@@ -78,7 +78,7 @@ __all__ = [
 # Each name is imported on first use: every pytest run imports this package, for its plugin.
 _NAMES_BY_MODULE = {
     "battery.checking": ["check"],
-    "compiler": ["compile"],
+    "compiler.compiled": ["compile"],
     "grad.backward": ["grad"],
     "grad.checker": ["gradcheck"],
     "grad.makers": ["gradient"],

@@ -13,7 +13,7 @@ from opframe.battery.trial import Fault, NotApplicable, Remark, Trial, Unchecked
 from opframe.errors import DeviceError
 from opframe.graph.expansion import OTHER_ORDER, compose, through_order
 from opframe.graph.net import Net
-from opframe.runtime.compiled import Compiled
+from opframe.compiler.compiled import Compiled
 from opframe.runtime.direct import Direct, element_strides
 from opframe.runtime.reference import has_reference
 from opframe.runtime.selection import Request, candidates, select

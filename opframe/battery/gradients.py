@@ -14,7 +14,7 @@ from opframe.grad.checker import WrongGradient, compare_gradients
 from opframe.grad.differences import Differences
 from opframe.grad.makers import carries_gradient
 from opframe.graph.net import Net
-from opframe.runtime.compiled import Compiled
+from opframe.compiler.compiled import Compiled
 from opframe.runtime.reference import has_reference
 from opframe.schema.declaration import as_tuple
 

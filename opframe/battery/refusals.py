@@ -14,7 +14,7 @@ from opframe.battery.styles import SMALL
 from opframe.battery.trial import Fault, Trial, blamed
 from opframe.errors import Error
 from opframe.graph.net import Net
-from opframe.runtime import eager
+from opframe.compiler import eager
 from opframe.schema.attributes import LIST_KINDS
 from opframe.schema.tensor import DTYPES
 

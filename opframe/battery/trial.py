@@ -11,7 +11,7 @@ from opframe.battery.case import Case
 from opframe.battery.data import RANGES, inputs_of, limits
 from opframe.battery.generation import sketcher
 from opframe.battery.oracle import Arrays, Oracle, is_real
-from opframe.runtime import eager
+from opframe.compiler import eager
 from opframe.runtime.devices import Device, get_device
 from opframe.runtime.reference import has_reference, run_reference
 from opframe.runtime.selection import array_type

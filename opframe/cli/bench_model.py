@@ -12,7 +12,7 @@ import opframe as of
 from opframe.cli.opening import value_for, with_known_sizes
 from opframe.cli.output import print_table, say
 from opframe.runtime.devices import KERNEL_PACKAGE
-from opframe.runtime.profiling import profile
+from opframe.compiler.profiling import profile
 
 _RUNS = 8
 

@@ -20,7 +20,7 @@ from opframe.errors import suggestion
 from opframe.ops import built_in
 from opframe.runtime.devices import KERNEL_PACKAGE
 from opframe.runtime.direct import Direct
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.profiling import best_seconds
 from opframe.runtime.reference import has_reference, run_reference
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, array_type, candidates, select

@@ -14,7 +14,7 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import needed_ops
 from opframe.graph.state import host_array
-from opframe.runtime.compiled import Compiled
+from opframe.compiler.compiled import Compiled
 from opframe.schema.declaration import as_tuple
 from opframe.schema.tensor import Array
 

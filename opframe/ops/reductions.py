@@ -94,7 +94,7 @@ def reduce_max_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
 
 def _summed_axes(shape: Any, like: Any) -> tuple[int, ...]:
     extra = len(shape) - len(like)
-    return tuple(axis for axis, size in enumerate(shape) if axis < extra or like[axis - extra] != size)
+    return tuple(axis for axis, size in enumerate(shape) if axis < extra or like[axis - extra] == 1 != size)
 
 
 @shape_rule("SumTo")

@@ -15,7 +15,7 @@ from opframe.ops.definitions import composition, indexed, reference
 from opframe.ops.shorthands import per_channel, reshaped, where
 from opframe.ops.sliding import counted_taps, is_inside, pixels_under, tap_number, windows_over
 from opframe.schema.tensor import Array
-from opframe.schema.window import Window
+from opframe.schema.window import average_divisors, Window
 
 
 def _taps(window: Window) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
@@ -216,16 +216,6 @@ def max_pool_gradient_rule(dY: Tensor, X: Tensor, *, window: Window) -> Tensor:
     cover = windows_over(window, pixels)
     has_won = _winning_taps(X, window).padded()[n, c, *cover.windows] == tap_number(window, cover.taps)
     return cover.sum(where(has_won, dY.padded()[n, c, *cover.windows], 0)).tensor(n, c, *pixels)
-
-
-def average_divisors(window: Window, count_include_pad: bool) -> Any:
-    counts = []
-    for axis, size in enumerate(window.size):
-        starts = np.arange(window.output[axis]) * window.stride[axis] - window.pad_begin[axis]
-        at = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
-        counted = at < size + window.pad_end[axis] if count_include_pad else (at >= 0) & (at < size)
-        counts.append(np.maximum(counted.sum(1), 1))
-    return math.prod(np.ix_(*counts))
 
 
 @reference("AveragePool")

@@ -13,7 +13,7 @@ from opframe.loops.rules import formula_of
 from opframe.passes.premises import Evaluator, Premises, decide
 from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
-from opframe.runtime.lowering import steady_blobs
+from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.runtime.selection import array_type
 from opframe.schema.tensor import Array
 
@@ -50,7 +50,7 @@ def _is_per_channel(operand: Blob, layer: Op) -> bool:
 def _folded(layer: Op, operator: str, operand: Blob) -> Blob:
     assert layer._schema.affine is not None
     net, inputs, (weights, bias) = operand.net, list(layer.inputs), layer._schema.affine
-    vector = net._add("Expand", [view_as(operand, (array_type(operand).size,))], shape=inputs[weights].shape[:1])
+    vector = net._add("Expand", [view_as(operand, (typical_elements(operand),))], shape=inputs[weights].shape[:1])
     if operator in ("Mul", "Div"):
         column = view_as(vector, (*vector.shape, *[1] * (inputs[weights].ndim - 1)))
         inputs[weights] = net._add(operator, [inputs[weights], column])
@@ -60,14 +60,14 @@ def _folded(layer: Op, operator: str, operand: Blob) -> Blob:
     return folded
 
 
-def _chain(layer: Op, steady: set[Blob], users: dict[Blob, list[Op | None]]) -> list[_Link]:
+def _chain(layer: Op, constant: set[Blob], users: dict[Blob, list[Op | None]]) -> list[_Link]:
     """The scales and shifts after the layer, as far as each is the only reader of the one before."""
     chain, x = [], layer.outputs[0]
     while len(users[x]) == 1 and (op := users[x][0]) and (arithmetic := _arithmetic(op)):
         operator, left, operand = arithmetic
         if operator in ("Add", "Mul") and left is not x:
             left, operand = operand, left
-        if left is not x or operand not in steady or op.outputs[0].type != x.type:
+        if left is not x or operand not in constant or op.outputs[0].type != x.type:
             break
         if not _is_per_channel(operand, layer):
             break
@@ -120,15 +120,15 @@ def _foldable(weights: Blob, bias: Blob | None, chain: list[_Link], values: Eval
 
 
 def fold_affine(net: Net, device: str, premises: Premises) -> Net:
-    steady, users = steady_blobs(net, through_ops=True), users_of(net)
+    constant, users = constant_blobs(net), users_of(net)
     folds: dict[Op, tuple[Blob, _Link]] = {}  # with the blob that the link reads
     for layer in net._ops:
         if not layer._schema.affine or (x := layer.outputs[0]).dtype.kind != "f":
             continue
         weights, bias = (layer.inputs[position] for position in layer._schema.affine)
-        if weights is None or not all(b is None or (b in steady and b.dtype == x.dtype) for b in (weights, bias)):
+        if weights is None or not all(b is None or (b in constant and b.dtype == x.dtype) for b in (weights, bias)):
             continue
-        if chain := _chain(layer, steady, users):
+        if chain := _chain(layer, constant, users):
             for link in chain[: decide(functools.partial(_foldable, weights, bias, chain), premises) or 0]:
                 folds[link.op], x = (x, link), link.op.outputs[0]
 

@@ -4,7 +4,7 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Op
 from opframe.graph.rewriting import Build, replace_ops
 from opframe.passes.transposes import transposed
-from opframe.runtime.lowering import steady_blobs
+from opframe.graph.queries import constant_blobs, typical_elements
 
 
 def _as_layer(op: Op) -> Build:
@@ -14,7 +14,7 @@ def _as_layer(op: Op) -> Build:
 
 
 def products_to_layers(net: Net, device: str) -> Net:
-    steady = steady_blobs(net, through_ops=True)
+    constant = constant_blobs(net)
     products = [op for op in net._ops if op._key == "MatMul" and not op.attrs["transpose_a"]]
-    by_weights = [op for op in products if op.inputs[1] in steady and op.inputs[1].ndim == 2]
+    by_weights = [op for op in products if op.inputs[1] in constant and op.inputs[1].ndim == 2]
     return replace_ops(net, {op: _as_layer(op) for op in by_weights if op.inputs[1].dtype.kind == "f"})

@@ -38,7 +38,7 @@ def conversion_of(op: Op | None, kind: str) -> Conversion | None:
     )
 
 
-def _spelled_out(op: Op, conversion: Conversion) -> Build:
+def _decomposed(op: Op, conversion: Conversion) -> Build:
     scale, zero_point = conversion.scale, conversion.zero_point.astype(np.float32)
 
     def build(copier: Any) -> Any:
@@ -52,8 +52,8 @@ def _spelled_out(op: Op, conversion: Conversion) -> Build:
     return build
 
 
-def spell_out_conversions(net: Net, device: str) -> Net:
+def decompose_conversions(net: Net, device: str) -> Net:
     found = {op: conversion_of(op, op._key) for op in net._ops if op._key in ("QuantizeLinear", "DequantizeLinear")}
     return replace_ops(
-        net, {op: _spelled_out(op, known) for op, known in found.items() if known and known.axis is None}
+        net, {op: _decomposed(op, known) for op, known in found.items() if known and known.axis is None}
     )

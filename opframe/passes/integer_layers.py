@@ -13,16 +13,16 @@ import numpy as np
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
-from opframe.ops.quantized import quantize
-from opframe.ops.windows import average_divisors
+from opframe.loops.primitives import compute
 from opframe.passes.conversions import Conversion, conversion_of
 from opframe.passes.integer_sums import LARGEST_SUM, Sums, reach
-from opframe.passes.premises import Premises, decide
+from opframe.passes.premises import NeedsSizes, Premises, decide
 from opframe.passes.queries import constant_value
 from opframe.passes.transposes import transposed, view_as
 from opframe.runtime.selection import array_type
+from opframe.schema.size import Dim, Size, names_in
 from opframe.schema.tensor import channel_axis
-from opframe.schema.window import reached_pad_end
+from opframe.schema.window import average_divisors, reached_pad_end
 
 # Each result of these is one of their inputs' elements, picked by position or by rank.
 _PICKING = {"Identity", "Transpose", "ChannelShuffle", "Concat", "Slice", "DepthToSpace", "SpaceToDepth", "MaxPool"}
@@ -121,7 +121,7 @@ class _Hoister:
             if bound is None or bound.ndim or np.isnan(bound):
                 return None
             with np.errstate(over="ignore"):
-                limits.append(quantize(bound.astype(np.float32), self.scale, self.zero_point, axis=0))
+                limits.append(compute("Cast", [np.rint(bound.astype(np.float32) / self.scale) + self.zero_point], self.zero_point.dtype))
         return _Commuting((x,), lambda net, source: net._add("Clip", [source, *limits]))
 
     def _layer(self, op: str, x: Conversion, w: Conversion, left: Blob, right: Any, *bias: Any, **attrs: Any) -> Any:
@@ -129,12 +129,14 @@ class _Hoister:
         return left.net._add(op, inputs, **attrs)
 
     def _operands(
-        self, X: Blob, W: Blob, axis: int, b: Blob | None, depth: int
+        self, X: Blob, W: Blob, axis: int, b: Blob | None, depth: Dim
     ) -> tuple[Conversion, Conversion, Build] | None:
         """The integer forms of X and W, and what builds the bias."""
         x, w = _dequantized(X), _dequantized(W, axis)
         if x is None or w is None:
             return None
+        if isinstance(depth, Size):  # whether the sums can overflow depends on it
+            raise NeedsSizes(names_in(depth))
         bias = None if b is None else _integer_bias(b, x, w)
         if (bias is None) != (b is None):
             return None
@@ -152,7 +154,7 @@ class _Hoister:
 
     def _dense(self, X: Blob, W: Blob, axis: int, b: Blob | None) -> Build | None:
         """As a convolution of one tap, because QLinearMatMul has no bias. `axis` is that of the outputs in `W`."""
-        if (found := self._operands(X, W, axis, b, array_type(X).shape[-1])) is None:
+        if (found := self._operands(X, W, axis, b, X.shape[-1])) is None:
             return None
         x, w, bias = found
         rows: Any = X.shape[:-1]
@@ -197,6 +199,8 @@ class _Hoister:
         if (x := _dequantized(op.inputs[0])) is None:
             return None
         w: Any = op._typed.window
+        if names := set(names_in((*w.size, *op.inputs[0].shape[1:]))):
+            raise NeedsSizes(names)
         if math.prod(w.kernel) * reach(x) > LARGEST_SUM:
             return None
         ends = reached_pad_end(w)

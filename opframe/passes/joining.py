@@ -10,17 +10,24 @@ from opframe.loops.loop import BoundLoop, Formula, Loop, operands_of
 from opframe.loops.nodes import Node
 from opframe.loops.rules import formula_of, loop_of
 from opframe.passes.literals import literals_among
+from opframe.passes.premises import NeedsSizes, Premises
 from opframe.runtime.fused import loop_op
 from opframe.runtime.selection import array_type
-from opframe.schema.size import Dim, Size, substitute, symbol
+from opframe.schema.size import Dim, Size, names_in, substitute, symbol
 from opframe.schema.tensor import DType, Shape
 
 
-def joined_op(members: Sequence[Op], outputs: Sequence[Blob]) -> Op:
+def joined_op(members: Sequence[Op], outputs: Sequence[Blob], premises: Premises) -> Op:
     """One op for the members, which are in the order in which they run. Its outputs have one shape."""
-    is_pointwise = all(op._schema.is_pointwise for op in members)
-    operands, work = (joined_formula if is_pointwise else _joined_loop)(members, outputs)
-    return loop_op([op.type for op in members], work, operands, outputs, members[-1].origin)
+    if all(op._schema.is_pointwise for op in members):
+        return joined_pointwise(members, outputs)
+    operands, loop = _joined_loop(members, outputs, premises)
+    return loop_op([op.type for op in members], loop, operands, outputs, members[-1].origin)
+
+
+def joined_pointwise(members: Sequence[Op], outputs: Sequence[Blob]) -> Op:
+    operands, formula = joined_formula(members, outputs)
+    return loop_op([op.type for op in members], formula, operands, outputs, members[-1].origin)
 
 
 def _sources(members: Sequence[Op]) -> tuple[list[Blob], dict[Blob, Node]]:
@@ -49,8 +56,8 @@ class _Member(NamedTuple):
 class _Names:
     """A name for each set of sizes that must be equal. Nets that differ only in their sizes then share a loop."""
 
-    def __init__(self, batches: Sequence[Hashable]) -> None:
-        self._batches = batches
+    def __init__(self, batches: Sequence[Hashable], premises: Premises) -> None:
+        self._batches, self._premises = batches, premises
         self._same_as: dict[Hashable, Hashable] = {}
         self._names: dict[Hashable, str] = {}
         self.sizes: dict[str, Dim] = {}
@@ -64,16 +71,17 @@ class _Names:
         if (first := self._first(first)) != (second := self._first(second)):
             self._same_as[second] = first
 
-    def of(self, key: Hashable, size: int) -> Dim:
+    def of(self, key: Hashable, size: Dim) -> Dim:
+        kind = self._premises.class_of(size)
         # A batch of one keeps its name, so that it needs no code of its own.
-        if size == 0 or (size == 1 and self._first(key) not in map(self._first, self._batches)):
-            return size
-        name = self._names.setdefault(self._first(key), f"size {len(self._names)}")
-        self.sizes[name] = abs(size)
-        return symbol(name) * (1 if size > 0 else -1)
+        if kind == 0 or (kind == 1 and self._first(key) not in map(self._first, self._batches)):
+            return kind
+        name, sign = self._names.setdefault(self._first(key), f"size {len(self._names)}"), min(kind, 1)
+        self.sizes[name] = size * sign
+        return symbol(name) * sign
 
 
-def _joined_loop(members: Sequence[Op], outputs: Sequence[Blob]) -> tuple[list[Blob], BoundLoop]:
+def _joined_loop(members: Sequence[Op], outputs: Sequence[Blob], premises: Premises) -> tuple[list[Blob], BoundLoop]:
     operands, literals = _sources(members)
     numbers = {blob: k for k, blob in enumerate([*operands, *(blob for op in members for blob in op.outputs)])}
     loops, names = (
@@ -93,7 +101,7 @@ def _joined_loop(members: Sequence[Op], outputs: Sequence[Blob]) -> tuple[list[B
         )
         for op, (loop, sizes) in loops.items()
     ]
-    types = [(tuple(names.of((x, axis), n) for axis, n in enumerate(array_type(x).shape)), x.dtype) for x in operands]
+    types = [(tuple(names.of((x, axis), n) for axis, n in enumerate(x.shape)), x.dtype) for x in operands]
     loop = _composed(tuple(parts), tuple(types), tuple(numbers[blob] for blob in outputs))
     return operands, BoundLoop(loop, names.sizes)
 

@@ -9,8 +9,9 @@ from opframe.loops import nodes
 from opframe.loops.primitives import FLOAT_ONLY
 from opframe.loops.rules import formula_of, loop_of
 from opframe.passes.joining import joined_op
+from opframe.passes.premises import Premises
 from opframe.passes.queries import first_kernel, runs_as_loop
-from opframe.runtime.lowering import checked_inputs, steady_blobs
+from opframe.graph.queries import checked_inputs, constant_blobs, typical_elements
 from opframe.runtime.selection import array_type, candidates
 
 MOST_OPERANDS = 15
@@ -56,7 +57,7 @@ def _is_cheap_to_repeat(op: Op) -> bool:
     """Computing it in each reader moves no more memory than reading its result would."""
     if not op._schema.is_pointwise:
         return len(op.inputs) == 1
-    large = {blob for blob in data_inputs(op) if array_type(blob).size == array_type(op.outputs[0]).size}
+    large = {blob for blob in data_inputs(op) if typical_elements(blob) == typical_elements(op.outputs[0])}
     steps = [step.op for step in formula_of(op._schema, op._typed).steps if step.op != "Constant"]
     return len(large) <= 1 and len(steps) <= CHEAP_INSTRUCTIONS and {*FLOAT_ONLY, "Pow", "Div"}.isdisjoint(steps)
 
@@ -64,7 +65,7 @@ def _is_cheap_to_repeat(op: Op) -> bool:
 def _is_repeated(blob: Blob, reader: Op) -> bool:
     """Whether the reader broadcasts it, and so would compute each element many times."""
     is_one_of_several = reader._schema.inputs[-1].variadic
-    return not is_one_of_several and array_type(blob).size < array_type(reader.outputs[0]).size
+    return not is_one_of_several and typical_elements(blob) < typical_elements(reader.outputs[0])
 
 
 def _is_written_in_place(concat: Op, device: str) -> bool:
@@ -74,7 +75,7 @@ def _is_written_in_place(concat: Op, device: str) -> bool:
 
 
 def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
-    users, steady = users_of(net), steady_blobs(net, through_ops=True)
+    users, constant = users_of(net), constant_blobs(net)
     # The ways in which each op reads its inputs: in which group, and through which moves. Each is one computation.
     homes: dict[Op | None, set[tuple[_Group, tuple[Op, ...]]]] = {}
     repeated: set[Op] = set()  # moves under a broadcast
@@ -93,13 +94,13 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
         if (
             is_read_in_loops
             and (is_pointwise or (moves and not _is_written_in_place(op, device)))
-            and all(array_type(blob).size for blob in (output, *data_inputs(op)))
+            and all(typical_elements(blob) for blob in (output, *data_inputs(op)))
             and (copies == 1 or _is_cheap_to_repeat(op))
             and (moves or not any(user in repeated or _is_repeated(output, user) for user in users[output] if user))
             and not any(output is user.inputs[k] for user in users[output] if user for k in checked_inputs(user))
             and all(
                 # Not once a run if it could be folded.
-                (output in steady) == (group.members[0].outputs[0] in steady)
+                (output in constant) == (group.members[0].outputs[0] in constant)
                 and len(group.operands.union(data_inputs(op))) <= MOST_OPERANDS
                 and group.instructions + size * copies <= MOST_INSTRUCTIONS
                 for group in readers
@@ -121,12 +122,12 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
     return roots, absorbed
 
 
-def fuse_loops(net: Net, device: str) -> Net:
+def fuse_loops(net: Net, device: str, premises: Premises) -> Net:
     roots, absorbed = _groups(net, device)
     copier = Copier(net)
     for op in net._ops:
         if op in absorbed:  # the bounds on its inputs' values outlive it
             copier.target._checks += [(copier[op.inputs[position]], op, position) for position in checked_inputs(op)]
         else:
-            copier.copy(joined_op(roots[op].members[::-1], op.outputs) if op in roots and roots[op].members[1:] else op)
+            copier.copy(joined_op(roots[op].members[::-1], op.outputs, premises) if op in roots and roots[op].members[1:] else op)
     return copier.finish()

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, users_of
-from opframe.passes.joining import joined_op
+from opframe.passes.joining import joined_pointwise
 from opframe.passes.loop_fusion import MOST_INSTRUCTIONS, MOST_OPERANDS, instructions_of
 from opframe.passes.queries import runs_as_loop
-from opframe.runtime.lowering import steady_blobs
+from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.runtime.selection import array_type
 
 MOST_RESULTS = 4  # more streams of stores than this gain nothing
@@ -35,7 +35,7 @@ def _fits(merged: _Merged, op: Op) -> bool:
 
 
 def merge_loops(net: Net, device: str) -> Net:
-    users, steady = users_of(net), steady_blobs(net, through_ops=True)
+    users, constant = users_of(net), constant_blobs(net)
     positions = {op: position for position, op in enumerate(net._ops)}
     homes: dict[Op, _Merged] = {}
     latest: dict[Blob, _Merged] = {}  # the last loop that read or wrote each large tensor
@@ -52,9 +52,9 @@ def merge_loops(net: Net, device: str) -> Net:
         return positions[op] if all(positions[reader] >= positions[op] for reader in readers) else None
 
     for op in net._ops:
-        if not op._schema.is_pointwise or op.outputs[0] in steady or not runs_as_loop(op, device):
+        if not op._schema.is_pointwise or op.outputs[0] in constant or not runs_as_loop(op, device):
             continue
-        large = [blob for blob in data_inputs(op) if array_type(blob).size == array_type(op.outputs[0]).size]
+        large = [blob for blob in data_inputs(op) if typical_elements(blob) == typical_elements(op.outputs[0])]
         homes[op] = _Merged([op], positions[op])
         for merged in (latest[blob] for blob in large if blob in latest):
             if _fits(merged, op) and (position := place_for(merged, op)) is not None:
@@ -70,5 +70,5 @@ def merge_loops(net: Net, device: str) -> Net:
             copier.copy(op)
         elif (merged := homes[op]).position == position:
             read = [blob for blob in merged.outputs if any(homes.get(user) is not merged for user in users[blob])]  # type: ignore[arg-type]
-            copier.copy(joined_op(merged.members, read))
+            copier.copy(joined_pointwise(merged.members, read))
     return copier.finish()

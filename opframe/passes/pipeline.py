@@ -8,7 +8,7 @@ from opframe.graph.rewriting import pruned
 from opframe.passes.affine_folding import fold_affine
 from opframe.passes.clamp_fusion import fuse_clamps
 from opframe.passes.constant_products import products_to_layers
-from opframe.passes.conversions import spell_out_conversions
+from opframe.passes.conversions import decompose_conversions
 from opframe.passes.duplicates import merge_duplicates
 from opframe.passes.epilogue_fusion import fuse_epilogues
 from opframe.passes.integer_layers import use_integer_layers
@@ -19,18 +19,18 @@ from opframe.passes.shuffle_absorption import absorb_shuffles
 from opframe.passes.shuffle_recognition import recognise_shuffles
 from opframe.passes.storage_order import choose_order
 from opframe.passes.transposes import merge_transposes
-from opframe.runtime.lowering import expand_compositions
+from opframe.passes.lowering import decompose_compositions
 
 
 def optimize(net: Net, device: str, premises: Premises) -> Net:
-    """`premises` gains what the rewrites assume about the values of params."""
+    """`premises` gains what the rewrites assume about the values of params and about the sizes."""
     passes: list[Callable[[Net, str], Net]] = [
         merge_duplicates,
         functools.partial(use_integer_layers, premises=premises),
-        spell_out_conversions,
+        decompose_conversions,
         recognise_shuffles,
-        choose_order,  # compositions that take `order` are spelled out in the chosen one...
-        expand_compositions,
+        choose_order,  # compositions that take `order` are decomposed in the chosen one...
+        decompose_compositions,
         merge_transposes,
         choose_order,  # ...and what the others are made of follows
         merge_transposes,
@@ -39,7 +39,7 @@ def optimize(net: Net, device: str, premises: Premises) -> Net:
         functools.partial(fold_affine, premises=premises),
         absorb_shuffles,
         fuse_clamps,
-        fuse_loops,
+        functools.partial(fuse_loops, premises=premises),
         fuse_epilogues,
         merge_loops,
     ]

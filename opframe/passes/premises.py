@@ -1,20 +1,69 @@
-"""Rewrites that are right only for some weights. A param can be assigned later, so the plan keeps the question."""
+"""Rewrites that are right only for some weights or some sizes. Both can change, so the question is kept."""
 
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.state import Param, Stored
-from opframe.runtime.lowering import checked_inputs
+from opframe.graph.queries import checked_inputs
+from opframe.schema.size import Dim, Size, names_in, substitute
 from opframe.runtime.reference import has_reference, run_reference
 from opframe.schema.tensor import Array
 from opframe.schema.values import value_range
 
 T = TypeVar("T")
-Premises: TypeAlias = list[Callable[[], bool]]  # a plan is right while all of these give true
+
+
+class NeedsSizes(Exception):
+    """A pass cannot go on until these names are numbers: at any size if it `is_lasting`, else at the present ones."""
+
+    def __init__(self, names: Iterable[str], is_lasting: bool = True) -> None:
+        self.names, self.is_lasting = set(names), is_lasting
+
+
+class Premises:
+    """What the passes have assumed. `sizes` are those of the run for which they are working."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self._sizes = sizes
+        self._fixed: dict[str, int] = {}
+        self._classes: dict[Size, int] = {}
+        self.about_params: list[Callable[[], bool]] = []
+        self._answer = Param.writes, True
+
+    def class_of(self, dim: Dim) -> int:
+        """-1 for a negative size, 0, 1, or 2 for any larger one. That it stays in its class becomes a premise."""
+        found = _class_of(substitute(dim, self._sizes))
+        return self._classes.setdefault(dim, found) if isinstance(dim, Size) else found
+
+    def require_large(self, dims: Iterable[Dim]) -> None:
+        """Passes and schedules take a symbolic size of a tensor to be 2 or more."""
+        if small := tuple(dim for dim in dims if isinstance(dim, Size) and self.class_of(dim) < 2):
+            raise NeedsSizes(names_in(small), is_lasting=False)
+
+    def fix(self, names: Iterable[str]) -> None:
+        self._fixed.update((name, self._sizes[name]) for name in names)
+
+    def hold(self, sizes: Mapping[str, int]) -> bool:
+        if any(sizes[name] != size for name, size in self._fixed.items()):
+            return False
+        try:
+            return all(_class_of(substitute(dim, sizes)) == c for dim, c in self._classes.items()) and self.params_hold()
+        except ShapeError:  # a division by 0, say, which the passes then report with its op
+            return False
+
+    def params_hold(self) -> bool:
+        checked, answer = self._answer
+        if (writes := Param.writes) != checked:
+            self._answer = writes, (answer := all(holds() for holds in self.about_params))
+        return answer
+
+
+def _class_of(size: int) -> int:
+    return max(min(size, 2), -1)
 
 
 class _Unknown(Exception):
@@ -22,7 +71,7 @@ class _Unknown(Exception):
 
 
 class Evaluator:
-    """Computes steady blobs with NumPy, and notes the params that it reads. Call it with a blob."""
+    """Computes constant blobs with NumPy, and notes the params that it reads. Call it with a blob."""
 
     def __init__(self) -> None:
         self.serials: dict[Param, int] = {}
@@ -91,5 +140,5 @@ def decide(question: Callable[[Evaluator], T], premises: Premises) -> T | None:
         return now == answer
 
     if serials:
-        premises.append(holds)
+        premises.about_params.append(holds)
     return answer

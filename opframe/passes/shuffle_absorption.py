@@ -11,7 +11,7 @@ from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
 from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
-from opframe.runtime.lowering import steady_blobs
+from opframe.graph.queries import constant_blobs, typical_elements
 
 _INVERSE = {"ChannelShuffle": "ChannelShuffleGradient", "ChannelShuffleGradient": "ChannelShuffle"}
 
@@ -24,8 +24,8 @@ def _shuffled(blob: Any, axis: int, shuffle: str, group: int) -> Any:
 
 
 class _Absorber:
-    def __init__(self, shuffle: Op, steady: set[Blob], users: dict[Blob, list[Op | None]]) -> None:
-        self.shuffle, self.steady, self.users = shuffle, steady, users
+    def __init__(self, shuffle: Op, constant: set[Blob], users: dict[Blob, list[Op | None]]) -> None:
+        self.shuffle, self.constant, self.users = shuffle, constant, users
         self.axis = output_channel_axis(shuffle)
 
     def _role(self, op: Op | None) -> str | None:
@@ -36,7 +36,7 @@ class _Absorber:
         if op._schema.is_pointwise:
             return "pointwise" if all(math.prod(blob.shape) == 1 for blob in others) else None
         # Which weights meet which input channel is more than `affine` declares, so this knows the layers.
-        if op._key not in ("Conv", "FC") or output_channel_axis(op) != self.axis or not self.steady.issuperset(others):
+        if op._key not in ("Conv", "FC") or output_channel_axis(op) != self.axis or not self.constant.issuperset(others):
             return None
         groups = op.attrs.get("group", 1)
         channels = {op.inputs[0].shape[self.axis], op.outputs[0].shape[self.axis]}
@@ -92,11 +92,11 @@ class _Absorber:
 def absorb_shuffles(net: Net, device: str) -> Net:
     if not (shuffles := [op for op in net._ops if op._key in _INVERSE]):
         return net
-    steady, users = steady_blobs(net, through_ops=True), users_of(net)
+    constant, users = constant_blobs(net), users_of(net)
     builds: dict[Op, Build] = {}
     claimed: set[Op] = set()
     for shuffle in shuffles:
-        absorber = _Absorber(shuffle, steady, users)
+        absorber = _Absorber(shuffle, constant, users)
         for chain, build in filter(None, (absorber.backwards(), absorber.forwards())):
             if claimed.isdisjoint(chain):
                 claimed.update(chain)

@@ -13,7 +13,8 @@ from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.rewriting import Copier, rewrite
 from opframe.passes.queries import runs_as_loop
 from opframe.passes.transposes import transposed, view_as
-from opframe.runtime.lowering import orders_on_offer, steady_blobs
+from opframe.passes.lowering import orders_on_offer
+from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.schema.declaration import as_tuple
 from opframe.schema.keywords import rule_keywords
 from opframe.schema.tensor import channels_first_axes, channels_last_axes
@@ -83,14 +84,14 @@ def _relabelled_last(net: Net, op: Op, inputs: list[Any]) -> Any:
     return [restored(blob) for blob in as_tuple(result)]
 
 
-def _inputs_are_last(op: Op, copier: Copier, steady: set[Blob]) -> bool:
+def _inputs_are_last(op: Op, copier: Copier, constant: set[Blob]) -> bool:
     """Whether channels-last leaves no more elements to transpose than channels-first."""
     rank, ordered = max((blob.ndim for blob in op.inputs if blob is not None), default=0), op._schema.ordered
-    moving = set(data_inputs(op)) - steady
-    elements: dict[bool, Any] = {True: 0, False: 0}
+    moving = set(data_inputs(op)) - constant
+    elements: dict[bool, int] = {True: 0, False: 0}
     for operand, blob in op._schema.by_input(op.inputs):
         if blob in moving and (operand.name in ordered or not ordered):
-            elements[blob.ndim == rank and _is_last_underneath(copier[blob])] += math.prod(blob.shape)
+            elements[blob.ndim == rank and _is_last_underneath(copier[blob])] += typical_elements(blob)
     return rank > 2 and bool(elements[True] >= max(elements[False], 1))
 
 
@@ -98,10 +99,10 @@ def choose_order(net: Net, device: str) -> Net:
     orders = {op: _orders(op, device) for op in net._ops}
     if ["NHWC"] not in orders.values() and not any(map(_is_last_underneath, net._blobs.values())):
         return net
-    steady = steady_blobs(net, through_ops=True)
+    constant = constant_blobs(net)
 
     def visit(copier: Copier, op: Op) -> bool:
-        if "NHWC" not in orders[op] or ("NCHW" in orders[op] and not _inputs_are_last(op, copier, steady)):
+        if "NHWC" not in orders[op] or ("NCHW" in orders[op] and not _inputs_are_last(op, copier, constant)):
             return False
         build = _ordered_last if op._schema.ordered else _relabelled_last
         copier.replace(op, lambda *inputs: build(copier.target, op, list(inputs)))

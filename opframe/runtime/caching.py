@@ -23,6 +23,11 @@ def _outdate() -> None:
 catalog.change_listeners.append(_outdate)
 
 
+def generation() -> int:
+    """How many changes there have been."""
+    return _changes
+
+
 class PlanCache(dict[Hashable, T]):
     """The latest `most` things that were built since the last change. Reading it is as quick as any dict."""
 

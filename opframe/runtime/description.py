@@ -16,7 +16,7 @@ def step_label(step: Step) -> str:
 def describe(plan: Plan) -> str:
     steps = plan.schedule.steps
     # repr keeps a name's control characters away from the terminal.
-    rows = [(step_label(step), repr(step.op.outputs[0].name), str(step.op.outputs[0].type)) for step in steps]
+    rows = [(step_label(step), repr(step.op.outputs[0].name), str(step.op._typed.bound(plan.sizes, exactly=True).outputs[0])) for step in steps]
     widths = [min(max((len(row[column]) for row in rows), default=0), 48) for column in range(2)]
     lines = [f"{label:{widths[0]}}  {name:{widths[1]}}  {tensor}" for label, name, tensor in rows]
     fused = sum(isinstance(step.op._schema, FusedSchema) and step.role == "kernel" for step in steps)
@@ -24,8 +24,8 @@ def describe(plan: Plan) -> str:
         [
             *lines,
             f"{len(steps)} steps on {plan.device.name}, {fused} of them fused; "
-            f"{len(plan.schedule.derivations)} more run only when a param changes",
+            f"{len(plan.schedule.folding)} more run only when a param changes",
             f"Arena {plan.layout.size:,} bytes, of which at most {plan.layout.most_alive:,} are alive at once; "
-            f"folded and packed weights {plan.holdings.derived_bytes:,} bytes",
+            f"folded and packed weights {plan.template.constants.folded_bytes:,} bytes",
         ]
     )

@@ -3,14 +3,14 @@
 import bisect
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from opframe.runtime.devices import Device
-from opframe.runtime.schedule import Block, Step
+from opframe.runtime.schedule import Allocation, Step
 from opframe.schema.tensor import ArrayType
 
 _GRANULE = 256  # what CUDA's allocator aligns to, and a multiple of a cache line
@@ -28,14 +28,17 @@ class _Life:
 
 @dataclass
 class Layout:
-    offsets: dict[Block, int]
+    offsets: dict[Allocation, int]
     size: int
     most_alive: int  # no placement can need less
 
 
-def lay_out(steps: Sequence[Step]) -> Layout:
-    lives = _lives(steps)
-    distinct = list(dict.fromkeys(lives.values()))
+def lay_out(steps: Sequence[Step], rooms: Mapping[Allocation, int]) -> Layout:
+    """`rooms` has the bytes of each allocation that goes in the arena."""
+    if not any(rooms.values()):
+        return Layout(dict.fromkeys(rooms, 0), 0, 0)
+    lives = _lives(steps, rooms)
+    distinct = [life for life in dict.fromkeys(lives.values()) if life.size]
     placements = [_in_time_order(distinct), *([_largest_first(distinct)] if len(distinct) <= _MOST_FOR_GREEDY else [])]
     ends = [max((offset + life.size for life, offset in placement.items()), default=0) for placement in placements]
     best = placements[ends.index(min(ends))]
@@ -44,40 +47,40 @@ def lay_out(steps: Sequence[Step]) -> Layout:
         changes[life.first] += life.size
         changes[life.last + 1] -= life.size
     most_alive = max(np.cumsum(np.array(changes, object)))
-    return Layout({block: best[life] for block, life in lives.items()}, min(ends), most_alive)
+    return Layout({allocation: best.get(life, 0) for allocation, life in lives.items()}, min(ends), most_alive)
 
 
 def side_by_side(tensors: Sequence[ArrayType]) -> tuple[Places, int]:
     """The places of tensors that are all alive at once, and their size together."""
-    offsets = [0, *itertools.accumulate(map(_room_for, tensors))]
+    offsets = [0, *itertools.accumulate(room_for(tensor.nbytes) for tensor in tensors)]
     return list(zip(tensors, offsets)), offsets[-1]
 
 
-def _room_for(tensor: ArrayType) -> int:
-    return -(-tensor.nbytes // _GRANULE) * _GRANULE
+def room_for(size: int) -> int:
+    return -(-size // _GRANULE) * _GRANULE
 
 
-def _lives(steps: Sequence[Step]) -> dict[Block, _Life]:
-    last_use = {tensor.block: time for time, step in enumerate(steps) for tensor in step.arrays if tensor}
-    lives: dict[Block, _Life] = {}
+def _lives(steps: Sequence[Step], rooms: Mapping[Allocation, int]) -> dict[Allocation, _Life]:
+    last_use = {tensor.allocation: time for time, step in enumerate(steps) for tensor in step.arrays if tensor}
+    lives: dict[Allocation, _Life] = {}
     for time, step in enumerate(steps):
-        for block in step.writes:
-            if block.kind != "temporary" or block in lives:
+        for allocation in step.writes:
+            if allocation not in rooms or allocation in lives:
                 continue
             dying = [
-                lives[tensor.block]
-                for tensor in (step.arrays if step.in_place and block is step.writes[0] else ())
-                if tensor and tensor.block in lives and lives[tensor.block].last == time
-                if _overwritable(tensor.block, block, step)
+                lives[tensor.allocation]
+                for tensor in (step.arrays if step.in_place and allocation is step.writes[0] else ())
+                if tensor and tensor.allocation in lives and lives[tensor.allocation].last == time
+                if lives[tensor.allocation].size >= rooms[allocation] and _overwritable(tensor.allocation, allocation, step)
             ]
-            lives[block] = dying[0] if dying else _Life(_room_for(block.type), time, time)
-            lives[block].last = last_use[block]
+            lives[allocation] = dying[0] if dying else _Life(rooms[allocation], time, time)
+            lives[allocation].last = last_use.get(allocation, time)
     return lives
 
 
-def _overwritable(old: Block, new: Block, step: Step) -> bool:
-    """Each element must be read only where it is written, also when the step sees the block twice."""
-    uses = [tensor.type for tensor in step.arrays if tensor and tensor.block is old]
+def _overwritable(old: Allocation, new: Allocation, step: Step) -> bool:
+    """Each element must be read only where it is written, also when the step sees the allocation twice."""
+    uses = [tensor.type for tensor in step.arrays if tensor and tensor.allocation is old]
     return all(use.shape == new.type.shape and use.dtype.itemsize == new.type.dtype.itemsize for use in uses)
 
 
@@ -122,9 +125,7 @@ def _in_time_order(lives: list[_Life]) -> dict[_Life, int]:
 
     events = [(life.first, False, life) for life in lives] + [(life.last, True, life) for life in lives]
     for _, ends, life in sorted(events, key=lambda event: event[:2]):
-        if life.size == 0:
-            offsets[life] = 0
-        elif ends:
+        if ends:
             release(offsets[life], offsets[life] + life.size)
         elif (index := bisect.bisect_left(holes, (life.size, 0))) < len(holes):
             offsets[life] = start = holes[index][1]
@@ -143,7 +144,8 @@ class Arena:
     def views(self, plan: Any, places: Places) -> list[Any]:
         """The arrays at `places`, which are made once for each plan."""
         if (arrays := self._views.get(plan)) is None:
-            arrays = self._views[plan] = [self._device.view(self.memory, *place) for place in places]
+            distinct = {place: self._device.view(self.memory, *place) for place in set(places)}
+            arrays = self._views[plan] = [distinct[place] for place in places]
         return arrays
 
 

@@ -11,9 +11,8 @@ from opframe.loops.interpreter import interpret
 from opframe.loops.rules import loop_of
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import needing_memory
-from opframe.runtime.selection import summary
 from opframe.schema.declaration import OpSchema
-from opframe.schema.inference import Typed
+from opframe.schema.inference import Typed, summary
 from opframe.schema.keywords import call_rule, sees_channels_first
 from opframe.schema.tensor import Array
 

@@ -1,7 +1,8 @@
-"""A lowered net as a list of launches on blocks of memory."""
+"""A lowered net as a list of steps on allocations. Its sizes may be symbolic, so one schedule serves many plans."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,184 +10,232 @@ import numpy as np
 from opframe.errors import NonFiniteError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
-from opframe.graph.rewriting import users_of
+from opframe.graph.queries import checked_inputs
 from opframe.graph.state import Param, Stored
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import Device
 from opframe.runtime.fused import host_of
-from opframe.runtime.lowering import checked_inputs, steady_blobs
-from opframe.runtime.selection import Planned, Request, array_type, select
+from opframe.runtime.selection import Planned, Request, array_type, plan_request
 from opframe.schema import catalog
 from opframe.schema.inference import infer
-from opframe.schema.tensor import ArrayType, TensorType
+from opframe.schema.size import substitute
+from opframe.schema.tensor import ArrayType
 from opframe.schema.values import value_range
 
+Sizes = Mapping[str, int]
 _SMALL_BYTES = 64
 
 
+class Lowered(NamedTuple):
+    """A net in which a kernel takes every op that is not a view."""
+
+    net: Net
+    requests: list[Request]  # the distinct ones
+    numbers: dict[Op, int]  # each op's, among those
+    placed: dict[Op, Blob]  # the ops that write their part of a Concat's result
+    constant: set[Blob]
+    users: dict[Blob, list[Op | None]]
+    strides: Mapping[str, tuple[int, ...]]  # of the inputs that are not contiguous
+    threads: int
+
+
 @dataclass(eq=False, slots=True)
-class Block:
-    """Memory for one tensor, which views may read under other shapes."""
+class Allocation:
+    """Memory for one tensor, which views may read under other shapes.
+
+    Its kind is feed, sizes (a constant that holds symbolic sizes), held (a param or a constant), folded (computed
+    from held ones), result, temporary, or workspace (all that a kernel asks for, which is known only at each size).
+    """
 
     type: ArrayType
-    kind: str  # feed; held (a param or a constant); derived (from held ones); result; temporary
-    source: Any = None  # a feed's name, or what is held
+    kind: str
+    source: Any = None  # the blob of a feed or of sizes; what is held; the number of a workspace's request
 
 
-class Tensor(NamedTuple):
-    block: Block
+class View(NamedTuple):
+    allocation: Allocation
     type: ArrayType
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    launch: Launch
-    arrays: list[Tensor | None]
-    writes: list[Block]
+    launch_at: Callable[[Sizes, Sequence[Planned]], Launch]  # from a plan's sizes and its kernels, by request
+    arrays: list[View | None]  # a kernel's inputs, outputs and packed arrays
+    writes: list[Allocation]
     op: Op
     role: str  # kernel, pack, check or copy
     identity: Any = None  # equal for steps that compute the same function of their arrays
+    request: int | None = None  # of a kernel
     in_place: bool = False
     is_placed: bool = False
 
 
-@dataclass
-class Schedule:
-    steps: list[Step] = field(default_factory=list)
-    derivations: list[Step] = field(default_factory=list)  # run again only when a param changes
-    results: list[Tensor] = field(default_factory=list)  # the outputs, then the updates
-
-
-def _whole(block: Block) -> Tensor:
-    return Tensor(block, block.type)
+def _whole(tensor: ArrayType, kind: str, source: Any = None) -> View:
+    return View(Allocation(tensor, kind, source), tensor)
 
 
 def goes_by_value(held: object, tensor: ArrayType) -> bool:
-    """Compositions and passes make their small constants anew for each op and each plan."""
+    """Compositions and passes make their small constants anew for each op and each schedule."""
     return isinstance(held, Stored) and tensor.nbytes <= _SMALL_BYTES
 
 
-class Scheduler:
-    def __init__(
-        self, net: Net, kernels: dict[Op, Planned], device: Device, threads: int, folds: bool, check_finite: bool
-    ) -> None:
-        self.device, self.threads, self.check_finite = device, threads, check_finite
-        self.schedule = Schedule()
-        self.steady, self.users = steady_blobs(net, folds), users_of(net)
-        self.tensors: dict[Blob, Tensor] = {}
-        self.small: dict[tuple[ArrayType, bytes], Tensor] = {}
+def packings_of(kernels: Sequence[Planned]) -> Hashable:
+    """All that a schedule takes from its kernels. It serves any others for which this is equal."""
+    return tuple(
+        (planned.kernel, *[(x.type, x.packing.sources, x.packing.layout) for x in planned.extras if x.packing])
+        for planned in kernels
+    )
+
+
+class Schedule:
+    def __init__(self, lowered: Lowered, kernels: Sequence[Planned], device: Device, check_finite: bool) -> None:
+        self.steps: list[Step] = []
+        self.folding: list[Step] = []  # these run again only when a param changes
+        self._lowered, self._device, self._check_finite = lowered, device, check_finite
+        self._views: dict[Blob, View] = {}
+        self._small: dict[tuple[ArrayType, bytes], View] = {}
         # What has been made, by what it is made from, so that a weight is packed once however often it is used.
-        self.folded: dict[Hashable, list[Tensor | None]] = {}
-        self.packed: dict[Hashable, Tensor] = {}
+        self._folded: dict[Hashable, list[View | None]] = {}
+        self._packed: dict[Hashable, View] = {}
+        self._copies: dict[Blob, View] = {}
+        net = lowered.net
         checks_after: dict[Op | None, list[tuple[Blob, Op, int]]] = {}
         for check in net._checks:
             checks_after.setdefault(check[0]._op, []).append(check)
         for op in (None, *net._ops):
             if op and op._schema.view:
-                self.tensors[op.outputs[0]] = Tensor(self._tensor(op.inputs[0]).block, array_type(op.outputs[0]))
+                self._views[op.outputs[0]] = View(self._contiguous(op.inputs[0]).allocation, array_type(op.outputs[0]))
             elif op:
-                self._add(op, kernels[op])
+                self._add(op, kernels[lowered.numbers[op]])
             for check in checks_after.get(op, ()):
                 self._add_range_check(*check)
-        self.schedule.results = [self._result(blob) for blob in (*net._outputs.values(), *net._updates.values())]
+        self.results = [self._result(blob) for blob in (*net._outputs.values(), *net._updates.values())]
 
-    def _tensor(self, blob: Blob) -> Tensor:
-        if blob not in self.tensors:
-            held = isinstance(blob._held, Param | Stored)
-            tensor = _whole(Block(array_type(blob), "held" if held else "feed", blob._held or blob.name))
-            if goes_by_value(constant := tensor.block.source, tensor.type):
-                tensor = self.small.setdefault((tensor.type, constant.on_host().tobytes()), tensor)
-            self.tensors[blob] = tensor
-        return self.tensors[blob]
+    def _view(self, blob: Blob) -> View:
+        if blob not in self._views:
+            held, tensor = blob._held, array_type(blob)
+            if isinstance(held, Param | Stored):
+                view = _whole(tensor, "held", held)
+                if goes_by_value(held, tensor):
+                    view = self._small.setdefault((tensor, held.on_host().tobytes()), view)  # type: ignore[union-attr]
+            else:
+                view = _whole(tensor, "feed" if held is None else "sizes", blob)
+            self._views[blob] = view
+        return self._views[blob]
+
+    def _contiguous(self, blob: Blob) -> View:
+        if blob.name in self._lowered.strides and blob not in self._copies:
+            self._copies[blob] = self._copy(blob, "temporary")
+        return self._copies.get(blob) or self._view(blob)
 
     def _add(self, op: Op, planned: Planned) -> None:
-        is_steady = op.outputs[0] in self.steady
-        steps = self.schedule.derivations if is_steady else self.schedule.steps
-        kind = "derived" if is_steady else "temporary"
-        read = set(data_inputs(op))
-        given = op.inputs
-        inputs = [self._tensor(blob) if blob in read else None for blob in given]
-        addend = [inputs.pop() for _ in range(planned.trailing)]
-        outputs: list[Tensor | None] = []
+        lowered, number = self._lowered, self._lowered.numbers[op]
+        is_folded = op.outputs[0] in lowered.constant
+        steps, kind = (self.folding, "folded") if is_folded else (self.steps, "temporary")
+        read, view_of = set(data_inputs(op)), self._view if planned.kernel and planned.kernel.strides else self._contiguous
+        inputs = [view_of(blob) if blob in read else None for blob in op.inputs]
+        outputs: list[View | None] = []
         for operand, blob in op._schema.by_output(op.outputs):
-            whole = blob if planned.into is None else planned.into
-            self.tensors[blob] = self.tensors.setdefault(whole, _whole(Block(array_type(whole), kind)))
-            outputs.append(self.tensors[blob] if self.users[blob] or not operand.optional else None)
+            whole = lowered.placed.get(op, blob)
+            self._views[blob] = self._views.setdefault(whole, _whole(array_type(whole), kind))
+            outputs.append(self._views[blob] if lowered.users[blob] or not operand.optional else None)
         for position in checked_inputs(op):
             self._add_range_check(op.inputs[position], op, position)
-        if not any(array_type(blob).size for blob, tensor in zip(op.outputs, outputs) if tensor):
+        if all(0 in blob.shape for blob, view in zip(op.outputs, outputs) if view):
             return
-        identity = (host_of(op._schema).key, op.attrs, planned.kernel and planned.kernel.name, self.threads)
-        shapes = [blob.type for blob in given if blob is not None and blob not in read]  # which no array stands for
+        identity = (host_of(op._schema).key, op.attrs, planned.kernel and planned.kernel.name, lowered.threads)
+        shapes = [blob.type for blob in op.inputs if blob is not None and blob not in read]  # no array stands for these
         computation = (identity, op._key, shapes)
-        if is_steady and planned.into is None:
+        if is_folded and op not in lowered.placed:
             # Passes and lowering give each reader of a weight its own transposed or folded copy.
-            key: Hashable = (repr(computation), *inputs, *addend, *(tensor and tensor.type for tensor in outputs))
-            if (first := self.folded.setdefault(key, outputs)) is not outputs:
-                self.tensors.update((blob, tensor) for blob, tensor in zip(op.outputs, first) if tensor)
+            key: Hashable = (repr(computation), *inputs, *(view and view.type for view in outputs))
+            if (first := self._folded.setdefault(key, outputs)) is not outputs:
+                self._views.update((blob, view) for blob, view in zip(op.outputs, first) if view)
                 return
-        extras = [_whole(Block(extra.type, kind)) for extra in planned.extras]
-        writes = [tensor.block for tensor in outputs if tensor]
-        for index, (extra, tensor) in enumerate(zip(planned.extras, extras)):
-            if (packing := extra.packing) is None:
-                writes.append(tensor.block)
-                continue
-            sources = [inputs[position] for position in packing.sources]
-            key = (repr(identity), index, packing.layout, *sources, tensor.type)
-            if (packed := self.packed.setdefault(key, tensor)) is not tensor:
-                extras[index] = packed
-                continue
-            once = all(given[position] is None or given[position] in self.steady for position in packing.sources)
-            tensor.block.kind = "derived" if once else kind
-            step = Step(
-                packing.launch, [*sources, tensor], [tensor.block], op, "pack", (identity, index, packing.layout)
-            )
-            (self.schedule.derivations if once else steps).append(step)
-        in_place = bool(planned.kernel and planned.kernel.in_place)
-        arrays = [*inputs, *outputs, *addend, *extras]
-        steps.append(
-            Step(planned.launch, arrays, writes, op, "kernel", computation, in_place, planned.into is not None)
-        )
-        if self.check_finite:
+        writes, extras = [view.allocation for view in outputs if view], []
+        for extra in planned.extras:
+            if extra.packing:
+                extras.append(self._pack(op, number, planned, sum(view.allocation not in writes for view in extras), inputs, identity))
+            elif is_folded:  # such a step has one size, and no arena
+                extras.append(_whole(extra.type, kind))
+                writes.append(extras[-1].allocation)
+        if not is_folded:
+            writes.append(Allocation(ArrayType((), np.dtype(np.uint8)), "workspace", number))
+        own = len(inputs) - planned.trailing
+        arrays = [*inputs[:own], *outputs, *inputs[own:], *extras]
+        in_place, launch_at = bool(planned.kernel and planned.kernel.in_place), functools.partial(_kernel_launch, number)
+        steps.append(Step(launch_at, arrays, writes, op, "kernel", computation, number, in_place, op in lowered.placed))
+        if self._check_finite:
             self._add_finite_checks(op, outputs)
 
-    def _add_range_check(self, blob: Blob, op: Op, position: int) -> None:
-        values = value_range(op.type, op._schema.input_at(position), op._typed.known, op.origin)
-        tensor = self._tensor(blob)
-        step = Step(self.device.range_check(values, tensor.type), [tensor], [], op, "check")
-        (self.schedule.derivations if blob in self.steady else self.schedule.steps).append(step)
+    def _pack(self, op: Op, number: int, planned: Planned, turn: int, inputs: Sequence[View | None], identity: Any) -> View:
+        """The array that the kernel's packing of that `turn` fills."""
+        tensor, packing = [(extra.type, extra.packing) for extra in planned.extras if extra.packing][turn]
+        sources = [inputs[position] for position in packing.sources]
+        key = (repr(identity), turn, packing.layout, *sources, tensor)
+        if key not in self._packed:
+            once = all(op.inputs[k] is None or op.inputs[k] in self._lowered.constant for k in packing.sources)
+            view = self._packed[key] = _whole(tensor, "folded" if once else "temporary")
+            launch_at = functools.partial(_packing_launch, number, turn)
+            step = Step(launch_at, [*sources, view], [view.allocation], op, "pack", (identity, turn, packing.layout))
+            (self.folding if once else self.steps).append(step)
+        return self._packed[key]
 
-    def _add_finite_checks(self, op: Op, outputs: list[Tensor | None]) -> None:
-        inputs = data_inputs(op)
-        watched = [(blob, tensor) for blob, tensor in zip(op.outputs, outputs) if tensor and blob.dtype.kind in "fc"]
+    def _add_range_check(self, blob: Blob, op: Op, position: int) -> None:
+        operand, device = op._schema.input_at(position), self._device
+
+        def launch_at(sizes: Sizes, _: object) -> Launch:
+            known = {name: substitute(op._typed.known[name], sizes) for bound in operand.values.values() for name in bound.names}
+            tensor = ArrayType(substitute(blob.shape, sizes), blob.dtype)
+            return device.range_check(value_range(op.type, operand, known, op.origin), tensor)
+
+        step = Step(launch_at, [self._contiguous(blob)], [], op, "check")
+        (self.folding if blob in self._lowered.constant and not op._typed.names else self.steps).append(step)
+
+    def _add_finite_checks(self, op: Op, outputs: list[View | None]) -> None:
+        inputs, to_host = data_inputs(op), self._device.to_host
+        watched = [(blob, view) for blob, view in zip(op.outputs, outputs) if view and blob.dtype.kind in "fc"]
 
         def check(*arrays: Any) -> None:
             for (blob, _), array in zip(watched, arrays):
-                if problem := _first_non_finite(blob, self.device.to_host(array)):
-                    before = [
-                        _first_non_finite(b, self.device.to_host(a)) for b, a in zip(inputs, arrays[len(watched) :])
-                    ]
+                if problem := _first_non_finite(blob, to_host(array)):
+                    before = [_first_non_finite(b, to_host(a)) for b, a in zip(inputs, arrays[len(watched) :])]
                     causes = "".join(f"\n  its input already had {cause}" for cause in before if cause)
                     raise NonFiniteError(f"{op.type} produced {problem}{causes}\n  added at {op.origin}")
 
-        arrays: list[Tensor | None] = [*(tensor for _, tensor in watched), *map(self._tensor, inputs)]
-        self.schedule.steps.append(Step(check, arrays, [], op, "check"))
+        arrays: list[View | None] = [*(view for _, view in watched), *map(self._view, inputs)]
+        self.steps.append(Step(lambda *_: check, arrays, [], op, "check"))
 
-    def _result(self, blob: Blob) -> Tensor:
+    def _result(self, blob: Blob) -> View:
         """The caller owns each result, so one that shares memory with anything lasting is a copy."""
-        tensor = self._tensor(blob)
-        if tensor.block.kind == "temporary":
-            tensor.block.kind = "result"
-            return tensor
-        copy = _whole(Block(tensor.type, "result"))
-        if tensor.type.size:
-            schema = catalog.by_key("Identity")
-            typed = infer(schema, [TensorType(*tensor.type)], {})
-            planned = select(Request(schema, typed, self.device.name, threads=self.threads))
+        view = self._view(blob)
+        if view.allocation.kind != "temporary":
+            return self._copy(blob, "result")
+        view.allocation.kind = "result"
+        return view
+
+    def _copy(self, blob: Blob, kind: str) -> View:
+        source, schema, lowered = self._view(blob), catalog.by_key("Identity"), self._lowered
+        copy, typed = _whole(source.type, kind), infer(schema, [blob.type], {})
+        request = Request(schema, typed, self._device.name, strides=(lowered.strides.get(blob.name),), threads=lowered.threads)
+
+        def launch_at(sizes: Sizes, _: object) -> Launch:
+            planned = plan_request(request, sizes)
             assert planned is not None and not planned.extras
+            return planned.launch
+
+        if 0 not in blob.shape:
             op = Op(schema, typed, (blob,), (blob,), "")
-            self.schedule.steps.append(Step(planned.launch, [tensor, copy], [copy.block], op, "copy"))
+            self.steps.append(Step(launch_at, [source, copy], [copy.allocation], op, "copy"))
         return copy
+
+
+def _kernel_launch(number: int, _: Sizes, kernels: Sequence[Planned]) -> Launch:
+    return kernels[number].launch
+
+
+def _packing_launch(number: int, turn: int, _: Sizes, kernels: Sequence[Planned]) -> Launch:
+    return [extra.packing.launch for extra in kernels[number].extras if extra.packing][turn]
 
 
 def _first_non_finite(blob: Blob, array: Any) -> str | None:

@@ -1,19 +1,19 @@
 """Choosing and planning the kernel of one call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opframe.errors import SchemaError
-from opframe.graph.nodes import Blob
 from opframe.loops.rules import loop_of
 from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement
 from opframe.runtime.devices import needing_memory
 from opframe.runtime.filling import must_fill
 from opframe.runtime.fused import FusedSchema, host_of
+from opframe.runtime.reference import reference_launch
 from opframe.runtime.registry import Kernel, kernels_for
 from opframe.runtime.threads import get_num_threads
 from opframe.schema.declaration import OpSchema
-from opframe.schema.inference import Typed
+from opframe.schema.inference import Typed, summary
 from opframe.schema.tensor import ArrayType, c_strides
 
 
@@ -22,31 +22,26 @@ class Planned(NamedTuple):
     kernel: Kernel | None = None  # None for a reference
     extras: Sequence[Extra] = ()
     trailing: int = 0  # how many of the op's last inputs the launch takes after the outputs
-    into: Blob | None = None  # the output of a Concat, of which the launch writes its own part
 
 
 class Request(NamedTuple):
-    """A call at concrete types, and what is known of its surroundings."""
+    """A call, and what is known of its surroundings."""
 
     schema: OpSchema
     typed: Typed
     device: str
     wanted: tuple[bool, ...] = ()  # by output; all, if empty
     constant: tuple[bool, ...] = ()  # by input; none, if empty
-    strides: tuple[tuple[int, ...], ...] = ()  # by input, in elements; C order, if empty
+    strides: tuple[tuple[int, ...] | None, ...] = ()  # by input, in elements; C order, if empty or `None`
     placement: Placement | None = None
     already_placed: tuple[bool, ...] = ()
     reused: tuple[bool, ...] = ()  # by input; none, if empty
     threads: int = 0  # of the plan that it is part of; for a call on its own, the number in force
+    by_reference: bool = False  # whether the reference may run it, if no kernel does
 
 
 def array_type(tensor: Any) -> Any:
     return None if tensor is None else ArrayType(tensor.shape, tensor.dtype)
-
-
-def summary(schema: OpSchema, typed: Typed) -> str:
-    inputs, outputs = (", ".join(str(t) for t in tensors if t) for tensors in (typed.inputs, typed.outputs))
-    return f"{schema.name} from {inputs or 'no input'} to {outputs}"
 
 
 def candidates(schema: OpSchema, typed: Typed, device: str, order: str | None = None) -> list[Kernel]:
@@ -75,8 +70,18 @@ def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned
             # A collective cannot be run again on one rank alone.
             if not kernel.is_built_in and not request.schema.collective:
                 launch = must_fill(launch, call, host_of(request.schema), kernel.name)
+            if (request.placement or request.already_placed) and not kernel.takes_placement:
+                return None
             return Planned(launch, kernel, call._extras, len(request.typed.inputs) - len(call.inputs))
     return None
+
+
+def plan_request(request: Request, sizes: Mapping[str, int], kernels: Sequence[Kernel] | None = None) -> Planned | None:
+    """At the values of its symbolic sizes, so that a planner sees plain integers."""
+    if request.typed.names:
+        request = request._replace(typed=request.typed.bound(sizes))
+    planned = select(request, kernels)
+    return Planned(reference_launch(request.schema, request.typed)) if not planned and request.by_reference else planned
 
 
 def _nothing(*arrays: Any) -> None:
@@ -96,7 +101,8 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     call._placement, call._already_placed = request.placement, request.already_placed
     call.constant = request.constant[: len(inputs)] or (False,) * len(inputs)
     call._reused = request.reused[: len(inputs)]
-    call.strides = (kernel.strides and request.strides) or [c_strides(t.shape) if t else () for t in inputs]
+    given = request.strides if kernel.strides and request.strides else [None] * len(inputs)
+    call.strides = [strides or (c_strides(tensor.shape) if tensor else ()) for tensor, strides in zip(inputs, given)]
     call.epilogue = epilogue
     if kernel.is_generic:
         call._loop, call._is_users_rule = loop_of(schema, typed), not (schema.is_built_in or schema.is_pointwise)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from opframe.errors import SchemaError, ShapeError, suggestion
@@ -10,9 +10,10 @@ from opframe.schema import window
 from opframe.schema.attributes import REQUIRED
 from opframe.schema.declaration import Dimension, Operand, OpSchema, as_tuple
 from opframe.schema.keywords import call_rule, sees_channels_first
-from opframe.schema.size import Size, differ
+from opframe.schema.size import Dim, Size, differ, names_in, substitute, undecided_count
 from opframe.schema.tensor import (
     DTYPES,
+    ArrayType,
     DType,
     Shape,
     TensorType,
@@ -35,6 +36,27 @@ class Typed:
     attrs: dict[str, Any] = field(default_factory=dict)  # complete, and in their stored form
     known: dict[str, Any] = field(default_factory=dict)  # what expressions can name: sizes, attributes, types
     window: Window | None = None
+    is_open: bool = False  # whether its symbolic sizes left a condition undecided, so that some values may break it
+    _names: frozenset[str] | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Those in its symbolic sizes."""
+        if self._names is None:
+            shapes = [tensor.shape for tensor in (*self.inputs, *self.outputs) if tensor]
+            self._names = frozenset(names_in((*shapes, *self.attrs.values())))
+        return self._names
+
+    def bound(self, sizes: Mapping[str, Dim], exactly: bool = False) -> "Typed":
+        """At values that are known to be valid. Unless `exactly`, `known` is left out and the types are unchecked."""
+        kind: Any = TensorType if exactly else ArrayType
+        inputs, outputs = (
+            tuple([tensor and kind(substitute(tensor.shape, sizes), tensor.dtype) for tensor in tensors])
+            for tensors in (self.inputs, self.outputs)
+        )
+        attrs, known = ({k: substitute(v, sizes) for k, v in table.items()} for table in (self.attrs, self.known if exactly else {}))
+        geometry = self.window and Window(*(substitute(getattr(self.window, one.name), sizes) for one in fields(Window)))
+        return Typed(inputs, outputs, attrs, known, geometry)
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -75,6 +97,11 @@ def generic_call(
         for operand, tensor in schema.by_input(inference.typed.inputs)
     )
     return inference.typed, [inference.dtype_of(operand) for operand in schema.outputs]
+
+
+def summary(schema: OpSchema, typed: Typed) -> str:
+    inputs, outputs = (", ".join(str(t) for t in tensors if t) for tensors in (typed.inputs, typed.outputs))
+    return f"{schema.name} from {inputs or 'no input'} to {outputs}"
 
 
 def call_error(
@@ -132,8 +159,10 @@ class _Inference:
         self.derived: list[tuple[str, Dimension, Any]] = []  # sizes to compare once their names are bound
 
     def run(self) -> Typed:
+        before = undecided_count()
         self.bind()
         self.typed.outputs = self._outputs()
+        self.typed.is_open = undecided_count() != before or self.schema.window is not None
         return self.typed
 
     def bind(self) -> None:

@@ -92,6 +92,7 @@ class Size:
 Dim: TypeAlias = int | Size
 
 
+@functools.lru_cache(maxsize=4096)
 def symbol(name: str) -> Dim:
     return _from_atom(_Atom(name, "name"))
 
@@ -216,9 +217,9 @@ def _lone_atom(value: Dim) -> _Atom | None:
 
 
 def _extreme(kind: str, smaller: bool, left: Dim, right: Dim) -> Dim:
-    if at_least(left, right):
+    if _at_least(left, right):
         return right if smaller else left
-    if at_least(right, left):
+    if _at_least(right, left):
         return left if smaller else right
     for whole, part in ((left, right), (right, left)):
         atom = _lone_atom(whole)
@@ -248,6 +249,7 @@ def broadcast(*sizes: Dim) -> Dim:
         raise ShapeError(f"the sizes {numbers[0]} and {numbers[1]} do not broadcast")
     if numbers or len(operands) < 2:
         return (*numbers, *operands, 1)[0]
+    differ(*operands[:2])  # which notes that they may not broadcast
     return _from_atom(_Atom(f"broadcast({', '.join(map(str, operands))})", "broadcast", operands))
 
 
@@ -278,9 +280,24 @@ def _atom_bounds(atom: _Atom) -> tuple[float, float]:
     return (0 if low >= 0 and other_low >= 0 else -math.inf), math.inf
 
 
-@functools.lru_cache(maxsize=1024)
+_undecided = 0
+
+
+def undecided_count() -> int:
+    """It changes whenever a comparison cannot be told yet, which shows whether a rule has left a condition open."""
+    return _undecided
+
+
 def at_least(left: Dim, right: Dim) -> bool | None:
     """Whether `left >= right` for all values of the names, for none, or (`None`) it cannot be told yet."""
+    global _undecided
+    if (answer := _at_least(left, right)) is None:
+        _undecided += 1
+    return answer
+
+
+@functools.lru_cache(maxsize=1024)
+def _at_least(left: Dim, right: Dim) -> bool | None:
     difference = left - right
     if not isinstance(difference, Size):
         return difference >= 0
@@ -315,9 +332,11 @@ _COMBINE: dict[str, Callable[..., Dim]] = {"//": _floor_divide, "min": minimum, 
 def substitute(value: Any, known: Mapping[str, Dim]) -> Any:
     """A size, or a tuple of them, with the known names replaced. Anything else comes back as it is."""
     if type(value) is tuple:
-        return tuple(substitute(item, known) for item in value)
+        return tuple([item if type(item) is int else substitute(item, known) for item in value])
     if not isinstance(value, Size):
         return value
+    if (named := known.get(value._text)) is not None:
+        return named
     total: Dim = 0
     for factors, coefficient in value._terms.items():
         term: Dim = coefficient

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+import math
+import numpy as np
 from typing import Any
 
 from opframe.errors import ShapeError
@@ -190,3 +192,13 @@ class ConvGeometry:
         parts += labelled("S", self.stride) + labelled("D", self.dilation)
         parts += labelled("P", [f"{begin}+{end}" for begin, end in zip(self.pad, self.pad[rank:])])
         return ", ".join(parts)
+
+
+def average_divisors(window: Window, count_include_pad: bool) -> Any:
+    counts = []
+    for axis, size in enumerate(window.size):
+        starts = np.arange(window.output[axis]) * window.stride[axis] - window.pad_begin[axis]
+        at = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
+        counted = at < size + window.pad_end[axis] if count_include_pad else (at >= 0) & (at < size)
+        counts.append(np.maximum(counted.sum(1), 1))
+    return math.prod(np.ix_(*counts))

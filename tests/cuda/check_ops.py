@@ -5,7 +5,7 @@ import pytest
 from calls import FAMILIES, assert_agrees, data
 
 from opframe import ops
-from opframe.runtime import eager
+from opframe.compiler import eager
 from opframe.runtime.devices import get_device
 from opframe_kernels.cuda import launch
 

@@ -56,10 +56,10 @@ def integer_conv(x):
 REWRITES = [  # the pass that must act, the net, and what it is fed
     ("merge_duplicates", lambda x: ops.Concat(x * 0.0, x * -0.0, ops.Identity(x) * 0.0, axis=1), EXTREMES),
     ("use_integer_layers", lambda x: rounded(ops.MaxPool(ops.Relu(rounded(x)), kernel=2)), EXTREMES),
-    ("spell_out_conversions", rounded, EXTREMES),
+    ("decompose_conversions", rounded, EXTREMES),
     ("recognise_shuffles", spelled_out_shuffle, EXTREMES),
     ("choose_order", lambda x: ops.MaxPool(ops.Abs(x), kernel=2) * param(x, 4, 1, 1), EXTREMES),
-    ("expand_compositions", lambda x: ops.Sum(x, x, -x), EXTREMES),
+    ("decompose_compositions", lambda x: ops.Sum(x, x, -x), EXTREMES),
     ("merge_transposes", lambda x: ops.Transpose(ops.NCHW2NHWC(x), axes=(0, 2, 1, 3)), EXTREMES),
     ("products_to_layers", lambda x: x @ param(x, 3, 5), SUMMABLE),
     ("fold_affine", lambda x: conv(x) * param(x, 4, 1, 1) + param(x, 4, 1, 1), SUMMABLE),
@@ -85,7 +85,7 @@ REWRITES = [  # the pass that must act, the net, and what it is fed
 
 
 def test_every_pass_has_a_case():
-    modules = ("opframe.passes.", "opframe.runtime.lowering")
+    modules = ("opframe.passes.", "opframe.passes.lowering")
     passes = {name for name, value in vars(pipeline).items() if getattr(value, "__module__", "").startswith(modules)}
     assert passes - {"optimize"} == {name for name, _, _ in REWRITES}
 

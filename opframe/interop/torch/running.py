@@ -12,12 +12,11 @@ from torch import Tensor
 
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.tensors import CPU, TORCH_DTYPES
-from opframe.runtime import eager
-from opframe.runtime.derived import SharedArrays
+from opframe.compiler import eager
+from opframe.compiler.function import Function, Options
 from opframe.runtime.devices import KERNEL_PACKAGE, get_device
-from opframe.runtime.direct import contiguous
+from opframe.compiler.eager import contiguous
 from opframe.runtime.memory import Arenas
-from opframe.runtime.plan import Plan
 from opframe.schema.declaration import as_tuple
 
 threads = importlib.import_module(f"{KERNEL_PACKAGE}.cpu.native.threads")
@@ -40,7 +39,7 @@ class _Runner:
         copier = graph.copied(sizes if graph.names else None)
         net = copier.target
         net._outputs.update({str(position): copier[blob] for position, blob in enumerate(graph.outputs)})
-        self._plan = Plan(net, get_device(device), _ARENAS, SharedArrays(), optimize=True)
+        self._plan = Function(net, Options(get_device(device)), _ARENAS).plan({})
         self._fed = [list(net._inputs).index(name) for name in self._plan.feed_names]
         self._types = [blob.type for blob in net._outputs.values()]
         whole = [op for op in net._ops if op.outputs == tuple(net._outputs.values())]

@@ -1,88 +1,80 @@
-"""Ops on arrays, run at once. A steady call looks its plan up and does no shape work."""
+"""Ops on arrays, run at once. Each is a net of one op, and a repeated call looks its plan up and does no shape work."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from opframe.compiler.function import Function, Options
 from opframe.errors import DeviceError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.nodes import caller_location
 from opframe.graph.operands import expected_dtype
-from opframe.graph.rewriting import placeholder
 from opframe.graph.state import host_array
 from opframe.runtime.caching import PlanCache
-from opframe.runtime.derived import SharedArrays
-from opframe.runtime.devices import Device, get_device, is_cuda_array, refuse_impossible
-from opframe.runtime.direct import Direct, contiguous, element_strides
+from opframe.runtime.devices import Device, get_device, is_cuda_array
 from opframe.runtime.memory import EAGER_ARENAS
-from opframe.runtime.plan import Plan
-from opframe.runtime.selection import Request, select
+from opframe.runtime.registry import Kernel
+from opframe.runtime.selection import candidates
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema, as_tuple
-from opframe.schema.inference import Typed, call_error, infer
+from opframe.schema.inference import call_error, infer
 from opframe.schema.size import names_in
-from opframe.schema.tensor import TensorType
+from opframe.schema.tensor import TensorType, c_strides
 
-MOST_PLANS = 512
+MOST_CALLS = 512
 
 
-class _ThroughNet:
-    """For an op that has no kernel of its own for the call."""
-
-    def __init__(self, schema: OpSchema, typed: Typed, device: Device) -> None:
-        net = Net(schema.name)
-        blobs = [placeholder(net, tensor) for tensor in typed.inputs]
-        names = [net._fresh_name(schema.name) for _ in typed.outputs]
-        for blob in net._append(schema, typed, blobs, names, caller_location()).outputs:
-            net.output(blob.name, blob)
-        self._plan = Plan(net, device, EAGER_ARENAS, SharedArrays(), optimize=True)
-        positions = {blob.name: position for position, blob in enumerate(blobs) if blob is not None}
-        self._fed = [positions[name] for name in self._plan.feed_names]
-        self._may_refuse = any(step.role == "check" for step in self._plan.schedule.steps)
-
-    def run(self, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> Sequence[Any]:
-        plan = self._plan
-        if outs and self._may_refuse:
-            for out, result in zip(outs, self.run(inputs)):  # a check that fails midway must leave them as they were
-                plan.device.assign(out, result)
-            return outs
-        results = plan.run([contiguous(plan.device, inputs[position]) for position in self._fed], outs)
-        return outs or results
+def element_strides(array: Any) -> tuple[int, ...] | None:
+    """`None` for C order. An axis whose stride is never used gets C order's own."""
+    plain = c_strides(array.shape)
+    own = zip(array.shape, array.strides, plain)
+    strides = tuple(stride // array.dtype.itemsize if size > 1 else c for size, stride, c in own)
+    return None if strides == plain or 0 in array.shape else strides
 
 
 class Prepared:
-    """An op planned for inputs of given shapes, dtypes and strides."""
+    """An op planned for inputs of given shapes, dtypes and strides. With `kernels`, no others are asked."""
 
-    def __init__(self, schema: OpSchema, inputs: Sequence[Any], attrs: Mapping[str, Any], device_name: str) -> None:
+    def __init__(
+        self,
+        schema: OpSchema,
+        inputs: Sequence[Any],
+        attrs: Mapping[str, Any],
+        device_name: str,
+        kernels: Sequence[Kernel] | None = None,
+    ) -> None:
         types = [None if array is None else TensorType(array.shape, array.dtype) for array in inputs]
-        self.schema, self.typed = schema, infer(schema, types, attrs, origin=caller_location())
+        origin = caller_location()
+        self.schema, self.typed = schema, infer(schema, types, attrs, origin=origin)
         if names := sorted(names_in(tuple(self.typed.attrs.values()))):
             raise ShapeError(f"{schema.name} on arrays needs plain sizes, but is given the symbolic size {names[0]}")
-        self.device = device = get_device(device_name)
-        refuse_impossible(device_name, self.typed.outputs)
-        self._absent = (None,) * (len(self.typed.inputs) - len(inputs))
-        arrays = (*inputs, *self._absent)
-        strides = tuple(() if x is None else element_strides(x.shape, x.dtype, x.strides) for x in arrays)
-        request = Request(schema, self.typed, device_name, strides=strides)
-        planned = None if schema.view else select(request)
-        direct = planned and Direct(request, planned, device)
-        self._run = (direct or _ThroughNet(schema, self.typed, device)).run
-        self._shortcut = direct.shortcut() if direct and not schema.returns_tuple else None
-        self._returns_tuple = schema.returns_tuple
+        self.device, net = get_device(device_name), Net(schema.name)
+        blobs = [tensor and net.input(str(k), tensor.shape, tensor.dtype) for k, tensor in enumerate(self.typed.inputs)]
+        names = [net._fresh_name(schema.name) for _ in self.typed.outputs]
+        net._outputs.update(zip(names, net._append(schema, self.typed, blobs, names, origin).outputs))
+        strides = {str(k): found for k, x in enumerate(inputs) if x is not None and (found := element_strides(x))}
+        # One kernel leaves the passes nothing to do.
+        is_composed = not schema.view and not candidates(schema, self.typed, device_name)
+        self.plan = Function(net, Options(self.device, is_composed, False, strides, kernels), EAGER_ARENAS).plan({})
+        self._fed = [int(name) for name in self.plan.feed_names]
+        self._returns_tuple, self._may_refuse = schema.returns_tuple, self.plan.may_refuse
+        self._shortcut = None if self._returns_tuple or self._fed != [*range(len(inputs))] else self.plan.shortcut()
 
-    def __call__(self, inputs: tuple[Any, ...], out: Any = None) -> Any:
+    def __call__(self, inputs: Sequence[Any], out: Any = None) -> Any:
         if out is None and self._shortcut:
-            return self._shortcut(inputs + self._absent)
+            return self._shortcut(inputs)
+        feeds = [inputs[position] for position in self._fed]
         if out is None:
-            results = self._run(inputs + self._absent)
+            results = self.plan.run(feeds)
             return tuple(results) if self._returns_tuple else results[0]
         given = as_tuple(out)
         outs, device = self._checked(given), self.device
-        if all(device.can_fill(array, (*inputs, *outs[:index])) for index, array in enumerate(outs)):
-            self._run(inputs + self._absent, outs)
+        # A check that fails midway must leave them as they were.
+        if not self._may_refuse and all(device.can_fill(array, (*inputs, *outs[:index])) for index, array in enumerate(outs)):
+            self.plan.run(feeds, outs)
         else:
-            for array, result in zip(outs, self._run(inputs + self._absent)):
+            for array, result in zip(outs, self.plan.run(feeds)):
                 device.assign(array, result)
         return given if self._returns_tuple else given[0]
 
@@ -114,7 +106,7 @@ class Prepared:
 
 Runner = Callable[[tuple[Any, ...], Any], Any]  # (inputs, out) -> results
 
-plans: PlanCache[Runner] = PlanCache(MOST_PLANS)
+plans: PlanCache[Runner] = PlanCache(MOST_CALLS)
 
 
 def _hashable(value: Any) -> Any:
@@ -211,3 +203,10 @@ def _plan(schema: OpSchema, inputs: list[Any], attrs: Mapping[str, Any], device:
     except (TypeError, ValueError):  # an attribute that cannot be hashed is of no valid type, which inference reports
         key = None
     return plans.get_or_build(key, lambda: Prepared(schema, inputs, attrs, device))
+
+
+def contiguous(device: Device, array: Any) -> Any:
+    if type(array) is np.ndarray and array.flags.c_contiguous:
+        return array
+    is_plain = element_strides(array) is None
+    return array if is_plain else _plan(catalog.by_key("Identity"), [array], {}, device.name)((array,), None)

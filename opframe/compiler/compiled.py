@@ -1,40 +1,38 @@
-"""A compiled net: a function of its feeds, with one plan for each set of input shapes."""
+"""`of.compile`: a net as a function of its feeds."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from opframe.compiler.eager import contiguous
+from opframe.compiler.function import MOST_PLANS, Function, Options
 from opframe.errors import GraphError, ShapeError
-from opframe.graph.binding import bound_copier, check_input_names, unbound_names
+from opframe.graph.binding import bind_sizes, bound_copier, check_input_names, unbound_names
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, data_inputs
-from opframe.graph.rewriting import needed_ops
+from opframe.graph.rewriting import Copier, needed_ops
 from opframe.graph.state import Param, Stored, host_array
-from opframe.runtime.derived import SharedArrays
+from opframe.runtime.caching import PlanCache
 from opframe.runtime.description import describe
 from opframe.runtime.devices import get_device, is_cuda_array
-from opframe.runtime.direct import contiguous
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
 from opframe.runtime.progress import showing_compilations
-from opframe.schema import catalog
+from opframe.runtime.weights import WeightCache
 from opframe.schema.size import names_in
 
-MOST_PLANS = 16
+MOST_FUNCTIONS = 16
 _PLAIN = 0x101  # NumPy's flags for C order and for alignment
 
-_everyone: "weakref.WeakSet[Compiled]" = weakref.WeakSet()
 
+def compile(net: Net, device: str = "cpu", *, optimize: bool = True, check_finite: bool = False) -> "Compiled":
+    """A function `run(feeds, fetch=(), stream=None)` that gives the net's outputs and applies its updates.
 
-def _forget_plans() -> None:
-    for compiled in list(_everyone):
-        compiled._plans, compiled._steady = {}, {}
-        compiled._shared = SharedArrays()
-
-
-catalog.change_listeners.append(_forget_plans)
+    `optimize=False` runs the ops exactly as they were written. So does `check_finite`, which also raises
+    `NonFiniteError` at the first op that gives a NaN or an infinity.
+    """
+    return Compiled(net, device, optimize, check_finite)
 
 
 def _signature(feeds: dict[str, Any]) -> Any:
@@ -58,42 +56,43 @@ class Compiled:
         frozen._outputs, frozen._updates = dict(net._outputs), dict(net._updates)
         self._device = get_device(device)
         # A NaN can be traced to its op only while the ops are as they were written.
-        self._optimize, self._check_finite = optimize and not check_finite, check_finite
-        self._plans: dict[Any, Plan] = {}
-        self._steady: dict[Any, Plan] = {}  # the latest plan, if its feeds needed no conversion
-        self._arenas, self._shared = Arenas(), SharedArrays()
+        self._options = Options(self._device, optimize and not check_finite, check_finite)
+        self._functions: PlanCache[Function] = PlanCache(MOST_FUNCTIONS)  # by what is fed and what is fetched
+        self._by_signature: PlanCache[Plan] = PlanCache(MOST_PLANS)  # for feeds that need no conversion
+        self._latest: Plan | None = None
+        self._arenas, self._weights = Arenas(), WeightCache()
         self._turn = net.params._turn
-        _everyone.add(self)
 
     def __call__(
         self, feeds: Mapping[str, Any] | None = None, *, fetch: Sequence[Blob | str] = (), stream: Any = None
     ) -> dict[str, Any]:
         """Run once, and give the outputs and the blobs of `fetch` by name. The caller owns them."""
-        device, key, steady = self._device, None, self._steady  # a change replaces that dict, and so drops this plan
-        fetch = (fetch,) if isinstance(fetch, Blob) else fetch
+        device, key = self._device, None
+        fetch = (fetch,) if isinstance(fetch, Blob | str) else fetch
         if type(feeds) is dict and not fetch and stream is None and device.name == "cpu":
             key = _signature(feeds)
-            if (plan := steady.get(key)) and plan.is_current():
+            if (plan := self._by_signature.get(key)) and plan.is_current():
                 return self._run(plan, [feeds[name] for name in plan.feed_names])
+            self._by_signature.pop(key, None)
         with device.using(stream):
             arrays = self._arrays({} if feeds is None else feeds)
-            plan = self._plan_for({name: array.shape for name, array in arrays.items()}, fetch)
-            fed = [contiguous(device, arrays[name]) for name in plan.feed_names]
-            if key and feeds and all(array is feeds[name] for name, array in zip(plan.feed_names, fed)):
-                steady.clear()
-                steady[key] = plan
-            return self._run(plan, fed)
+            fed = {name: contiguous(device, array) for name, array in arrays.items()}
+            is_plain = feeds and all(array is feeds[name] for name, array in fed.items())
+            shapes = {name: array.shape for name, array in arrays.items()}
+            plan = self._by_signature.get_or_build(key if is_plain else None, lambda: self._plan_for(shapes, fetch))
+            return self._run(plan, [fed[name] for name in plan.feed_names])
 
     def __str__(self) -> str:
         """The plan of the latest run: its steps, what was fused, and its memory."""
         shapes = {name: blob.shape for name, blob in self._net._inputs.items()}
-        if not self._plans and any(names_in(tuple(shapes.values()))):
+        if not self._latest and any(names_in(tuple(shapes.values()))):
             return f"The net {self._net.name!r} has symbolic sizes, so it has no plan until it has run."
-        return describe(next(reversed(self._plans.values())) if self._plans else self._plan_for(shapes))  # type: ignore[arg-type]
+        return describe(self._latest or self._plan_for(shapes))  # type: ignore[arg-type]
 
     def _run(self, plan: Plan, fed: list[Any]) -> dict[str, Any]:
-        if not plan.updated:
-            return dict(zip(plan.output_names, plan.run(fed)))
+        self._latest, names, updated = plan, plan.template.output_names, plan.template.updated
+        if not updated:
+            return dict(zip(names, plan.run(fed)))
         turn, device, download = self._turn, self._device.name, self._device.to_host
         with turn.lock:
             if turn.is_in_run:  # of this very thread, whose update would then replace this one
@@ -104,11 +103,11 @@ class Compiled:
             try:
                 turn.is_in_run = True
                 results = plan.run(fed)
-                values = results[len(plan.output_names) :]
-                Param.write({p: Stored(v, device, download) for p, v in zip(plan.updated, values)})
+                values = results[len(names) :]
+                Param.write({p: Stored(v, device, download) for p, v in zip(updated, values)})
             finally:
                 turn.is_in_run = False
-        return dict(zip(plan.output_names, results))
+        return dict(zip(names, results))
 
     def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feeds, Mapping):
@@ -126,18 +125,18 @@ class Compiled:
         return arrays
 
     def _plan_for(self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str] = ()) -> Plan:
-        fetched = (fetch,) if isinstance(fetch, str) else tuple(fetch)
-        key = (*shapes.items(), *(item if isinstance(item, str | Blob) else repr(item) for item in fetched))
-        plans = self._plans
-        if (plan := plans.pop(key, None)) is None or not plan.is_current():
-            with showing_compilations():
-                plan = self._build(shapes, fetched)
-        plans[key] = plan  # the most recently used comes last
-        if len(plans) > MOST_PLANS:
-            plans.pop(next(iter(list(plans))), None)
-        return plan
+        inputs = self._net._inputs
+        sizes: Any = bind_sizes(inputs, shapes)
+        # A shape such as (H*W,) gives no value to its names, so such feeds get a function of their own.
+        is_solved = all(name in sizes for fed in shapes for name in names_in(inputs[fed].shape))
+        key = (*(shapes if is_solved else shapes.items()), None, *(x if isinstance(x, str | Blob) else repr(x) for x in fetch))
+        with showing_compilations():
+            function = self._functions.get_or_build(key, lambda: self._function(shapes, sizes, fetch, is_solved))
+            return function.plan(sizes if is_solved else {})
 
-    def _build(self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str]) -> Plan:
+    def _function(
+        self, shapes: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int], fetch: Sequence[Blob | str], is_solved: bool
+    ) -> Function:
         net = self._net
         outputs = net._by_name([*net._outputs, *fetch])
         results = [*outputs.values(), *net._updates.values()]
@@ -148,12 +147,14 @@ class Compiled:
         read = {*results, *(blob for op in needed_ops(ops, results, data_only=True) for blob in data_inputs(op))}
         missing = [name for name, blob in results[0].net._inputs.items() if blob in read and name not in shapes]
         if not missing:
-            copier = bound_copier(net, shapes, ops)
+            copier = Copier(net) if is_solved else bound_copier(net, shapes, ops)
+            for op in ops if is_solved else ():
+                copier.copy(op)
             copier.target._outputs.update({name: copier[blob] for name, blob in outputs.items()})
             for param, value in net._updates.items():
                 copier.target.update(copier[param], copier[value])
-            if not (unbound := unbound_names(copier.target)):
-                return Plan(copier.target, self._device, self._arenas, self._shared, self._optimize, self._check_finite)
+            if not (unbound := unbound_names(copier.target) - set(sizes)):
+                return Function(copier.target, self._options, self._arenas, self._weights)
             missing = [n for n, b in net._inputs.items() if n not in shapes and unbound & set(names_in(b.shape))]
             if not missing:
                 raise ShapeError(f"no input's shape gives a value to the size {min(unbound)}")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from opframe.runtime.compiled import Compiled
+from opframe.compiler.compiled import Compiled
 from opframe.runtime.description import step_label
 from opframe.schema.inference import flops
 
@@ -61,10 +61,10 @@ def profile(compiled: Compiled, feeds: Mapping[str, Any], runs: int = 10) -> lis
             step_label(step),
             step.op.outputs[0].name,
             ", ".join(
-                "x".join(map(str, tensor.shape)) for tensor in step.op._typed.inputs[:2] if tensor and tensor.shape
+                "x".join(map(str, tensor.shape)) for tensor in step.op._typed.bound(plan.sizes).inputs[:2] if tensor and tensor.shape
             ),
             seconds,
-            flops(step.op._schema, step.op._typed) if step.role == "kernel" else 0,
+            flops(step.op._schema, step.op._typed.bound(plan.sizes, exactly=True)) if step.role == "kernel" else 0,
         )
         for step, seconds in zip(plan.schedule.steps, best)
     ]

@@ -1,0 +1,143 @@
+"""A net as a function of its sizes, and the one cache of plans.
+
+What does not depend on the sizes is done once for a whole class of them. A new shape then only has its distinct
+kernels planned, which takes a small part of the time of the passes.
+
+    net --passes, lowering--> variant --schedule--> template --sizes--> plan
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from opframe.errors import ShapeError
+from opframe.graph.net import Net
+from opframe.graph.nodes import Op
+from opframe.graph.rewriting import Copier, pruned
+from opframe.passes.lowering import Lowering
+from opframe.passes.pipeline import optimize
+from opframe.passes.premises import NeedsSizes, Premises
+from opframe.runtime.caching import PlanCache
+from opframe.runtime.devices import Device, needing_memory, refuse_impossible
+from opframe.runtime.memory import Arenas
+from opframe.runtime.plan import Plan, Template
+from opframe.runtime.registry import Kernel
+from opframe.runtime.schedule import Lowered, Sizes, packings_of
+from opframe.runtime.selection import Planned, plan_request
+from opframe.runtime.threads import get_num_threads
+from opframe.runtime.weights import WeightCache
+from opframe.schema.inference import infer
+from opframe.schema.size import Size, names_in, substitute
+from opframe.schema.tensor import ArrayType
+
+MOST_PLANS, MOST_VARIANTS, MOST_TEMPLATES = 64, 16, 8
+
+
+class Options(NamedTuple):
+    device: Device
+    optimize: bool = True
+    check_finite: bool = False
+    strides: Mapping[str, tuple[int, ...]] = {}  # of the inputs that are not contiguous, by name
+    kernels: Sequence[Kernel] | None = None  # the only ones to ask, for a test of each on its own
+
+
+class _Variant(NamedTuple):
+    """The net after the passes, for all sizes at which its premises hold."""
+
+    lowered: Lowered
+    premises: Premises
+    kernels: list[Planned]  # at the sizes that it was made for; one with no symbolic size serves every plan
+    templates: PlanCache[Template]
+
+
+class Function:
+    """The functions of one compiled net share `arenas` and `weights`."""
+
+    def __init__(self, net: Net, options: Options, arenas: Arenas, weights: WeightCache | None = None) -> None:
+        self.net, self.options, self._arenas, self._weights = net, options, arenas, weights or WeightCache()
+        self.plans: PlanCache[Plan] = PlanCache(MOST_PLANS)
+        self._variants: PlanCache[_Variant] = PlanCache(MOST_VARIANTS)
+        self._fixed: set[str] = set()  # the names that some op needs as numbers
+        doubtful = [op for op in net._ops if op._typed.names and (op._typed.is_open or not op._schema.is_built_in)]
+        self._doubtful = list({(op._schema, op._typed.inputs, repr(op.attrs)): op for op in doubtful}.values())
+
+    def plan(self, sizes: Sizes) -> Plan:
+        """`sizes` gives a value to every name in the net. Raises `ShapeError` if some op does not take them."""
+        key = tuple(sizes.items())
+        if (plan := self.plans.get(key)) is not None and not plan.is_current():
+            self.plans.pop(key, None)
+        return self.plans.get_or_build(key, lambda: self._plan(sizes))
+
+    def _plan(self, sizes: Sizes) -> Plan:
+        self._check(sizes)
+        for variant in reversed(list(self._variants.values())):
+            if variant.premises.hold(sizes):
+                requests = zip(variant.lowered.requests, variant.kernels)
+                kernels = [plan_request(request, sizes) if request.typed.names else known for request, known in requests]
+                if None not in kernels:
+                    return self._instance(variant, kernels, sizes)  # type: ignore[arg-type]
+        with needing_memory(lambda: f"to plan {self.net.name!r}"):  # compositions and passes make tables too
+            variant = self._variants.get_or_build(object(), lambda: self._variant(sizes))
+        return self._instance(variant, variant.kernels, sizes)
+
+    def _check(self, sizes: Sizes) -> None:
+        """Only the ops whose conditions symbolic sizes left open are inferred again."""
+        for op in self._doubtful:
+            try:
+                is_as_promised = _is_as_inferred(op, sizes)
+            except ShapeError:
+                self._bound(sizes)  # which names the first op at fault, with its inputs and its line
+                raise
+            if not is_as_promised:  # a plugin's shape rule may treat a symbolic size otherwise than a number
+                self._fixed.update(op._typed.names)
+                self._variants.clear()
+
+    def _bound(self, sizes: Sizes) -> Net:
+        if not sizes:
+            return self.net
+        copier = Copier(self.net, sizes)
+        for op in self.net._ops:
+            copier.copy(op)
+        return copier.finish()
+
+    def _variant(self, sizes: Sizes) -> _Variant:
+        """A size of 0 or 1 changes what ops do, as in broadcasting, so the names in such a size become numbers."""
+        device, optimizes, _, strides, only = self.options
+        fixed = {*self._fixed, *(name for name, size in sizes.items() if size < 2)}
+        while True:
+            net, premises = pruned(self._bound({name: sizes[name] for name in sizes if name in fixed})), Premises(sizes)
+            shapes = {blob.shape for blob in net._blobs.values()}
+            dims = {dim for shape in shapes for dim in shape if isinstance(dim, Size)} if sizes else ()
+            try:
+                small = [dim for dim in dims if premises.class_of(dim) < 2]
+            except ShapeError:
+                self._bound(sizes)
+                raise
+            if small:
+                fixed.update(names_in(tuple(small)))
+                continue
+            made = {blob.type for op in net._ops for blob in op.outputs}
+            refuse_impossible(device.name, (ArrayType(substitute(tensor.shape, sizes), tensor.dtype) for tensor in made))
+            try:
+                net = optimize(net, device.name, premises) if optimizes else net
+                # Read once: the launches run as one program, so all their scratch must be sized for one number.
+                lowered, kernels = Lowering(device.name, get_num_threads(), sizes, optimizes, strides, only).lower(net)
+                for blob in lowered.net._blobs.values() if sizes else ():
+                    premises.require_large(blob.shape)
+            except NeedsSizes as need:
+                self._fixed.update(need.names if need.is_lasting else ())
+                fixed.update(need.names)
+                continue
+            premises.fix(fixed)
+            return _Variant(lowered, premises, kernels, PlanCache(MOST_TEMPLATES))
+
+    def _instance(self, variant: _Variant, kernels: list[Planned], sizes: Sizes) -> Plan:
+        device, check_finite = self.options.device, self.options.check_finite
+        template = variant.templates.get_or_build(
+            packings_of(kernels), lambda: Template(variant.lowered, kernels, sizes, device, self._weights, check_finite)
+        )
+        return Plan(template, kernels, sizes, self._arenas, variant.premises.params_hold)
+
+
+def _is_as_inferred(op: Op, sizes: Sizes) -> bool:
+    bound = op._typed.bound(sizes, exactly=True)
+    return infer(op._schema, bound.inputs, bound.attrs).outputs == bound.outputs

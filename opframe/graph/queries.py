@@ -1,0 +1,30 @@
+"""What the passes and the runtime ask about a net."""
+
+import math
+
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.schema.size import Size
+
+_TYPICAL_SIZE = 96
+
+
+def typical_elements(blob: Blob) -> int:
+    """For choices that affect only speed. A symbolic size counts as a typical one, whatever it is in this run."""
+    return math.prod(_TYPICAL_SIZE if isinstance(size, Size) else size for size in blob.shape)
+
+
+def constant_blobs(net: Net, through_ops: bool = True) -> set[Blob]:
+    """Those that have the same value in every run and at every size, unless somebody assigns a param."""
+    held = (blob for blob in net._blobs.values() if blob._held is not None and not isinstance(blob._held, tuple))
+    constant = {blob for blob in held if blob not in net._updates}
+    for op in net._ops:
+        is_pure = (through_ops or op._schema.view) and not op._schema.collective
+        if is_pure and constant.issuperset(data_inputs(op)) and not op._typed.names:
+            constant.update(op.outputs)
+    return constant
+
+
+def checked_inputs(op: Op) -> list[int]:
+    """The positions of the inputs whose values must keep bounds."""
+    return [i for i, (operand, blob) in enumerate(op._schema.by_input(op.inputs)) if blob is not None and operand.values]
