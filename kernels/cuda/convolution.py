@@ -3,17 +3,18 @@
 Depthwise layers would leave the tiles almost empty, so they are plain sums.
 """
 
-import operator
-
-from opframe.loops.tracing import trace
+from opframe.loops import nodes
+from opframe.loops.loop import BoundLoop, Loop
+from opframe.loops.places import Linear
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
-from opframe.schema.tensor import ArrayType
+from opframe.schema.size import symbol
+from opframe.schema.tensor import ArrayType, DType
 
 from .folding import fold_step
 from .launch import Buffer, Program
+from .loops.planning import loop_program
 from .product import Product
-from .reduction import reduction_steps
 from .windows import Geometry
 
 
@@ -30,6 +31,20 @@ class Convolution(Geometry):
     def forward(self, x: Buffer, w: Buffer) -> Product:
         left, right = self.under_taps(x, self.x_axes), self.plain(w, self.w_axes)
         return Product(self.sizes, ["g"], ["n", *self.windows], ["m"], self.w_axes[2:], left, right)
+
+    def weight_gradient(self, dtype: DType) -> BoundLoop:
+        """As a plain sum over the batch and the windows, of dY and X."""
+        index = {axis: nodes.index(symbol(str(axis))) for axis in self.sizes}
+        place = dict(index)
+        for pixel, window, tap, stride, dilation, pad in self.spatial_axes():
+            place[pixel] = Linear({index[window]: stride, index[tap]: dilation}, -pad).value()
+        dy = nodes.array(0, [index[axis].extent for axis in self.y_axes], dtype)
+        x = nodes.array(1, [index[axis].extent for axis in self.x_axes], dtype)
+        under_tap = nodes.read(x, [place[axis] for axis in self.x_axes], [axis in self.pixels for axis in self.x_axes])
+        product = nodes.apply("Mul", nodes.read(dy, [index[axis] for axis in self.y_axes]), under_tap)
+        total = nodes.reduce("Add", product, [index[axis] for axis in ("n", *self.windows)])
+        loop = Loop((nodes.build(total, [(index[axis],) for axis in self.w_axes]),), (dy, x))
+        return BoundLoop(loop, {str(axis): size for axis, size in self.sizes.items()})
 
 
 @planner("Conv", device="cuda")
@@ -63,7 +78,5 @@ def plan_conv_weight_gradient(call: Call) -> Program:
     dy, x = at.plain(Buffer(0, dtype), at.y_axes), at.under_taps(Buffer(1, dtype), at.x_axes)
     dw, depth = at.plain(Buffer(2, dtype), at.w_axes), ["n", *at.windows]
     if at.is_depthwise:
-        sizes = {axis: at.sizes[axis] for axis in (*at.w_axes, *depth)}
-        formula = trace(operator.mul, [dtype, dtype])
-        return Program(reduction_steps(call, "Add", sizes, at.w_axes, [dy, x], dw.buffer, formula))
+        return loop_program(call, at.weight_gradient(dtype))
     return Program(Product(at.sizes, ["g"], ["m"], at.w_axes[2:], depth, dy, x).steps(call, dw))

@@ -31,7 +31,7 @@ def _scatter(dx: Any, dy: Any, indices: Any, points: Walk, size: Any, row: Any, 
     for item in items(points.total):
         (start,), (read,), (pick,) = points.at(item)
         at, ok = _picked(indices, pick, size)
-        dx.add(start + at * row, dy.load(read), ok)
+        dx.combine("Add", start + at * row, dy.load(read), ok)
 
 
 def _arguments(call: Call, shape: tuple[int, ...], whole: Buffer, picks: Buffer, most: int) -> tuple[Any, int]:

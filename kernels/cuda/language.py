@@ -13,17 +13,21 @@ Numbers have `+ - * / >> << & | ^ < <= > >=`. A kernel never branches on one; it
     below(i, n)                      0 <= i < n
     constant(number, dtype), convert(value, dtype), index(value)
     high_product(i, multiplier)      the upper half of the product
-    apply(op, *operands)             Add, Max, Abs or a function of floats, as in a formula
+    apply(op, *operands)             a primitive whose result has the dtype of its operands
+    primitive(step, operands)        the primitive of any node
     evaluate(formula, operands)
     shared(name, count, dtype)       a pointer to the block's shared memory
     barrier()
 
-A pointer has `load`, `store` and the atomic `add`; `load_many` and `store_many` for aligned neighbours; and
-`load_run` and `store_run`, which move them as bits. Each does nothing, or gives 0, unless its `ok` holds.
+A pointer has `load`, `store` and the atomic `combine`; `load_many` and `store_many` for aligned neighbours;
+and `load_run` and `store_run`, which move them as bits. Each does nothing, or gives 0, unless its `ok` holds.
+
+The operators may fuse a product and a sum. `apply`, `primitive` and `evaluate` fuse only in MulAdd, so they give the
+same bits in every kernel.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .compat import SIMULATED
 
@@ -35,7 +39,10 @@ else:
 thread, block, blocks, barrier, shared = _words.thread, _words.block, _words.blocks, _words.barrier, _words.shared
 loop, registers, where, equal, below = _words.loop, _words.registers, _words.where, _words.equal, _words.below
 constant, convert, index, high_product = _words.constant, _words.convert, _words.index, _words.high_product
-apply, evaluate = _words.apply, _words.evaluate
+apply, primitive, evaluate = _words.apply, _words.primitive, _words.evaluate
+
+Pointer: TypeAlias = _words.Pointer
+Scalar: TypeAlias = Any  # a number in a kernel: Python's or NumPy's under the simulator, and a `Value` for a card
 
 # Every tile derives from these, so the simulator runs the same code on few threads.
 THREADS, MOST_BLOCKS = (4, 2) if SIMULATED else (256, 1 << 16)

@@ -30,6 +30,10 @@ class Extent(int):
     """How far some index may move. It decides between 32 and 64 bits, and the kernel gets `None`."""
 
 
+class Variable(int):
+    """An index that is never compiled in, whatever its value. An `Extent` must cover it."""
+
+
 class Reciprocal(int):
     """A fraction of 2**64. The kernel gets it rounded up to the width of an index."""
 
@@ -93,6 +97,13 @@ class Variant(NamedTuple):
 
 
 _compiled: dict[Any, Any] = {}
+_taking_registers: set[Callable[..., None]] = set()
+
+
+def takes_registers(function: Callable[..., None]) -> Callable[..., None]:
+    """Marks a kernel's function that may need many registers, and should get them before it spills."""
+    _taking_registers.add(function)
+    return function
 
 
 def _kernel(variant: Variant) -> Any:
@@ -102,7 +113,8 @@ def _kernel(variant: Variant) -> Any:
         # ptxas spills to fit more blocks, unless it is told that one will do. Values of two registers come close.
         words = [leaf.dtype for leaf in _leaves(variant.arguments) if isinstance(leaf, _Word)]
         is_wide = variant.index_dtype == np.int64 or np.dtype(np.float64).str in words
-        _compiled[key] = compat.compiled(*variant.compilable(), (THREADS, 1) if is_wide else (THREADS,))
+        bounds = (THREADS, 1) if is_wide or variant.function in _taking_registers else (THREADS,)
+        _compiled[key] = compat.compiled(*variant.compilable(), bounds)
     return _compiled[key]
 
 
@@ -133,6 +145,8 @@ class Step:
             leaf = np.dtype(f"u{index.itemsize}").type((leaf >> (64 - 8 * index.itemsize)) + 1)
         if type(leaf) is int and leaf in (0, 1):
             return _Known(leaf)
+        if isinstance(leaf, Variable):
+            leaf = int(leaf)
         if type(leaf) is not int and not isinstance(leaf, Buffer | np.number):
             return leaf
         self._words.append(leaf.item() if isinstance(leaf, np.number) and not compat.SIMULATED else leaf)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opframe.loops.primitives import identity_of
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 
@@ -12,13 +13,12 @@ from .folding import fold_step
 from .indexing import Access, Limit, Source, Walk, plus, walk
 from .language import apply, below, blocks_for, constant, convert, equal, index, items, loop, registers, where
 from .launch import Buffer, Program, Step
-from .reduction import neutral_of
 from .windows import Geometry
 
 
 def _max_pool(x: Source, y: Any, windows: Walk, taps: Walk) -> None:
     for item in items(windows.total):
-        start, best = windows.at(item), registers([neutral_of("Max", y.dtype)])
+        start, best = windows.at(item), registers([constant(identity_of("Max", y.dtype), y.dtype)])
         for tap in loop(0, taps.total):
             offset, hits = x.locate(plus(start, taps.at(tap))[0])
             best[0] = where(hits, apply("Max", best[0], x.data.load(offset, hits)), best[0])
@@ -28,7 +28,7 @@ def _max_pool(x: Source, y: Any, windows: Walk, taps: Walk) -> None:
 def _winners(x: Source, winners: Any, windows: Walk, taps: Walk) -> None:
     """Each window's first tap on a NaN, or else on its largest value; -1 if it is all padding."""
     for item in items(windows.total):
-        start, best = windows.at(item), registers([neutral_of("Max", x.data.dtype), index(-1)])
+        start, best = windows.at(item), registers([constant(identity_of("Max", x.data.dtype), x.data.dtype), index(-1)])
         for tap in loop(0, taps.total):
             offset, hits = x.locate(plus(start, taps.at(tap))[0])
             value = x.data.load(offset, hits)

@@ -4,12 +4,16 @@ Rows, columns and depth may each be any number of axes, and an operand may have 
 is a product whose column matrix is never made.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from opframe.loops import nodes
+from opframe.loops.loop import BoundLoop, Loop
 from opframe.runtime.call import Call
+from opframe.schema.size import symbol
 from opframe.schema.tensor import DType
 
 from .indexing import Access, Divisor, Place, Source, Steps, Walk, divisor, plus, walk
@@ -29,7 +33,7 @@ from .language import (
     where,
 )
 from .launch import WIDEST, Buffer, Extent, Step
-from .reduction import joining_steps
+from .loops.planning import loop_steps
 
 SIDE = math.isqrt(THREADS)  # a block's threads form a square
 _PADDING = 4  # keeps a tile's rows aligned, and its columns in different banks
@@ -198,5 +202,14 @@ class Product(NamedTuple):
         if bias or parts < 2 or not tiles:
             return [self.step(Output(result.buffer, bias and bias.buffer), [result, *filter(None, [bias])], dtype)]
         partial = Buffer(call.workspace(parts * items * rows * columns, dtype), dtype)
-        join = joining_steps(call, "Add", partial, parts, items * rows * columns, result.buffer)
+        summing = BoundLoop(_sum_of_parts(dtype), {"parts": parts, "elements": items * rows * columns})
+        join = loop_steps(call, summing, [partial.slot], {0: result.buffer.slot})(dtype.itemsize)
         return [self.step(Output(partial), [result], dtype, parts), *join]
+
+
+@functools.cache
+def _sum_of_parts(dtype: DType) -> Loop:
+    part, element = nodes.index(symbol("parts")), nodes.index(symbol("elements"))
+    partial = nodes.array(0, [part.extent, element.extent], dtype)
+    total = nodes.reduce("Add", nodes.read(partial, [part, element]), [part])
+    return Loop((nodes.build(total, [(element,)]),), (partial,))

@@ -1,31 +1,28 @@
 """The quantized ops, plainly: a thread sums the terms of one result."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opframe.loops.loop import Formula
+from opframe.loops.rules import broadcast
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
-from opframe.schema.tensor import ArrayType, c_strides
+from opframe.schema.tensor import c_strides
 
 from ..rules.quantizing import conversion, requantization, slots_of
 from .convolution import Convolution
 from .indexing import Access, Source, Steps, Walk, merged, packed, plus, walk_of
 from .language import blocks_for, constant, convert, evaluate, items, loop, registers
 from .launch import Buffer, Program, Step
-from .pointwise import plan_pointwise
+from .loops.planning import loop_program
 
 
 @planner("QuantizeLinear", device="cuda")
 @planner("DequantizeLinear", device="cuda")
-def plan_conversion(call: Call) -> Any:
-    formula, shapes = conversion(call)
-    inputs = [ArrayType(shape, dtype) for shape, dtype in zip(shapes, formula.operand_dtypes)]
-    launch = plan_pointwise(replace(call, inputs=inputs, strides=list(map(c_strides, shapes)), _formula=formula))
-    return launch if len(inputs) == 3 else lambda x, scale, _, y: launch(x, scale, y)
+def plan_conversion(call: Call) -> Program:
+    return loop_program(call, broadcast(*conversion(call)))
 
 
 def _integer_sums(

@@ -120,7 +120,7 @@ def _sample_gradient(
             for k, (offset, exists, _, _) in enumerate(corners if dgrid else ()):
                 pulls[k] = pulls[k] + where(exists, upstream * x.load(image + offset, exists), 0)
             for offset, exists, weight, _ in corners if dx else ():
-                dx.add(image + offset, upstream * weight, exists)
+                dx.combine("Add", image + offset, upstream * weight, exists)
         for axis in range(len(lines) if dgrid else 0):
             # The slopes along an axis sum to 0, so taking differences keeps a flat image's gradient exactly 0.
             total = constant(0, dy.dtype)

@@ -79,12 +79,12 @@ def apply(op: str, *operands: Any) -> Any:
     return compute(op, operands, operands[0].dtype)[()]
 
 
-def _step(step: Node, *operands: Any) -> Any:
+def primitive(step: Node, operands: Sequence[Any]) -> Any:
     return step.number if step.op == "Constant" else compute(step.op, operands, step.dtype)[()]
 
 
 def evaluate(formula: Formula, operands: Sequence[Any]) -> Any:
-    return formula.evaluate(operands, _step)[0]
+    return formula.evaluate(operands, lambda step, *values: primitive(step, values))[0]
 
 
 def registers(starts: Sequence[Any]) -> Any:
@@ -129,9 +129,9 @@ class Pointer:
         if ok:
             self._memory[(at := self._at(offset, count)) : at + count] = np.frombuffer(run, self.dtype)
 
-    def add(self, offset: Any, value: Any, ok: Any = True) -> None:
+    def combine(self, op: str, offset: Any, value: Any, ok: Any = True) -> None:
         with _atomic:
-            self.store(offset, self.load(offset, ok) + value, ok)
+            self.store(offset, apply(op, self.load(offset, ok), value), ok)
 
 
 def shared(name: str, count: int, dtype: DType) -> Any:

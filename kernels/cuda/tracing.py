@@ -10,6 +10,7 @@ import numpy.typing as npt
 from llvmlite import ir
 
 from opframe.loops.loop import Formula
+from opframe.loops.nodes import Node
 from opframe.schema.tensor import DType
 
 from ..rules import lowering, values
@@ -89,15 +90,30 @@ def high_product(value: Any, multiplier: Any) -> Any:
     return index(value).call(name, multiplier)
 
 
-_OPERATIONS: lowering.Functions = {"Add": lowering.add, "Max": lowering.maximum, "Abs": abs, **FUNCTIONS}
+def _rounded(name: str, a: Value, b: Value) -> Value:
+    """The compiler fuses no product or sum that names its rounding."""
+    return a.call(f"__nv_{'f' if a.dtype == np.float32 else 'd'}{name}_rn", b)
+
+
+_ON_FLOATS: lowering.Functions = {
+    **FUNCTIONS,
+    "Add": functools.partial(_rounded, "add"),
+    "Sub": lambda a, b: _rounded("add", a, -b),
+    "Mul": functools.partial(_rounded, "mul"),
+    "MulAdd": lambda a, b, c: a.call("__nv_fmaf" if a.dtype == np.float32 else "__nv_fma", b, c),
+}
 
 
 def apply(op: str, *operands: Any) -> Any:
-    return _OPERATIONS[op](*operands)
+    return (_ON_FLOATS if operands[0].dtype.kind == "f" and op in _ON_FLOATS else lowering.OPERATIONS)[op](*operands)
+
+
+def primitive(step: Node, operands: Sequence[Any]) -> Any:
+    return lowering.emit_primitive(step, operands, _ON_FLOATS)
 
 
 def evaluate(formula: Formula, operands: Sequence[Any]) -> Any:
-    return lowering.emit_formula(_trace.builder, formula, operands, FUNCTIONS)
+    return lowering.emit_formula(_trace.builder, formula, operands, _ON_FLOATS)
 
 
 class _Registers:
@@ -198,12 +214,25 @@ class Pointer:
     def store_run(self, offset: Any, count: int, run: Any, ok: Any = True) -> None:
         self._write(offset, count, run, ok)
 
-    def add(self, offset: Any, value: Any, ok: Any = True) -> None:
-        kind = f"f{8 * self.dtype.itemsize}"
-        with _trace.builder.if_then(convert(ok, bool).ir):
-            _call(
-                f"llvm.nvvm.atomic.load.add.{kind}.p0{kind}", self._element, self._at(offset, self._element), value.ir
-            )
+    def combine(self, op: str, offset: Any, value: Any, ok: Any = True) -> None:
+        """By Add, Max or Min, on elements of 4 or 8 bytes."""
+        builder, width, ok = _trace.builder, self.dtype.itemsize, convert(ok, bool)
+        if self.dtype.kind != "f":
+            self._atomic("u" * (self.dtype.kind == "u" and op != "Add") + op.lower(), offset, value, ok)
+        elif op == "Add":
+            name, at = f"llvm.nvvm.atomic.load.add.f{8 * width}.p0f{8 * width}", self._at(offset, self._element)
+            with builder.if_then(ok.ir):
+                _call(name, self._element, at, value.ir)
+        else:
+            # Floats order as their bits do, but the negative ones in reverse. A NaN becomes the one that wins.
+            nan = np.iinfo(f"i{width}").max if op == "Max" else -1
+            bits = values.where(value.is_nan(), nan, value.view(f"i{width}"))
+            self._atomic(op.lower(), offset, bits, ok & (bits >= 0))
+            self._atomic("umin" if op == "Max" else "umax", offset, bits, ok & (bits < 0))
+
+    def _atomic(self, operation: str, offset: Any, value: Value, ok: Value) -> None:
+        with _trace.builder.if_then(ok.ir):
+            _trace.builder.atomic_rmw(operation, self._at(offset, value.ir.type), value.ir, "monotonic")
 
 
 def shared(name: str, count: int, dtype: DType) -> Any:

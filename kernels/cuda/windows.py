@@ -37,7 +37,7 @@ class Geometry:
     def plain(self, buffer: Buffer, axes: Sequence[Hashable]) -> Access:
         return Access(buffer, packed(self.sizes, axes))
 
-    def _axes(self) -> Any:
+    def spatial_axes(self) -> Any:
         window = self.window
         return zip(self.pixels, self.windows, self.taps, window.stride, window.dilation, window.pad_begin)
 
@@ -48,7 +48,7 @@ class Geometry:
             return Access(buffer, steps | {window: steps[pixel] for pixel, window in zip(self.pixels, self.windows)})
         limits = [
             ({window: stride, tap: dilation}, Limit(-pad, self.sizes[pixel], steps.pop(pixel)))
-            for pixel, window, tap, stride, dilation, pad in self._axes()
+            for pixel, window, tap, stride, dilation, pad in self.spatial_axes()
         ]
         return Access(buffer, steps, limits)
 
@@ -59,7 +59,7 @@ class Geometry:
             return Access(buffer, steps | {pixel: steps[window] for pixel, window in zip(self.pixels, self.windows)})
         limits = [
             ({pixel: 1, tap: -dilation}, Limit(pad, self.sizes[window], steps.pop(window), divisor(stride)))
-            for pixel, window, tap, stride, dilation, pad in self._axes()
+            for pixel, window, tap, stride, dilation, pad in self.spatial_axes()
         ]
         return Access(buffer, steps, limits)
 

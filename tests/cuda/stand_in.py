@@ -53,6 +53,13 @@ define {_kind} @host.atomic.load.add.f{_bits}.p0f{_bits}(ptr %at, {_kind} %value
   ret {_kind} %old
 }}
 """
+    for _operation in ("add", "mul"):
+        _DEFINITIONS += f"""
+define {_kind} @{_kind[0]}{_operation}_rn({_kind} %a, {_kind} %b) {{
+  %result = f{_operation} {_kind} %a, %b
+  ret {_kind} %result
+}}
+"""
 for _name in ("sin", "cos"):
     _DEFINITIONS += f"""
 define float @{_name}pif(float %x) {{
@@ -68,7 +75,7 @@ define float @{_name}pif(float %x) {{
 @functools.cache
 def _on_host(library):
     text = library.llvm_strs[0]
-    text = re.sub(r'(?m)^(target |!|@"llvm.used"|declare .*@"(llvm.nvvm|__nv_(umul|sinpi|cospi))).*$', "", text)
+    text = re.sub(r'(?m)^(target |!|@"llvm.used"|declare .*@"(llvm.nvvm|__nv_(umul|sinpi|cospi|\w+_rn))).*$', "", text)
     text = re.sub(r'call i32 @"llvm.nvvm.read.ptx.sreg.(\w+).x"\(\)', r"add i32 %\1, 0", text)
     text = re.sub(r'(?m)^define void @"[^"]+"\(', "define void @kernel(i32 %tid, i32 %ctaid, i32 %nctaid, ", text)
     text = text.replace("llvm.nvvm.", "host.").replace("__nv_", "").replace("addrspacecast", "bitcast")

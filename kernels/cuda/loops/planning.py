@@ -1,0 +1,223 @@
+"""The steps that run a loop at the sizes of one call, and the planner of every op that has a rule."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opframe.loops import nodes, places
+from opframe.loops.loop import BoundLoop, Loop, Sizes
+from opframe.loops.nodes import Node
+from opframe.runtime.call import Call, Launch
+from opframe.runtime.registry import INDEXED, POINTWISE, planner
+from opframe.schema.size import Dim, names_in, symbol
+from opframe.schema.tensor import c_strides
+
+from ...loops.checking import with_checks
+from ...loops.costs import Estimates
+from ...loops.stages import Stage, role_of
+from ..language import BUSY_BLOCKS, IN_FLIGHT, MOST_BLOCKS, THREADS, blocks_for
+from ..launch import WIDEST, Buffer, Extent, Program, Step, Variable
+from .kernels import Kernel, is_serial
+from .lowering import lowered
+from .running import run_points, run_rows
+from .scheduling import Scheduled, in_parts, moved_out, schedule
+from .scopes import Arguments, any_divisor
+from .teams import SHORTEST_SHARE, Team, team_for
+from .vectors import vectors_of
+
+_TYPICAL_SIZE = 96  # what the usual schedule takes every size to be
+SPARE_BYTES = 32 << 20  # that temporaries and tables may take however small the tensors are
+# A reduction is cut if that gives so many parts. One that a whole row then uses must gain more, as it leaves the row.
+_FEWEST_PARTS, _FEWEST_PARTS_OF_A_ROW = 2, max(BUSY_BLOCKS // 64, 2)
+_LONGEST_UNROLLED = 100  # nodes
+
+
+class _Job(NamedTuple):
+    """All that a schedule depends on."""
+
+    loop: Loop
+    wanted: tuple[int, ...]  # the positions of the outputs to compute
+    strides: tuple[tuple[Node, tuple[Dim, ...]], ...]
+    sizes: tuple[tuple[str, int], ...]  # those that it is made for, and it is right for all others too
+
+    def estimates(self, sizes: Sizes | None = None) -> Estimates:
+        return Estimates(sizes or dict(self.sizes), [*filter(None, self.loop.inputs), *self.loop.outputs])
+
+
+@functools.lru_cache(maxsize=1024)
+def _scheduled(job: _Job) -> list[Scheduled]:
+    estimate = job.estimates()
+    stages = lowered({k: job.loop.outputs[k] for k in job.wanted}, dict(job.strides), estimate)
+    return [found for stage in stages for found in schedule(stage, estimate)]
+
+
+def _bytes(array: Node, estimate: Estimates) -> int:
+    return estimate.elements(array) * array.dtype.itemsize
+
+
+def _least_memory(job: _Job, estimate: Estimates) -> int:
+    arrays = {array for _, kernel in _scheduled(job) for array in kernel.arrays}
+    return sum(_bytes(array, estimate) for array in arrays if role_of(array) in ("temporary", "table"))
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    estimate: Estimates
+    team_size: int = 1
+    is_adjacent: bool = False
+    blocks: int = 0
+
+    @staticmethod
+    def of(kernel: Kernel, estimate: Estimates, room: int) -> "_Launch":
+        """Only as many blocks run as have `room` for their tables, and each then takes several turns."""
+        if kernel.is_flat:
+            return _Launch(kernel, estimate)
+        table_bytes = sum(_bytes(table, estimate) for table in kernel.tables)
+        most_teams = max(room // table_bytes, 1) if table_bytes else MOST_BLOCKS * THREADS
+        size, is_adjacent = team_for(kernel, estimate, most_teams)
+        blocks = min(blocks_for(estimate.points(kernel.outer) * size), max(most_teams * size // THREADS, 1))
+        return _Launch(kernel, estimate, size, is_adjacent, min(blocks, MOST_BLOCKS))
+
+    def table_starts(self) -> list[int]:
+        """In bytes, and last where they end."""
+        teams, starts = self.blocks * THREADS // self.team_size, [0]
+        for table in self.kernel.tables:
+            starts.append(starts[-1] + -(-teams * _bytes(table, self.estimate) // WIDEST) * WIDEST)
+        return starts
+
+
+def _launches(job: _Job, scheduled: Scheduled, estimate: Estimates, room: int) -> Iterator[_Launch]:
+    """With too few rows to fill the card, a long reduction is cut into parts, which a second kernel combines."""
+    stage, kernel = scheduled
+    if any(estimate(index.extent) == 0 for index in stage.indices):
+        return
+    launch = _Launch.of(kernel, estimate, room)
+    for reduction in () if kernel.tables else kernel.reductions:
+        terms, is_alone = estimate.points(reduction.bound), reduction.free == frozenset(stage.indices)
+        parts = min(BUSY_BLOCKS // launch.blocks, terms // launch.team_size // SHORTEST_SHARE)
+        is_worth_it = parts >= (_FEWEST_PARTS if is_alone else _FEWEST_PARTS_OF_A_ROW)
+        if not (is_worth_it and reduction in _of_the_row(kernel) and not is_serial(reduction)):
+            continue
+        if is_alone:
+            name = f"parts {len(estimate.sizes)}"
+            estimate = estimate.with_sizes({name: parts, f"terms of {name}": -(-terms // parts)})
+            first, rest = _cut(job, scheduled, reduction, name)
+            yield launch._replace(kernel=first, estimate=estimate, blocks=launch.blocks * parts)
+        else:
+            rest = _apart(job, stage, reduction)
+        for found in rest:
+            yield from _launches(job, found, estimate, room)
+        return
+    yield launch
+
+
+def _of_the_row(kernel: Kernel) -> list[Node]:
+    """The reductions that a row computes once: those that depend on no index of a loop in it."""
+    rebound = {index for reduction in kernel.reductions for index in reduction.bound}
+    return [reduction for reduction in kernel.reductions if reduction.free <= set(kernel.outer) - rebound]
+
+
+@functools.lru_cache(maxsize=1024)
+def _cut(job: _Job, scheduled: Scheduled, reduction: Node, name: str) -> tuple[Kernel, list[Scheduled]]:
+    first, rest = in_parts(scheduled, reduction, name)
+    return first, schedule(rest, _with_parts(job, rest))
+
+
+@functools.lru_cache(maxsize=1024)
+def _apart(job: _Job, stage: Stage, reduction: Node) -> list[Scheduled]:
+    estimate = _with_parts(job, stage)
+    return [found for part in moved_out(stage, [reduction], estimate) for found in schedule(part, estimate)]
+
+
+def _with_parts(job: _Job, stage: Stage) -> Estimates:
+    """The job's estimates, and one for each number of parts in the stage."""
+    extents = [step.extent for step in nodes.walk(stage.roots) if step.op == "Index"]
+    return job.estimates(dict.fromkeys(names_in(tuple(extents)), _TYPICAL_SIZE) | dict(job.sizes))
+
+
+def _reach(kernel: Kernel, estimate: Estimates, walked: int) -> int:
+    """A bound on the kernel's offsets, counts and `index_values`."""
+    groups = [kernel.outer, *(nest.indices for nest in kernel.nests), *(step.bound for step in kernel.reductions)]
+    # Sums and products may wrap on the way, so only the values that something else uses must fit.
+    wraps = {step for step in kernel.index_values if step.op in ("Add", "Sub", "Mul", "Neg")}
+    used = {*kernel.roots, *(arg for step in kernel.steps if step not in wraps for arg in step.args)}
+    ends = [end for value in used & wraps for end in places.bounds(value, estimate.sizes)]
+    counts = [walked, *map(estimate.points, groups), *map(estimate.elements, kernel.arrays)]
+    return max(map(abs, [*counts, *ends, *map(estimate, kernel.dims)]))
+
+
+def _step(launch: _Launch, buffers: Sequence[Buffer], walked: int, alignment: int) -> Step:
+    kernel, estimate = launch.kernel, launch.estimate
+    sizes = [Variable(nodes.size(estimate(dim)).number) for dim in kernel.sizes]
+    divisors = [any_divisor(estimate(dim)) for dim in kernel.divisors]
+    arguments = Arguments(buffers, sizes, divisors, [number.number for number in kernel.numbers])
+    extents = [estimate(index.extent) for index in kernel.outer]
+    lanes, vectors = vectors_of(kernel, estimate, alignment) if kernel.is_flat else (1, ())
+    extents[-1:] = [extent // lanes for extent in extents[-1:]]
+    count, extent = math.prod(extents), Extent(_reach(kernel, estimate, max(walked, launch.table_starts()[-1])))
+    common = arguments, Variable(count), [*map(any_divisor, extents[1:])], extent
+    if not kernel.is_flat:
+        return Step(run_rows, launch.blocks, *common, Team.of(launch.team_size, launch.is_adjacent), kernel=kernel)
+    reads = len(kernel.loads) - len(kernel.nests[0].statements)
+    each = max(IN_FLIGHT // max(lanes // 2, 1) // max(reads, 1), 1) if len(kernel.steps) < _LONGEST_UNROLLED else 1
+    return Step(run_points, blocks_for(count, each), *common, kernel=kernel, each=each, lanes=lanes, vectors=vectors)
+
+
+def loop_steps(
+    call: Call,
+    bound: BoundLoop,
+    inputs: Sequence[int],
+    outputs: Mapping[int, int],
+    strides: Sequence[tuple[int, ...]] = (),
+) -> Callable[[int], list[Step]]:
+    """The steps, for arrays that are aligned to so many bytes.
+
+    `inputs` are the slots of the loop's inputs, and `outputs` those of the outputs that are wanted, by position.
+    `strides` are those of the inputs, if any is not contiguous.
+    """
+    sizes: dict[str, int] = dict(bound.sizes)  # type: ignore[arg-type]
+    typical, strided, walked = dict.fromkeys(sizes, _TYPICAL_SIZE), [], 0
+    for array, tensor, given in zip(bound.loop.inputs, call.inputs, strides):
+        if array and any(n > 1 and a != b for n, a, b in zip(tensor.shape, given, c_strides(tensor.shape))):
+            names = [f"stride {axis} of {array.attr[0]}" for axis in range(len(given))]
+            strided.append((array, tuple(1 if stride == 1 else symbol(name) for name, stride in zip(names, given))))
+            sizes |= zip(names, given)
+            typical |= {name: _TYPICAL_SIZE ** (len(given) - axis) for axis, name in enumerate(names)}
+            walked = max(walked, sum(n * abs(stride) for n, stride in zip(tensor.shape, given)))
+    job = _Job(bound.loop, tuple(outputs), tuple(strided), tuple(typical.items()))
+    estimate = job.estimates(sizes)
+    room = SPARE_BYTES + sum(_bytes(x, estimate) for x in (*bound.loop.inputs, *bound.loop.outputs) if x)
+    if _least_memory(job, estimate) > 4 * room:  # what is small at typical sizes, such as a value for each pair
+        job = job._replace(sizes=tuple(sizes.items()))
+    launches = [launch for scheduled in _scheduled(job) for launch in _launches(job, scheduled, estimate, room)]
+    table_bytes = max((launch.table_starts()[-1] for launch in launches), default=0)
+    scratch = call.workspace(table_bytes, np.uint8) if table_bytes else 0
+    buffers: dict[Node, Buffer] = {}
+    for launch in launches:
+        for table, start in zip(launch.kernel.tables, launch.table_starts()):
+            buffers[table] = Buffer(scratch, table.dtype, start // table.dtype.itemsize)
+        for array in (array for array in launch.kernel.arrays if array not in buffers):
+            if (role := role_of(array)) == "temporary":
+                slot = call.workspace(launch.estimate.elements(array), array.dtype)
+            else:
+                slot = inputs[array.attr[0]] if role == "input" else outputs[array.attr[0].number]
+            buffers[array] = Buffer(slot, array.dtype)
+    return lambda alignment: [
+        _step(launch, [buffers[array] for array in launch.kernel.arrays], walked, alignment) for launch in launches
+    ]
+
+
+def loop_program(call: Call, bound: BoundLoop, strides: Sequence[tuple[int, ...]] = ()) -> Program:
+    """For a loop whose inputs and outputs are those of the call."""
+    count = len(call.inputs)
+    outputs = {k: count + k for k, tensor in enumerate(call.outputs) if tensor and tensor.size}
+    return Program(loop_steps(call, bound, range(count), outputs, strides))
+
+
+@planner(POINTWISE, device="cuda", strides=True, in_place=True)
+@planner(INDEXED, device="cuda", strides=True)
+def plan_loop(call: Call) -> Launch | None:
+    return with_checks(call, functools.partial(loop_program, strides=call.strides))
