@@ -14,11 +14,10 @@ _LONGEST_UNROLLED, _MOST_UNROLLED_NODES = 5, 170
 
 
 def simplified(outputs: Sequence[Node], estimate: Estimates) -> list[Node]:
-    roots = _merge_scatters(_fix_compared_sums(outputs))
+    roots = _merge_scatters(outputs)
     roots = rewriting.rewrite(roots, lambda _, new: as_build(new, estimate) if new.op == "Scatter" else None)
-    return rewriting.rewrite(
-        _inline_builds(roots, estimate), lambda _, new: _unrolled(new) if new.op == "Reduce" else None
-    )
+    roots = _inline_builds(_fix_compared_sums(roots), estimate)
+    return rewriting.rewrite(roots, lambda _, new: _unrolled(new) if new.op == "Reduce" else None)
 
 
 def _is_extreme(step: Node) -> bool:
@@ -29,7 +28,12 @@ def _is_extreme(step: Node) -> bool:
 def _fix_compared_sums(roots: Sequence[Node]) -> list[Node]:
     """`v == v.max(i)` computes `v` twice, perhaps in different loops, so the sums in `v` must have one order."""
     tests = [step for step in nodes.walk(roots) if step.op == "Equal" and step.args[0].dtype.kind == "f"]
-    compared = set(nodes.walk(filter(_is_extreme, nodes.walk(tests))))
+    with_extremes: set[Node] = set()
+    for step in nodes.walk(tests):
+        if _is_extreme(step) or not with_extremes.isdisjoint(step.args):
+            with_extremes.add(step)
+    # A value that is compared with itself is only being tested for NaN.
+    compared = set(nodes.walk(test for test in tests if test in with_extremes and test.args[0] is not test.args[1]))
 
     def visit(old: Node, new: Node) -> Node | None:
         if old not in compared or old.op != "Reduce" or old.attr.combine != "Add" or old.dtype.kind != "f":
@@ -84,14 +88,18 @@ def _inline_builds(roots: Sequence[Node], estimate: Estimates) -> list[Node]:
     return rewriting.rewrite(roots, visit)
 
 
+def _depending_on(index: Node, value: Node) -> list[Node]:
+    return [step for step in nodes.walk([value], lambda step: index not in step.free) if index in step.free]
+
+
 def _unrolled(reduced: Node) -> Node | None:
     """With its short fixed indices spelled out, so that what they leave constant can move out of other loops."""
     body, left, (combine, in_order) = reduced.args[0], list(reduced.bound), reduced.attr
     for index in reversed(reduced.bound):
         if not isinstance(extent := index.extent, int) or not 0 < extent <= _LONGEST_UNROLLED:
             continue
-        varying = [step for step in nodes.walk([body], lambda step: index not in step.free) if index in step.free]  # noqa: B023
-        if extent * len(varying) > _MOST_UNROLLED_NODES or any(step.op == "Scan" for step in varying):
+        varying = _depending_on(index, body)
+        if extent * len(varying) > _MOST_UNROLLED_NODES or any(step.op in ("Scan", "State") for step in varying):
             continue
         body, *terms = (rewriting.substitute(body, {index: nodes.size(k)}) for k in range(extent))
         for term in terms:

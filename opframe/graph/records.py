@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from opframe.errors import FormatError, ShapeError, suggestion
+from opframe.errors import FormatError, SchemaError, ShapeError, suggestion
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param, Stored
 from opframe.loops.gradients import Derivative, gradient_schema, lineage
@@ -41,16 +41,13 @@ def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
 
     def record(node: Blob | Op) -> dict[str, Any]:
         if isinstance(node, Op):
-            declared, derivatives = lineage(node._schema)
+            declared, steps = lineage(node._schema)
+            derivatives = [dict(zip(step._fields, _spelt(tuple(step)))) for step in steps]
             return {
                 "kind": "op",
                 "type": declared.name,
                 "plugin": not declared.is_built_in,
-                **(
-                    {"derivatives": [dict(zip(d._fields, _spelt(tuple(d)))) for d in derivatives]}
-                    if derivatives
-                    else {}
-                ),
+                **({"derivatives": derivatives} if derivatives else {}),
                 "inputs": [None if blob is None else blob.name for blob in node.inputs],
                 "outputs": [blob.name for blob in node.outputs],
                 "attrs": {name: _spelt(value) for name, value in node.attrs.items() if value is not None},
@@ -183,17 +180,20 @@ def _as_declared(array: Array, dtype: np.dtype[Any], name: str) -> Array:
     return np.require(array, requirements=["C", "A"])
 
 
+def _gradient_of(schema: OpSchema, step: object, most_inputs: int) -> OpSchema:
+    count, seeded, wanted = _field(step, "inputs", int), _field(step, "seeded", list), _field(step, "wanted", list)
+    are_numbers = all(type(number) is int for number in (count, *seeded, *wanted))
+    if not are_numbers or count + len(seeded) > most_inputs:
+        raise FormatError(f"{step!r:.200} does not describe a gradient of {schema.name}")
+    try:
+        return gradient_schema(schema, Derivative(count, tuple(seeded), tuple(wanted)))
+    except SchemaError as error:
+        raise FormatError(f"{error!s:.2000}") from None
+
+
 def _add_op(net: Net, node: dict[str, Any], schema: OpSchema) -> None:
     for step in _field(node, "derivatives", list) if "derivatives" in node else ():
-        count, seeded, wanted = (
-            _field(step, "inputs", int),
-            *(_field(step, name, list) for name in ("seeded", "wanted")),
-        )
-        if any(type(position) is not int for position in (*seeded, *wanted)) or count > len(
-            _field(node, "inputs", list)
-        ):
-            raise FormatError(f"{step!r:.200} does not describe a gradient of {schema.name}")
-        schema = gradient_schema(schema, Derivative(count, tuple(seeded), tuple(wanted)))
+        schema = _gradient_of(schema, step, len(_field(node, "inputs", list)))
     attrs = {}
     for name, value in _field(node, "attrs", dict).items():
         if name not in schema.attrs:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 from opframe.errors import SchemaError
@@ -18,7 +19,7 @@ HIGHEST_ORDER = 8
 
 
 class Derivative(NamedTuple):
-    """Of a call with `inputs` inputs: from the gradients of the outputs at `seeded`, those of the inputs at `wanted`."""
+    """Of a call with so many inputs: from the gradients of the outputs at `seeded`, those of the `wanted` inputs."""
 
     inputs: int
     seeded: tuple[int, ...]
@@ -45,11 +46,15 @@ def lineage(schema: OpSchema) -> tuple[OpSchema, list[Derivative]]:
     return declared, [*steps, schema.derivative]
 
 
+def _are_positions(positions: tuple[int, ...], count: float) -> bool:
+    return 0 < len(positions) == len(set(positions)) and all(0 <= position < count for position in positions)
+
+
 def gradient_schema(forward: OpSchema, derivative: Derivative) -> GradientSchema:
     count, seeded, wanted = derivative
     fits = count == len(forward.inputs) or (forward.inputs[-1].variadic and count > len(forward.inputs))
-    is_seeded = all(k >= 0 and (k < len(forward.outputs) or forward.outputs[-1].variadic) for k in seeded)
-    if not (fits and seeded and is_seeded and wanted and all(0 <= position < count for position in wanted)):
+    outputs = math.inf if forward.outputs[-1].variadic else len(forward.outputs)
+    if not (fits and _are_positions(seeded, outputs) and _are_positions(wanted, count)):
         raise SchemaError(f"{forward.name} has no gradient from the outputs {seeded} to the inputs {wanted} of {count}")
     if not forward.has_loop:
         raise SchemaError(
@@ -74,9 +79,10 @@ def _gradient_schema(forward: OpSchema, derivative: Derivative, is_indexed: bool
 
     inputs = [renamed(forward.input_at(position), forward.input_at(position).name) for position in range(count)]
     plain = {"pattern": None, "domain": {}, "shape_only": False}
-    seeds = [
-        renamed(y := forward.output_at(k), f"d{y.name}", dtype=f"Seed{k}", optional=False, **plain) for k in seeded
-    ]
+    seeds = []
+    for position in seeded:  # each has a dtype of its own, also beside the seeds of an earlier gradient
+        output, dtype = forward.output_at(position), f"Seed{count + len(seeds)}"
+        seeds.append(renamed(output, f"d{output.name}", dtype=dtype, optional=False, **plain))
     outputs = [renamed(forward.input_at(k), f"d{inputs[k].name}", optional=len(wanted) > 1, **plain) for k in wanted]
     rules = Rules(loop=_gradient_loop, types=loop_types) if is_indexed else Rules(formula=_gradient_formula)
     return derived(
@@ -96,11 +102,9 @@ def _gradient_schema(forward: OpSchema, derivative: Derivative, is_indexed: bool
 
 
 def _gradient_loop(schema: GradientSchema, typed: Typed) -> BoundLoop:
-    count = schema.derivative.inputs
+    count, seeded, wanted = schema.derivative
     loop, sizes = loop_of(schema.forward, dataclasses.replace(typed, inputs=typed.inputs[:count]))
-    if max(schema.derivative.seeded) >= len(loop.outputs) or None in (
-        typed.inputs[k] for k in schema.derivative.wanted
-    ):
+    if max(seeded) >= len(loop.outputs) or any(typed.inputs[position] is None for position in wanted):
         raise SchemaError(f"{schema.name} is for an input or an output that this call of {schema.forward.name} lacks")
     return BoundLoop(_differentiated(loop, schema.derivative), sizes)
 
@@ -109,7 +113,8 @@ def _gradient_loop(schema: GradientSchema, typed: Typed) -> BoundLoop:
 def _differentiated(loop: Loop, derivative: Derivative) -> Loop:
     outputs = [loop.outputs[position] for position in derivative.seeded]
     seeds = [nodes.array(derivative.inputs + k, output.shape, output.dtype) for k, output in enumerate(outputs)]
-    gradients = differentiate(outputs, seeds, [loop.inputs[position] for position in derivative.wanted])  # type: ignore[misc]
+    sources = [source for position in derivative.wanted if (source := loop.inputs[position])]
+    gradients = differentiate(outputs, seeds, sources)
     return Loop(tuple(gradients), (*loop.inputs, *seeds), loop.checks)
 
 

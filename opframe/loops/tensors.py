@@ -12,7 +12,7 @@ from opframe.loops import nodes, places, rewriting
 from opframe.loops.loop import Check
 from opframe.loops.nodes import Node
 from opframe.loops.primitives import BOOL, INT64
-from opframe.loops.values import Scalar, Trace, Value, as_index, as_node, current_trace, distinct_indices, primitive
+from opframe.loops.values import Scalar, Trace, Value, as_index, as_node, current_trace, distinct_indices, primitive, require_arithmetic
 from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import HIGHEST_RANK, DType, Shape
 
@@ -82,14 +82,16 @@ def _guards(at: Sequence[Node], shape: Shape, access: str | None) -> list[bool]:
     doubtful = [not places.is_surely_inside(place, size) for place, size in zip(at, shape)]
     if access is None:
         return doubtful
-    frame, indices = next(_author_frames()), nodes.in_order({index for place in at for index in place.free})
+    forms, frame = [places.linear(place) for place in at], next(_author_frames())
+    # `X[k - k]` is read outside the loop over `k`, so it must be checked even if that loop is empty.
+    indices = nodes.in_order({index for form in forms for term in form.terms for index in term.free})
     location = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     _indexed_trace("indexing").checks += [
         Check(place, nodes.size(size), indices, access.replace("#", str(axis), 1), location)
         for axis, (place, size) in enumerate(zip(at, shape))
         if doubtful[axis]
     ]
-    return [doubt and not places.linear(place).is_affine for doubt, place in zip(doubtful, at)]
+    return [doubt and not form.is_affine for doubt, form in zip(doubtful, forms)]
 
 
 class Tensor:
@@ -116,6 +118,8 @@ class Tensor:
 
     def padded(self, value: Scalar = 0) -> "Tensor":
         """The same tensor, with `value` at every place outside it."""
+        if self.dtype == BOOL and isinstance(value, int) and value in (0, 1):
+            value = bool(value)  # a mask stays a mask
         return Tensor(self.traced_as, self._name, value, self._has_data)
 
     def __getitem__(self, given: object) -> Value:
@@ -139,6 +143,11 @@ class Tensor:
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __pow__ = __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __iter__ = __array__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("sum", "mean", "max", "min", "prod", "argmax", "argmin", "astype", "tensor"):
+            self._refuse()
+        raise AttributeError(f"a tensor of a rule has shape, ndim, dtype and padded, but no {name}")
 
     def __len__(self) -> int:
         raise SchemaError(f"len() would need a Python number; use {self._name}.shape[0]")
@@ -187,6 +196,7 @@ def scatter(v: Scalar, at: object, shape: object, combine: str = "sum", drop: bo
     dims = tuple(size_of(size, "of.scatter") for size in (shape if isinstance(shape, tuple | list) else [shape]))
     value, where = as_node(v), _as_places(at, dims, "the shape of of.scatter")
     _refuse_state([value, *where], "of.scatter")
+    require_arithmetic(value.dtype)
     value = nodes.cast(value, INT64) if value.dtype == BOOL and combine == "sum" else value
     guards = _guards(where, dims, None if drop else "scatters into axis # of a tensor")
     term = nodes.term(value, where, guards, value.free.union(*(place.free for place in where)))

@@ -13,7 +13,7 @@ from opframe.errors import SchemaError
 from opframe.loops import nodes
 from opframe.loops.loop import Check
 from opframe.loops.nodes import Node
-from opframe.loops.primitives import BOOL, FLOAT_ONLY, INT64
+from opframe.loops.primitives import BOOL, COMPARISONS, FLOAT_ONLY, INT64
 from opframe.schema.size import Size
 from opframe.schema.tensor import DType, as_dtype
 
@@ -56,14 +56,23 @@ def _literal(scalar: object) -> float:
     return number.item()  # type: ignore[no-any-return]
 
 
-def common_dtype(scalars: Sequence[Scalar]) -> DType:
-    """No number widens float32, not even one of NumPy's, such as np.sqrt(2)."""
+def common_dtype(scalars: Sequence[Scalar], compares: bool = False) -> DType:
+    """No number widens float32, not even one of NumPy's, such as np.sqrt(2).
+
+    A number that a narrow integer cannot hold makes it int64, or `pixel < 256` would be `pixel < 0`.
+    """
     trace = _trace()
     dtypes = [s.dtype if isinstance(s, Value) else INT64 for s in scalars if isinstance(s, Value | Size)]
     literals = [_literal(s) for s in scalars if not isinstance(s, Value | Size)]
     if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
         return np.result_type(*(floats if trace.is_indexed else dtypes))
-    return trace.real if any(isinstance(literal, float) for literal in literals) else np.result_type(*dtypes, *literals)
+    if any(isinstance(literal, float) for literal in literals):
+        return trace.real
+    dtype = np.result_type(*dtypes, *literals)
+    if dtype.kind in "iu" and dtype.itemsize < 8 and (trace.is_indexed or compares):
+        limits = np.iinfo(dtype)
+        return dtype if all(limits.min <= literal <= limits.max for literal in literals) else INT64
+    return dtype
 
 
 def float_dtype(scalars: Sequence[Scalar]) -> DType:
@@ -73,13 +82,18 @@ def float_dtype(scalars: Sequence[Scalar]) -> DType:
     return trace.real if (trace := _trace()).is_indexed else _FLOAT64
 
 
+def require_arithmetic(dtype: DType) -> None:
+    if dtype.kind == "c" or dtype == np.float16:
+        raise SchemaError(f"a rule cannot compute in {dtype}; it has float32, float64, the integers and bool")
+
+
 def primitive(op: str, *scalars: Scalar, dtype: DType | None = None) -> "Value":
     """One primitive, on operands that are first brought to one dtype."""
     conditions = [as_node(scalars[0], BOOL)] if op == "Where" else []
     scalars = scalars[len(conditions) :]
-    dtype = dtype or (float_dtype if op in FLOAT_ONLY else common_dtype)(scalars)
-    if (dtype.kind == "c" or dtype == np.float16) and op != "Where":
-        raise SchemaError(f"a rule cannot compute in {dtype}; it has float32, float64, the integers and bool")
+    dtype = dtype or (float_dtype(scalars) if op in FLOAT_ONLY else common_dtype(scalars, op in COMPARISONS))
+    if op != "Where":
+        require_arithmetic(dtype)
     if dtype == BOOL and op in ("Sub", "Neg", "Div", "FloorDiv", "Mod"):
         raise SchemaError("a rule cannot subtract, negate or divide conditions; use ~, or .astype first")
     return Value(nodes.apply(op, *conditions, *(as_node(scalar, dtype) for scalar in scalars)))
@@ -120,6 +134,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     def _reduced(self, combine: str, role: str, indices: Sequence[object]) -> "Value":
         if not _trace().is_indexed:
             raise SchemaError(f"a pointwise rule cannot use {role}; write an of.indexed rule")
+        require_arithmetic(self.dtype)
         bound = distinct_indices(indices, role)
         if not bound and not indices:
             raise SchemaError(f"{role} needs the indices to reduce over, as in v{role}(i, j)")
@@ -166,6 +181,9 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         # Python's sum starts from 0, which would cost an addition.
         is_start = type(other) is int and other == 0 and self.dtype != BOOL and _trace().is_indexed
         return self if is_start else primitive("Add", other, self)
+
+    def __round__(self) -> "Value":
+        return primitive("Round", self) if self.dtype.kind == "f" else self
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *scalars: Scalar, **options: Any) -> Any:
         # `x += y` passes out=, and only rebinds the name: a value never changes.

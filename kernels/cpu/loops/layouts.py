@@ -94,7 +94,10 @@ def _moved(stage: Stage, moves: Mapping[Node, int]) -> Layout:
         return nodes.read(new.args[0], [*new.places[:-1], last], new.attr)
 
     moved = stage.rewritten(lambda roots: rewriting.rewrite(rewriting.rearranged(roots, copies), guard_true_size))
-    return Layout(before, moved, after, frozenset(shapes))
+    # A vector may run past the end of its index only where that is the end of the row, or it would add to elements.
+    targets = [(s.target.args[0], s.target.places[-1]) for s in moved.statements if s.target.args[0] in shapes]
+    partly_written = {copy for copy, last in targets if last.op == "Index" and last.extent != shapes[copy][-1]}
+    return Layout(before, moved, after, frozenset(shapes) - partly_written)
 
 
 def _margins(array: Node, reads: Sequence[Node]) -> list[tuple[int, int]] | None:

@@ -14,7 +14,7 @@ from ..native.simd import I8, I32, I64, masked_load, masked_store
 from .code import Code, lane_numbers
 from .nests import SHUFFLED_STRIDES
 
-_SPARE_BYTES = 1024  # more than the widest vector
+_SPARE_BYTES = 4096  # the widest access: int64 beside bytes, which have 64 lanes a register and 8 registers at once
 
 
 class Place(NamedTuple):

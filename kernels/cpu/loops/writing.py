@@ -187,7 +187,9 @@ class NestWriter:
         if self.nest.tiled in position.terms:
             steps = self._tile_steps(level.bindings[self.nest.tiled], position.terms[self.nest.tiled], itemsize)
         offsets = self.values(nodes.folded("Add", varying)) if varying else [None]  # each has a stride of 1
-        stride = self.size(position.terms[vector]) if lanes > 1 and vector in position.terms else None
+        stride = None
+        if lanes > 1 and vector and (vector in position.terms or not varying):  # it is 0 if only the guard varies
+            stride = self.size(position.terms.get(vector, 0))
         tests = [None] if access.args[0] is nodes.TRUE else self.values(access.args[0])
         row = level.bindings[vector] if lanes > 1 and vector else Level()
         end = None if self._may_overrun(access) and not varying else row.mask
