@@ -9,10 +9,6 @@ TemporalShift:
   attrs:
     clip: {type: int, min: 1, doc: Frames in a clip.}
     fold: {type: int, default: 1, min: 0, doc: Channels that move each way.}
-    reverse: {type: bool, default: false, doc: Swap the two directions.}
   require:
     - frames % clip == 0
     - 2 * fold <= C
-  linear: true
-  gradient:
-    X: TemporalShift(dY, reverse=not reverse)

@@ -52,14 +52,40 @@ def bilinear(image, y, x):
     return sum(max(1 - abs(y - i), 0) * max(1 - abs(x - j), 0) * image[:, i, j] for i, j in pixels)
 
 
-def test_roi_align_matches_a_direct_computation(examples, rng):
-    X, boxes, images = rng.standard_normal((2, 3, 5, 6)), rng.uniform(-4, 16, (6, 4)), rng.integers(0, 2, 6)
-    expected = np.zeros((6, 3, 2, 3))
-    for r, i, j, a, b in np.ndindex(6, 2, 3, 2, 2):
+def plain_roi_align(X, boxes, images):
+    """With 2 x 3 bins of 2 x 2 samples, at a scale of 0.5."""
+    expected = np.zeros((len(boxes), X.shape[1], 2, 3))
+    for r, i, j, a, b in np.ndindex(len(boxes), 2, 3, 2, 2):
         left, top, right, bottom = boxes[r] * 0.5 - 0.5
         y, x = top + (bottom - top) / 2 * (i + (a + 0.5) / 2), left + (right - left) / 3 * (j + (b + 0.5) / 2)
         expected[r, :, i, j] += bilinear(X[images[r]], y, x) / 4
+    return expected
+
+
+def test_roi_align_matches_a_direct_computation(examples, rng):
+    X, boxes, images = rng.standard_normal((2, 3, 5, 6)), rng.uniform(-4, 16, (6, 4)), rng.integers(0, 2, 6)
+    expected = plain_roi_align(X, boxes, images)
     np.testing.assert_allclose(ops.RoIAlign(X, boxes, images, height=2, width=3, scale=0.5), expected, atol=1e-12)
+
+
+def test_roi_align_has_gradients_for_the_image_and_the_boxes(examples, rng):
+    arrays = {"X": rng.standard_normal((2, 2, 4, 5)), "boxes": rng.uniform(-3, 12, (4, 4))}
+    images, seed = np.array([1, 0, 1, 1]), rng.standard_normal((4, 2, 2, 3))
+    net = of.Net()
+    blobs = [net.input(name, array.shape, "float64") for name, array in arrays.items()]
+    y = ops.RoIAlign(*blobs, images, height=2, width=3, scale=0.5)
+    for name, gradient in zip(arrays, of.grad(y, blobs, seed=seed)):
+        net.output(f"d{name}", gradient)
+    found = of.compile(net)(arrays)
+    for name, array in arrays.items():
+        expected = np.zeros(array.shape)
+        for place in np.ndindex(array.shape):
+            step = np.zeros(array.shape)
+            step[place] = 1e-6
+            ahead, behind = (plain_roi_align(**arrays | {name: array + s}, images=images) for s in (step, -step))
+            expected[place] = np.sum(seed * (ahead - behind)) / 2e-6
+        assert expected.any()
+        np.testing.assert_allclose(found[f"d{name}"], expected, atol=1e-7)
 
 
 @pytest.mark.parametrize("order", ["NCHW", "NHWC"])
@@ -80,6 +106,11 @@ def test_roi_align_never_reads_outside_the_images(examples):
     assert not ops.RoIAlign(X, wild, np.zeros(3, np.int64)).any()
     with pytest.raises(of.ShapeError, match=r"images < 2, but images\[0\] = 2"):
         ops.RoIAlign(X, np.ones((1, 4)), np.array([2]))
+
+
+def test_the_temporal_shift_stays_within_each_clip(examples):
+    shifted = ops.TemporalShift(np.arange(1.0, 13.0).reshape(4, 3), clip=2)
+    assert shifted.tolist() == [[4, 0, 3], [0, 2, 6], [10, 0, 9], [0, 8, 12]]
 
 
 def test_the_activation_learns_its_parameter(examples):

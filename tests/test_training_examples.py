@@ -2,6 +2,7 @@ import runpy
 
 import numpy as np
 import pytest
+from declaring import forgetting_new_ops
 from PIL import Image
 
 from examples import shufflenet, spatial_transformer
@@ -13,6 +14,19 @@ def test_the_demo_reaches_its_accuracy(capsys):
     assert ending.value.code == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("Im2Col", "ChannelShuffleGradient", "match finite differences"))
+
+
+def test_the_deformable_convolution_learns_and_relies_on_its_offsets():
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make tiny layers crawl
+    try:
+        with forgetting_new_ops():
+            learned, rigid = runpy.run_module("examples.torch_deformable_conv")["main"]()
+    finally:
+        torch.set_num_threads(threads)
+    # The offsets start at 0, and only the rule's gradient can move them.
+    assert learned > 0.85 and rigid < learned - 0.05
 
 
 @pytest.mark.slow
