@@ -72,13 +72,21 @@ def test_the_mixed_derivative_of_a_power_at_an_exponent_of_0():
     assert evaluate([of.grad(of.grad(a**b, a), b)], a=4, b=0) == [0.25]
 
 
-def test_a_missing_gradient_is_named_and_leaves_the_net_alone():
+def test_max_pool_has_a_second_gradient():
     net = of.Net()
     x = net.input("x", (1, 1, 4))
-    dx = of.grad(ops.ReduceSum(ops.MaxPool(x * x, kernel=2) ** 2), x)
-    total, before = ops.ReduceSum(dx), list(net.blobs)
-    with pytest.raises(of.GradientError, match="MaxPoolGradient has no gradient written"):
-        of.grad(total, x)
+    dx = of.grad(ops.ReduceSum(ops.MaxPool(x, kernel=2, stride=1) ** 2), x)
+    ddx = of.grad(ops.ReduceSum(dx), x)
+    assert evaluate([dx, ddx], x=[[[1, 3, 2, 2]]]) == [[[[0, 12, 4, 0]]], [[[0, 4, 2, 0]]]]
+
+
+def test_a_missing_gradient_is_named_and_leaves_the_net_alone():
+    net = of.Net()
+    x = net.input("x", (4,))
+    with declared('Opaque: {types: {T: float}, inputs: {X: "T[N]"}, outputs: {Y: "T[N]"}}'):
+        total, before = ops.ReduceSum(ops.Opaque(x * x) ** 2), list(net.blobs)
+        with pytest.raises(of.GradientError, match="Opaque has no gradient written"):
+            of.grad(total, x)
     assert list(net.blobs) == before
     with pytest.raises(of.GradientError, match="only float tensors"):
         of.grad(ops.Cast(total, to="int32"), x)

@@ -46,6 +46,7 @@ PEERS = {
         lambda x, grid: F.grid_sample(x, grid, align_corners=True),
         [(2, 3, 4, 5), (2, 3, 2, 2)],
     ),
+    "MaxPool": ({"kernel": 3, "stride": 2, "pad": 1}, lambda x: F.max_pool2d(x, 3, 2, 1), [(1, 2, 4, 5)]),
     "Im2Col": ({"kernel": 2, "pad": 1}, lambda x: F.unfold(x, 2, padding=1).view(1, 8, 4, 5), [(1, 2, 3, 4)]),
     "Col2Im": ({"kernel": 2, "size": (3, 4)}, lambda col: F.fold(col.flatten(2), (3, 4), 2), [(1, 8, 2, 3)]),
     "Concat": ({"axis": 1}, lambda *xs: torch.cat(xs, 1), [(2, 1), (2, 3), (2, 2)]),
@@ -67,7 +68,7 @@ def test_first_and_second_gradients_match_differences(name):
     attrs, _, shapes = PEERS[name]
     inputs = [leaf(*shape) for shape in shapes]
     assert gradcheck(torch_op(name, **attrs), inputs)
-    assert name == "GridSample" or gradgradcheck(torch_op(name, **attrs), inputs)
+    assert gradgradcheck(torch_op(name, **attrs), inputs)
 
 
 @pytest.mark.parametrize(
@@ -90,10 +91,31 @@ def test_the_operator_that_tracing_records_passes_opcheck():
 
 
 def test_a_missing_second_gradient_is_an_error_only_when_asked_for():
-    x, grid = leaf(1, 2, 3, 3), leaf(1, 2, 2, 2)
-    (dgrid,) = torch.autograd.grad(torch_op("GridSample")(x, grid).sum(), grid, create_graph=True)
-    with pytest.raises(of.GradientError, match="GridSampleGradient has no gradient"):
-        dgrid.sum().backward()
+    text = """
+    Square: {types: {T: float}, inputs: {X: "T[N]"}, outputs: {Y: "T[N]"}, gradient: {X: "SquareGradient(dY, X)"}}
+    SquareGradient: {types: {T: float}, inputs: {dY: "T[N]", X: "T[N]"}, outputs: {dX: "T[N]"}}
+    """
+    with declared(text):
+        of.reference("Square")(lambda X: X * X)
+        of.reference("SquareGradient")(lambda dY, X: 2 * dY * X)
+        (dx,) = torch.autograd.grad(torch_op("Square")(x := leaf(3)).sum(), x, create_graph=True)
+        with pytest.raises(of.GradientError, match="SquareGradient has no gradient"):
+            dx.sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rank", "mode", "padding", "order"),
+    [
+        (2, "linear", "reflection", "NHWC"),
+        (2, "cubic", "border", "NCHW"),
+        (2, "nearest", "zeros", "NCHW"),
+        (3, "linear", "border", "NCHW"),
+    ],
+)
+def test_grid_sample_has_second_gradients_in_every_mode(rank, mode, padding, order):
+    sample = torch_op("GridSample", mode=mode, padding_mode=padding, order=order)
+    assert gradgradcheck(sample, [leaf(1, *[3] * rank, 2), leaf(1, *[2] * rank, rank)])
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

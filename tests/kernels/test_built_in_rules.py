@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 from launching import launch_planned
 
+import opframe as of
+from opframe import ops
 from opframe.battery.data import inputs_of
 from opframe.battery.generation import generate
 from opframe.battery.oracle import Oracle
 from opframe.loops.rules import loop_of
+from opframe.runtime.profiling import profile
 from opframe.runtime.reference import run_interpreter, run_reference
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, select
@@ -35,6 +38,10 @@ def compare_on_cases(name, run, count, seed=0):
         if name.startswith("GridSample") and case.data == "special":  # a NaN coordinate may give anything
             case = case._replace(data="wide")
         typed = case.typed(schema)
+        if run is run_generated and typed.outputs[0].dtype.kind == "c":  # which generated kernels decline
+            continue
+        if name == "SoftmaxWithLoss" and typed.known["C"] == 0:  # no label is valid
+            continue
         arrays = inputs_of(schema, case, typed)
         oracle = Oracle(lambda given: run_reference(schema, typed, given), arrays)  # noqa: B023
         for position, result in enumerate(run(schema, typed, arrays)):
@@ -126,3 +133,31 @@ def test_points_on_pixels_edges_and_halves(rng, mode, padding, aligned):
         typed = infer(schema, [TensorType(array.shape, array.dtype) for array in arrays], attrs)
         for found, expected in zip(run_interpreter(schema, typed, arrays), run_reference(schema, typed, arrays)):
             np.testing.assert_allclose(found, expected, atol=1e-10)
+
+
+MOVES = {
+    "Pad": lambda x: ops.Pad(x, pads=(0, 1, -1, 0, 0, 2), value=3),
+    "reflecting Pad": lambda x: ops.Pad(x, pads=(0, 0, 7, 0, -1, 2), mode="reflect"),
+    "ChannelShuffle": lambda x: ops.ChannelShuffle(x, group=2),
+    "Im2Col": lambda x: ops.Im2Col(x, kernel=2, pad=1, order="NHWC"),
+    "SliceGradient": lambda x: ops.SliceGradient(x, np.zeros((2, 6, 11), "f"), starts=9, ends=0, axes=2, steps=-2),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_a_move_joins_the_loop_that_reads_it(rng, name):
+    net, x = of.Net(), rng.standard_normal((2, 6, 5), "float32")
+    net.output("y", MOVES[name](net.input("x", x.shape)) * 2 + 1)
+    compiled = of.compile(net)
+    np.testing.assert_array_equal(compiled({"x": x})["y"], MOVES[name](x) * 2 + 1)
+    assert len(profile(compiled, {"x": x}, runs=0)) == 1
+
+
+def test_labels_are_still_checked_where_one_hot_is_fused():
+    net = of.Net()
+    x = net.input("x", (2, 3))
+    net.output("y", x - ops.OneHotLike(x, net.input("labels", (2,), "int64")))
+    compiled, ones = of.compile(net), np.ones((2, 3), "float32")
+    assert compiled({"x": ones, "labels": np.array([2, 0])})["y"].tolist() == [[1, 1, 0], [0, 1, 1]]
+    with pytest.raises(of.ShapeError, match="labels"):
+        compiled({"x": ones, "labels": np.array([2, 3])})
