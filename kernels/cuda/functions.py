@@ -6,11 +6,13 @@ import numpy as np
 
 from opframe.loops.primitives import FLOAT_ONLY
 
+from ..rules import polynomials
 from ..rules.lowering import Functions
 from ..rules.values import Value, where
 
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F  # times 2**200
 _LARGEST_EXPONENT, _LONGEST_SHIFT = 254, 140
+_WHOLE_AT_POWERS = {"Log2": polynomials.log2, "Log10": polynomials.log10}  # which libdevice does not promise
 
 
 def _turns(x: Value) -> Value:
@@ -41,6 +43,8 @@ def _sine(x: Value, cosine: bool) -> Value:
 def _function(op: str, x: Value, *others: Value) -> Value:
     if x.dtype == np.float32 and op in ("Sin", "Cos"):
         return _sine(x, op == "Cos")
+    if x.dtype == np.float32 and op in _WHOLE_AT_POWERS:
+        return _WHOLE_AT_POWERS[op](x)
     return x.call(f"__nv_{'rint' if op == 'Round' else op.lower()}{'f' * (x.dtype == np.float32)}", *others)
 
 

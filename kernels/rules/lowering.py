@@ -89,10 +89,22 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return where((exponent < 0) & ~abs(base).equals(1), 0, product)
 
 
+def _shift_left(a: Value, count: Value) -> Value:
+    """LLVM leaves a shift by the width or more undefined."""
+    width = 8 * a.dtype.itemsize
+    return where(count.bits() < width, a << (count & (width - 1)), 0)
+
+
+def _shift_right(a: Value, count: Value) -> Value:
+    width = 8 * a.dtype.itemsize
+    return where(count.bits() < width, a >> (count & (width - 1)), a >> (width - 1) >> 1)
+
+
 OPERATIONS: Functions = {
     "Add": add, "Sub": operator.sub, "Mul": _multiply, "Div": _divide, "Neg": operator.neg, "Abs": abs,
     "Max": maximum, "Min": _minimum, "Pow": _integer_power, "Less": operator.lt, "LessOrEqual": operator.le,
     "Equal": Value.equals, "And": operator.and_, "Or": operator.or_, "Not": operator.invert, "Where": where,
     "Xor": operator.xor, "FloorDiv": _floor_divide, "Mod": _remainder, "MulAdd": Value.fma,
-    "Inside": lambda place, size: place.bits() < size.bits(),
+    "Inside": lambda place, size: place.bits() < size.bits(), "CopySign": Value.with_sign_of,
+    "ShiftLeft": _shift_left, "ShiftRight": _shift_right,
 }  # fmt: skip

@@ -21,7 +21,14 @@ _LOG_ERFC = (
     -0.12837917, -0.63661945, -0.10277809, 0.019156775, 0.0001488213, -0.0016508807, 0.00062151713,
     -0.000113766066, 8.742963e-06,
 )  # fmt: skip
+# (arctan(t) - t) / t³ as a function of t², for t from 0 to 1
+_ARCTAN = (-0.33333153, 0.19993773, -0.14211056, 0.10666004, -0.075522125, 0.043211836, -0.016367912, 0.002920688)
+# sin(r) / r as a function of r², for |r| <= pi / 2. It is Taylor's series, in float64.
+_SIN = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))
 
+LARGE_ANGLE = 2.0**24  # from here on, `sin` and `cos` lose digits
+_PI_HIGH = round(math.pi * 2**26) / 2**26  # so few bits that its product with a count of half turns is exact
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what float64 leaves out of pi
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -112,6 +119,59 @@ def log1p(x: Value) -> Value:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return where(rounded.equals(1), x, _log_plus(rounded, lost))
+
+
+def _log_to_base(x: Value, base: float) -> Value:
+    """The exponent's share comes in two parts, the first exact, so that a power of the base gives a whole number."""
+    n, f = _split_log(x)
+    per_octave, scale = math.log(2, base), 1 / math.log(base)
+    high = round(per_octave * 2**12) / 2**12
+    small = n.fma(per_octave - high, _horner(f, _LOG) * (f * f) * scale)
+    return _unless_special(x, n.fma(high, f.fma(scale, small)))
+
+
+def log2(x: Value) -> Value:
+    return _log_to_base(x, 2)
+
+
+def log10(x: Value) -> Value:
+    return _log_to_base(x, 10)
+
+
+def _sine(x: Value, offset: float) -> Value:
+    """sin(x + offset * pi). It works in float64, since taking whole half turns from x cancels most of its digits."""
+    wide, rounder = x.convert(np.float64), 1.5 * 2**52
+    rounded = wide.fma(1 / math.pi, offset) + rounder
+    half_turns = rounded - rounder - offset
+    r = wide - half_turns * _PI_HIGH - half_turns * _PI_LOW
+    # The last bit of `rounded` says whether their count is odd, which flips the sign.
+    return ((r * _horner(r * r, _SIN)).bits() ^ (rounded.bits() << 63)).view(np.float64).convert(np.float32)
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0.0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 0.5)
+
+
+def arctan2(y: Value, x: Value) -> Value:
+    """The angle in the first octant, mirrored into the right one."""
+    rise, run = abs(y), abs(x)
+    is_steep = rise > run
+    t = where(is_steep, run, rise) / where(is_steep, rise, run)
+    t = where(rise.equals(run), where(rise > 0, t.like(1), 0), t)  # never 0 / 0 or inf / inf
+    angle = (_horner(t * t, _ARCTAN) * (t * t)).fma(t, t)
+    angle = where(is_steep, math.pi / 2 - angle, angle)
+    return where(x.view(np.int32) < 0, math.pi - angle, angle).with_sign_of(y)
+
+
+def hypot(a: Value, b: Value) -> Value:
+    """In float64 the squares neither overflow nor underflow. An infinity wins over NaN, as in C."""
+    x, y = a.convert(np.float64), b.convert(np.float64)
+    length = _sqrt(x.fma(x, y * y)).convert(np.float32)
+    return where(abs(a).equals(math.inf) | abs(b).equals(math.inf), math.inf, length)
 
 
 def _sqrt(x: Value) -> Value:

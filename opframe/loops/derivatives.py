@@ -11,6 +11,16 @@ def _where(condition: Value, chosen: Value | float, otherwise: Value | float) ->
     return primitive("Where", condition, chosen, otherwise)
 
 
+def _never_zero(length: Value) -> Value:
+    """A length to divide by. At the origin, which has no direction, the quotient is then 0."""
+    return _where(length == 0, math.inf, length)
+
+
+def _of_angle(g: Value, _: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    length = _never_zero(primitive("Hypot", a, b))  # whose square could overflow
+    return g * (b / length) / length, -g * (a / length) / length
+
+
 # From the result's adjoint g, the result y and the operands: each operand's share.
 # At kinks these agree with the gradient lines of the built-in ops of the same names.
 DERIVATIVES: dict[str, Callable[..., Sequence[Value]]] = {
@@ -26,6 +36,11 @@ DERIVATIVES: dict[str, Callable[..., Sequence[Value]]] = {
     "Expm1": lambda g, y, a: (g * primitive("Exp", a),),
     "Log": lambda g, y, a: (g / a,),
     "Log1p": lambda g, y, a: (g / (1 + a),),
+    "Log2": lambda g, y, a: (g / math.log(2) / a,),
+    "Log10": lambda g, y, a: (g / math.log(10) / a,),
+    "Hypot": lambda g, y, a, b: (g * (a / _never_zero(y)), g * (b / _never_zero(y))),
+    "Atan2": _of_angle,
+    "CopySign": lambda g, y, a, b: (_where(a == 0, 0, _where(a == y, g, -g)),),
     "Sqrt": lambda g, y, a: (g / (2 * y),),
     "Tanh": lambda g, y, a: (g * (1 - y * y),),
     "Erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * primitive("Exp", -a * a),),

@@ -2,7 +2,8 @@
 
 The operands of one primitive share a dtype, but for the condition of Where. Max and Min keep a NaN. On integers,
 arithmetic wraps, a divisor of 0 gives 0, Div truncates where FloorDiv rounds down, and Pow gives 1 / x**-n,
-truncated, for a negative n. Round goes to even. Cast from float to integer saturates, and makes NaN 0.
+truncated, for a negative n. Round goes to even. Cast from float to integer saturates, and makes NaN 0. A shift
+by a negative count, or by the width or more, moves every bit out.
 """
 
 import math
@@ -14,7 +15,10 @@ from opframe.schema.tensor import Array, DType
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 
-FLOAT_ONLY = {"Exp", "Expm1", "Log", "Log1p", "Sqrt", "Tanh", "Erf", "Sin", "Cos", "Floor", "Round", "Fmod"}
+FLOAT_ONLY = {
+    "Exp", "Expm1", "Log", "Log1p", "Log2", "Log10", "Sqrt", "Hypot", "Tanh", "Erf", "Sin", "Cos", "Atan2", "Floor",
+    "Round", "Fmod",
+}  # fmt: skip
 COMPARISONS = {"Less", "LessOrEqual", "Equal", "Inside"}
 
 
@@ -45,6 +49,8 @@ _DEFINITIONS: dict[str, Callable[..., Array]] = {
     "Or": np.bitwise_or, "Xor": np.bitwise_xor, "Not": np.invert, "Where": np.where, "Exp": np.exp, "Expm1": np.expm1,
     "Log": np.log, "Log1p": np.log1p, "Sqrt": np.sqrt, "Tanh": np.tanh, "Sin": np.sin, "Cos": np.cos,
     "Floor": np.floor, "Round": np.rint, "Erf": np.vectorize(math.erf, otypes=[float]),
+    "Log2": np.log2, "Log10": np.log10, "Hypot": np.hypot, "Atan2": np.arctan2, "CopySign": np.copysign,
+    "ShiftLeft": np.left_shift, "ShiftRight": np.right_shift,
     # Only the compiler writes these two. MulAdd may round once or twice.
     "Inside": lambda place, size: (place >= 0) & (place < size), "MulAdd": lambda a, b, c: a * b + c,
 }  # fmt: skip

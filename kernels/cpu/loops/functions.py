@@ -14,14 +14,16 @@ from opframe.loops.tracing import trace
 from opframe.schema.tensor import DType
 
 from ...rules import casts, lowering, polynomials
-from ...rules.values import I32, Value
+from ...rules.values import I32, Value, where
 from ..native import host
 from ..native.simd import Emit, Emitter, Vector, primitive
 from .code import Variable, without_unrolling
 
 POLYNOMIALS: lowering.Functions = {
     "Exp": polynomials.exp, "Expm1": polynomials.expm1, "Log": polynomials.log, "Log1p": polynomials.log1p,
-    "Tanh": polynomials.tanh, "Erf": polynomials.erf, "Pow": polynomials.power,
+    "Tanh": polynomials.tanh, "Erf": polynomials.erf, "Pow": polynomials.power, "Log2": polynomials.log2,
+    "Log10": polynomials.log10, "Sin": polynomials.sin, "Cos": polynomials.cos, "Atan2": polynomials.arctan2,
+    "Hypot": polynomials.hypot,
 }  # fmt: skip
 _INSTRUCTIONS = {"Sqrt": "sqrt", "Floor": "floor", "Round": "rint"}
 
@@ -30,7 +32,8 @@ def _function(op: str, x: Value, *others: Value) -> Value:
     if op in _INSTRUCTIONS:
         return x.intrinsic(_INSTRUCTIONS[op])
     if op in POLYNOMIALS and x.dtype == np.float32:
-        return POLYNOMIALS[op](x, *others)
+        value = POLYNOMIALS[op](x, *others)
+        return _with_large_angles(f"{op.lower()}f", x, value) if op in ("Sin", "Cos") else value
     name = op.lower() + ("f" if x.dtype == np.float32 else "")  # in the C library
     if x.lanes == 1:
         return x.call(name, *others)
@@ -41,7 +44,29 @@ def _function(op: str, x: Value, *others: Value) -> Value:
     return Value(x.builder, result, x.dtype)
 
 
-_FUNCTIONS = {op: functools.partial(_function, op) for op in (*POLYNOMIALS, *_INSTRUCTIONS, "Sin", "Cos", "Fmod")}
+def _with_large_angles(name: str, x: Value, usual: Value) -> Value:
+    """`usual`, but in the rare lanes where x is large, what the C library's function `name` gives."""
+    builder, is_large = x.builder, abs(x) >= polynomials.LARGE_ANGLE
+    before, loop, done = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(is_large.any().ir, loop, done).set_weights([1, 1000])
+    builder.position_at_end(loop)
+    lane, so_far = builder.phi(I32), builder.phi(x.ir.type)
+    if x.lanes == 1:
+        exact = x.call(name).ir
+    else:
+        one = Value(builder, builder.extract_element(x.ir, lane), x.dtype).call(name)
+        exact = builder.insert_element(so_far, one.ir, lane)
+    mended, following = where(is_large, Value(builder, exact, x.dtype), usual), Value(builder, lane, np.int32) + 1
+    without_unrolling(builder.cbranch((following < x.lanes).ir, loop, done))
+    builder.position_at_end(done)
+    result = builder.phi(x.ir.type)
+    for phi, start, later in ((lane, I32(0), following.ir), (so_far, x.ir, exact), (result, usual.ir, mended.ir)):
+        phi.add_incoming(start, before)
+        phi.add_incoming(later, loop)
+    return Value(builder, result, x.dtype)
+
+
+_FUNCTIONS = {op: functools.partial(_function, op) for op in (*POLYNOMIALS, *_INSTRUCTIONS, "Fmod")}
 
 
 def cast(value: Value, dtype: DType) -> Value:
