@@ -32,9 +32,9 @@ for _name, _function in {
     elementwise(_name)(_unary(_function))
 
 for _name, _function in {
-    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": truncated_quotient, "Pow": np.power, "Max": np.maximum,
-    "Min": np.minimum, "Less": np.less, "LessOrEqual": np.less_equal, "Equal": np.equal, "And": np.logical_and,
-    "Or": np.logical_or,
+    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": truncated_quotient, "Pow": np.power,
+    "Max": np.maximum, "Min": np.minimum, "Less": np.less, "LessOrEqual": np.less_equal, "Equal": np.equal,
+    "And": np.logical_and, "Or": np.logical_or,
 }.items():  # fmt: skip
     elementwise(_name)(_binary(_function))
 

@@ -197,4 +197,4 @@ def one_hot_like(like: Array, labels: Array) -> Any:
 @indexed("OneHotLike")
 def one_hot_like_rule(like: Tensor, labels: Tensor) -> Tensor:
     n, c = indices(*like.shape)
-    return where(labels[n].astype(np.int64) == c, 1.0, 0.0).tensor(n, c)
+    return where(labels[n].astype(np.int64) == c, 1.0, 0.0).tensor(n, c)  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from opframe.grad.makers import gradient, zeros_like
 from opframe.graph.nodes import Blob, Op
 from opframe.loops import tensors
 from opframe.loops.tensors import Tensor
-from opframe.loops.values import Value, as_node
+from opframe.loops.values import Value, as_node, primitive
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, random_axis, random_shape
@@ -39,10 +39,10 @@ def concat(*Xs: Array, axis: int) -> Array:
 @indexed("Concat")
 def concat_rule(*Xs: Tensor, axis: int) -> Any:
     starts = list(itertools.accumulate((X.shape[axis] for X in Xs), initial=0))
-    at, value = tensors.indices(*with_size(Xs[0].shape, axis, starts[-1])), 0
+    at, value = tensors.indices(*with_size(Xs[0].shape, axis, starts[-1])), Value(as_node(0, Xs[0].dtype))
     for X, start in reversed(list(zip(Xs, starts))):
         value = X.padded(value)[with_size(at, axis, at[axis] - start)]
-    return value.tensor(*at)  # type: ignore[attr-defined]
+    return value.tensor(*at)
 
 
 def _random_parts(rng: np.random.Generator, length: int) -> Any:
@@ -189,7 +189,7 @@ def slice_gradient_rule(dY: Tensor, like: Tensor, **attrs: Any) -> Tensor:
     value = dY.padded()[[offset // step for offset, step in offsets]]
     for offset, step in offsets:
         value = where(offset % step == 0, value, 0) if step > 1 else value
-    return value.tensor(*at)
+    return value.tensor(*at)  # type: ignore[no-any-return]
 
 
 @cases("SliceGradient")
@@ -226,10 +226,10 @@ def pad(X: Array, *, pads: tuple[int, ...], mode: Any, value: float = 0) -> Arra
     return X
 
 
-def _repeated_place(index: Value, size: int | Value, begin: int | Value, end: int | Value, mode: str) -> Any:
+def _repeated_place(index: Value, size: int | Value, begin: int | Value, end: int | Value, mode: str) -> object:
     """Where an element of a padded axis comes from, in the modes that repeat what cropping has left."""
-    cropped = np.maximum(-begin, 0)
-    place, kept = index - np.maximum(begin, 0), size - cropped - np.maximum(-end, 0)
+    cropped = primitive("Max", -begin, 0)
+    place, kept = index - begin - cropped, size - cropped - primitive("Max", -end, 0)
     if mode == "reflect":
         period = np.maximum(2 * kept - 2, 1)
         return cropped + np.minimum(place % period, period - place % period)
@@ -242,8 +242,8 @@ def pad_rule(X: Tensor, *, pads: tuple[int | Value, ...], mode: str, value: floa
     at = tensors.indices(*(size + begin + end for size, begin, end in axes))
     if mode == "constant":
         fill = Value(as_node(value, X.dtype))
-        return X.padded(fill)[[index - begin for index, begin in zip(at, pads)]].tensor(*at)
-    return X.padded()[[_repeated_place(index, *axis, mode) for index, axis in zip(at, axes)]].tensor(*at)
+        return X.padded(fill)[[index - begin for index, begin in zip(at, pads)]].tensor(*at)  # type: ignore[no-any-return]
+    return X.padded()[[_repeated_place(index, *axis, mode) for index, axis in zip(at, axes)]].tensor(*at)  # type: ignore[no-any-return]
 
 
 @cases("Pad")
@@ -307,7 +307,7 @@ def _gathered_places(X: Tensor, indices: Tensor, axis: int) -> tuple[tuple[Value
 def gather_rule(X: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     at, source = _gathered_places(X, indices, axis)
     # The schema's bounds refuse an index that is outside, so this rule and its gradient's need not.
-    return X.padded()[source].tensor(*at)
+    return X.padded()[source].tensor(*at)  # type: ignore[no-any-return]
 
 
 @cases("Gather")

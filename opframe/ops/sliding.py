@@ -4,7 +4,6 @@ A tap is one place in the window. Taps are indices and never a Python loop, beca
 """
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -81,5 +80,5 @@ def counted_taps(window: Window, windows: Sequence[Value], count_include_pad: bo
         skipped = 0 if count_include_pad else np.maximum((dilation - 1 - start) // dilation, 0)
         reached = np.minimum((end - start + dilation - 1) // dilation, window.kernel[axis])
         counts.append(np.maximum(reached - skipped, 1))
-    divisor: Value = math.prod(counts)
+    divisor: Value = functools.reduce(operator.mul, counts)
     return divisor
