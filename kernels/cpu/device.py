@@ -14,6 +14,7 @@ from opframe.schema.tensor import ArrayType
 
 from .native import cache
 from .native.threads import Program
+from .parallel import run_in_chunks
 
 
 class Cpu(Device):
@@ -23,6 +24,9 @@ class Cpu(Device):
         if tensor.nbytes < WORTH_ALIGNING:
             return functools.partial(np.empty, *tensor)
         return super().allocator(tensor)
+
+    def parallel(self, task: Callable[..., object], count: int, arguments: tuple[object, ...]) -> None:
+        run_in_chunks(task, count, arguments)
 
     def sequence(self, launches: Sequence[tuple[Launch, Sequence[int]]]) -> Callable[[list[Any]], None]:
         """Neighbouring built-in kernels join into one native table, which runs without the interpreter."""

@@ -1,7 +1,8 @@
-"""The property that the iterations of a `prange` loop are independent.
+"""The property that the iterations of a `prange` loop, and the items of a `ctx.parallel`, are independent.
 
 Real threads may never collide on a busy machine. So a parallel function runs here as the Python that it was written
-in, on one thread, and the arrays that it can see are compared between iterations. Nothing depends on the scheduler.
+in, on one thread, and the arrays that it can see are compared between iterations. A task stays compiled,
+and is called on one chunk at a time. Nothing depends on the scheduler.
 """
 
 import contextlib
@@ -81,12 +82,17 @@ def _reaches_parallel(function: "CPUDispatcher", seen: tuple["CPUDispatcher", ..
     )
 
 
+def _groups(count: int) -> Iterator[tuple[int, int]]:
+    """The starts and ends of the groups of iterations that are watched as one."""
+    return itertools.pairwise([*range(min(count, _SINGLY)), *range(_SINGLY, count, count // _SINGLY + 1), count])
+
+
 class _Interpreter:
-    """Runs a kernel with its parallel functions uncompiled, and watches their outermost `prange` loops."""
+    """Runs a kernel with its parallel functions uncompiled, and watches its outermost loops and its tasks."""
 
     def __init__(self, backwards: bool, seconds: float) -> None:
         self.backwards, self.seconds = backwards, seconds
-        self.loops: list[str] = []  # the file and line of each that ran
+        self.loops: list[str] = []  # each that ran, in words
         self.asks_for_thread = False
         self._thread = threading.get_ident()
         self.parallel: set[CodeType] = set()  # the parallel functions that ran
@@ -109,7 +115,16 @@ class _Interpreter:
             is_outermost = threading.get_ident() == self._thread and self._turn is None
             return self._loop(frame, indices) if is_outermost and frame.f_code in self.parallel else indices
 
+        on_threads = trial.device.parallel
+
+        def parallel(task: CPUDispatcher, count: int, arguments: tuple[object, ...]) -> None:
+            if threading.get_ident() != self._thread:
+                return on_threads(task, count, arguments)
+            on_threads(task, min(count, 0), arguments)  # which refuses a wrong call, and compiles the task
+            return self._chunks(task, range(count), arguments)
+
         with self._patches:
+            self._patch(trial.device, "parallel", parallel)
             self._patch(CPUDispatcher, "__call__", call)
             self._patch(numba.prange, "__new__", prange)
             return launch(trial, forced, POISONS[0], checks_memory=False)
@@ -137,14 +152,13 @@ class _Interpreter:
         return (self._turn or 0) % int(numba.get_num_threads())
 
     def _loop(self, frame: FrameType, indices: range) -> Iterator[int]:
-        self.loops.append(where := f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        self.loops.append(where := f"the prange loop at {frame.f_code.co_filename}:{frame.f_lineno}")
         variables = dict(frame.f_locals)
         shared = [watched for name, value in variables.items() for watched in _writable_arrays(name, value)]
         sums = [watched for watched in shared if watched.name in _accumulators(frame.f_code)]
         indices = indices[::-1] if self.backwards else indices
-        starts = [*range(min(len(indices), _SINGLY)), *range(_SINGLY, len(indices), len(indices) // _SINGLY + 1)]
         try:
-            for self._turn, (start, end) in enumerate(itertools.pairwise([*starts, len(indices)])):
+            for self._turn, (start, end) in enumerate(_groups(len(indices))):
                 began = time.thread_time()
                 yield from indices[start:end]
                 # Iterations of one thread may share what is kept for that thread.
@@ -153,12 +167,28 @@ class _Interpreter:
                 for watched in shared:
                     element = watched.clash(writer)
                     if element and not any(np.may_share_memory(watched.array, total.array) for total in sums):
-                        raise _Stop(f"two iterations of the prange loop at {where} both write {element}")
-                self.seconds -= time.thread_time() - began
-                if self.seconds < 0 and start:
-                    raise _Stop
+                        raise _Stop(f"two iterations of {where} both write {element}")
+                self._spend(began, may_stop=start > 0)
         finally:
             self._turn = None
+
+    def _chunks(self, task: "CPUDispatcher", items: range, arguments: tuple[object, ...]) -> None:
+        code = task.py_func.__code__
+        self.loops.append(where := f"the task {code.co_name} at {code.co_filename}:{code.co_firstlineno}")
+        named = list(inspect.signature(task.py_func).bind(0, 0, *arguments).arguments.items())
+        shared = [watched for name, value in named for watched in _writable_arrays(name, value)]
+        for start, end in _groups(len(items)):
+            began = time.thread_time()
+            task(*((len(items) - end, len(items) - start) if self.backwards else (start, end)), *arguments)
+            for watched in shared:
+                if element := watched.clash(start):
+                    raise _Stop(f"two chunks of {where} both write {element}")
+            self._spend(began, may_stop=start > 0)
+
+    def _spend(self, since: float, may_stop: bool) -> None:
+        self.seconds -= time.thread_time() - since
+        if self.seconds < 0 and may_stop:
+            raise _Stop
 
 
 def _is_right(trial: Trial, forced: Forced, interpreter: _Interpreter) -> bool:
@@ -174,7 +204,7 @@ def _has_independent_loops(trial: Trial, forced: Forced) -> bool:
         is_suspect = not _is_right(trial, forced, backwards) and backwards.loops and not backwards.asks_for_thread
         if is_suspect and _is_right(trial, forced, forwards):
             where = " or ".join(dict.fromkeys(backwards.loops))
-            raise _Stop(f"the prange loop at {where} is right only if its iterations run in order")
+            raise _Stop(f"{where} is right only if its iterations run in order")
     except _Stop as stop:
         if stop.args:
             raise Fault(f"{forced.who} has a data race: {stop}") from None
@@ -186,4 +216,4 @@ def _has_independent_loops(trial: Trial, forced: Forced) -> bool:
 
 def races(trial: Trial) -> None:
     if not any([_has_independent_loops(trial, forced) for forced in forced_kernels(trial)]):
-        raise NotApplicable("no kernel has a prange loop")
+        raise NotApplicable("no kernel has a prange loop or calls ctx.parallel")

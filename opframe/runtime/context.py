@@ -1,6 +1,6 @@
-"""What a kernel gets by naming the keyword `ctx`."""
+"""What a kernel or a planner gets by naming the keyword `ctx`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy.typing as npt
@@ -22,3 +22,12 @@ class Context:
         """Uninitialised memory on the kernel's device, for this launch alone."""
         sizes = tuple(map(int, shape)) if isinstance(shape, Sequence) else (int(shape),)
         return self._device.empty(ArrayType(sizes, as_dtype(dtype)), aligned=True)
+
+    def parallel(self, task: Callable[..., object], count: int, *arguments: object) -> None:
+        """Run `task(begin, end, *arguments)` on chunks that cover `range(count)`, on the threads of the CPU kernels.
+
+        The task is a `numba.njit(nogil=True)` function. Its arguments are arrays, numbers, `None` and tuples of them.
+        The chunks may have any length and run in any order, so no two items may write the same element.
+        If the task raises, the chunks that have not started are dropped, and the exception is raised here.
+        """
+        self._device.parallel(task, count, arguments)

@@ -92,6 +92,10 @@ class Device:
         """`launch(array)`, which refuses an array whose values are out of range."""
         return lambda array: values.check(self.to_host(array))
 
+    def parallel(self, task: Callable[..., object], count: int, arguments: tuple[object, ...]) -> None:
+        """What `ctx.parallel` does."""
+        raise DeviceError(f"ctx.parallel runs on the CPU's threads, but this kernel is for the device {self.name!r}")
+
     def sequence(self, launches: Sequence[tuple[Launch, Sequence[int]]]) -> Callable[[list[Any]], None]:
         """One function of a plan's arrays that runs each launch on the arrays at its slots."""
         return in_turn(launches)

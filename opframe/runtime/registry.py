@@ -1,6 +1,7 @@
 """The kernel registry: planners by op, device, storage order and dtype."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -103,16 +104,27 @@ def planner(
 
     `dtypes` are those of the first input. `strides` takes inputs as they lie in memory. `epilogue` accepts
     `call.epilogue`. With `in_place`, the output may be the very memory of an input of its shape.
+    A planner `plan(call, *, ctx)` also gets a kernel's `ctx`, for its launch to use.
     """
     if op not in GENERIC:
         catalog.get(op)
     options = {"order": order, "dtypes": dtypes, "strides": strides, "priority": priority}
 
     def register(plan: F) -> F:
-        _register(_key_for(op, plan), plan, plan, device, **options, epilogue=epilogue, in_place=in_place)
+        _register(
+            _key_for(op, plan), plan, _with_context(plan), device, **options, epilogue=epilogue, in_place=in_place
+        )
         return plan
 
     return register
+
+
+def _with_context(plan: Callable[..., Launch | None]) -> Callable[[Call], Launch | None]:
+    try:
+        names = list(inspect.signature(plan).parameters)
+    except (TypeError, ValueError):  # not every callable has a signature
+        return plan
+    return (lambda call: plan(call, ctx=Context(call.device))) if "ctx" in names[1:] else plan
 
 
 def takes_placement(plan: F) -> F:

@@ -184,3 +184,39 @@ def test_a_result_that_is_right_only_on_one_thread_is_named_a_race(scatter, monk
     scatter(lambda x, index, y: np.copyto(y, np.bincount(index, x, len(y)) * (of.get_num_threads() == 1)))
     with pytest.raises(of.Error, match="probably a data race"):
         of.check("Scatter", device="cpu", cases=1)
+
+
+@njit(nogil=True)
+def by_edges(begin, end, x, index, y):
+    for e in range(begin, end):
+        y[index[e]] += x[e]
+
+
+@njit(nogil=True)
+def by_places(begin, end, x, index, y):
+    for k in range(begin, end):
+        y[k] = x[index == k].sum()
+
+
+@njit(nogil=True)
+def from_the_places_before(begin, end, x, index, y):
+    for k in range(begin, end):
+        y[k] = x[index <= k].sum() - y[:k].sum()
+
+
+@pytest.mark.parametrize(
+    ("task", "said"),
+    [(by_edges, "both write y["), (from_the_places_before, "only if its iterations run in order"), (by_places, None)],
+)
+def test_the_chunks_of_ctx_parallel_are_watched_too(scatter, task, said):
+    @scatter
+    def kernel(X, index, Y, *, ctx):
+        Y[:] = 0
+        ctx.parallel(task, len(X if task is by_edges else Y), X, index, Y)
+
+    verdicts = race_verdicts(4)
+    faults = [verdict.message for verdict in verdicts if verdict.kind == "fault"]
+    if said:
+        assert faults and all(said in fault and f"the task {task.__name__} at {__file__}" in fault for fault in faults)
+    else:
+        assert {verdict.kind for verdict in verdicts} == {"holds"}
