@@ -24,7 +24,7 @@ gpu-link:
 	@mkdir -p $(GPU_PATH) && ln -sfn ../../kernels $(GPU_PATH)/opframe_kernels
 
 gpu-checks:
-	$(GPU_PYTEST) tests/cuda/check_ops.py tests/cuda/check_device.py tests/cuda/check_card.py
+	$(GPU_PYTEST) tests/cuda/check_ops.py tests/cuda/check_loops.py tests/cuda/check_device.py tests/cuda/check_card.py
 
 gpu-battery-1 gpu-battery-2 gpu-battery-3 gpu-battery-4: gpu-battery-%:
 	$(GPU_PYTEST) tests/cuda/check_battery.py --battery-share $*/4

@@ -8,11 +8,12 @@ import subprocess
 
 import numpy as np
 import pytest
-from calls import FAMILIES
+from calls import FAMILIES, data
+from rules import VISION, RuleCall, vision_call
 
 from opframe import ops
 from opframe.battery.generation import generate
-from opframe.loops.loop import Formula
+from opframe.loops.loop import Check
 from opframe.runtime.devices import get_device
 from opframe.runtime.registry import kernels_for
 from opframe.schema import catalog
@@ -44,9 +45,9 @@ def variants_of(monkeypatch):
 
 
 def generated(count):
-    """Calls of every op that has a kernel of its own, from its schema."""
+    """Calls of every built-in op that has a kernel and is not pointwise, from its schema."""
     for name, schema in catalog.schemas.items():
-        if not schema.collective and not schema.rules.pointwise and kernels_for(name, "cuda"):
+        if schema.is_built_in and not schema.collective and not schema.rules.pointwise and kernels_for(name, "cuda"):
             for case in itertools.islice(generate(schema, 0, 300), count):
                 yield name, [x and ArrayType(x[1], np.dtype(x[0])) for x in case.inputs], case.attrs
 
@@ -73,7 +74,9 @@ def assert_lean(variant, folder):
     report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report) == ["0"] * 3, label
     assert ".f64" not in ptx or "float64" in label or "<f8" in label, label
-    if not any(isinstance(value, Formula) for _, value in variant.options):
+    kernel = dict(variant.options).get("kernel")
+    on_data = {step.op for step in kernel.steps if step not in kernel.index_values} if kernel else set()
+    if on_data.isdisjoint(["Div", "FloorDiv", "Mod"]) or not re.search(r"(Div|Mod):.[iu]", label):
         assert not re.search(r"\b(div|rem)\.[su]", ptx), label
     return ptx
 
@@ -88,6 +91,46 @@ def test_each_kernel(variants_of, tmp_path):
 def test_aligned_arrays_are_moved_16_bytes_at_a_time(variants_of, tmp_path, op):
     (variant,) = variants_of([(op, [ArrayType((1024, 1024), np.dtype("float32"))], {})])
     assert set(re.findall(r"(?:ld|st)\.global\.(\w+)", assert_lean(variant, tmp_path))) == {"v4"}
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The kernels that a call of a rule launches."""
+
+    def variants(call):
+        found = []
+        monkeypatch.setattr(launch.Step, "run", lambda step, *_: found.append(step.variant))
+        monkeypatch.setattr(Check, "require", lambda *_: None)
+        call.results()
+        return list({repr(variant): variant for variant in found}.values())
+
+    return variants
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_vision_rules_and_their_gradients(launched, tmp_path, name):
+    call = vision_call(name, 8)
+    for variant in (*launched(call), *launched(call.backward())):
+        assert_lean(variant, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Correlation", "BoxPool", "SelectiveScan", "NearestDistance"])
+def test_a_rule_has_the_same_kernels_at_other_sizes(launched, name):
+    first, *others = (vision_call(name, scale) for scale in (1, 2, 5))
+    for call in others:
+        assert repr(launched(call) + launched(call.backward())) == repr(launched(first) + launched(first.backward()))
+
+
+def test_a_compared_sum_is_not_fused(launched, tmp_path):
+    """The gradient of a minimum finds the winners by computing their distances again."""
+    variants = [v for v in launched(vision_call("NearestDistance", 1).backward()) if "in_order=True" in repr(v)]
+    found = {op for v in variants for op in re.findall(r"\b(?:fma|add|sub|mul)\S*\.f32", assert_lean(v, tmp_path))}
+    assert found == {"add.rn.f32", "mul.rn.f32"}
+
+
+def test_the_terms_of_a_loss_get_rows_of_their_own(launched):
+    call = RuleCall(catalog.get("SoftmaxWithLoss"), [data(512, 1000), np.zeros(512, int)], {})
+    assert len(dict(launched(call)[-1].options)["kernel"].reductions) == 1
 
 
 @pytest.mark.parametrize(("size", "bits"), [(2**30, 32), (2**31, 64)])

@@ -51,7 +51,7 @@ of.compile(of.Net("any"), device="cuda")
 
 @needs_extra
 def test_on_the_simulator():
-    check("check_ops.py", "check_device.py", "check_card.py", simulated=True)
+    check("check_ops.py", "check_loops.py", "check_device.py", "check_card.py", simulated=True)
 
 
 @needs_extra
@@ -62,7 +62,7 @@ def test_on_the_stand_in():
 @needs_extra
 @pytest.mark.slow
 def test_more_on_the_simulator():
-    check("check_ops.py", "-m", "slow", simulated=True)
+    check("check_ops.py", "check_loops.py", "-m", "slow", simulated=True)
 
 
 @needs_extra
@@ -80,7 +80,7 @@ def test_the_battery_on_the_cards_code():
 @needs_extra
 @pytest.mark.slow
 def test_the_cards_code_gives_the_right_results():
-    check("check_ops.py", "check_device.py", "-m", "slow or not slow", simulated=False)
+    check("check_ops.py", "check_loops.py", "check_device.py", "-m", "slow or not slow", simulated=False)
 
 
 @needs_extra

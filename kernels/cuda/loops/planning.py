@@ -32,6 +32,7 @@ _TYPICAL_SIZE = 96  # what the usual schedule takes every size to be
 SPARE_BYTES = 32 << 20  # that temporaries and tables may take however small the tensors are
 # A reduction is cut if that gives so many parts. One that a whole row then uses must gain more, as it leaves the row.
 _FEWEST_PARTS, _FEWEST_PARTS_OF_A_ROW = 2, max(BUSY_BLOCKS // 64, 2)
+_FEW_BLOCKS = max(BUSY_BLOCKS // 8, 2)
 _LONGEST_UNROLLED = 100  # nodes
 
 
@@ -90,34 +91,53 @@ class _Launch(NamedTuple):
 
 
 def _launches(job: _Job, scheduled: Scheduled, estimate: Estimates, room: int) -> Iterator[_Launch]:
-    """With too few rows to fill the card, a long reduction is cut into parts, which a second kernel combines."""
+    """With too few rows to fill the card, reductions get kernels of their own, and long ones are cut into parts."""
     stage, kernel = scheduled
     if any(estimate(index.extent) == 0 for index in stage.indices):
         return
     launch = _Launch.of(kernel, estimate, room)
-    for reduction in () if kernel.tables else kernel.reductions:
-        terms, is_alone = estimate.points(reduction.bound), reduction.free == frozenset(stage.indices)
-        parts = min(BUSY_BLOCKS // launch.blocks, terms // launch.team_size // SHORTEST_SHARE)
-        is_worth_it = parts >= (_FEWEST_PARTS if is_alone else _FEWEST_PARTS_OF_A_ROW)
-        if not (is_worth_it and reduction in _of_the_row(kernel) and not is_serial(reduction)):
-            continue
-        if is_alone:
-            name = f"parts {len(estimate.sizes)}"
-            estimate = estimate.with_sizes({name: parts, f"terms of {name}": -(-terms // parts)})
-            first, rest = _cut(job, scheduled, reduction, name)
-            yield launch._replace(kernel=first, estimate=estimate, blocks=launch.blocks * parts)
-        else:
-            rest = _apart(job, stage, reduction)
-        for found in rest:
-            yield from _launches(job, found, estimate, room)
+    reduction, parts = _worth_cutting(launch)
+    if nested := _worth_moving(launch, job.estimates(estimate.sizes)):
+        rest = _apart(job, stage, nested)
+    elif reduction is None:
+        yield launch
         return
-    yield launch
+    elif reduction.free == frozenset(stage.indices):
+        name, terms = f"parts {len(estimate.sizes)}", estimate.points(reduction.bound)
+        estimate = estimate.with_sizes({name: parts, f"terms of {name}": -(-terms // parts)})
+        first, rest = _cut(job, scheduled, reduction, name)
+        yield launch._replace(kernel=first, estimate=estimate, blocks=launch.blocks * parts)
+    else:
+        rest = _apart(job, stage, (reduction,))
+    for found in rest:
+        yield from _launches(job, found, estimate, room)
 
 
-def _of_the_row(kernel: Kernel) -> list[Node]:
-    """The reductions that a row computes once: those that depend on no index of a loop in it."""
-    rebound = {index for reduction in kernel.reductions for index in reduction.bound}
-    return [reduction for reduction in kernel.reductions if reduction.free <= set(kernel.outer) - rebound]
+def _worth_cutting(launch: _Launch) -> tuple[Node | None, int]:
+    """A reduction that a row computes once, and into how many parts to cut it."""
+    kernel, fewest = launch.kernel, _FEWEST_PARTS_OF_A_ROW if launch.kernel.nests[-1].indices else _FEWEST_PARTS
+    once = set(kernel.outer).difference(*(reduction.bound for reduction in kernel.reductions))
+    for reduction in () if kernel.tables else kernel.reductions:
+        share = launch.estimate.points(reduction.bound) // launch.team_size
+        parts = min(BUSY_BLOCKS // launch.blocks, share // SHORTEST_SHARE)
+        if parts >= fewest and reduction.free <= once and not is_serial(reduction):
+            return reduction, parts
+    return None, 1
+
+
+def _worth_moving(launch: _Launch, estimate: Estimates) -> tuple[Node, ...]:
+    """Reductions inside a loop of a row, which would make many more rows, such as those of the terms of a loss."""
+    kernel = launch.kernel
+    if kernel.tables or launch.blocks >= _FEW_BLOCKS:
+        return ()
+    nested = [
+        reduction
+        for reduction in kernel.reductions
+        if reduction.free > set(kernel.outer) and reduction.free != {*kernel.outer, *kernel.nests[-1].indices}
+        if estimate.points(reduction.bound) >= SHORTEST_SHARE and estimate.is_small(reduction.free)
+        if estimate.points(reduction.free.union(reduction.bound)) >= BUSY_BLOCKS * THREADS
+    ]
+    return tuple(reduction for reduction in nested if reduction.free == nested[-1].free)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -127,9 +147,9 @@ def _cut(job: _Job, scheduled: Scheduled, reduction: Node, name: str) -> tuple[K
 
 
 @functools.lru_cache(maxsize=1024)
-def _apart(job: _Job, stage: Stage, reduction: Node) -> list[Scheduled]:
+def _apart(job: _Job, stage: Stage, reductions: tuple[Node, ...]) -> list[Scheduled]:
     estimate = _with_parts(job, stage)
-    return [found for part in moved_out(stage, [reduction], estimate) for found in schedule(part, estimate)]
+    return [found for part in moved_out(stage, reductions, estimate) for found in schedule(part, estimate)]
 
 
 def _with_parts(job: _Job, stage: Stage) -> Estimates:

@@ -212,7 +212,7 @@ class Scope:
             for first in loop(begin, end, stride * _RUN):
                 last = where(end - first < stride * _RUN, end, first + stride * _RUN)
                 run = self._folded(reduction, first, last, stride)
-                runs[0] = runs[0] + run
+                runs[0] = apply("Add", runs[0], run)
             total = runs[0]
         else:
             total = self._folded(reduction, begin, end, stride)

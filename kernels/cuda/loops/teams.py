@@ -55,7 +55,7 @@ def team_for(kernel: Kernel, estimate: Estimates, most_teams: int) -> tuple[int,
     shared_out = [r.bound for r in kernel.reductions if r.free <= outer and not is_serial(r)]
     points = max(map(estimate.points, [*shared_out, *(nest.indices for nest in kernel.nests)]))
     if is_adjacent := _is_contiguous_in_a_row(kernel, estimate):
-        size = _covering(points // IN_FLIGHT)
+        size = _covering(points // IN_FLIGHT) if points >= SHORTEST_SHARE else 1
     else:
         across = min(_covering(rows), max(THREADS // 8, 2))  # a warp of neighbouring rows keeps the loads coalesced
         wanted = points if kernel.tables else points // SHORTEST_SHARE
@@ -72,5 +72,5 @@ def _is_contiguous_in_a_row(kernel: Kernel, estimate: Estimates) -> bool:
     moving = [term for term, stride in strides.items() if stride and estimate.extent(term) > 1]
     fastest = min(moving, key=strides.__getitem__, default=None)
     if fastest is None or (strides[fastest] > 1 and len(strides) < len(largest.args) - 1):
-        return not kernel.outer or fastest in kernel.outer[:-1]  # a computed place is the fastest
+        return not kernel.outer  # it moves least along a computed place, which neighbouring rows likely have close
     return fastest not in kernel.outer and all(fastest is not nest.along for nest in kernel.nests)
