@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from opframe.battery.loops import interpreted_elements, is_indexed
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed, flops, infer
 from opframe.schema.tensor import TensorType
@@ -10,6 +11,7 @@ from opframe.schema.tensor import TensorType
 Input = tuple[str, tuple[int, ...]] | None  # a dtype and a shape
 
 _FLOPS_PER_ELEMENT = 32  # about what a reference computes in the time that it takes to move an element
+_INTERPRETED_PER_ELEMENT = 16  # the same for the interpreter, which also keeps all that it computes
 
 
 class Case(NamedTuple):
@@ -42,4 +44,5 @@ def work_of(schema: OpSchema, typed: Typed) -> int:
     """About how much a call costs, in elements."""
     elements: Any = sum(math.prod(tensor.shape) for tensor in (*typed.inputs, *typed.outputs) if tensor)
     taps = math.prod(typed.window.kernel) if typed.window else 1
-    return int(max(elements * (1 + taps // 9), flops(schema, typed) // _FLOPS_PER_ELEMENT))
+    looped = interpreted_elements(schema, typed) // _INTERPRETED_PER_ELEMENT if is_indexed(schema) else 0
+    return int(max(elements * (1 + taps // 9), flops(schema, typed) // _FLOPS_PER_ELEMENT, looped))

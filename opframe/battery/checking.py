@@ -102,7 +102,8 @@ def _parsed(schema: OpSchema, given: Mapping[str, Any]) -> Case:
 
 def _defining_files(schema: OpSchema) -> list[str]:
     """The module of the op's Python rule, if importing it is what registers the rule."""
-    rule = schema.rules.reference or schema.rules.pointwise or schema.rules.composition
+    rules = schema.rules
+    rule = rules.reference or rules.pointwise or rules.indexed or rules.composition
     scope = getattr(rule, "__globals__", {})
     on_import = scope.get("__name__") != "__main__" and "<locals>" not in getattr(rule, "__qualname__", "")
     return [scope["__file__"]] if on_import and "__file__" in scope and not schema.is_built_in else []

@@ -8,6 +8,7 @@ import numpy as np
 
 from opframe.battery.case import Case
 from opframe.battery.generation import own_call
+from opframe.battery.loops import place_limits, refusal
 from opframe.schema.declaration import Operand, OpSchema
 from opframe.schema.inference import Typed
 from opframe.schema.tensor import Array, DType
@@ -27,6 +28,24 @@ def _own_arrays(schema: OpSchema, case: Case) -> dict[int, Array | np.generic]:
 
 
 def inputs_of(schema: OpSchema, case: Case, typed: Typed) -> list[Array | None]:
+    """If an indexed rule refuses the integers that the schema allows, they are made smaller until it takes them."""
+    arrays = drawn_inputs(schema, case, typed)
+    if refusal(schema, typed, arrays) is None:
+        return arrays
+    own, rng = _own_arrays(schema, case), np.random.default_rng([case.seed, 5])
+    for limit in place_limits(schema, typed):
+        for position, (operand, x) in enumerate(schema.by_input(arrays)):
+            if x is not None and x.dtype.kind in "iu" and position not in own:
+                low, high = limits(operand, typed.known, x.dtype)
+                places = _integers(x.dtype, x.shape, max(low, min(high, 0)), min(high, limit - 1), False, rng)
+                arrays[position] = np.array(places, x.dtype, order="C")
+        if refusal(schema, typed, arrays) is None:
+            break
+    return arrays
+
+
+def drawn_inputs(schema: OpSchema, case: Case, typed: Typed) -> list[Array | None]:
+    """Values by the schema alone."""
     rng = np.random.default_rng([case.seed, 1])
     own = _own_arrays(schema, case)
     landmarks = [value for value in typed.attrs.values() if isinstance(value, float) and abs(value) < 100]

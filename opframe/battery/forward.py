@@ -7,9 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from opframe.battery.guards import POISONS, forced_kernels, launch
-from opframe.battery.oracle import is_real
-from opframe.battery.trial import Fault, NotApplicable, Remark, Trial, Unchecked, blamed, poisoning, speaks_of_nan
+from opframe.battery.guards import POISONS, forced_kernels, is_generated, launch
+from opframe.battery.loops import has_written_kernel, is_indexed
+from opframe.battery.oracle import Arrays, is_real
+from opframe.battery.trial import (
+    INTERPRETED,
+    Fault,
+    NotApplicable,
+    Remark,
+    Trial,
+    Unchecked,
+    blamed,
+    poisoning,
+    speaks_of_nan,
+)
 from opframe.errors import DeviceError
 from opframe.graph.expansion import OTHER_ORDER, compose, through_order
 from opframe.graph.net import Net
@@ -49,6 +60,13 @@ def shapes(trial: Trial) -> None:
             raise Fault(f"on symbolic sizes {name} is {general}, which at {sizes} is not {tensor}")
 
 
+def rule(trial: Trial) -> None:
+    """Nothing is compiled here, so what this finds is a mistake in the rule or in the reference."""
+    if not (is_indexed(trial.schema) and trial.schema.rules.reference):
+        raise NotApplicable("the op does not have both an indexed rule and a reference")
+    trial.expect(trial.interpreter.expected, f"{INTERPRETED}, differs from its reference")
+
+
 def memory(trial: Trial) -> list[str]:
     """Gives the kernels that ran."""
     ran = []
@@ -78,7 +96,11 @@ def memory(trial: Trial) -> list[str]:
 def kernels(trial: Trial) -> None:
     ran = False
     for forced in forced_kernels(trial):
-        trial.expect(launch(trial, forced, 0, checks_memory=False), forced.who, forced.oracle)
+        who = forced.who
+        if is_indexed(trial.schema):
+            is_reference = trial.schema.rules.reference and forced.oracle is not trial.interpreter
+            who += f" differs from {'its reference' if is_reference else INTERPRETED}"
+        trial.expect(launch(trial, forced, 0, checks_memory=False), who, forced.oracle)
         ran = True
     if not ran:
         raise NotApplicable("the op has no kernel of its own")
@@ -97,11 +119,12 @@ def _calling(trial: Trial, who: str) -> Iterator[None]:
             raise
 
 
-def _call(trial: Trial, who: str, arrays: Any = None) -> None:
+def _call(trial: Trial, who: str, arrays: Any = None) -> Arrays:
     given = trial.arrays if arrays is None else arrays
     with _calling(trial, who):
         results = trial.eager(given)
     trial.expect(results, who)
+    return results
 
 
 def _in_net(trial: Trial, optimize: bool, spelled_out: bool = False) -> None:
@@ -184,6 +207,8 @@ def layouts(trial: Trial) -> None:
         strides = tuple(() if x is None else element_strides(x.shape, x.dtype, x.strides) for x in arrays)
         request = Request(schema, trial.typed, device.name, strides=strides)
         for kernel in candidates(schema, trial.typed, device.name)[1:]:  # the call went to the first
+            if is_generated(schema, kernel) and not trial.compiles_rule:
+                continue
             who = f"the kernel {kernel.name}, on {name} inputs"
             with blamed(who), poisoning(device):
                 if kernel.strides and (planned := select(request, [kernel])):
@@ -218,10 +243,14 @@ def repeats(trial: Trial) -> None:
     _call(trial, "a first run")
     if not trial.schema.rules.cases and trial.device.name == "cpu":
         _call(trial.varied(seed=trial.case.seed + 1), "a second run, on other values")
-    _call(trial, "a later run")
+    later = _call(trial, "a later run")
+    is_exact = is_indexed(trial.schema) and not has_written_kernel(trial.schema, trial.device.name)
     for count in (1, 3) if trial.device.name == "cpu" else ():
         with threads(count):
-            _call(trial, f"a run on {count} thread{'s' * (count > 1)}")
+            results = _call(trial, who := f"a run on {count} thread{'s' * (count > 1)}")
+        for name, one, other in zip(trial.names, results, later) if is_exact else ():
+            if not np.array_equal(one, other, equal_nan=True):
+                raise Fault(f"{who}: the kernel generated from its rule rounds {name} otherwise than before")
 
 
 def extremes(trial: Trial) -> None:

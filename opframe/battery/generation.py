@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from opframe.battery.case import Case, Input, work_of
+from opframe.battery.loops import has_written_kernel, is_indexed
 from opframe.battery.sketch import Sketcher
-from opframe.battery.styles import LARGE, ROTATION, Style
+from opframe.battery.styles import LARGE, ROTATION, SMALL, Style
+from opframe.battery.variants import Variant, variant_for
 from opframe.errors import SchemaError, ShapeError
 from opframe.schema import window
 from opframe.schema.declaration import OpSchema
@@ -20,6 +22,7 @@ ATTEMPTS = 300
 _CHOICES = 12  # of an op's own cases, among which the one that best fits a style is taken
 _MOST_LONG_AXES = 6
 _RANKS_TRIED = 3
+_ATTEMPTS_A_VARIANT = 20
 _LONG_ATTEMPTS = 3  # some sizes can never be long, and searching for them would be most of a run
 
 sketcher = functools.lru_cache(maxsize=256)(Sketcher)
@@ -84,6 +87,8 @@ def draw(
     for attempt in range(attempts):
         if least and attempt > ATTEMPTS // 5:
             break
+        if style.variant and not least and attempt % _ATTEMPTS_A_VARIANT == _ATTEMPTS_A_VARIANT - 1:
+            style = style._replace(variant=style.variant.another())
         room = min(room, 0.01) if attempt > ATTEMPTS // 2 else room
         if (call := sketcher(schema).draw(style, order, rng, room, broken)) is None:
             continue
@@ -104,6 +109,17 @@ def draw(
     return least[1] if least and least[0] <= LARGE.most_work else None
 
 
+def why_none(schema: OpSchema) -> str:
+    """What was wrong with a call that the schema allows, if that can be told."""
+    dtypes, rng = {name: allowed[0].name for name, allowed in schema.types.items()}, Random(0)
+    for call in filter(None, (sketcher(schema).draw(SMALL, "NCHW", rng, 1.0) for _ in range(_ATTEMPTS_A_VARIANT))):
+        try:
+            _case(schema, *call, dtypes).typed(schema)
+        except ShapeError as error:
+            return f"\nOne was refused: {error}"
+    return ""
+
+
 def _turns(items: Sequence[str], rng: Random) -> Iterator[str]:
     """Floats, being what most calls use, take two turns in three. The rest come round in a seeded order."""
     floats = [name for name in items if name in ("float32", "float64")]
@@ -119,6 +135,8 @@ def along_each_axis(schema: OpSchema, style: Style, seed: int) -> list[Case]:
         return []
     dtypes = {name: "float32" if "float32" in allowed else allowed[0].name for name, allowed in schema.types.items()}
     found: list[Case] = []
+    if is_indexed(schema):
+        style = style._replace(variant=Variant(f"{schema.name} {seed}", int(style.usual < 1)))
     for attempt in range(_RANKS_TRIED if any(sketcher(schema).starred.values()) else 1):
         drawn: list[Case | None] = []
         for axis in range(_MOST_LONG_AXES):
@@ -141,6 +159,8 @@ def generate(
     turns = {name: _turns([dtype.name for dtype in dtypes], rng) for name, dtypes in schema.types.items()}
     orders: dict[Any, Iterator[str]] = {}
     misses = 0
+    # A kernel that was written by hand needs many attributes, so only some of its cases share the rule's variants.
+    period = 0 if not is_indexed(schema) else 4 if has_written_kernel(schema, "cpu") else 1
     for index, style in enumerate(itertools.cycle(styles)):
         if style is LARGE and index // len(ROTATION) % 2:
             style = ROTATION[1]
@@ -152,6 +172,10 @@ def generate(
         dtypes = {name: next(turn) for name, turn in turns.items()}
         if style.fills:  # tuned kernels are for floats
             dtypes |= {n: "float32" for n, d in dtypes.items() if d != "float64" and "float32" in schema.types[n]}
+        if period and index % period == 0:
+            # Each dtype is compiled too, so the many that are not floats get one variant.
+            is_usual = all("float" in dtype for name, dtype in dtypes.items() if "float32" in schema.types[name])
+            style = style._replace(variant=variant_for(schema, seed, index * is_usual))
         key = style.name if style.fills else next(iter(dtypes.values()), None)
         order = next(orders.setdefault(key, itertools.cycle(rng.sample(("NCHW", "NHWC"), 2))))
         if (case := draw(schema, style, dtypes, order, rng)) is not None:

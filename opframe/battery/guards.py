@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe.battery.loops import is_indexed
 from opframe.battery.oracle import Oracle, is_real
 from opframe.battery.trial import Fault, Trial, blamed, poisoning
 from opframe.loops.tracing import trace
@@ -18,6 +19,7 @@ from opframe.runtime.devices import Device
 from opframe.runtime.fused import hosting_schema
 from opframe.runtime.registry import Kernel
 from opframe.runtime.selection import Planned, Request, array_type, candidates, select
+from opframe.schema.declaration import OpSchema
 from opframe.schema.tensor import Array, ArrayType
 
 BAND = 4096  # bytes
@@ -88,25 +90,34 @@ class Forced(NamedTuple):
     shared: int | None = None  # the input whose memory is the output's
 
 
+def is_generated(schema: OpSchema, kernel: Kernel) -> bool:
+    """Whether the kernel comes from the op's indexed rule."""
+    return kernel.is_generic and is_indexed(schema)
+
+
 def forced_kernels(trial: Trial) -> Iterator[Forced]:
     """Each kernel that takes the call, plainly and then in every other mode."""
     schema, typed = trial.schema, trial.typed
     if trial.gives_nothing or schema.view:
         return
     plain = Request(schema, typed, trial.device.name)
+    is_taken = False
     for kernel in candidates(schema, typed, trial.device.name):
+        if (is_rules := is_generated(schema, kernel)) and is_taken and not trial.compiles_rule:
+            continue
         for mode, request, options in _modes(trial, kernel, plain):
-            who = f"the kernel {kernel.name}{mode}"
+            who = f"the kernel {'generated from its rule' if is_rules else kernel.name}{mode}"
             with blamed(f"planning {who}"):
                 planned = select(request, [kernel])
             if planned is not None:
-                yield Forced(who, request, planned, **{"oracle": trial.oracle, **options})
+                is_taken, oracle = True, trial.interpreter if is_rules else trial.oracle
+                yield Forced(who, request, planned, **{"oracle": oracle, **options})
 
 
 def _modes(trial: Trial, kernel: Kernel, plain: Request) -> Iterator[tuple[str, Request, dict[str, Any]]]:
     schema, typed = trial.schema, trial.typed
     yield "", plain, {}
-    if len(typed.inputs) > 1 and trial.device.name == "cpu":
+    if len(typed.inputs) > 1 and trial.device.name == "cpu" and not is_generated(schema, kernel):
         yield ", with constant inputs", plain._replace(constant=(False, *[True] * (len(typed.inputs) - 1))), {}
     for position, (operand, _) in enumerate(schema.by_output(typed.outputs)):
         wanted = tuple(other != position for other in range(len(typed.outputs)))

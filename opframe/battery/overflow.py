@@ -8,6 +8,7 @@ import numpy as np
 
 from opframe.battery import forward
 from opframe.battery.data import magnified
+from opframe.battery.loops import exponential_leaves_the_range, is_indexed, refusal
 from opframe.battery.oracle import Arrays, is_real, widened
 from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, blamed
 from opframe.runtime.reference import has_reference, run_reference
@@ -26,6 +27,8 @@ def _is_ordinary(results: Arrays) -> bool:
 
 
 def _results(trial: Trial, arrays: Arrays) -> Arrays:
+    if refused := refusal(trial.schema, trial.typed, arrays):
+        raise NotApplicable(f"large values are refused: {refused}")
     try:
         return trial.oracle.function(arrays)
     except Exception as error:  # a reference may refuse such values, and so may an op that has none
@@ -45,7 +48,7 @@ def _leaves_the_range(trial: Trial, arrays: Arrays) -> bool:
     """Whether a step of the reference overflows or underflows, as opposed to leaving a function's domain."""
     rules = trial.schema.rules
     if (rule := rules.reference or rules.pointwise) is None:
-        return False
+        return is_indexed(trial.schema) and exponential_leaves_the_range(trial.schema, trial.typed, arrays)
     strict = dataclasses.replace(rules, reference=np.errstate(over="raise", under="raise")(rule))
     try:
         run_reference(
@@ -77,6 +80,7 @@ def _explain(trial: Trial, inputs_at: Callable[[float], Arrays]) -> None:
         if _is_finite(trial.eager(arrays)):
             raise Unchecked(f"the op stays finite, but its reference {finding}")
     who = "the op, like its reference," if has_reference(trial.schema) else "the op"
+    who = "its rule" if is_indexed(trial.schema) and not trial.schema.rules.reference else who
     raise Fault(
         f"{who} {finding}\nRearrange it, as by subtracting the maximum before exp, or give the inputs a `domain`."
     )

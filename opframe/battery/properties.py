@@ -13,7 +13,7 @@ from opframe.battery import facts, forward, gradients, overflow, races, refusals
 from opframe.battery.case import Case
 from opframe.battery.generation import generate
 from opframe.battery.styles import EQUAL, LARGE, SMALL, TYPICAL, VECTOR
-from opframe.battery.trial import Fault, NotApplicable, Remark, Trial, Unchecked, Undefined
+from opframe.battery.trial import Fault, NotApplicable, Refused, Remark, Trial, Unchecked, Undefined
 from opframe.errors import DeviceError
 from opframe.runtime.devices import get_device
 from opframe.runtime.registry import kernels_for
@@ -29,11 +29,13 @@ class Property(NamedTuple):
     every: int = 1  # it takes one case in so many
     most_work: float = float("inf")
     by_device: bool = True  # if not, it is the same for every device, and is checked on the CPU
+    variants: int = 0  # the most in a round of cases for which it compiles the gradients of an indexed rule; 0 for all
 
 
 # In the order in which they run. The periods are coprime with those of the styles, dtypes and orders.
 PROPERTIES = {
     "shapes": Property(forward.shapes, by_device=False),
+    "rule": Property(forward.rule, by_device=False),
     "races": Property(races.races, by_device=False),  # before those that a race would fail by chance
     "memory": Property(forward.memory),
     "kernels": Property(forward.kernels),
@@ -45,14 +47,14 @@ PROPERTIES = {
     "extremes": Property(forward.extremes, most_work=12_000),
     "overflow": Property(overflow.overflow, 7, 50_000),
     "refusals": Property(refusals.refusals, 13, 50_000, by_device=False),
-    "gradient": Property(gradients.gradient, most_work=50_000, by_device=False),
-    "second gradient": Property(gradients.second_gradient, most_work=3000, by_device=False),
-    "linearity": Property(gradients.linearity, 7, 50_000, by_device=False),
+    "gradient": Property(gradients.gradient, most_work=50_000, by_device=False, variants=2),
+    "second gradient": Property(gradients.second_gradient, most_work=3000, by_device=False, variants=1),
+    "linearity": Property(gradients.linearity, 7, 50_000, by_device=False, variants=2),
 }
 
 
 class Verdict(NamedTuple):
-    kind: str  # holds, fault, unchecked, undefined, not applicable; or, from the worker's keeper, crash and hang
+    kind: str  # holds, fault, unchecked, undefined, refused, not applicable; or, from the run, crash and hang
     message: str = ""
     kernels: tuple[str, ...] = ()  # those that ran
 
@@ -61,6 +63,7 @@ _KINDS = {
     Fault: "fault",
     Unchecked: "unchecked",
     Undefined: "undefined",
+    Refused: "refused",
     NotApplicable: "not applicable",
     Remark: "holds",
 }
@@ -77,8 +80,8 @@ def _where(error: BaseException | None) -> str:
     return f"\nat {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 
-def judge(key: str, name: str, case: Case, device: str) -> Verdict:
-    verdict = _verdict(key, name, case, device)
+def judge(key: str, name: str, case: Case, device: str, compiles_rule: bool = True) -> Verdict:
+    verdict = _verdict(key, name, case, device, compiles_rule)
     # `races` cannot follow every parallel function, so a race may also show as a wrong result.
     if (
         verdict.kind == "fault"
@@ -87,15 +90,16 @@ def judge(key: str, name: str, case: Case, device: str) -> Verdict:
         and forward.numba_threads() > 1
     ):
         with forward.threads(1):
-            if _verdict(key, name, case, device).kind == "holds":
+            if _verdict(key, name, case, device, compiles_rule).kind == "holds":
                 return Verdict("fault", f"probably a data race, since it holds on one thread: {verdict.message}")
     return verdict
 
 
-def _verdict(key: str, name: str, case: Case, device: str) -> Verdict:
+def _verdict(key: str, name: str, case: Case, device: str, compiles_rule: bool) -> Verdict:
     schema = catalog.by_key(key)
     if not _latest or (_latest[0].schema, _latest[0].case, _latest[0].device.name) != (schema, case, device):
         _latest[:] = [Trial(schema, case, device)]
+    _latest[0].compiles_rule = compiles_rule
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return Verdict("holds", kernels=tuple(PROPERTIES[name].test(_latest[0]) or ()))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from opframe.battery.case import Case
-from opframe.battery.data import limits
+from opframe.battery.data import drawn_inputs, limits
 from opframe.battery.generation import draw
+from opframe.battery.loops import has_written_kernel, refusal
 from opframe.battery.styles import SMALL
 from opframe.battery.trial import Fault, Trial, blamed
 from opframe.errors import Error
@@ -82,6 +83,9 @@ def refusals(trial: Trial) -> None:
                 case.typed(schema)
             except Error:
                 continue
+    arrays = drawn_inputs(schema, trial.case, trial.typed)
+    if refusal(schema, trial.typed, arrays) and not trial.gives_nothing and not has_written_kernel(schema, "cpu"):
+        _expect_refusal(trial, "takes its rule outside a tensor", arrays, trial.case.attrs, in_net=False)
     for position, (operand, x) in enumerate(schema.by_input(trial.arrays)):
         if x is not None and x.size and operand.values and not operand.domain and x.dtype.kind != "b":
             low, high = limits(operand, trial.typed.known, x.dtype)

@@ -6,7 +6,16 @@ from random import Random
 from typing import Any
 
 from opframe.battery.solver import Slot, Values, solve
-from opframe.battery.styles import Style, bounds_of, draw_attribute, draw_sizes, draw_window
+from opframe.battery.styles import (
+    SMALL,
+    Style,
+    attribute_of_variant,
+    bounds_of,
+    draw_attribute,
+    draw_sizes,
+    draw_window,
+)
+from opframe.battery.variants import VARIANTS_A_ROUND
 from opframe.errors import Error
 from opframe.schema import window
 from opframe.schema.attributes import LIST_KINDS, REQUIRED, Attribute
@@ -26,6 +35,11 @@ def _pattern(operand: Operand) -> tuple[Dimension, ...]:
 def _shape(pattern: tuple[Dimension, ...], known: Values) -> tuple[int, ...]:
     values = [dimension.expression(known) for dimension in pattern]
     return tuple(size for value in values for size in (value if isinstance(value, tuple) else [value]))
+
+
+def _chooser(style: Style, rng: Random, purpose: str) -> Random:
+    """The generator for a choice that a rule is compiled for."""
+    return style.variant.rng(purpose) if style.variant else rng
 
 
 class Sketcher:
@@ -57,16 +71,19 @@ class Sketcher:
     ) -> tuple[Shapes, dict[str, Any]] | None:
         """A call that is likely to be valid or, given a requirement, to break that one alone."""
         schema = self.schema
-        rank = rng.choice((1, 2, 2, 2, 2, 3, 1 if schema.window else 0))
+        chooser = _chooser(style, rng, "rank")
+        rank = chooser.choice((1, 2, 2, 2, 2, 3, 1 if schema.window else 0))
         if self.starred and all(self.starred.values()):  # with no axes besides the stars, they take more
-            rank = rng.choice((0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5))
+            rank = chooser.choice((0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5))
+        if style.variant and style.variant.number < VARIANTS_A_ROUND:
+            rank = 1 + style.variant.number
         rank = rank if room > 0.01 or rng.random() < 0.7 else rng.randint(0, 6)
         values = self._sizes(style, rank, rng, room)
         values |= self._attributes(style, rank, values, rng)
         if schema.window:
             self._add_window(style, values, rng)
         if style.name == "equal":
-            self._equalise(values, rng.choice(style.special), rng)
+            self._equalise(values, rng.choice(style.special), rng, with_attributes=not style.variant)
         conditions = [ast.UnaryOp(ast.Not(), r.tree) if r is broken else r.tree for r in schema.require]
         conditions += self.at_least[0 if style.name == "empty" else 1]
         solved = solve(values, self._slots(style, values), conditions, self._known, rng)
@@ -78,8 +95,9 @@ class Sketcher:
     def _sizes(self, style: Style, rank: int, rng: Random, room: float) -> Values:
         shared = {name: self.free[0] for name in self.free[1:]}  # so that they broadcast
         slid = self.schema.window.input if self.schema.window else None
+        chooser = _chooser(style, rng, "stars")
         lengths = {
-            name: 1 if not starred else rank if name == slid or rng.random() < 0.8 else rng.randint(0, 3)
+            name: 1 if not starred else rank if name == slid or chooser.random() < 0.8 else chooser.randint(0, 3)
             for name, starred in self.starred.items()
             if name not in shared
         }
@@ -97,12 +115,18 @@ class Sketcher:
                 continue
             inexact = style.data == "ties" and attribute.kind in ("float", "floats")
             usual = 0.3 if attribute.default is None else 0.7 if name == "auto_pad" else style.usual
-            if attribute.default is not REQUIRED and rng.random() < usual and not inexact:
+            is_shared = style.variant and attribute.kind not in ("size", "sizes")
+            if not is_shared and attribute.default is not REQUIRED and rng.random() < usual and not inexact:
                 values[name] = attribute.default
                 continue
             pattern = self.patterns[schema.input_index(attribute.of) if attribute.of else 0]
             axes = sum(len(sizes.get(d.name or "", [0] * rank)) if d.starred else 1 for d in pattern)
-            values[name] = draw_attribute(attribute, style, rng, axes, self._length(attribute, rank, axes, rng))
+            length = self._length(attribute, rank, axes, _chooser(style, rng, f"length of {name}"))
+            values[name] = (
+                attribute_of_variant(attribute, style, axes, length)
+                if is_shared
+                else draw_attribute(attribute, style, rng, axes, length)
+            )
         return values
 
     def _length(self, attribute: Attribute, rank: int, axes: int, rng: Random) -> int:
@@ -117,7 +141,8 @@ class Sketcher:
         name = self.schema.window.input
         values.setdefault(name, (3,))
         rank = len(values[name])
-        values |= draw_window(style, rank, rng)
+        usual = SMALL._replace(usual=float(style.variant.number == 0)) if style.variant else style
+        values |= draw_window(usual, rank, _chooser(style, rng, "window"))
         if values.get("auto_pad", "NOTSET") != "NOTSET":
             values["pad"] = (0,) * 2 * rank
         if not self.schema.window.transposed:
@@ -127,10 +152,12 @@ class Sketcher:
         elif isinstance(extra := values.get("output_padding"), tuple) and len(extra) == rank:
             values["output_padding"] = tuple(e % max(s) for e, *s in zip(extra, values["stride"], values["dilation"]))
 
-    def _equalise(self, values: Values, size: int, rng: Random) -> None:
+    def _equalise(self, values: Values, size: int, rng: Random, with_attributes: bool) -> None:
         names = [name for name, starred in self.starred.items() if not starred][1:]
         counts = [a for a in self.schema.attrs.values() if a.kind == "int" and a.name in self.used_whole]
-        names += [a.name for a in counts if not a.choices and bounds_of(a)[0] <= size <= bounds_of(a)[1]]
+        names += [
+            a.name for a in counts if with_attributes and not a.choices and bounds_of(a)[0] <= size <= bounds_of(a)[1]
+        ]
         values.update((name, size) for name in names if rng.random() < 0.9)
 
     def _slots(self, style: Style, values: Values) -> list[Slot]:
@@ -169,19 +196,21 @@ class Sketcher:
         broadcasts = len(self.free) > 1 or schema.inputs[-1].variadic
         broadcasts = broadcasts and bool(schema.is_pointwise or schema.rules.shape)
         shapes: Shapes = []
+        chooser = _chooser(style, rng, "inputs")
+        absence = {0: 1.0, 1: 0.0}.get(style.variant.number, 0.4) if style.variant else 0.4
         for operand, pattern in zip(schema.inputs, self.patterns):
-            for _ in range(rng.choice((1, 2, 3, 3, 5)) if operand.variadic else 1):
+            for _ in range(chooser.choice((1, 2, 3, 3, 5)) if operand.variadic else 1):
                 shape = _shape(pattern, known)
                 if broadcasts and operand.pattern is None and rng.random() < 0.45:
                     shape = tuple(rng.choice((1, n)) for n in shape[rng.choice((0, rng.randint(0, len(shape)))) :])
                 if order == "NHWC" and operand.name in schema.ordered:
                     shape = tuple(shape[axis] for axis in channels_last_axes(len(shape)))
-                absent = operand.optional and operand.name != schema.random and rng.random() < 0.4
+                absent = operand.optional and operand.name != schema.random and chooser.random() < absence
                 shapes.append(None if absent and not operand.variadic else shape)
         attrs = {name: values[name] for name in schema.attrs if name in values}
         for name in schema.binds:
             attrs[name] = known[name] if schema.attrs[name].default is not None or rng.random() < 0.6 else None
-        if self.kernel_has_input and rng.random() < 0.7:
+        if self.kernel_has_input and chooser.random() < 0.7:
             del attrs["kernel"]
         if schema.ordered:
             attrs["order"] = order

@@ -4,11 +4,13 @@ import math
 from random import Random
 from typing import Any, NamedTuple
 
+from opframe.battery.variants import Variant
 from opframe.schema.attributes import LIST_KINDS, REQUIRED, Attribute
 from opframe.schema.tensor import DTYPES
 
 _AROUND_VECTORS = (8, 9, 9, 15, 16, 17, 17, 19, 24, 31, 32, 33, 33, 37, 48, 63, 64, 65, 65, 67, 71)
 _LONG = (129, 131, 257, 259, 515, 1025, 1031)
+_VALUES_DRAWN = 12
 
 
 class Style(NamedTuple):
@@ -20,6 +22,7 @@ class Style(NamedTuple):
     usual: float = 0.15  # the chance that an attribute keeps its default
     fills: bool = False  # whether sizes grow until they reach `most_work`
     special_axis: int | None = None  # which of the sizes is special, if that is not left to chance
+    variant: Variant | None = None  # what decides the ranks and attributes, if they are not left to chance
 
 
 SMALL = Style("small", (2, 3, 4, 5, 6, 7), 6000)
@@ -128,6 +131,17 @@ def draw_attribute(attribute: Attribute, style: Style, rng: Random, rank: int, l
     if attribute.kind in LIST_KINDS:
         return tuple(item(default[i % len(default)] if default else None) for i in range(length))
     return item(default)
+
+
+def attribute_of_variant(attribute: Attribute, style: Style, rank: int, length: int) -> Any:
+    """The default for the first variant, and another value for each of the next, for as long as there are others."""
+    assert style.variant is not None
+    rng = Random(f"{style.variant.seed} {attribute.name}")
+    drawn = [draw_attribute(attribute, style, rng, rank, length) for _ in range(_VALUES_DRAWN)]
+    is_exact = style.data == "ties" and attribute.kind in ("float", "floats")
+    values = list(dict.fromkeys(drawn if attribute.default is REQUIRED or is_exact else [attribute.default, *drawn]))
+    number = style.variant.number
+    return values[number] if number < len(values) else style.variant.rng(attribute.name).choice(values)
 
 
 def draw_window(style: Style, rank: int, rng: Random) -> dict[str, tuple[int, ...]]:

@@ -1,6 +1,7 @@
 """A case with its data and its right results, and the ways in which a property can end."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,14 +11,18 @@ import numpy as np
 from opframe.battery.case import Case
 from opframe.battery.data import RANGES, inputs_of, limits
 from opframe.battery.generation import sketcher
+from opframe.battery.loops import is_indexed, refusal
 from opframe.battery.oracle import Arrays, Oracle, is_real
 from opframe.runtime import eager
 from opframe.runtime.devices import Device, get_device
-from opframe.runtime.reference import has_reference, run_reference
+from opframe.runtime.reference import has_reference, run_interpreter, run_reference
 from opframe.runtime.selection import array_type
 from opframe.schema.attributes import LIST_KINDS
 from opframe.schema.declaration import OpSchema, as_tuple
-from opframe.schema.tensor import ArrayType
+from opframe.schema.tensor import Array, ArrayType
+
+INTERPRETED = "its rule, run in NumPy"
+_HUGE = 1e8
 
 
 class Fault(Exception):
@@ -34,6 +39,10 @@ class Remark(Exception):
 
 class Undefined(Exception):
     """The op has no right answer in this case. It is reported only if no case has one."""
+
+
+class Refused(Undefined):
+    """The op's indexed rule does not take these values."""
 
 
 class NotApplicable(Exception):
@@ -76,13 +85,16 @@ def speaks_of_nan(schema: OpSchema) -> bool:
 
 class Trial:
     def __init__(self, schema: OpSchema, case: Case, device: str) -> None:
+        self.compiles_rule = True  # even where a kernel that was written by hand takes the call
         self.schema, self.case, self.device = schema, case, get_device(device)
         self.typed = case.typed(schema)
         self.names = [operand.name for operand, _ in schema.by_output(self.typed.outputs)]
         self.gives_nothing = all(0 in tensor.shape for tensor in self.typed.outputs)
 
     def varied(self, **changes: Any) -> "Trial":
-        return Trial(self.schema, self.case._replace(**changes), self.device.name)
+        other = Trial(self.schema, self.case._replace(**changes), self.device.name)
+        other.compiles_rule = self.compiles_rule
+        return other
 
     def on(self, arrays: Arrays) -> "Trial":
         """The same call on these values, which may all be large."""
@@ -122,6 +134,8 @@ class Trial:
     def _oracle_at(self, data: str) -> Oracle:
         schema = self.schema
         arrays = inputs_of(schema, self.case._replace(data=data), self.typed)
+        if refused := refusal(schema, self.typed, arrays):
+            raise Refused(f"no valid values were found; give the inputs a `domain`, or use of.cases\n{refused}")
         for operand, x in schema.by_input(arrays):
             if x is not None and x.size and operand.values and np.greater(*limits(operand, self.typed.known, x.dtype)):
                 raise NotApplicable(f"no value of {operand.name} is in range")
@@ -130,21 +144,34 @@ class Trial:
             with blamed("the op"):
                 return Oracle(lambda given: self.eager([x if x is None else x.copy() for x in given]), arrays, exact)
         try:
-            with blamed("the reference"):
+            with blamed("the reference" if schema.rules.reference or not is_indexed(schema) else INTERPRETED):
                 return Oracle(self.reference, arrays, exact)
         except Fault as fault:
             if self._is_doubtful:
                 raise Undefined(str(fault)) from None
             raise Fault(f"{fault}\nIf the call is not valid, the schema lacks a requirement.") from fault
 
+    def _accepted(self, kinds: Sequence[str]) -> Iterator[Oracle]:
+        for kind in kinds:
+            with contextlib.suppress(Refused):
+                yield self._oracle_at(kind)
+
     @cached_property
     def _oracle(self) -> Oracle | Exception:
         try:
-            first = self._oracle_at(self.case.data)
+            try:
+                first = self._oracle_at(self.case.data)
+            except Refused:  # the rule may make places of floats
+                if self.case.data == "special" or (found := next(self._accepted([*RANGES]), None)) is None:
+                    raise
+                first = found
+            if is_indexed(self.schema) and self.case.data != "special" and not _all(_is_moderate, first.expected):
+                # A scan or a product may grow until its gradient overflows. Small values keep it tame.
+                first = next((o for o in self._accepted(["narrow"]) if _all(_is_moderate, o.expected)), first)
             if self.case.data == "special" or _all(np.isfinite, first.expected):
                 return first
             if self.case.data != "ties" or not speaks_of_nan(self.schema):
-                for oracle in map(self._oracle_at, RANGES):
+                for oracle in self._accepted([*RANGES]):
                     if _all(np.isfinite, oracle.expected):
                         return oracle
             if speaks_of_nan(self.schema) or _all(lambda y: ~np.isnan(y), first.expected):
@@ -160,6 +187,16 @@ class Trial:
             raise self._oracle
         return self._oracle
 
+    @cached_property
+    def interpreter(self) -> Oracle:
+        """The op's indexed rule, run in NumPy on the oracle's inputs."""
+        oracle = self.oracle
+        if not self.schema.rules.reference:
+            return oracle
+        with blamed(INTERPRETED):
+            run = functools.partial(run_interpreter, self.schema, self.typed)
+            return Oracle(run, oracle.inputs, oracle.exact_inputs, oracle.input_size)
+
     @property
     def arrays(self) -> list[Any]:
         """Fresh copies of the inputs."""
@@ -169,6 +206,10 @@ class Trial:
         for position, (name, result) in enumerate(zip(self.names, results)):
             if result is not None and (difference := (oracle or self.oracle).difference(position, result)):
                 raise Fault(f"{who}: {name} {difference}")
+
+
+def _is_moderate(result: Array) -> Array:
+    return np.abs(result) < _HUGE
 
 
 def _all(test: Any, arrays: Arrays) -> bool:
