@@ -11,7 +11,10 @@ import numpy as np
 
 import opframe as of
 from opframe.battery.case import Case, Input
+from opframe.battery.data import inputs_of
 from opframe.battery.generation import draw
+from opframe.battery.guards import is_generated
+from opframe.battery.loops import interpreted_elements, is_indexed
 from opframe.battery.styles import LARGE
 from opframe.battery.trial import Fault, NotApplicable, Trial, Undefined, blamed
 from opframe.cli.inputs import shape_of, wrong_input
@@ -32,6 +35,7 @@ from opframe.schema.tensor import DTYPES
 _STYLE = LARGE._replace(most_work=4_000_000, usual=0.9)
 _MOST_DRAWS, _CHOICES = 200, 20
 _COPY, _SERIAL_COPY, _REFERENCE = "copy", "serial copy", "reference"
+_MOST_INTERPRETED = 1 << 27  # elements, all of which the interpreter keeps in memory
 
 
 def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any]) -> None:
@@ -43,17 +47,23 @@ def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any])
         case = _large_case(schema, attrs)
     trial = Trial(schema, case, "cpu")
     say(f"{case.describe(schema)} on {of.get_num_threads()} threads\n")
+    is_interpreted = is_indexed(schema) and not schema.rules.reference
+    is_compared = not is_interpreted or interpreted_elements(schema, trial.typed) <= _MOST_INTERPRETED
+    if not is_compared:
+        say("The call is too large to run its rule in NumPy, so the results are not compared.\n")
     try:
-        arrays = trial.arrays
+        arrays = trial.arrays if is_compared else inputs_of(schema, case, trial.typed)
         contenders = _kernels(trial, arrays)
         for name, run in contenders.items():
             with blamed(name):
-                trial.expect(run(), f"{name} differs from the reference")
+                results = run()
+                if is_compared:
+                    trial.expect(results, f"{name} differs from the reference")
     except (Fault, NotApplicable, Undefined) as error:
         raise of.Error(f"{schema.name} is not timed: {error}") from None
     except MemoryError as error:
         raise of.DeviceError(f"{schema.name} is not timed: {error}") from None
-    if has_reference(schema):
+    if has_reference(schema) and is_compared:
         # A reference may return a view, which has yet to do the work.
         contenders[_REFERENCE] = lambda: [np.asarray(y, order="C") for y in run_reference(schema, trial.typed, arrays)]
     read = [tensor for operand, tensor in schema.by_input(trial.typed.inputs) if tensor and not operand.shape_only]
@@ -124,9 +134,8 @@ def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
     runs: dict[str, Callable[[], Any]] = {}
     for kernel in candidates(schema, typed, device.name):
         if planned := select(request, [kernel]):
-            runs[kernel.name.removeprefix(f"{KERNEL_PACKAGE}.")] = functools.partial(
-                Direct(request, planned, device).run, arrays, outputs
-            )
+            name = "rule" if is_generated(schema, kernel) else kernel.name.removeprefix(f"{KERNEL_PACKAGE}.")
+            runs[name] = functools.partial(Direct(request, planned, device).run, arrays, outputs)
     op = getattr(of.ops, schema.name)
     return runs or {f"ops.{schema.name}": lambda: as_tuple(op(*arrays, **trial.case.attrs, out=outputs))}
 

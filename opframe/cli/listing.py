@@ -30,8 +30,8 @@ def show(op: Annotated[str, typer.Argument(metavar="OP", help="The op's name.")]
     catalog.load_installed_plugins()
     load_plugins(plugin)
     schema = catalog.get(op)
-    kernels = [_kernel_text(kernel) for device in DEVICES for kernel in kernels_for(schema.key, device)]
-    others = [f"{device}: {way}" for device in DEVICES if (way := _served_by(schema, device)) != "kernel"]
+    kernels = [_kernel_text(schema, kernel) for device in DEVICES for kernel in kernels_for(schema.key, device)]
+    others = [f"{device}: {way}" for device in DEVICES if (way := _served_by(schema, device)) not in ("kernel", "rule")]
     say(f"{call_text(schema)}\n\n{docstring(schema)}")
     for title, lines in {**facts(schema), "Runs on": kernels + others, "Declared at": [schema.source]}.items():
         say("\n    ".join([f"\n{title}:", *lines]))
@@ -40,8 +40,8 @@ def show(op: Annotated[str, typer.Argument(metavar="OP", help="The op's name.")]
 def _served_by(schema: OpSchema, device: str) -> str:
     if schema.view:
         return "view"
-    if kernels_for(schema.key, device):
-        return "kernel"
+    if kernels := kernels_for(schema.key, device):
+        return "rule" if schema.rules.indexed and kernels[0].is_generic else "kernel"
     if schema.rules.composition:
         return "composition"
     return "reference" if device == "cpu" and has_reference(schema) else "missing"
@@ -51,7 +51,9 @@ def _orders(schema: OpSchema) -> str:
     return "NCHW, NHWC" if schema.ordered else ""
 
 
-def _kernel_text(kernel: Kernel) -> str:
+def _kernel_text(schema: OpSchema, kernel: Kernel) -> str:
+    if kernel.is_generic:
+        return f"{kernel.device}: generated from its {'indexed' if schema.rules.indexed else 'pointwise'} rule"
     limits = [*([kernel.order] if kernel.order else []), *(dtype.name for dtype in kernel.dtypes or ())]
     return f"{kernel.device}: {kernel.name.removeprefix(f'{KERNEL_PACKAGE}.')}" + (
         f" ({', '.join(limits)})" if limits else ""

@@ -15,16 +15,14 @@ from opframe.schema import catalog
 
 _SCHEMA = Template("""\
 $name:
-  doc: The square of each element, times `scale`.
+  doc: The mean of the `width` elements of each row that end at each place. Those before the row's start count as 0.
   types: {T: float}
   inputs:
-    X: T[*S]
+    X: T[N, L]
   outputs:
-    Y: T[*S]
+    Y: T[N, L]
   attrs:
-    scale: {type: float, default: 1.0, doc: Multiplies the result.}
-  gradient:
-    X: 2 * scale * X * dY
+    width: {type: int, default: 3, min: 1, doc: How many elements are averaged.}
 """)
 
 _PYTHON = Template('''\
@@ -32,29 +30,25 @@ _PYTHON = Template('''\
 
 from pathlib import Path
 
-import numba
+import numpy as np
 
 import opframe as of
 
 of.load_ops(Path(__file__).with_name("$stem.yaml"))
 
 
+@of.indexed("$name")
+def rule(X, *, width):
+    """What each element of Y is. The kernels for the CPU and CUDA, and the gradients, all come from this."""
+    n, i, k = of.indices(*X.shape, width)
+    return X.padded()[n, i - k].mean(k).tensor(n, i)
+
+
 @of.reference("$name")
-def reference(X, *, scale):
-    """Plain NumPy that is obviously right. Kernels are checked against it."""
-    return scale * X * X
-
-
-@numba.njit(nogil=True)
-def loop(x, y, scale):
-    for i in range(x.size):
-        y[i] = scale * x[i] * x[i]
-
-
-@of.kernel("$name", device="cpu")
-def kernel(X, Y, *, scale):
-    """Fills Y. The arrays are C-contiguous. Without a kernel, the op runs on its reference."""
-    loop(X.reshape(-1), Y.reshape(-1), X.dtype.type(scale))
+def reference(X, *, width):
+    """Plain NumPy, against which `opframe check` tests the rule. Change it with the rule, or delete it."""
+    padded = np.pad(X, [(0, 0), (width - 1, 0)])
+    return sum(padded[:, k : k + X.shape[1]] for k in range(width)) / width
 ''')
 
 
@@ -62,7 +56,7 @@ def new(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The op's name, such as TemporalShift.")],
     plugin: Plugins = None,
 ) -> None:
-    """Write a working plugin into the current folder."""
+    """Write a working plugin, with an indexed rule, into the current folder."""
     load_plugins(plugin)
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or keyword.iskeyword(name):
         raise typer.BadParameter(f"an op's name is letters, digits and _, as in TemporalShift, but is {name!r}")

@@ -56,6 +56,9 @@ def docstring(schema: OpSchema) -> str:
         "Requires": list(map(str, schema.require)),
     }
     blocks = [f"{title}:\n" + "\n".join(f"    {line}" for line in lines) for title, lines in sections.items() if lines]
+    shapeless = [operand.name for operand in schema.outputs if operand.pattern is None]
+    if schema.rules.indexed and shapeless and not schema.rules.shape:
+        blocks.append(f"Its indexed rule gives the shape of {', '.join(shapeless)}.")
     return "\n\n".join([schema.doc or schema.name, *blocks])
 
 
@@ -71,7 +74,7 @@ def gradient_kind(schema: OpSchema) -> str:
     if schema.rules.gradient:
         return "written"
     if _unwritten(schema):
-        if schema.rules.composition or schema.rules.pointwise:
+        if schema.rules.composition or schema.has_loop:
             return "derived"
         return "partly written" if any(lines.values()) else "not written"
     return "written" if any(lines.values()) else "none"
@@ -91,6 +94,7 @@ def facts(schema: OpSchema) -> dict[str, list[str]]:
             *([f"order applies to {', '.join(ordered)}"] if ordered else []),
             *([f"linear in {', '.join(schema.linear)}"] if schema.linear else []),
             *(["pointwise, and its inputs broadcast"] if schema.rules.pointwise else []),
+            *(["defined by an indexed rule"] if schema.rules.indexed else []),
             *([f"random, by {schema.random}"] if schema.random else []),
             *flags,
         ],
@@ -116,6 +120,6 @@ def _gradient_lines(schema: OpSchema) -> list[str]:
         return ["none"]
     lines = [f"{', '.join(names)}: {line.text if line else 'none'}" for names, line in (schema.gradient or {}).items()]
     if rest := _unwritten(schema):
-        source = "its composition" if schema.rules.composition else "its rule" if schema.rules.pointwise else None
+        source = "its rule" if schema.has_loop else "its composition" if schema.rules.composition else None
         lines.append(f"{', '.join(rest)}: " + (f"derived from {source}" if source else "not written"))
     return lines

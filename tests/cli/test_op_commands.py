@@ -46,8 +46,8 @@ def test_a_new_plugin_may_take_a_built_in_name(opframe):
     assert "not the built-in op" in opframe("new", "Identity")
     plugin = ("--plugin", "identity_op.py")
     assert "identity_op.yaml" in opframe("show", "Identity", *plugin)
-    assert rows(opframe("list", *plugin))["Identity"] == ["kernel", "missing", "written"]
-    assert "identity_op.kernel" in opframe("bench", "Identity", "--input=X=9", *plugin)
+    assert rows(opframe("list", *plugin))["Identity"] == ["rule", "rule", "derived"]
+    assert {"rule", "reference"} <= set(rows(opframe("bench", "Identity", "--input=X=2x9", *plugin)))
     assert "already declared" in opframe("new", "Identity", status=1)
 
 
@@ -145,3 +145,16 @@ def test_bench_does_not_time_a_wrong_kernel(opframe, write_plugin):
 )
 def test_bench_refuses_a_bad_call(opframe, arguments, status, cause):
     assert cause in opframe("bench", "ChannelShuffle", *arguments, status=status)
+
+
+def test_show_and_bench_know_an_indexed_rule(opframe, monkeypatch):
+    opframe("new", "Smooth")
+    schema, plugin = Path("smooth_op.yaml"), Path("smooth_op.py")
+    schema.write_text(schema.read_text().replace("Y: T[N, L]", "Y: T"))
+    plugin.write_text(plugin.read_text().partition("@of.reference")[0])
+    text = opframe("show", "Smooth", "--plugin", plugin)
+    for part in ("rule gives the shape of Y", "X: derived from its rule", "cpu: generated from its indexed rule"):
+        assert part in text
+    monkeypatch.setattr("opframe.cli.bench_op._MOST_INTERPRETED", 10)
+    text = opframe("bench", "Smooth", "--input=X=2x9")
+    assert "not compared" in text and "rule" in rows(text) and "reference" not in rows(text)
