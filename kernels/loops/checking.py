@@ -1,7 +1,8 @@
 """Refusing a call in which a rule would leave a tensor, before anything is written."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from opframe.errors import ShapeError
@@ -12,20 +13,26 @@ from opframe.runtime.devices import get_device
 from opframe.schema.tensor import ArrayType
 
 
+@contextlib.contextmanager
+def _naming(op: str) -> Iterator[None]:
+    try:
+        yield
+    except ShapeError as error:
+        raise ShapeError(f"{op}: {error}") from None
+
+
 def with_checks(call: Call, plan: Callable[[Call, BoundLoop], Launch]) -> Launch | None:
     """The launch that `plan` makes for the call's loop, after one for the extremes of the places that data decide.
 
     Kernels are safe without that: they read 0 outside a tensor, and write nothing there.
     """
-    loop, sizes = call._loop
+    loop, sizes = call._loop.loop, call._loop.known_sizes
     if any(tensor and tensor.dtype.kind == "c" for tensor in (*call.inputs, *call.outputs)):
         return None
-    try:
-        loop.check_sizes(sizes)  # type: ignore[arg-type]
-    except ShapeError as error:
-        raise ShapeError(f"{call.op}: {error}") from None
+    with _naming(call.op):
+        loop.check_sizes(sizes)
     launch = plan(call, call._loop)
-    if not (checks := loop.open_checks(sizes)):  # type: ignore[arg-type]
+    if not (checks := loop.open_checks(sizes)):
         return launch
     scalar, device = ArrayType((), INT64), get_device(call.device)
     checking = dataclasses.replace(call, outputs=[scalar] * (2 * len(checks)), _extras=[])
@@ -34,11 +41,10 @@ def with_checks(call: Call, plan: Callable[[Call, BoundLoop], Launch]) -> Launch
 
     def checked(*arrays: Any) -> None:
         find_extremes(*arrays[: len(call.inputs)], *(arrays[slot] for slot in slots))
-        for check, lowest, highest in zip(checks, slots[::2], slots[1::2]):
-            try:
-                check.require(int(device.to_host(arrays[lowest])), int(device.to_host(arrays[highest])), sizes)  # type: ignore[arg-type]
-            except ShapeError as error:
-                raise ShapeError(f"{call.op}: {error}") from None
+        ends = [int(device.to_host(arrays[slot])) for slot in slots[: 2 * len(checks)]]
+        with _naming(call.op):
+            for check, lowest, highest in zip(checks, ends[::2], ends[1::2]):
+                check.require(lowest, highest, sizes)
         launch(*arrays)
 
     return checked

@@ -22,11 +22,12 @@ def as_build(scatter: Node, estimate: Estimates) -> Node | None:
         # A term's own indices are kept where they fit, so that this tensor still shares values with others.
         swept = [places.mixed_radix(places.linear(term.places[axis]), size) for term in scatter.args]
         taken = {index for earlier in axes for index in earlier}
-        axes.append(next((found for found in swept if found and taken.isdisjoint(found)), None) or [nodes.index(size)])
-    sums = [_gathered(term, axes, estimate) for term in scatter.args]
-    if None in sums:
+        unused = [found for found in swept if found and taken.isdisjoint(found)]
+        axes.append(unused[0] if unused else [nodes.index(size)])
+    sums = [found for term in scatter.args if (found := _gathered(term, axes, estimate))]
+    if len(sums) < len(scatter.args):
         return None
-    return nodes.build(nodes.folded("Add", sums or [nodes.constant(0, scatter.dtype)]), axes)  # type: ignore[arg-type]
+    return nodes.build(nodes.folded("Add", sums or [nodes.constant(0, scatter.dtype)]), axes)
 
 
 def _gathered(term: Node, axes: Sequence[Sequence[Node]], estimate: Estimates) -> Node | None:

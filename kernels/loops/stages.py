@@ -26,7 +26,7 @@ def temporary(shape: Iterable[Dim], dtype: DType, role: str = "temporary") -> No
 
 
 def role_of(array: Node) -> str:
-    return array.attr[0].role if isinstance(array.attr[0], Name) else "input"  # type: ignore[no-any-return]
+    return array.attr[0].role if isinstance(array.attr[0], Name) else "input"
 
 
 class Statement(NamedTuple):
@@ -35,6 +35,16 @@ class Statement(NamedTuple):
     target: Node  # what would read the element: a Read, or once the stage is flattened a Load
     value: Node
     combine: str | None = None
+
+
+def roots_of(statements: Iterable[Statement]) -> list[Node]:
+    """The target and the value of each statement, in turn."""
+    return [root for statement in statements for root in (statement.target, statement.value)]
+
+
+def with_roots(statements: Iterable[Statement], roots: Sequence[Node]) -> list[Statement]:
+    """The inverse of `roots_of`."""
+    return [Statement(target, value, old.combine) for old, target, value in zip(statements, roots[::2], roots[1::2])]
 
 
 class Stage(NamedTuple):
@@ -49,11 +59,10 @@ class Stage(NamedTuple):
 
     @property
     def roots(self) -> list[Node]:
-        return [part for statement in self.statements for part in statement[:2]]
+        return roots_of(self.statements)
 
     def rewritten(self, change: Callable[[list[Node]], Sequence[Node]]) -> "Stage":
-        roots = iter(change(self.roots))
-        return self._replace(statements=tuple(Statement(next(roots), next(roots), s.combine) for s in self.statements))
+        return self._replace(statements=tuple(with_roots(self.statements, change(self.roots))))
 
 
 def copying(target: Node, built: Node) -> Stage:
@@ -99,7 +108,7 @@ def _depths(roots: Sequence[Node]) -> dict[Node, int]:
 
 def _groups(depths: Mapping[Node, int]) -> dict[Hashable, list[Node]]:
     """Builds over the same indices are one stage, and so compute once what they have in common."""
-    groups = collections.defaultdict(list)
+    groups: dict[Hashable, list[Node]] = collections.defaultdict(list)
     for tensor in sorted(depths, key=depths.__getitem__):
         groups[(depths[tensor], frozenset(tensor.bound)) if tensor.op == "Build" else tensor].append(tensor)
     return dict(groups)
@@ -111,15 +120,18 @@ def _keep_shared_reductions(roots: Sequence[Node], estimate: Estimates) -> list[
     group_of = {tensor: key for key, tensors in _groups(_depths(roots)).items() for tensor in tensors}
     stages: dict[Node, set[Hashable]] = collections.defaultdict(set)
     kept: dict[Node, tuple[Node, ...]] = {}
+
+    def is_worth_keeping(step: Node) -> bool:
+        return step.op in ("Reduce", "Recurrence") and not step.open_scans and estimate.is_small(step.free)
+
     for step in reversed(order):
         users = stages[step]
         if step.op in ("Build", "Term"):
             users = {group_of[step] if step.op == "Build" else (*users, step.bound)}
         elif step.op == "Scatter":
             users = {step}
-        elif step.op in ("Reduce", "Recurrence") and len(users) > 1 and not step.open_scans:
-            if estimate.is_small(step.free):
-                kept[step], users = memory_order([step], step.free, estimate), {step.free}
+        elif len(users) > 1 and is_worth_keeping(step):
+            kept[step], users = memory_order([step], step.free, estimate), {step.free}
         for arg in step.args:
             stages[arg] |= users
 

@@ -6,6 +6,7 @@ column. Computed where they are used, they would be computed again for each. A s
 """
 
 import collections
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ def with_tables(stage: Stage, estimate: Estimates, room: int) -> tuple[list[Stag
         indices = memory_order(moved, moved[0].free, estimate)
         targets = {value: stored_in(temporary([i.extent for i in indices], value.dtype), indices) for value in moved}
         before.append(Stage(indices, tuple(Statement(target, value) for value, target in targets.items())))
-        stage = stage.rewritten(lambda roots: rewriting.replace(roots, targets))  # noqa: B023
+        stage = stage.rewritten(functools.partial(rewriting.replace, replacements=targets))
 
 
 def _whole_indices(stage: Stage) -> frozenset[Node]:

@@ -60,8 +60,9 @@ def _from_rule(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]
     """One loop gives the gradients of an indexed rule. A formula's come one by one, and fusion joins them again."""
     schema, net = op._schema, op.outputs[0].net
     seeds = {k: seed for k, seed in enumerate(upstream) if seed is not None}
-    found = {}
-    for wanted in [tuple(positions)] if schema.rules.loop and positions else [(position,) for position in positions]:
+    found: dict[int, Blob] = {}
+    groups = [tuple(positions)] if schema.rules.loop and positions else [(position,) for position in positions]
+    for wanted in groups:
         backward = gradient_schema(schema, Derivative(len(op.inputs), tuple(seeds), wanted))
         made = as_tuple(net._add(backward.key, [*op.inputs, *seeds.values()], **op.attrs))
         found |= {k: _fitted(op, schema.input_at(k).name, op.inputs[k], blob) for k, blob in zip(wanted, made)}

@@ -4,7 +4,7 @@ Each value is taken as an array over its free indices, and so is its adjoint. A 
 back, a broadcast into a sum and back, and a scan into a scan that runs the other way.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from opframe.loops import nodes, rewriting
@@ -19,9 +19,9 @@ _STRUCTURES = ("Read", "Reduce", "Build", "Scatter", "Term", "Scan", "Recurrence
 def total(value: Node, indices: Iterable[Node], may_leave: Callable[[Node], bool] = lambda factor: True) -> Node:
     """The sum of a value, with the factors that do not depend on the indices taken out of it."""
     bound = nodes.in_order(indices)
-    inner, outer = value, []
-    if bound:
-        inner, outer = _split(value, lambda factor: not nodes.depends_on(factor, bound) and may_leave(factor))
+    if not bound:
+        return value
+    inner, outer = _split(value, lambda factor: not nodes.depends_on(factor, bound) and may_leave(factor))
     result = nodes.reduce("Add", inner, bound)
     for op, factor in outer:
         result = apply(op, result, factor)
@@ -48,6 +48,11 @@ def _wins(value: Node, extreme: Node) -> Node:
     return apply("Or", apply("Equal", value, extreme), apply("Not", apply("Equal", value, value)))
 
 
+def _split_among(g: Node, ties: Node) -> Node:
+    """Where nothing wins this is not used, but 0 / 0 would still reach the next gradient."""
+    return apply("Div", g, apply("Max", ties, nodes.constant(1, ties.dtype)))
+
+
 class _Share(NamedTuple):
     """A part of an adjoint, which counts only where all its conditions hold.
 
@@ -63,10 +68,9 @@ class _Share(NamedTuple):
         return where_or_zero(nodes.folded("And", [nodes.TRUE, *due]), self.value)
 
 
-def _sum_of(shares: Sequence[_Share], summed: Iterable[Node] = ()) -> _Share:
-    later = [
-        c for c in shares[0].conditions if all(c in s.conditions for s in shares) and not nodes.depends_on(c, [*summed])
-    ]
+def _sum_of(shares: Sequence[_Share], summed: Collection[Node] = ()) -> _Share:
+    common = [c for c in shares[0].conditions if all(c in share.conditions for share in shares)]
+    later = [condition for condition in common if not nodes.depends_on(condition, summed)]
     return _Share(total(nodes.folded("Add", [share.applied(later) for share in shares]), summed), tuple(later))
 
 
@@ -75,15 +79,13 @@ def _through_reduction(reduced: Node, g: Node) -> _Share:
     if combine == "Mul":  # the product of the others, with no division that a 0 would spoil
         (index,), one = reduced.bound, nodes.constant(1, value.dtype)
         for reverse in (False, True):
-            state = nodes.node(
-                "State", nodes.in_order({index, *value.free}), value.dtype, (next(nodes.serial_numbers), 0)
-            )
+            (state,) = nodes.states({index, *value.free}, [value.dtype])
             running = nodes.recurrence(index, [state], [one], [apply("Mul", state, value)], reverse)
             g = apply("Mul", g, nodes.scan(running, 0, before=True))
     if combine in ("Add", "Mul"):
         return _Share(g)
     wins = _wins(value, reduced)
-    return _Share(apply("Div", g, nodes.reduce("Add", nodes.cast(wins, g.dtype), reduced.bound)), (wins,))
+    return _Share(_split_among(g, nodes.reduce("Add", nodes.cast(wins, g.dtype), reduced.bound)), (wins,))
 
 
 class _Sweep:
@@ -110,6 +112,11 @@ class _Sweep:
 
     def tensor_adjoint(self, tensor: Node) -> Node:
         return nodes.scatter(self.terms.get(tensor, ()), tensor.shape, tensor.dtype)
+
+    def gradient(self, source: Node) -> Node:
+        if nodes.is_tensor(source):
+            return self.tensor_adjoint(source)
+        return self.adjoint(source) or nodes.constant(0, source.dtype)
 
     def pull(self, value: Node) -> None:
         """Pass a value's adjoint on to its operands."""
@@ -138,28 +145,22 @@ class _Sweep:
             for term in tensor.args:
                 self.give(term.args[0], nodes.read(adjoint, term.places, term.attr), term.bound)
             return
-        winners = [
-            apply(
-                "And",
-                _wins(t.args[0], nodes.read(tensor, t.places, t.attr)),
-                nodes.inside(t.places, tensor.shape, t.attr),
-            )
-            for t in tensor.args
-        ]
-        counted = [
-            nodes.term(nodes.cast(w, tensor.dtype), t.places, t.attr, t.bound) for w, t in zip(winners, tensor.args)
-        ]
+        winners, counted = [], []
+        for term in tensor.args:
+            is_extreme = _wins(term.args[0], nodes.read(tensor, term.places, term.attr))
+            wins = apply("And", is_extreme, nodes.inside(term.places, tensor.shape, term.attr))
+            winners.append(wins)
+            counted.append(nodes.term(nodes.cast(wins, tensor.dtype), term.places, term.attr, term.bound))
         ties = nodes.scatter(counted, tensor.shape, tensor.dtype)
         for wins, term in zip(winners, tensor.args):
             g, count = (nodes.read(source, term.places, term.attr) for source in (adjoint, ties))
-            self.give(term.args[0], apply("Div", g, count), term.bound, wins)
+            self.give(term.args[0], _split_among(g, count), term.bound, wins)
 
     def pull_scan(self, recurrence: Node) -> None:
         """The scan that runs the other way carries the adjoint of the state before each step."""
         t, (states, starts, steps), free = recurrence.args[0], recurrence.scan_parts(), nodes.in_order(recurrence.free)
         parts = [k for k, state in enumerate(states) if state in self.varying]
-        serial = next(nodes.serial_numbers)
-        carried = [nodes.node("State", free, states[k].dtype, (serial, slot)) for slot, k in enumerate(parts)]
+        carried = nodes.states(free, [states[k].dtype for k in parts])
         local = _Sweep(self.varying)
         for k, later in zip(parts, carried):
             g = self.adjoint(nodes.scan(recurrence, k))
@@ -222,9 +223,4 @@ def differentiate(outputs: Sequence[Node], seeds: Sequence[Node], sources: Seque
         elif terms := sweep.terms.get(step):
             only_seed = whole_seeds.get(terms[0]) if len(terms) == 1 else None
             sweep.pull_tensor(step, only_seed or sweep.tensor_adjoint(step))
-    return [
-        sweep.tensor_adjoint(source)
-        if nodes.is_tensor(source)
-        else sweep.adjoint(source) or nodes.constant(0, source.dtype)
-        for source in sources
-    ]
+    return [sweep.gradient(source) for source in sources]

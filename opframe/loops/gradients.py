@@ -78,8 +78,8 @@ def _gradient_schema(forward: OpSchema, derivative: Derivative, is_indexed: bool
         return dataclasses.replace(operand, name=name, variadic=False, values={}, **changes)
 
     inputs = [renamed(forward.input_at(position), forward.input_at(position).name) for position in range(count)]
-    plain = {"pattern": None, "domain": {}, "shape_only": False}
-    seeds = []
+    plain: dict[str, Any] = {"pattern": None, "domain": {}, "shape_only": False}
+    seeds: list[Operand] = []
     for position in seeded:  # each has a dtype of its own, also beside the seeds of an earlier gradient
         output, dtype = forward.output_at(position), f"Seed{count + len(seeds)}"
         seeds.append(renamed(output, f"d{output.name}", dtype=dtype, optional=False, **plain))

@@ -67,7 +67,7 @@ class _Run:
             case "Index":
                 return np.arange(*self._shape([step], {}), dtype=dtype)
             case "Array":
-                return np.reshape(self.inputs[step.attr[0]], substitute(step.shape, self.sizes))  # type: ignore[arg-type]
+                return np.asarray(self.inputs[step.attr[0]]).reshape(substitute(step.shape, self.sizes))
             case "Build":
                 return over(step.args[0], step.bound).reshape(substitute(step.shape, self.sizes))
             case "Read":
@@ -78,9 +78,8 @@ class _Run:
             case "Reduce":
                 combine, axes = step.attr.combine, tuple(range(len(step.bound)))
                 values, start = over(step.args[0], (*step.bound, *free)), identity_of(combine, dtype)
-                return np.asarray(
-                    _UFUNCS[combine].reduce(values, axes, _total_dtype(combine, dtype), initial=start), dtype
-                )
+                total = _UFUNCS[combine].reduce(values, axes, _total_dtype(combine, dtype), initial=start)
+                return np.asarray(total, dtype)
             case "Scatter":
                 shape, combine = substitute(step.shape, self.sizes), step.attr[1]
                 result = np.full((1, *shape), identity_of(combine, dtype), _total_dtype(combine, dtype))
@@ -94,8 +93,9 @@ class _Run:
                 return np.asarray(True)
             case "Scan":
                 (recurrence,), (position, before) = step.args, step.attr
-                kept = slice(None, -1) if before != recurrence.attr else slice(1, None)
-                return self.histories[recurrence][position][(*[slice(None)] * free.index(recurrence.args[0]), kept)]
+                history: Array = self.histories[recurrence][position]
+                unused_row = -1 if before != recurrence.attr else 0
+                return np.delete(history, unused_row, free.index(recurrence.args[0]))
         return compute(step.op, [over(operand, free) for operand in step.args], dtype)
 
     def _history(self, recurrence: Node) -> list[Array]:
@@ -126,6 +126,5 @@ class _Run:
 
 
 def _inside(at: Sequence[Array], shape: Sequence[int]) -> Array:
-    return np.asarray(
-        np.logical_and.reduce([(place >= 0) & (place < size) for place, size in zip(at, shape)], dtype=bool)
-    )
+    by_axis = [(place >= 0) & (place < size) for place, size in zip(at, shape)]
+    return np.asarray(np.logical_and.reduce(by_axis, dtype=bool))

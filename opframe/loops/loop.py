@@ -67,7 +67,8 @@ class Loop:
                 raise ShapeError(f"its rule needs the size {extent} to be 0 or more, but it is {value}")
         for check, form in zip(self.checks, self._forms):
             if form.is_affine and not check.is_moot(sizes):
-                check.require(*places.reach(form, lambda dim: substitute(dim, sizes)), sizes)  # type: ignore[misc, call-arg]
+                lowest, highest = substitute(places.reach(form, lambda dim: substitute(dim, sizes)), sizes)
+                check.require(lowest, highest, sizes)
 
     def open_checks(self, sizes: Sizes) -> list[Check]:
         """Those that only computing the places can settle."""
@@ -85,6 +86,11 @@ class BoundLoop(NamedTuple):
 
     loop: Loop
     sizes: Mapping[str, Dim]
+
+    @property
+    def known_sizes(self) -> Sizes:
+        """Those that are numbers, as all are in a call that is being planned or run."""
+        return {name: size for name, size in self.sizes.items() if not isinstance(size, Size)}
 
 
 @functools.lru_cache(maxsize=256)
@@ -138,12 +144,9 @@ def spelling(roots: Sequence[Node], spell: Callable[[Node], object] = lambda fou
     lines = []
     for found in nodes.walk(roots):
         numbers[found] = len(numbers)
-        attr = (
-            spell(nodes.size(found.extent))
-            if found.op == "Index"
-            else found.attr[1]
-            if found.op == "State"
-            else spell(found)
-        )
+        if found.op == "Index":  # serial numbers differ from process to process, so they are left out
+            attr = spell(nodes.size(found.extent))
+        else:
+            attr = found.attr[1] if found.op == "State" else spell(found)
         lines.append(f"{found.op}:{found.dtype.str}{[numbers[arg] for arg in found.args]}{attr!r}")
     return f"{' '.join(lines)} -> {[numbers[root] for root in roots]}"

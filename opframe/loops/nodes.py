@@ -131,13 +131,9 @@ ZERO, TRUE = size(0), constant(True, BOOL)
 
 def dim_of(value: Node) -> Dim | None:
     """The size that a value is, if it depends on nothing but sizes."""
-    return (
-        value.attr
-        if value.op == "Size"
-        else int(value.number)
-        if value.op == "Constant" and value.dtype == INT64
-        else None
-    )
+    if value.op == "Constant" and value.dtype == INT64:
+        return int(value.number)
+    return value.attr if value.op == "Size" else None
 
 
 def index(extent: Dim) -> Node:
@@ -155,7 +151,7 @@ def in_order(indices: Iterable[Node]) -> tuple[Node, ...]:
 
 def count_of(indices: Iterable[Node]) -> Dim:
     """How many points the indices have together."""
-    return math.prod(index.extent for index in indices)  # type: ignore[return-value, misc]
+    return math.prod(index.extent for index in indices)
 
 
 _ON_SIZES: dict[str, Callable[..., Dim]] = {
@@ -178,9 +174,9 @@ def apply(op: str, *operands: Node) -> Node:
 def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
     first, last = operands[0], operands[-1]
     if op == "Where":
-        return (
-            (operands[1] if first.number else last) if first.op == "Constant" else last if operands[1] is last else None
-        )
+        if first.op == "Constant":
+            return operands[1] if first.number else last
+        return last if operands[1] is last else None
     if op == "Not" and first.op == "Not":
         return first.args[0]
     if op == "Pow" and last.number in (2, 3, 4):
@@ -188,7 +184,8 @@ def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
     if op == "Pow" and last.number == 0.5:  # a power is inf at -inf and +0 at -0, and a root is neither
         root = apply("Add", apply("Sqrt", first), constant(0, dtype))
         return apply("Where", apply("Equal", first, constant(-math.inf, dtype)), constant(math.inf, dtype), root)
-    for other, known in ((first, last), (last, first))[: 2 if op in ("Add", "Mul", "And", "Or") else 1]:
+    commutes = op in ("Add", "Mul", "And", "Or")
+    for other, known in [(first, last), (last, first)] if commutes else [(first, last)]:
         if (number := known.number) is None:
             continue
         if number == 1 and (op in ("Mul", "Div", "FloorDiv") or (op == "And" and dtype == BOOL)):
@@ -201,11 +198,9 @@ def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
 def cast(value: Node, dtype: DType) -> Node:
     if value.dtype == dtype:
         return value
-    return (
-        constant(compute("Cast", [value.number], dtype), dtype)
-        if value.op == "Constant"
-        else node("Cast", [value], dtype)
-    )
+    if value.op == "Constant":
+        return constant(compute("Cast", [value.number], dtype), dtype)
+    return node("Cast", [value], dtype)
 
 
 def where_or_zero(condition: Node, value: Node) -> Node:
@@ -244,6 +239,12 @@ def term(value: Node, places: Sequence[Node], guards: Sequence[bool], indices: I
 def scatter(terms: Sequence[Node], shape: Shape, dtype: DType, combine: str = "Add") -> Node:
     """A place that no term reaches holds the identity of `combine`."""
     return node("Scatter", terms, dtype, (tuple(shape), combine))
+
+
+def states(indices: Iterable[Node], dtypes: Sequence[DType]) -> list[Node]:
+    """The parts of the state of a new scan."""
+    serial, ordered = next(serial_numbers), in_order(indices)
+    return [node("State", ordered, dtype, (serial, position)) for position, dtype in enumerate(dtypes)]
 
 
 def recurrence(t: Node, states: Sequence[Node], starts: Sequence[Node], steps: Sequence[Node], reverse: bool) -> Node:

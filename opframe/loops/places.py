@@ -84,10 +84,11 @@ def is_surely_inside(place: Node, size: Dim) -> bool:
 
 def mixed_radix(form: Linear, size: Dim) -> Sequence[Node] | None:
     """The indices whose flattening is this place, if it meets each element of `range(size)` exactly once."""
-    left, stride, found = dict(form.terms), 1, []
+    left, found = dict(form.terms), []
+    stride: Dim = 1
     while digit := next((term for term, step in left.items() if step == stride and term.op == "Index"), None):
         found.append(digit)
-        stride = left.pop(digit) * digit.extent  # type: ignore[assignment]
+        stride = left.pop(digit) * digit.extent
     return found[::-1] if found and not left and form.offset == 0 and stride == size else None
 
 

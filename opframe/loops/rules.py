@@ -85,9 +85,8 @@ def _broadcast(formula: Formula, varies: tuple[tuple[bool, ...] | None, ...], is
         own = [axis if flag else () for axis, flag in zip(axes[len(axes) - len(flags) :], flags)]
         arrays[position] = nodes.array(position, map(nodes.count_of, own), dtype)
         operands.append(nodes.read(arrays[position], [*map(nodes.flattened, own)]))
-    return Loop(
-        tuple(nodes.build(result, axes) for result in formula.on(operands)), (*map(arrays.get, range(len(varies))),)
-    )
+    outputs = tuple(nodes.build(result, axes) for result in formula.on(operands))
+    return Loop(outputs, tuple(map(arrays.get, range(len(varies)))))
 
 
 def indexed_loop(schema: OpSchema, typed: Typed) -> BoundLoop:
@@ -103,9 +102,13 @@ def indexed_loop(schema: OpSchema, typed: Typed) -> BoundLoop:
     types: list[TensorType | None] = []
     for position, (operand, tensor) in enumerate(schema.by_input(typed.inputs)):
         name = f"{operand.name}[{position - len(schema.inputs) + 1}]" if operand.variadic else operand.name
-        axes = channels_first_axes(tensor.ndim) if tensor and is_moved and operand.name in schema.ordered else None
-        shape = tensor and [tensor.shape[axis] for axis in axes or range(tensor.ndim)]
-        types.append(tensor and TensorType([named(f"{name}.shape[{k}]", n) for k, n in enumerate(shape)], tensor.dtype))
+        if tensor is not None:
+            axes = (
+                channels_first_axes(tensor.ndim) if is_moved and operand.name in schema.ordered else range(tensor.ndim)
+            )
+            shape = [named(f"{name}.shape[{k}]", tensor.shape[axis]) for k, axis in enumerate(axes)]
+            tensor = TensorType(shape, tensor.dtype)
+        types.append(tensor)
     attrs = dict(typed.attrs)
     for name, value in typed.attrs.items():
         # A name stands for a size of 0 or more, so a negative one stays as it is.
@@ -123,9 +126,8 @@ def _as_seen(value: Any) -> Any:
         items = map(_as_seen, value)
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(
-            value, **{f.name: _as_seen(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        )
+        seen = {field.name: _as_seen(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return dataclasses.replace(value, **seen)
     return traced_size(value) if isinstance(value, Size) else value
 
 
@@ -141,7 +143,7 @@ def _indexed(
     if is_moved and schema.order_changes_meaning:
         raise SchemaError(f"{schema.name}: the order changes its meaning, so its indexed rule must take `order`")
     typed, dtypes = generic_call(schema, types, dict(attrs) | ({"order": "NCHW"} if is_moved else {}))
-    arrays = [tensor and nodes.array(k, tensor.shape, tensor.dtype) for k, tensor in enumerate(typed.inputs)]
+    arrays = [nodes.array(k, x.shape, x.dtype) if x else None for k, x in enumerate(typed.inputs)]
     tensors = [array and Tensor(array, o.name, has_data=not o.shape_only) for o, array in schema.by_input(arrays)]
     given = [array.dtype for array in arrays if array]
     state = Trace(own_float(given if any(dtype.kind == "f" for dtype in given) else dtypes), is_indexed=True)
@@ -176,30 +178,27 @@ def _channels_last(loop: Loop, schema: OpSchema) -> Loop:
             axes = channels_last_axes(len(array.shape))
             moves[array] = nodes.array(array.attr[0], [array.shape[axis] for axis in axes], array.dtype), axes
     loop = loop.rewritten(lambda roots: rewriting.rearranged(roots, moves))
-    outputs = [
-        rewriting.transposed(output, channels_last_axes(len(output.shape)))
-        if operand.name in schema.ordered
-        else output
-        for operand, output in schema.by_output(loop.outputs)
-    ]
+    outputs = list(loop.outputs)
+    for position, (operand, output) in enumerate(schema.by_output(loop.outputs)):
+        if operand.name in schema.ordered:
+            outputs[position] = rewriting.transposed(output, channels_last_axes(len(output.shape)))
     return Loop(tuple(outputs), tuple(moves[x][0] if x in moves else x for x in loop.inputs), loop.checks)
+
+
+def _differ(first: TensorType, second: TensorType) -> bool:
+    return first.dtype != second.dtype or shapes_differ(first.shape, second.shape)
 
 
 def loop_types(schema: OpSchema, typed: Typed, declared: Sequence[TensorType | None]) -> tuple[TensorType, ...]:
     """The outputs that the op's loop gives, which must be the `declared` ones where there are any."""
-    loop, sizes = loop_of(schema, typed)
-    if all(isinstance(size, int) for size in sizes.values()):
-        loop.check_sizes(sizes)  # type: ignore[arg-type]
+    loop, sizes = bound = loop_of(schema, typed)
+    if len(known := bound.known_sizes) == len(sizes):
+        loop.check_sizes(known)
     for (operand, given), array in zip(schema.by_input(typed.inputs), loop.inputs):
-        if (
-            given
-            and array
-            and (given.dtype != array.dtype or shapes_differ(given.shape, substitute(array.shape, sizes)))
-        ):
-            wanted = TensorType(substitute(array.shape, sizes), array.dtype)
+        if given and array and _differ(given, wanted := TensorType(substitute(array.shape, sizes), array.dtype)):
             raise ShapeError(f"needs {operand.name} to be {wanted}, but it is {given}")
     found = [TensorType(substitute(output.shape, sizes), output.dtype) for output in loop.outputs]
     for (operand, own), other in zip(schema.by_output(found), declared):
-        if other is not None and (own.dtype != other.dtype or shapes_differ(own.shape, other.shape)):
+        if other is not None and _differ(own, other):
             raise SchemaError(f"{schema.name}: its rule gives {operand.name} as {own}, where the schema says {other}")
     return tuple(other or own for own, other in zip(found, [*declared, *[None] * len(found)]))

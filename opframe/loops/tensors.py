@@ -12,7 +12,17 @@ from opframe.loops import nodes, places, rewriting
 from opframe.loops.loop import Check
 from opframe.loops.nodes import Node
 from opframe.loops.primitives import BOOL, INT64
-from opframe.loops.values import Scalar, Trace, Value, as_index, as_node, current_trace, distinct_indices, primitive, require_arithmetic
+from opframe.loops.values import (
+    Scalar,
+    Trace,
+    Value,
+    as_index,
+    as_node,
+    current_trace,
+    distinct_indices,
+    primitive,
+    require_arithmetic,
+)
 from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import HIGHEST_RANK, DType, Shape
 
@@ -62,7 +72,7 @@ def size_of(given: object, role: str = "a rule") -> Dim:
     return dim if isinstance(dim, Size) else int(dim)
 
 
-def _as_places(given: object, shape: Shape, what: str) -> list[Node]:
+def _as_places(given: Any, shape: Shape, what: str) -> list[Node]:
     listed = list(given) if isinstance(given, tuple | list) else [given]
     if any(item is None or item is ... or isinstance(item, slice) for item in listed):
         raise SchemaError(f"{what} is indexed by one integer for each axis; a rule has no slices, None or ...")
@@ -138,15 +148,15 @@ class Tensor:
     def __setitem__(self, *_: object) -> None:
         raise SchemaError("a rule cannot assign to a tensor; return v.tensor(...), or use of.scatter")
 
-    def _refuse(self, *_: object) -> Any:
+    def refuse(self, *_: object) -> Any:
         raise SchemaError(f"a rule computes with single elements, but uses the whole {self}; index it first")
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
-    __pow__ = __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __iter__ = __array__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = refuse
+    __pow__ = __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __iter__ = __array__ = refuse
 
     def __getattr__(self, name: str) -> Any:
         if name in ("sum", "mean", "max", "min", "prod", "argmax", "argmin", "astype", "tensor"):
-            self._refuse()
+            self.refuse()
         raise AttributeError(f"a tensor of a rule has shape, ndim, dtype and padded, but no {name}")
 
     def __len__(self) -> int:
@@ -235,8 +245,7 @@ def scan(step: Callable[..., Any], t: Value, initial: Any = 0, reverse: bool = F
     first_check = len(trace.checks)
     for _ in range(HIGHEST_RANK):
         del trace.checks[first_check:]
-        serial = next(nodes.serial_numbers)
-        states = [nodes.node("State", nodes.in_order(free), dtype, (serial, k)) for k, dtype in enumerate(dtypes)]
+        states = nodes.states(free, dtypes)
         result = step(tuple(map(Value, states)) if is_tuple else Value(states[0]))
         if isinstance(result, tuple | list) != is_tuple or (is_tuple and len(result) != len(states)):
             raise SchemaError(f"the step of of.scan must give a state like `initial`, which has {len(states)} values")
@@ -247,19 +256,18 @@ def scan(step: Callable[..., Any], t: Value, initial: Any = 0, reverse: bool = F
         free, dtypes = reached, [part.dtype for part in steps]
     else:
         raise SchemaError("the step of of.scan gives other indices or dtypes each time; make its indices outside it")
-    _refuse_nesting(moment, serial, starts, steps)
+    _refuse_nesting(moment, states[0], starts, steps)
     starts = [as_node(start, dtype) for start, dtype in zip(given, dtypes)]
     running = nodes.recurrence(moment, states, starts, steps, bool(reverse))
     known = {state: nodes.scan(running, k, before=True) for k, state in enumerate(states)}
-    trace.checks[first_check:] = [
-        c._replace(place=rewriting.replace([c.place], known)[0]) for c in trace.checks[first_check:]
-    ]
+    for position, check in enumerate(trace.checks[first_check:], first_check):
+        trace.checks[position] = check._replace(place=rewriting.replace([check.place], known)[0])
     parts = tuple(Value(nodes.scan(running, k)) for k in range(len(states)))
     return parts if is_tuple else parts[0]
 
 
-def _refuse_nesting(moment: Node, serial: int, starts: Sequence[Node], steps: Sequence[Node]) -> None:
-    if any(part.open_scans - {serial} for part in (*starts, *steps)):
+def _refuse_nesting(moment: Node, state: Node, starts: Sequence[Node], steps: Sequence[Node]) -> None:
+    if any(part.open_scans - state.open_scans for part in (*starts, *steps)):
         raise SchemaError("inside the step of a scan, of.scan cannot take a value that depends on the state")
     for step in nodes.walk(steps, lambda found: not found.open_scans):
         if step.op == "Reduce" and step.open_scans and (moment in step.bound or step.attr.combine == "Mul"):

@@ -4,7 +4,7 @@ import contextvars
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +16,9 @@ from opframe.loops.nodes import Node
 from opframe.loops.primitives import BOOL, COMPARISONS, FLOAT_ONLY, INT64
 from opframe.schema.size import Size
 from opframe.schema.tensor import DType, as_dtype
+
+if TYPE_CHECKING:
+    from opframe.loops.tensors import Tensor
 
 Scalar: TypeAlias = "Value | Size | float | np.generic"
 _FLOAT64 = np.dtype(np.float64)
@@ -41,8 +44,8 @@ def _trace() -> Trace:
 
 def as_node(scalar: Scalar, dtype: DType | None = None) -> Node:
     """A number with no `dtype` is an int64, or the rule's own float."""
-    found = scalar.node if isinstance(scalar, Value) else nodes.size(scalar) if isinstance(scalar, Size) else None
-    if found is not None:
+    if isinstance(scalar, Value | Size):
+        found = scalar.node if isinstance(scalar, Value) else nodes.size(scalar)
         return found if dtype is None else nodes.cast(found, dtype)
     return nodes.constant(_literal(scalar), dtype or common_dtype([scalar]))
 
@@ -53,7 +56,8 @@ def _literal(scalar: object) -> float:
     if (number := np.asarray(scalar)).ndim or number.dtype.kind not in "biuf":
         what = f"an array of shape {number.shape}" if number.ndim else f"{scalar!r:.80}"
         raise SchemaError(f"a rule works on scalars, but uses {what}; a table of numbers must be an input")
-    return number.item()  # type: ignore[no-any-return]
+    item: float = number.item()
+    return item
 
 
 def common_dtype(scalars: Sequence[Scalar], compares: bool = False) -> DType:
@@ -118,7 +122,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     """A scalar that may depend on indices."""
 
     __slots__ = ("node",)
-    build_tensor: Callable[..., Any]  # set by `tensors`, which is built on this class
+    build_tensor: Callable[["Value", Sequence[object]], "Tensor"]  # set by `tensors`, which is built on this class
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -159,7 +163,8 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def mean(self, *indices: "Value") -> "Value":
         total = self._reduced("Add", ".mean", indices)
-        return total / nodes.count_of(distinct_indices(indices, ".mean"))  # type: ignore[no-any-return]
+        count = nodes.count_of(distinct_indices(indices, ".mean"))
+        return primitive("Div", total, count, dtype=float_dtype([total]))
 
     def _first_at(self, combine: str, role: str, index: "Value") -> "Value":
         last = Value(nodes.size(as_index(index, role).extent - 1))
@@ -173,7 +178,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     def argmin(self, index: "Value") -> "Value":
         return self._first_at("Min", ".argmin", index)
 
-    def tensor(self, *axes: "Value | tuple[Value, ...]") -> Any:
+    def tensor(self, *axes: "Value | tuple[Value, ...]") -> "Tensor":
         """The tensor of this value with these axes. A tuple of indices is flattened into one."""
         return Value.build_tensor(self, axes)
 

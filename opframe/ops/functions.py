@@ -47,7 +47,9 @@ def op_function(schema: OpSchema) -> Callable[..., Any]:
 def _inside_rule(schema: OpSchema, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
     if schema.rules.pointwise is None:
         raise SchemaError(f"a rule can call only pointwise ops, and {schema.name} is not one")
-    inputs = tuple(Value(as_node(x)) if isinstance(x, Tensor | Size) else x for x in inputs)  # which refuses a tensor
+    if whole := [x for x in inputs if isinstance(x, Tensor)]:
+        whole[0].refuse()
+    inputs = tuple(Value(as_node(x)) if isinstance(x, Size) else x for x in inputs)
     return call_rule(
         schema.rules.pointwise, schema, complete_inputs(schema, inputs), complete_attributes(schema, attrs)
     )

@@ -189,4 +189,6 @@ class _Writer(random.Random):
             inner = scope if self.chance(0.6) else self.some_indices()
             tensor = self.tensor(self.real(inner, depth - 1), inner)
             return self.read(tensor, scope, 1) + 0.3 * self.read(tensor, scope, 0)
-        return self.read(self.scattered(self.real, depth), scope, 1) if kind == "scatter" else self.scanned(scope, depth)
+        return (
+            self.read(self.scattered(self.real, depth), scope, 1) if kind == "scatter" else self.scanned(scope, depth)
+        )

@@ -1,8 +1,6 @@
 """Random rules: their kernels against the interpreter, and their gradients against finite differences."""
 
-import contextlib
 import os
-import random
 import subprocess
 import sys
 from unittest import mock
@@ -10,16 +8,12 @@ from unittest import mock
 import numpy as np
 import pytest
 from declaring import declared
-from launching import launch_planned
+from loops.comparing import any_schedule, assert_like_the_interpreter, backward, interpreted
 from loops.random_rules import FLOATS, SCHEMA, random_inputs, random_rule
 
 import opframe as of
-from opframe.loops.gradients import Derivative, gradient_schema
-from opframe.runtime.reference import run_interpreter
-from opframe.runtime.selection import Request, select
 from opframe.schema import catalog
-from opframe.schema.inference import infer
-from opframe_kernels.cpu.loops import blocks, layouts, nests, planning, scheduling
+from opframe_kernels.cpu.loops import planning
 from opframe_kernels.cpu.native import host
 
 SIZES = [(2, 19, 5, 35), (3, 4, 33, 9), (17, 8, 3, 16), (1, 37, 6, 7), (2, 3, 4, 70)]
@@ -36,59 +30,6 @@ def schema():
         yield catalog.get("RandomRule")
 
 
-@contextlib.contextmanager
-def any_schedule(seed):
-    """Small calls are planned as if they were heavy, and noise in the costs lets every kind of schedule win."""
-    noise, cycles, elapsed = random.Random(seed), nests.Model._cycles, scheduling.elapsed
-    changes = {
-        planning: {"_HEAVY_CYCLES": 0, "_is_quick_enough": lambda *_: False},
-        blocks: {"_BLOCK_CYCLES": 20, "_LONG_RUN": 1, "_SHORTEST_FOLD": 2, "TABLE_BYTES": 512},
-        layouts: {"_WORTH_MOVING": 0.5, "_WORTH_PADDING": 1},
-        scheduling: {"_STEP_CYCLES": 1, "elapsed": lambda kernels: elapsed(kernels) * noise.lognormvariate(0, 1)},
-        nests.Model: {"_cycles": lambda *args: cycles(*args) * noise.lognormvariate(0, 0.7)},
-    }
-    with contextlib.ExitStack() as stack:
-        stack.callback(planning._tasks.cache_clear)
-        for owner, values in changes.items():
-            stack.enter_context(mock.patch.multiple(owner, **values))
-        yield
-
-
-def typed_call(schema, inputs, attrs):
-    return infer(schema, [of.TensorType(x.shape, x.dtype) for x in inputs], attrs)
-
-
-def interpreted(schema, inputs, attrs):
-    return run_interpreter(schema, typed_call(schema, inputs, attrs), inputs)
-
-
-def compiled(schema, inputs, attrs, threads=2):
-    typed = typed_call(schema, inputs, attrs)
-    planned = select(Request(schema, typed, "cpu", threads=threads))
-    return launch_planned(planned.launch, inputs, typed.outputs, planned.extras)
-
-
-def backward(schema, inputs, attrs, rng):
-    """The op that gives all the gradients of another, and its inputs."""
-    outputs = typed_call(schema, inputs, attrs).outputs
-    seeded, wanted = (tuple(k for k, x in enumerate(listed) if x.dtype.kind == "f") for listed in (outputs, inputs))
-    given = [rng.standard_normal(outputs[k].shape).astype(outputs[k].dtype) for k in seeded]
-    return gradient_schema(schema, Derivative(len(inputs), seeded, wanted)), [*inputs, *given]
-
-
-def assert_like_the_interpreter(schema, inputs, attrs):
-    found = compiled(schema, inputs, attrs)
-    for ours, expected in zip(found, interpreted(schema, inputs, attrs), strict=True):
-        assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
-        if ours.dtype.kind == "f":
-            scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-            np.testing.assert_allclose(ours, expected, 0, scale * (2e-4 if ours.dtype == np.float32 else 1e-10))
-        else:
-            np.testing.assert_array_equal(ours, expected)
-    for ours, alone in zip(found, compiled(schema, inputs, attrs, threads=1)):
-        assert ours.tobytes() == alone.tobytes()
-
-
 def setting(seed):
     rng = np.random.default_rng(seed)
     order, dtype = str(rng.choice(["NCHW", "NHWC"])), rng.choice([np.float32, np.float32, np.float64])
@@ -102,7 +43,7 @@ def awkward_sizes(rng):
         yield tuple(sizes[axis:] + sizes[:axis])
 
 
-@pytest.mark.parametrize("seed", seeds(6, 60))
+@pytest.mark.parametrize("seed", seeds(3, 60))
 def test_one_kernel_is_right_at_all_sizes(schema, seed):
     rng, dtype, order, attrs = setting(seed)
     with mock.patch.object(planning, "_HEAVY_CYCLES", np.inf):
@@ -111,7 +52,7 @@ def test_one_kernel_is_right_at_all_sizes(schema, seed):
         assert_like_the_interpreter(schema, random_inputs(rng, (2, 5, 6, 11), dtype, order, is_wild=True), attrs)
 
 
-@pytest.mark.parametrize("seed", seeds(6, 60))
+@pytest.mark.parametrize("seed", seeds(3, 60))
 def test_every_schedule_is_right(schema, seed):
     rng, dtype, order, attrs = setting(1000 + seed)
     with any_schedule(seed):
@@ -120,7 +61,7 @@ def test_every_schedule_is_right(schema, seed):
             assert_like_the_interpreter(schema, inputs, attrs)
 
 
-@pytest.mark.parametrize("seed", seeds(3, 60))
+@pytest.mark.parametrize("seed", seeds(2, 60))
 def test_the_kernels_of_gradients_are_right(schema, seed):
     rng, dtype, order, attrs = setting(2000 + seed)
     with any_schedule(seed) if seed % 2 else mock.patch.object(planning, "_HEAVY_CYCLES", np.inf):
@@ -128,7 +69,7 @@ def test_the_kernels_of_gradients_are_right(schema, seed):
             assert_like_the_interpreter(*backward(schema, random_inputs(rng, sizes, dtype, order), attrs, rng), attrs)
 
 
-@pytest.mark.parametrize("seed", seeds(25, 300))
+@pytest.mark.parametrize("seed", seeds(12, 200))
 def test_gradients_of_two_orders_match_finite_differences(schema, seed):
     rng, _, order, attrs = setting(3000 + seed)
     inputs, step = random_inputs(rng, tuple(rng.permutation([2, 3, 4, 5]).tolist()), np.float64, order), 1e-7

@@ -110,11 +110,8 @@ def blocking(kernel: Kernel, estimate: Estimates, cycles: float) -> Blocking:
             if index in kernel.shared:
                 shared = math.prod(count(other) for other in kernel.indices if other in kernel.shared)
                 goal = min(most_parts, min(wanted, 2 * _FEW_BLOCKS) / owned)
-                cut(
-                    index,
-                    4 * goal / shared if goal >= 2 and (is_dear or not repeats) else 1,
-                    _SHORTEST_FOLD * (index in folded),
-                )
+                if goal >= 2 and (is_dear or not repeats):
+                    cut(index, 4 * goal / shared, _SHORTEST_FOLD * (index in folded))
             elif is_dear:
                 cut(index, min(wanted, _FEW_BLOCKS / (1 + 3 * repeats)) / (parts * owned))
             elif not repeats:

@@ -49,8 +49,12 @@ def arguments_of(roots: Sequence[Node], indices: Sequence[Node]) -> list[Node]:
     return list(dict.fromkeys([*sizes, *lifted_numbers(steps)]))
 
 
+def bits_of(constant: Node) -> int:
+    return int.from_bytes(constant.attr, "little")
+
+
 def word_of(argument: Node, size_of: Callable[[Dim], int]) -> int:
-    return size_of(argument.attr) if argument.op == "Size" else int.from_bytes(argument.attr, "little")
+    return size_of(argument.attr) if argument.op == "Size" else bits_of(argument)
 
 
 def load_argument(code: Code, words: ir.Value, argument: Node) -> Value:
@@ -88,7 +92,7 @@ class KernelTask(Task):
     def _spelling(self) -> str:
         kernel = self.kernel
         arguments = {argument: f"word {position}" for position, argument in enumerate(self.arguments)}
-        numbers = {index: position for position, index in enumerate(self.indices)}
+        numbers: dict[Node | None, int] = {index: position for position, index in enumerate(self.indices)}
 
         def of_size(dim: Dim) -> object:
             return arguments[nodes.size(dim)] if isinstance(dim, Size) else dim
@@ -136,15 +140,12 @@ class _KernelWriter:
         return self.code.word(self.words, position)
 
     def argument(self, step: Node) -> Value | None:
-        return (
-            load_argument(self.code, self.code.at(self.words, self.positions[step]), step)
-            if step in self.positions
-            else None
-        )
+        if step not in self.positions:
+            return None
+        return load_argument(self.code, self.code.at(self.words, self.positions[step]), step)
 
     def size(self, dim: Dim) -> Value:
-        found = self.argument(nodes.size(dim))
-        return self.code.integer(dim) if found is None else found  # type: ignore[arg-type]
+        return self.word(self.positions[nodes.size(dim)]) if isinstance(dim, Size) else self.code.integer(dim)
 
     def pointer(self, array: Node) -> ir.Value:
         code, builder, first = self.code, self.code.builder, 1 + _BUFFER_WORDS * self.task.arrays.index(array)
@@ -181,7 +182,8 @@ class _KernelWriter:
             self.task.streamed.__contains__,
             self.task.terms,
         )
-        with code.loop(*code.arguments[2:4]) as item:
+        _, _, begin, end, _ = code.arguments
+        with code.loop(begin, end) as item:
             if not shared:
                 self._enter_block(item, kernel.indices)
                 self._write_nests(frame)

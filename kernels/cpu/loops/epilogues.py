@@ -19,7 +19,7 @@ from ...rules.values import Value
 from ..native import cache, frontend
 from ..native.simd import I8, I64
 from .code import Code
-from .compiling import WORDS, load_argument, word_of
+from .compiling import WORDS, bits_of, load_argument
 from .memory import Memory
 from .nests import Model
 from .writing import Frame, NestWriter
@@ -33,11 +33,12 @@ def _module(rule: Formula) -> llvm.ModuleRef:
     rows, columns, pitch = map(symbol, _SIZES)
     row, column = nodes.index(rows), nodes.index(columns)
     element = load(nodes.array(0, (rows, pitch), rule.dtype), places.Linear({row: pitch, column: 1}, 0))
-    _, nest = Model([row, column], [Statement(element, *rule.on([element]))], column, Estimates(_SIZES)).best()
+    (result,) = rule.on([element])
+    _, nest = Model([row, column], [Statement(element, result)], column, Estimates(_SIZES)).best()
 
     def argument(step: Node) -> Value | None:
         if step.op == "Size":
-            return sizes[[*_SIZES].index(step.attr)]  # type: ignore[no-any-return]
+            return sizes[[*_SIZES].index(step.attr)]
         return load_argument(code, code.at(words, numbers.index(step)), step) if step in numbers else None
 
     NestWriter(Frame(code, Memory(code), argument, lambda _: start, {}), nest).write()
@@ -60,6 +61,5 @@ def rule_table(rule: Formula | None, dtype: npt.DTypeLike) -> npt.NDArray[np.int
     if rule is None:
         return np.zeros(1, np.int64)
     assert rule.operand_dtypes == (rule.dtype,) == (np.dtype(dtype),)
-    return np.array(
-        [block_routine(rule), *(word_of(number, int) for number in lifted_numbers(rule.steps))], np.uint64
-    ).view(np.int64)
+    words = [block_routine(rule), *map(bits_of, lifted_numbers(rule.steps))]
+    return np.array(words, np.uint64).view(np.int64)

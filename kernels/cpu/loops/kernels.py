@@ -4,7 +4,7 @@ The nests are scheduled from the last to the first, and each settles the layout 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from opframe.loops import nodes, rewriting
 from opframe.loops.nodes import Node
@@ -12,7 +12,7 @@ from opframe.schema.size import symbol
 
 from ...loops.costs import Estimates, memory_order
 from ...loops.loads import as_loads, loads_in, stride_along
-from ...loops.stages import Stage, Statement, role_of, temporary
+from ...loops.stages import Stage, Statement, role_of, roots_of, temporary, with_roots
 from ...loops.tables import Tables
 from ..native import host
 from .blocks import Kernel, Table
@@ -84,8 +84,7 @@ class KernelBuilder:
 
     def _reading_tables(self, statements: Sequence[Statement], computed_here: Sequence[Node]) -> list[Statement]:
         reads = {value: read for value, read in self.reads.items() if value not in computed_here}
-        parts = iter(rewriting.replace([part for statement in statements for part in statement[:2]], reads))
-        return [Statement(next(parts), next(parts), statement.combine) for statement in statements]
+        return with_roots(statements, rewriting.replace(roots_of(statements), reads))
 
     def _schedule_scan(self, recurrence: Node) -> list[_Option]:
         t, (states, starts, steps) = recurrence.args[0], recurrence.scan_parts()
@@ -107,7 +106,7 @@ class KernelBuilder:
         carried: Node | None = None,
         is_backwards: bool = False,
     ) -> _Option:
-        roots = [part for statement in statements for part in statement[:2]]
+        roots = roots_of(statements)
         vectors = [index for index in vector_candidates(indices, roots, self.estimate) if index is not carried]
         options = [self._option(indices, statements, vector, carried) for vector in (*reversed(vectors), None)]
         best = min(options, key=lambda option: option.cycles)
@@ -133,15 +132,14 @@ class KernelBuilder:
     def _option(
         self, indices: Sequence[Node], statements: Sequence[Statement], vector: Node | None, carried: Node | None
     ) -> _Option:
-        option, roots = _Option(), [part for statement in statements for part in statement[:2]]
+        option, roots = _Option(), roots_of(statements)
         moves = {}
         for array in (step for step in nodes.walk(roots) if step in self.unsettled):
             table = self.layouts.get(array) or option.layouts.setdefault(array, self._layout(array, vector))
             moves[array] = table.array, [nodes.in_order(table.indices).index(index) for index in table.indices]
         if moves:
             roots = as_loads(rewriting.rearranged(roots, moves), [array for array, _ in moves.values()])
-        parts = iter(roots)
-        statements = [Statement(next(parts), next(parts), statement.combine) for statement in statements]
+        statements = with_roots(statements, roots)
         if not carried and (copy := transposition(indices, statements, self.estimate)):
             option.nests, option.cycles = [copy], transposition_cycles(copy, self.estimate)
             return option
@@ -154,8 +152,7 @@ class KernelBuilder:
             before, option.nests = option.nests, []
             staged |= self._stage(option, targets, vector, indices, is_target=True)
             option.nests, after = before, option.nests
-            parts = iter(rewriting.replace(roots, staged))
-            statements = [Statement(next(parts), next(parts), statement.combine) for statement in statements]
+            statements = with_roots(statements, rewriting.replace(roots, staged))
         cycles, nest = Model(indices, statements, vector, self.estimate, carried).best()
         option.nests += [nest, *after]
         option.cycles += cycles
@@ -163,8 +160,8 @@ class KernelBuilder:
 
     def _stage(
         self, option: _Option, accesses: Sequence[Node], vector: Node, indices: Sequence[Node], is_target: bool
-    ) -> Mapping[Node, Node]:
-        """An access that is strided along the vectors goes through a table, which a transposing copy fills or empties."""
+    ) -> dict[Node, Node]:
+        """An access that is strided along the vectors goes through a table, by way of a transposing copy."""
         staged = {}
         for access in accesses:
             stride, own = stride_along(access, vector), memory_order([access], access.free, self.estimate)
@@ -172,16 +169,13 @@ class KernelBuilder:
                 continue
             table = self._table([*(index for index in own if index is not vector), vector], access)
             (element,) = as_loads([nodes.read(table.array, table.indices)], [table.array])
-            copy = transposition(
-                own, [Statement(access, element) if is_target else Statement(element, access)], self.estimate
-            )
+            copying = Statement(access, element) if is_target else Statement(element, access)
+            copy, array = transposition(own, [copying], self.estimate), access.attr.array
             fixed = self.estimate.points(index for index in own if index not in self.block_names)
             is_repeated = not access.free.issuperset(indices)
             is_long = copy and min(map(self.estimate.extent, copy.loops[-2:])) >= 4
             # One element of a sliding window would be copied for each window that has it.
-            overlaps = role_of(access.attr.array) != "table" and self.estimate.points(own) > self.estimate.elements(
-                access.attr.array
-            )
+            overlaps = role_of(array) != "table" and self.estimate.points(own) > self.estimate.elements(array)
             if copy and (is_long or is_repeated) and not overlaps and fixed * 64 <= host.L2_BYTES:
                 staged[access] = element
                 option.layouts[table.array] = table

@@ -12,6 +12,7 @@ import numpy as np
 
 from opframe.loops import nodes, places, rewriting
 from opframe.loops.nodes import Node
+from opframe.schema.size import Dim
 
 from ...loops.costs import Estimates
 from ...loops.stages import Name, Stage, copying, role_of
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
     slack: frozenset[Node] = frozenset()
 
 
-def with_slack(shape: Sequence[nodes.Dim]) -> list[nodes.Dim]:
+def with_slack(shape: Sequence[Dim]) -> list[Dim]:
     return [*shape[:-1], (shape[-1] + ROW_MULTIPLE - 1) // ROW_MULTIPLE * ROW_MULTIPLE]
 
 
@@ -40,11 +41,8 @@ def layouts(stage: Stage, estimate: Estimates) -> Iterator[Layout]:
             reads[step.args[0]].append(step)
     tried = []
     for index in (None, *nodes.in_order({index for found in reads.values() for read in found for index in read.free})):
-        moves = {
-            array: axis
-            for array, found in reads.items()
-            if index and (axis := _axis_to_move(array, found, index, estimate)) is not None
-        }
+        axes = {array: _axis_to_move(array, found, index, estimate) for array, found in reads.items() if index}
+        moves = {array: axis for array, axis in axes.items() if axis is not None}
         if moves not in tried:
             tried.append(moves)
             yield _padded(_moved(stage, moves), estimate)
@@ -76,21 +74,20 @@ def _moved(stage: Stage, moves: Mapping[Node, int]) -> Layout:
         axes = (*(axis for axis in range(len(array.shape)) if axis != last), last)
         # The name tells the copies of an input apart by layout alone, so that stages share them.
         name = Name("temporary", (array.attr[0], axes) if array not in written else next(nodes.serial_numbers))
-        copies[array] = copy, _ = nodes.array(name, with_slack([array.shape[axis] for axis in axes]), array.dtype), axes
-        built = nodes.whole(array)
+        copy = nodes.array(name, with_slack([array.shape[axis] for axis in axes]), array.dtype)
+        copies[array], built = (copy, axes), nodes.whole(array)
         if not (array in written and stage.clears):
             before.append(copying(copy, rewriting.transposed(built, axes)))
         if array in written:
             after.append(copying(array, nodes.build(nodes.read(copy, [built.bound[a] for a in axes]), built.axes)))
-    shapes = {copy: [array.shape[axis] for axis in axes] for array, (copy, axes) in copies.items()}
+    shapes = {copy: tuple(array.shape[axis] for axis in axes) for array, (copy, axes) in copies.items()}
 
     def guard_true_size(_: Node, new: Node) -> Node | None:
         """The slack is not part of the tensor, so a guarded place in it must count as outside."""
         if new.op != "Read" or new.args[0] not in shapes or not new.attr[-1]:
             return None
-        last = nodes.apply(
-            "Where", nodes.inside(new.places[-1:], shapes[new.args[0]][-1:], [True]), new.places[-1], nodes.size(-1)
-        )
+        is_inside = nodes.apply("Inside", new.places[-1], nodes.size(shapes[new.args[0]][-1]))
+        last = nodes.apply("Where", is_inside, new.places[-1], nodes.size(-1))
         return nodes.read(new.args[0], [*new.places[:-1], last], new.attr)
 
     moved = stage.rewritten(lambda roots: rewriting.rewrite(rewriting.rearranged(roots, copies), guard_true_size))
@@ -106,10 +103,12 @@ def _margins(array: Node, reads: Sequence[Node]) -> list[tuple[int, int]] | None
     for read in reads:
         for axis in (axis for axis, guard in enumerate(read.attr) if guard):
             ends = places.reach(form) if (form := places.linear(read.places[axis])).is_affine else None
-            beyond = ends and (-ends[0], ends[1] + 1 - array.shape[axis])
-            if beyond is None or not all(isinstance(count, int) for count in beyond):
+            if ends is None:
                 return None
-            margins[axis] = tuple(map(max, margins[axis], beyond))  # type: ignore[assignment]
+            before, past = -ends[0], ends[1] + 1 - array.shape[axis]
+            if not (isinstance(before, int) and isinstance(past, int)):
+                return None
+            margins[axis] = max(margins[axis][0], before), max(margins[axis][1], past)
     return margins if any(map(any, margins)) else None
 
 

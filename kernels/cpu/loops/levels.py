@@ -102,7 +102,6 @@ class Levels:
                 level.lanes = last_lanes
                 if last_lanes > 1:
                     level.left = (stop - level.values[0]).at_most(last_lanes)
-                    level.mask = lane_numbers(self.code.builder, last_lanes, np.int32) < level.left.convert(
-                        np.int32
-                    ).splat(last_lanes)
+                    numbers = lane_numbers(self.code.builder, last_lanes, np.int32)
+                    level.mask = numbers < level.left.convert(np.int32).splat(last_lanes)
                 yield level

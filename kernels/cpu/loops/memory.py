@@ -32,9 +32,9 @@ class Place(NamedTuple):
     @property
     def step(self) -> float | None:
         """The stride, if it is known."""
-        return (
-            1 if self.lanes == 1 else self.stride.number if self.stride is not None and self.offsets is None else None
-        )
+        if self.lanes == 1:
+            return 1
+        return self.stride.number if self.stride is not None and self.offsets is None else None
 
 
 def has_masked_access(dtype: DType) -> bool:
@@ -62,8 +62,8 @@ class Memory:
         masks = [
             mask.splat(lanes) if mask.lanes == 1 else mask for mask in (place.condition, place.mask) if mask is not None
         ]
-        if not masks and place.offsets is None:
-            return [self.code.at(place.pointer, place.stride * (lane * size)) for lane in range(lanes)]  # type: ignore[operator]
+        if not masks and place.offsets is None and place.stride is not None:
+            return [self.code.at(place.pointer, place.stride * (lane * size)) for lane in range(lanes)]
         offsets = place.offsets
         if place.stride is not None:
             steps = lane_numbers(builder, lanes, np.int64) * place.stride.splat(lanes)
@@ -102,11 +102,8 @@ class Memory:
         span = half * stride
         first, second = (self.code.load(place.pointer, at, place.dtype, span) for at in (0, span - stride + 1))
         order = [*range(0, span, stride), *range(span + stride - 1, 2 * span, stride)]
-        return Value(
-            self.builder,
-            self.builder.shuffle_vector(first.ir, second.ir, ir.VectorType(I32, lanes)(order)),
-            place.dtype,
-        )
+        picked = self.builder.shuffle_vector(first.ir, second.ir, ir.VectorType(I32, lanes)(order))
+        return Value(self.builder, picked, place.dtype)
 
     def store(
         self, place: Place, value: Value, combine: Callable[[Value, Value], Value] | None, streams: bool = False

@@ -13,7 +13,7 @@ from opframe.schema.size import Size
 
 from ...loops.costs import Estimates, memory_order, weight
 from ...loops.loads import loads_in, stride_along
-from ...loops.stages import Statement, role_of
+from ...loops.stages import Statement, role_of, roots_of
 from ..native import host
 
 SHUFFLED_STRIDES = (-1, 2, 3, 4)  # loaded as whole vectors, from which the lanes are then picked
@@ -39,7 +39,7 @@ class Nest(NamedTuple):
 
     @property
     def roots(self) -> list[Node]:
-        return [part for statement in self.statements for part in statement[:2]]
+        return roots_of(self.statements)
 
 
 def reduction_groups(roots: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -119,20 +119,19 @@ class Model:
             a for a in loads_in(self.nest.roots) if self._bytes(a) > host.L1_BYTES and role_of(a.attr.array) != "table"
         ]
         arrays = {index: len({access.attr.array for access in large if index in access.free}) for index in indices}
-        order = memory_order(self.nest.roots, indices, self.estimate)
+        order = list(memory_order(self.nest.roots, indices, self.estimate))
         inner = {index for step in nodes.walk(self.nest.roots) if step.op == "Reduce" for index in step.bound}
-        order = sorted(order, key=lambda index: (index is self.vector, -arrays[index]))  # type: ignore[assignment]
+        order.sort(key=lambda index: (index is self.vector, -arrays[index]))
         if self.carried and (inner.intersection(indices) or order[-1] is self.carried):
             # A step that reduces the state needs all of the step before, and the others gain from work between steps.
             return [self.carried, *(index for index in order if index is not self.carried)]
-        return list(order)
+        return order
 
     def _bytes(self, access: Node) -> int:
         array = access.attr.array
         points = self.estimate.points(access.free)
-        return (
-            points if role_of(array) == "table" else min(points, self.estimate.elements(array))
-        ) * access.dtype.itemsize
+        elements = points if role_of(array) == "table" else min(points, self.estimate.elements(array))
+        return elements * access.dtype.itemsize
 
     def _visit(self, roots: Sequence[Node], loops: tuple[Node, ...], seen: set[tuple[Node, tuple[Node, ...]]]) -> None:
         for step in nodes.walk(roots, lambda found: found.op == "Reduce"):
@@ -163,7 +162,7 @@ class Model:
             if stride in (0, 1):
                 return registers * (1 + is_target * (1 + bool(self.nest.statements[0].combine))) + is_guarded
             if stride in SHUFFLED_STRIDES and not (is_guarded or is_target):
-                return registers * 2.5 * abs(stride)  # type: ignore[arg-type]
+                return registers * 2.5 * abs(self.estimate(stride))
             return lanes * ((3.5 if is_target else 2.5) + is_guarded + isinstance(stride, Size))
         if step.op in ("FloorDiv", "Mod") or (step.op == "Div" and step.dtype.kind != "f"):
             is_known = step.args[1].number is not None

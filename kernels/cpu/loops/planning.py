@@ -123,12 +123,12 @@ def _joining_tasks(dtype: DType, combine: str) -> tuple[list[_Task], list[Node]]
     """What clears the parts' copies of an array, and what adds them to it. Both take those two arrays."""
     part, element = nodes.index(symbol("parts")), nodes.index(symbol("elements"))
     copies, target = temporary([part.extent, element.extent], dtype), temporary([element.extent], dtype)
-    total = nodes.apply(
-        combine, nodes.read(target, [element]), nodes.reduce(combine, nodes.read(copies, [part, element]), [part], True)
-    )
+    joined = nodes.reduce(combine, nodes.read(copies, [part, element]), [part], in_order=True)
+    total = nodes.apply(combine, nodes.read(target, [element]), joined)
     estimate = Estimates({"parts": 4, "elements": 4096})
     stages = [clearing(copies, combine), copying(target, nodes.build(total, [(element,)]))]
-    return [_Task.of(*stage_kernels(stage, estimate), estimate) for stage in stages], [copies, target]  # type: ignore[call-arg]
+    tasks = [_Task.of(kernel, estimate) for stage in stages for kernel in stage_kernels(stage, estimate)]
+    return tasks, [copies, target]
 
 
 class _Steps:
@@ -182,7 +182,7 @@ def loop_steps(
 ) -> list[Step]:
     """`inputs` are the slots of the loop's inputs, and `outputs` those of the outputs that are wanted, by position."""
     job = _Job(bound.loop, tuple(outputs), is_users_rule)
-    estimate, steps = job.estimates(bound.sizes), _Steps(call, inputs, outputs)  # type: ignore[arg-type]
+    estimate, steps = job.estimates(bound.known_sizes), _Steps(call, inputs, outputs)
     tasks = _choose(job, estimate)
     for task in tasks:  # which are needed at larger sizes, where the compiler should not be
         for array, combine in task.scheduled.kernel.accumulated.items():

@@ -54,9 +54,8 @@ def stage_kernels(stage: Stage, estimate: Estimates, slack: frozenset[Node] = fr
 
 def _flat_kernels(stage: Stage, estimate: Estimates, may_split: bool = True) -> list[Scheduled]:
     kernels = []
-    for target, combine in {
-        s.target.attr.array: s.combine for s in stage.statements if stage.clears and s.combine
-    }.items():
+    cleared = {s.target.attr.array: s.combine for s in stage.statements if stage.clears and s.combine}
+    for target, combine in cleared.items():
         kernels += stage_kernels(clearing(target, combine), estimate)
     before, main, tables = with_tables(stage, estimate, host.L2_BYTES // 2)
     direct = [kernel for earlier in before for kernel in _flat_kernels(earlier, estimate)]
@@ -106,9 +105,8 @@ def _split_reductions(stage: Stage, estimate: Estimates) -> Iterator[tuple[Stage
     statements, totals = [], {}
     for reduced in group:
         is_wide = reduced.attr.combine == "Add" and reduced.dtype.kind == "f"
-        target = stored_in(
-            temporary([i.extent for i in order], np.dtype(np.float64) if is_wide else reduced.dtype), order
-        )
+        dtype = np.dtype(np.float64) if is_wide else reduced.dtype
+        target = stored_in(temporary([index.extent for index in order], dtype), order)
         statements.append(Statement(target, reduced.args[0], reduced.attr.combine))
         totals[reduced] = nodes.cast(target, reduced.dtype)
     summing = Stage((*order, *largest.bound), tuple(statements), frozenset(largest.bound), clears=True)

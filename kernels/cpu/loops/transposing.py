@@ -6,6 +6,8 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from opframe.schema.tensor import DType
+
 from ...rules.values import Value, where
 from ..native import cache, frontend, host
 from ..native.simd import I8, I32, I64
@@ -28,7 +30,7 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _square(code: Code, source: ir.Value, stride: Value, side: int, dtype: np.dtype) -> list[Value]:  # type: ignore[type-arg]
+def _square(code: Code, source: ir.Value, stride: Value, side: int, dtype: DType) -> list[Value]:
     """The columns of a square of the source."""
     builder, quarter = code.builder, 16 // dtype.itemsize
     if side <= quarter:
@@ -55,14 +57,17 @@ def _module(itemsize: int) -> llvm.ModuleRef:
             # The longer side is the outer loop, so that both arrays are walked in a few streams.
             by_rows = rows >= columns
             outer_end, inner_end = (where(by_rows, a, b) for a, b in ((rows, columns), (columns, rows)))
-            with code.loop(0, outer_end, 16) as band, code.loop(0, inner_end, side) as inner:
-                with code.loop(band, (band + 16).at_most(outer_end), side) as outer:
-                    # The last square of each side moves back to overlap the one before.
-                    row = where(by_rows, outer, inner).at_most(rows - side)
-                    column = where(by_rows, inner, outer).at_most(columns - side)
-                    start = code.at(source, (row * row_stride + column) * itemsize)
-                    for k, values in enumerate(_square(code, start, row_stride, side, dtype)):
-                        code.store(target, (column + k) * column_stride + row, values)
+            with (
+                code.loop(0, outer_end, 16) as band,
+                code.loop(0, inner_end, side) as inner,
+                code.loop(band, (band + 16).at_most(outer_end), side) as outer,
+            ):
+                # The last square of each side moves back to overlap the one before.
+                row = where(by_rows, outer, inner).at_most(rows - side)
+                column = where(by_rows, inner, outer).at_most(columns - side)
+                start = code.at(source, (row * row_stride + column) * itemsize)
+                for k, values in enumerate(_square(code, start, row_stride, side, dtype)):
+                    code.store(target, (column + k) * column_stride + row, values)
             code.builder.ret_void()
     return code.finish()
 

@@ -5,8 +5,8 @@ Each is a vector if the value depends on the vector index, and else a scalar.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -27,6 +27,8 @@ from .levels import Level, Levels
 from .memory import Memory, Place, has_masked_access
 from .nests import Nest, in_loop_order, reduction_groups
 
+T = TypeVar("T")
+
 
 class Frame(NamedTuple):
     """What a nest gets from the function around it."""
@@ -37,9 +39,8 @@ class Frame(NamedTuple):
     pointer: Callable[[Node], ir.Value]  # to where an array's element at position 0 would be
     ranges: Mapping[Node, tuple[Value, Value]]  # of the indices that are cut into blocks
     streams: Callable[[Node], bool] = lambda array: False
-    terms: int = (
-        8  # a float32 sum moves into a float64 one after so many a lane, so its error does not grow with its length
-    )
+    # A float32 sum moves into a float64 one after so many terms a lane, so its error does not grow with its length.
+    terms: int = 8
 
 
 class _Sum(NamedTuple):
@@ -47,13 +48,19 @@ class _Sum(NamedTuple):
     value: Node
     is_fused: bool = True  # whether a product may be added with one rounding
 
+    @property
+    def may_spill(self) -> bool:
+        return self.is_fused and self.combine == "Add" and self.value.dtype == np.float32
 
-def _pick(values: Sequence[Any], copy: int) -> Any:
+
+def _pick(values: Sequence[T], copy: int) -> T:
     return values[copy if len(values) > 1 else 0]
 
 
 def _both(first: Value | None, second: Value | None) -> Value | None:
-    return second if first is None else first if second is None else first & second
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
 
 
 class NestWriter:
@@ -69,7 +76,7 @@ class NestWriter:
         self.depth = 0  # of the reductions that are being written
 
     def _may_overrun(self, access: Node) -> bool:
-        is_along_rows = strides_of(access).terms.get(self.nest.vector) == 1  # type: ignore[arg-type]
+        is_along_rows = self.nest.vector is not None and strides_of(access).terms.get(self.nest.vector) == 1
         return bool(access.attr.has_slack and is_along_rows and self.nest.lanes <= ROW_MULTIPLE)
 
     def write(self) -> None:
@@ -124,7 +131,7 @@ class NestWriter:
             if step not in (home := level.home(step.free)).known:
                 with self.levels.at(home):
                     home.known[step] = self._compute(step, home)
-        return level.home(root.free).known[root]  # type: ignore[no-any-return]
+        return level.home(root.free).known[root]
 
     def spread(self, value: Node, lanes: int) -> list[Value]:
         """With this many lanes, even if it is the same in all of them."""
@@ -141,18 +148,16 @@ class NestWriter:
             given = self.frame.argument(step)
             return [Value.constant(self.builder, step.number, step.dtype) if given is None else given]
         if step.op == "Index":
-            return (
-                level.values
-                if lanes == 1
-                else [level.values[0].splat(lanes) + lane_numbers(self.builder, lanes, np.int64)]
-            )
+            if lanes == 1:
+                return level.values
+            return [level.values[0].splat(lanes) + lane_numbers(self.builder, lanes, np.int64)]
         if step.op == "Load":
             return [self.frame.memory.load(place) for place in self.places(step)]
         if step.op == "Reduce":
             group = self.groups[step]
             sums = [_Sum(member.attr.combine, member.args[0], not member.attr.in_order) for member in group]
             level.known.update(zip(group, self.fold(sums, step.bound, step.free, is_blocked=False)))
-            return level.known[step]  # type: ignore[no-any-return]
+            return level.known[step]
         if step.op == "Inside" and lanes > 1 and (found := self._inside_row(step, lanes)):
             return found
         operands = [self.spread(arg, lanes) for arg in step.args]
@@ -210,7 +215,7 @@ class NestWriter:
         if ("steps", stride, itemsize) not in level.known:
             with self.levels.at(level):
                 level.known["steps", stride, itemsize] = [step * self.size(stride) * itemsize for step in level.steps]
-        return level.known["steps", stride, itemsize]  # type: ignore[no-any-return]
+        return level.known["steps", stride, itemsize]
 
     def _pointers(self, array: Node, offset: Dim, terms: Sequence[tuple[Node, Dim]]) -> list[ir.Value]:
         """For an index, this goes to the first lane and the first step of the tile."""
@@ -227,9 +232,11 @@ class NestWriter:
                 home.known[key] = [
                     self.code.at(_pick(before, k), _pick(moves, k)) for k in range(max(len(before), len(moves)))
                 ]
-        return home.known[key]  # type: ignore[no-any-return]
+        return home.known[key]
 
-    def fold(self, sums: Sequence[_Sum], indices: Sequence[Node], free: Any, is_blocked: bool) -> list[list[Value]]:
+    def fold(
+        self, sums: Sequence[_Sum], indices: Sequence[Node], free: Collection[Node], is_blocked: bool
+    ) -> list[list[Value]]:
         """Several reductions in one loop over `indices`. `free` are the indices that their results depend on."""
         level, vector = self.levels.current, self.nest.vector
         is_across = vector in indices  # then each lane has its own total, and those are combined at the end
@@ -241,14 +248,9 @@ class NestWriter:
         }
         count = nodes.count_of(indices)
         is_long = self.depth == 0 and (isinstance(count, Size) or count > self.frame.terms)
-        precise = [
-            k
-            for k, s in enumerate(sums)
-            if is_long and s.is_fused and (s.combine, s.value.dtype) == ("Add", np.float32)
-        ]
-        spill = _Spill(
-            self.code, [total for lanes in totals for k in precise for total in totals[lanes][k]], self.frame.terms
-        )
+        precise = [k for k, one in enumerate(sums) if is_long and one.may_spill]
+        spilled = [total for lanes in totals for k in precise for total in totals[lanes][k]]
+        spill = _Spill(self.code, spilled, self.frame.terms)
         *outer, last = in_loop_order(indices, vector)
         self.depth += 1
         for _ in self.loops(outer, is_blocked=is_blocked):
@@ -260,13 +262,11 @@ class NestWriter:
         spill.restore()
         if not is_across:
             return [[total.get() for total in row] for row in totals[level.lanes_of(free)]]
-        return [
-            [
-                _across_lanes(OPERATIONS[one.combine], [totals[lanes][k][copy].get() for lanes in totals])
-                for copy in range(copies)
-            ]
-            for k, one in enumerate(sums)
-        ]
+        results = []
+        for one, *rows in zip(sums, *totals.values()):  # a row for each width, with a total for each step of the tile
+            combine = OPERATIONS[one.combine]
+            results.append([_across_lanes(combine, [total.get() for total in by_width]) for by_width in zip(*rows)])
+        return results
 
     def _identity(self, one: _Sum, lanes: int) -> Value:
         return Value.constant(self.builder, identity_of(one.combine, one.value.dtype), one.value.dtype, lanes)
@@ -294,7 +294,7 @@ class NestWriter:
             operands = [self.spread(part, lanes) for part in (one.value.args if is_product else [one.value])]
             for copy, total in enumerate(row):
                 first, *second = (_pick(values, copy) for values in operands)
-                new = first.fma(*second, total.get()) if is_product else OPERATIONS[one.combine](total.get(), first)
+                new = first.fma(second[0], total.get()) if is_product else OPERATIONS[one.combine](total.get(), first)
                 total.set(new if mask is None else where(mask, new, total.get()))
 
 
