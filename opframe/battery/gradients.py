@@ -145,7 +145,7 @@ def _in_single_precision(trial: Trial, positions: list[int], names: list[str]) -
     given = arrays + _upstream(function, arrays, trial.case.seed)
     exact = _runner(_backward(_function(trial), len(arrays), positions), widened(given))
     results = _runner(_backward(function, len(arrays), positions), given, optimize=True)(given)
-    oracle = Float64Oracle(exact, given, [result.dtype for result in results])
+    oracle = Float64Oracle(exact, given, [result.dtype for result in results], single.last_places)
     for index, (position, result) in enumerate(zip(positions, results)):
         if difference := oracle.difference(index, result):
             raise Fault(f"in float32 and optimised, the gradient for {names[position]} {difference}")

@@ -44,6 +44,17 @@ def interpreted_elements(schema: OpSchema, typed: Typed) -> int:
     return sum(count * math.prod(substitute(extents, sizes)) for extents, count in _values_by_extents(loop).items())
 
 
+def computes_with_places(schema: OpSchema, typed: Typed) -> bool:
+    """Whether an indexed rule turns an index into a float, as in `flow[y] + y`. That sum rounds at the size of y."""
+    if not is_indexed(schema):
+        return False
+    steps = nodes.walk(_bound(schema, typed)[0].outputs)
+    casts = [step.args[0] for step in steps if step.op == "Cast" and step.dtype.kind + step.args[0].dtype.kind == "fi"]
+    return any(
+        step.op == "Index" for step in nodes.walk(casts, lambda step: step.op == "Read" or step.dtype.kind != "i")
+    )
+
+
 def refusal(schema: OpSchema, typed: Typed, arrays: Inputs) -> ShapeError | None:
     """What the rule says to values that would take it outside a tensor."""
     if not is_indexed(schema):

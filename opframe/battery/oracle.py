@@ -41,6 +41,7 @@ class Oracle:
     An element that is further off than `RELATIVE` is still right if the function itself moves that far when its
     inputs are shaken by rounding errors. That excuses cancellation, and jumps such as that of a nearest pixel.
     With `exact_inputs`, no jump is excused. An input beyond `largest` is a stray one, which excuses no more.
+    The inputs are shaken by at least `last_places` units in their last place.
     """
 
     def __init__(
@@ -49,7 +50,9 @@ class Oracle:
         inputs: Arrays,
         exact_inputs: bool = False,
         largest: float = _LARGEST_ORDINARY,
+        last_places: int = 0,
     ) -> None:
+        self._shake = {width: max(usual, last_places) for width, usual in _SHAKE.items()}
         self.function, self.inputs, self.exact_inputs = function, inputs, exact_inputs
         self.expected = function(inputs)
         sizes = [float(_magnitudes(x).max(initial=0)) for x in inputs if is_real(x)]
@@ -57,7 +60,7 @@ class Oracle:
 
     @cached_property
     def _spreads(self) -> list[Any]:
-        return self._spreads_by(_SHAKE)
+        return self._spreads_by(self._shake)
 
     def _spreads_by(self, last_places: Mapping[int, int]) -> list[Any]:
         rng = np.random.default_rng(0)
@@ -125,15 +128,21 @@ class Float64Oracle(Oracle):
     though the result hardly depends on the inputs.
     """
 
-    def __init__(self, exact: Callable[[Arrays], Arrays], inputs: Arrays, dtypes: Sequence[Any]) -> None:
-        super().__init__(lambda given: [y.astype(dtype) for y, dtype in zip(exact(widened(given)), dtypes)], inputs)
+    def __init__(
+        self, exact: Callable[[Arrays], Arrays], inputs: Arrays, dtypes: Sequence[Any], last_places: int = 0
+    ) -> None:
+        super().__init__(
+            lambda given: [y.astype(dtype) for y, dtype in zip(exact(widened(given)), dtypes)],
+            inputs,
+            last_places=last_places,
+        )
         self._exact = exact
 
     @cached_property
     def _spreads(self) -> list[Any]:
         noises = Oracle(self._exact, widened(self.inputs))._spreads_by(dict.fromkeys(_SHAKE, 2))
         coarser = float(np.finfo(np.float32).eps / np.finfo(np.float64).eps)
-        return [np.fmax(spread, coarser * noise) for spread, noise in zip(self._spreads_by(_SHAKE), noises)]
+        return [np.fmax(spread, coarser * noise) for spread, noise in zip(self._spreads_by(self._shake), noises)]
 
 
 def widened(arrays: Arrays) -> list[Any]:

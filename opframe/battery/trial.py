@@ -11,7 +11,7 @@ import numpy as np
 from opframe.battery.case import Case
 from opframe.battery.data import RANGES, inputs_of, limits
 from opframe.battery.generation import sketcher
-from opframe.battery.loops import is_indexed, refusal
+from opframe.battery.loops import computes_with_places, is_indexed, refusal
 from opframe.battery.oracle import Arrays, Oracle, is_real
 from opframe.runtime import eager
 from opframe.runtime.devices import Device, get_device
@@ -99,8 +99,13 @@ class Trial:
     def on(self, arrays: Arrays) -> "Trial":
         """The same call on these values, which may all be large."""
         other = self.varied()
-        other._oracle = Oracle(self.oracle.function, arrays, largest=np.inf)
+        other._oracle = Oracle(self.oracle.function, arrays, largest=np.inf, last_places=self.last_places)
         return other
+
+    @cached_property
+    def last_places(self) -> int:
+        """How many of an input's last places may be lost by adding it to an index."""
+        return self.case.longest_axis if computes_with_places(self.schema, self.typed) else 0
 
     @property
     def _is_doubtful(self) -> bool:
@@ -145,7 +150,7 @@ class Trial:
                 return Oracle(lambda given: self.eager([x if x is None else x.copy() for x in given]), arrays, exact)
         try:
             with blamed("the reference" if schema.rules.reference or not is_indexed(schema) else INTERPRETED):
-                return Oracle(self.reference, arrays, exact)
+                return Oracle(self.reference, arrays, exact, last_places=self.last_places)
         except Fault as fault:
             if self._is_doubtful:
                 raise Undefined(str(fault)) from None
@@ -195,7 +200,7 @@ class Trial:
             return oracle
         with blamed(INTERPRETED):
             run = functools.partial(run_interpreter, self.schema, self.typed)
-            return Oracle(run, oracle.inputs, oracle.exact_inputs, oracle.input_size)
+            return Oracle(run, oracle.inputs, oracle.exact_inputs, oracle.input_size, self.last_places)
 
     @property
     def arrays(self) -> list[Any]:

@@ -60,7 +60,7 @@ def _floor_divide(dividend: Scalar, divisor: Scalar) -> Any:
     # The floor of the rounded quotient would be one too large for 1 // 0.1.
     rest = primitive("Fmod", a, b)
     whole = np.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0))).astype(a.dtype)
-    return np.where(b == 0, np.floor(a / b), where(whole == 0, np.copysign(0, np.floor(a / b)), whole))
+    return where(b == 0, np.floor(a / b), where(whole == 0, np.copysign(0, np.floor(a / b)), whole))
 
 
 def _rounding(op: str, x: Value) -> Value:
@@ -143,7 +143,7 @@ def _clip(
     return a
 
 
-_PRIMITIVES = {
+_PRIMITIVES: dict[Callable[..., Any], str] = {
     np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", np.negative: "Neg", np.absolute: "Abs", np.maximum: "Max",
     np.minimum: "Min", np.exp: "Exp", np.expm1: "Expm1", np.log: "Log", np.log1p: "Log1p", np.sqrt: "Sqrt",
     np.tanh: "Tanh", np.sin: "Sin", np.cos: "Cos", np.less: "Less", np.less_equal: "LessOrEqual", np.equal: "Equal",

@@ -169,3 +169,10 @@ def test_the_work_of_a_case_counts_the_points_of_the_rule():
 
         schema = catalog.get("Probe")
         assert work_of(schema, Case((("float64", (65_539,)),), {}, 0).typed(schema)) > 10**8
+
+
+def test_the_rounding_of_an_offset_at_a_far_place_is_no_fault():
+    with declared(PLAIN.replace("[float64]", "float")):
+        of.indexed("Probe")(lambda X: np.sin(X[(i := of.indices(*X.shape)[0])] + i).tensor(i))
+        of.reference("Probe")(lambda X: np.sin(X + np.arange(len(X))).astype(X.dtype))
+        of.check("Probe", device="cpu", case={"inputs": [("float32", (20_000,))], "attrs": {}, "seed": 0})
