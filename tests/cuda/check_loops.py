@@ -92,6 +92,11 @@ def test_indices_divide_by_sizes_as_numpy_does():
             of_rule(data(size)).assert_like_the_interpreter()
 
 
+def test_arithmetic_on_indices_may_pass_32_bits():
+    with defined(lambda X: ((k := of.indices(*X.shape)[0]) * 60_000 * 60_000 // 7).tensor(k), outputs="{Y: int64}"):
+        of_rule(data(5)).assert_like_the_interpreter()
+
+
 def test_a_long_sum_keeps_its_small_terms():
     x = np.float32([2**24, *[1] * 4000])
     with defined(lambda X: X[(k := of.indices(*X.shape)[0])].sum(k).tensor()):

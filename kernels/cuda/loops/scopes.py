@@ -69,7 +69,7 @@ def digits(number: Scalar, indices: Sequence[Node], divisors: Sequence[Divisor])
 class Arguments(NamedTuple):
     """What a launch gives for each of the kernel's lists of the same name."""
 
-    arrays: Sequence[Pointer]
+    arrays: Sequence[Scalar]  # a planner gives a `Buffer` for each, which the kernel gets as a `Pointer`
     sizes: Sequence[Scalar]
     divisors: Sequence[Divisor]
     numbers: Sequence[Scalar]
