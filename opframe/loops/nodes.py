@@ -22,6 +22,8 @@ A *value* is a scalar that depends on some indices, its `free` ones. `X[i, j] * 
 
 import itertools
 import math
+import os
+import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -110,11 +112,20 @@ class Node:
 
 _interned: "weakref.WeakValueDictionary[Hashable, Node]" = weakref.WeakValueDictionary()
 serial_numbers = itertools.count()
+# Two threads must not each make their own copy of a node. A fork waits, so that the child finds the lock free.
+_interning = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+    )
 
 
 def node(op: str, args: Iterable[Node], dtype: DType, attr: Hashable = None) -> Node:
     key = (op, operands := tuple(args), dtype, attr)
-    return _interned.get(key) or _interned.setdefault(key, Node(op, operands, dtype, attr))
+    if found := _interned.get(key):
+        return found
+    with _interning:
+        return _interned.setdefault(key, Node(op, operands, dtype, attr))
 
 
 def constant(number: Any, dtype: npt.DTypeLike) -> Node:

@@ -205,6 +205,18 @@ def test_a_net_gets_symbolic_shapes_from_the_rule():
         assert in_a_net(lambda x: op(x, count=x.shape[0]), X23).tolist() == [[2, 3, 3, 4]]
 
 
+def test_a_place_that_nothing_wins_keeps_second_gradients_finite():
+    def element(X, ids, i):
+        return of.scatter(X[i] * X[i] * X[i], ids[i], 3, "max", drop=True).padded()[i]
+
+    with defined(along(element)) as op:
+
+        def first(x, ids):
+            return of.grad(ops.ReduceSum(op(x, ids), keepdims=False), [x])[0]
+
+        assert gradients(first, X4, IDS)[0].tolist() == [0, 24, 24, 0]
+
+
 GRADIENTS = {
     "ties of max share": (lambda X, ids, i: X[i].max(i), [0, 2, 2, 0]),
     "ties of min share": (lambda X, ids, i: (-X[i]).min(i), [0, -2, -2, 0]),
