@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from loops.comparing import any_schedule, assert_like_the_interpreter, backward
 from loops.defining import defined
+from numba.core.compiler_lock import global_compiler_lock
 
 import opframe as of
 from opframe.schema import catalog
@@ -113,8 +114,8 @@ def test_kernels_that_share_a_key_have_the_same_code():
     texts, entry_point = {}, cache.entry_point
 
     def checked(name, key, build):
-        # The first line names the module.
-        text = str(build()).partition("\n")[2]
+        with global_compiler_lock:
+            text = str(build()).partition("\n")[2]  # the first line names the module
         assert texts.setdefault(key, text) == text
         return entry_point(name, key, build)
 
