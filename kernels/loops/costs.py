@@ -1,6 +1,7 @@
 """Rough sizes and costs, by which a loop's schedule is chosen. They never affect what it computes."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,8 +13,8 @@ from opframe.schema.tensor import c_strides
 # In simple instructions, for float32. Whatever is not listed costs 1.
 _WEIGHTS = {
     "Constant": 0, "Size": 0, "Index": 0, "State": 0, "Recurrence": 0, "Div": 8, "Sqrt": 10, "Max": 2, "Min": 2,
-    "Exp": 18, "Expm1": 18, "Log": 28, "Log1p": 36, "Tanh": 28, "Erf": 28, "Pow": 80, "Sin": 40, "Cos": 40,
-    "Fmod": 100, "FloorDiv": 20, "Mod": 20,
+    "Exp": 18, "Expm1": 18, "Log": 28, "Log1p": 36, "Tanh": 28, "Erf": 28, "Pow": 80, "Sin": 30, "Cos": 30,
+    "Log2": 30, "Log10": 30, "Hypot": 30, "Atan2": 35, "Fmod": 100, "FloorDiv": 20, "Mod": 20,
 }  # fmt: skip
 _LARGEST_SMALL_TENSOR = 4  # times all of a loop's inputs and outputs
 
@@ -28,6 +29,7 @@ class Estimates:
     def __init__(self, sizes: Mapping[str, int], tensors: Iterable[Node] = ()) -> None:
         self.sizes = sizes
         self._known: dict[Dim, int] = {}
+        self._extents: dict[Node, int] = {}
         self.most_elements = _LARGEST_SMALL_TENSOR * sum(self.elements(tensor) for tensor in tensors)
 
     def __call__(self, dim: Dim) -> int:
@@ -39,7 +41,7 @@ class Estimates:
         return Estimates({**self.sizes, **more})
 
     def extent(self, index: Node) -> int:
-        return max(self(index.extent), 1)
+        return self._extents.get(index) or self._extents.setdefault(index, max(self(index.extent), 1))
 
     def points(self, indices: Iterable[Node]) -> int:
         return math.prod(map(self.extent, indices))
@@ -73,6 +75,7 @@ class Estimates:
         return sum(cost * self.points(indices) for indices, cost in self.work_by_indices(roots).items())
 
 
+@functools.lru_cache(maxsize=4096)
 def strides_of(access: Node) -> places.Linear:
     """The position in memory of what a Read or a Load touches."""
     if access.op == "Load":

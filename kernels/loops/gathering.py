@@ -10,7 +10,7 @@ from opframe.loops.differentiation import total
 from opframe.loops.nodes import Node
 from opframe.schema.size import Dim
 
-from .costs import Estimates
+from .costs import Estimates, memory_order
 
 
 def as_build(scatter: Node, estimate: Estimates) -> Node | None:
@@ -52,16 +52,44 @@ def _gathered(term: Node, axes: Sequence[Sequence[Node]], estimate: Estimates) -
             moved = places.linear(nodes.flattened(axis)).plus(rest, -1)
             solved[pivot] = places.NOTHING.plus(moved, form.terms[pivot]).value()
     mapping |= solved
-    if rewriting.moves_a_scan(term.args[0], [old for old, new in mapping.items() if old is not new]):
+    shifted = [index for index, place in solved.items() if place.op != "Index"]
+    value = _with_reductions_stored(term, shifted, estimate)
+    if value is None or rewriting.moves_a_scan(value, [old for old, new in mapping.items() if old is not new]):
         return None
     unsure = [index for index, place in solved.items() if not places.is_surely_inside(place, index.extent)]
-    value = rewriting.substitute(term.args[0], mapping, unsure)
+    value = rewriting.substitute(value, mapping, unsure)
     summed = [new for old, new in mapping.items() if old not in solved]
     tests = [(solved[index], index.extent) for index in unsure if not _vanishes(value, solved[index], index.extent)]
     if not tests:
         return total(value, summed, _is_known)
     exists = nodes.inside([place for place, _ in tests], tuple(size for _, size in tests), [True] * len(tests))
     return total(nodes.where_or_zero(exists, value), summed)
+
+
+def _with_reductions_stored(term: Node, shifted: Sequence[Node], estimate: Estimates) -> Node | None:
+    """The term's value, with each part that holds a reduction and lacks some index read from a tensor.
+
+    A sum for each `y` would otherwise become a sum for each `p - i`, which is one for each pair of `p` and `i`.
+    """
+    domain, reducing = frozenset(term.bound), set()
+    for step in nodes.walk(term.args[:1], nodes.is_tensor):
+        if not nodes.is_tensor(step) and (step.op == "Reduce" or not reducing.isdisjoint(step.args)):
+            reducing.add(step)
+
+    def is_part(step: Node) -> bool:
+        is_moved = step in reducing and step.free < domain and not step.free.isdisjoint(shifted)
+        return is_moved and not step.open_scans and step.op != "Recurrence"
+
+    parts = [*filter(is_part, nodes.walk(term.args[:1], lambda step: step not in reducing or is_part(step)))]
+    if not all(estimate.is_small(part.free) for part in parts):
+        return None
+    stored = {part: stored_whole(part, memory_order([part], part.free, estimate)) for part in parts}
+    return rewriting.replace(term.args[:1], stored)[0]
+
+
+def stored_whole(value: Node, indices: Sequence[Node]) -> Node:
+    """The same value, read from a tensor over its indices."""
+    return nodes.read(nodes.build(value, [(index,) for index in indices]), indices)
 
 
 def _is_known(value: Node) -> bool:

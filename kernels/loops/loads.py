@@ -4,6 +4,7 @@ A Load's arguments are a condition, outside which it gives 0 and touches nothing
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -54,6 +55,7 @@ def loads_in(roots: Sequence[Node]) -> list[Node]:
     return [step for step in nodes.walk(roots) if step.op == "Load"]
 
 
+@functools.lru_cache(maxsize=4096)
 def stride_along(access: Node, index: Node) -> Dim | None:
     """How far a Load moves for one step of the index. `None` if that is not constant."""
     terms = strides_of(access).terms
@@ -68,7 +70,7 @@ def merge_indices(stage: Stage) -> Stage:
 
 
 def _mergeable(stage: Stage) -> tuple[Node, Node] | None:
-    steps = list(nodes.walk(stage.roots))
+    steps = nodes.walk(stage.roots)
     groups = [set(stage.indices), set(stage.shared), *(set(step.bound) for step in steps if step.op == "Reduce")]
     forms = [strides_of(step).terms for step in steps if step.op == "Load"]
     as_values = {

@@ -10,13 +10,16 @@ from .costs import Estimates
 from .gathering import as_build
 
 _CHEAP = 6  # instructions that are quicker done again than stored and read back
-_LONGEST_UNROLLED, _MOST_UNROLLED_NODES = 5, 170
+_LONGEST_UNROLLED, _MOST_UNROLLED_TERMS, _MOST_UNROLLED_NODES = 5, 9, 170
 
 
 def simplified(outputs: Sequence[Node], estimate: Estimates) -> list[Node]:
     roots = _merge_scatters(outputs)
     roots = rewriting.rewrite(roots, lambda _, new: as_build(new, estimate) if new.op == "Scatter" else None)
-    roots = _inline_builds(_fix_compared_sums(roots), estimate)
+    return _inline_builds(_fix_compared_sums(roots), estimate)
+
+
+def with_short_reductions_unrolled(roots: Sequence[Node]) -> list[Node]:
     return rewriting.rewrite(roots, lambda _, new: _unrolled(new) if new.op == "Reduce" else None)
 
 
@@ -78,14 +81,18 @@ def _inline_builds(roots: Sequence[Node], estimate: Estimates) -> list[Node]:
         if new.places != built.bound and estimate.is_small(built.bound):
             body, is_output = built.args[0], old.args[0] in roots
             repeats = reads[old.args[0]] / estimate.points(built.bound) + is_output
-            if (
-                rewriting.moves_a_scan(body, built.bound)
-                or (repeats - 1) * estimate.costs([body])[body] > _CHEAP * repeats
-            ):
+            is_dear = (repeats - 1) * estimate.costs([body])[body] > _CHEAP * repeats
+            # Under other indices, a reduction is no longer the one that other stages compute, nor shared by a row.
+            reduces = any(step.op == "Reduce" for step in nodes.walk([body], nodes.is_tensor))
+            if is_dear or rewriting.moves_a_scan(body, built.bound) or (reduces and _is_shifted(new)):
                 return None
         return rewriting.element(built, new.places, new.attr)
 
     return rewriting.rewrite(roots, visit)
+
+
+def _is_shifted(read: Node) -> bool:
+    return any(place.op != "Index" and place.free for place in read.places)
 
 
 def _depending_on(index: Node, value: Node) -> list[Node]:
@@ -95,8 +102,9 @@ def _depending_on(index: Node, value: Node) -> list[Node]:
 def _unrolled(reduced: Node) -> Node | None:
     """With its short fixed indices spelled out, so that what they leave constant can move out of other loops."""
     body, left, (combine, in_order) = reduced.args[0], list(reduced.bound), reduced.attr
+    room = _MOST_UNROLLED_TERMS
     for index in reversed(reduced.bound):
-        if not isinstance(extent := index.extent, int) or not 0 < extent <= _LONGEST_UNROLLED:
+        if not isinstance(extent := index.extent, int) or not 0 < extent <= min(room, _LONGEST_UNROLLED):
             continue
         varying = _depending_on(index, body)
         if extent * len(varying) > _MOST_UNROLLED_NODES or any(step.op in ("Scan", "State") for step in varying):
@@ -105,6 +113,7 @@ def _unrolled(reduced: Node) -> Node | None:
         for term in terms:
             body = _added(body, term) if combine == "Add" and not in_order else nodes.apply(combine, body, term)
         left.remove(index)
+        room //= extent
     return nodes.reduce(combine, body, left, in_order) if len(left) < len(reduced.bound) else None
 
 

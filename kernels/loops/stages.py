@@ -11,7 +11,10 @@ from opframe.schema.size import Dim
 from opframe.schema.tensor import DType
 
 from .costs import Estimates, memory_order
-from .simplifying import simplified
+from .gathering import stored_whole
+from .simplifying import simplified, with_short_reductions_unrolled
+
+_WORTH_KEEPING = 12  # instructions
 
 
 class Name(NamedTuple):
@@ -78,6 +81,7 @@ def clearing(target: Node, combine: str) -> Stage:
 def stages_of(outputs: Mapping[int, Node], estimate: Estimates) -> list[Stage]:
     """The stages that fill these outputs, by position, and the temporaries that they need."""
     roots = _keep_shared_reductions(simplified(list(outputs.values()), estimate), estimate)
+    roots = with_short_reductions_unrolled(roots)
     arrays: dict[Node, Node] = {}
     copies = []
     for position, root in zip(outputs, roots):
@@ -116,13 +120,15 @@ def _groups(depths: Mapping[Node, int]) -> dict[Hashable, list[Node]]:
 
 def _keep_shared_reductions(roots: Sequence[Node], estimate: Estimates) -> list[Node]:
     """A reduction or a scan that several stages need becomes a tensor, if it is small."""
-    order = list(nodes.walk(roots))
+    order = nodes.walk(roots)
+    costs = estimate.costs([step for step in order if step.op == "Reduce"])
     group_of = {tensor: key for key, tensors in _groups(_depths(roots)).items() for tensor in tensors}
     stages: dict[Node, set[Hashable]] = collections.defaultdict(set)
     kept: dict[Node, tuple[Node, ...]] = {}
 
     def is_worth_keeping(step: Node) -> bool:
-        return step.op in ("Reduce", "Recurrence") and not step.open_scans and estimate.is_small(step.free)
+        is_dear = step.op == "Recurrence" or (step.op == "Reduce" and costs[step] > _WORTH_KEEPING)
+        return is_dear and not step.open_scans and estimate.is_small(step.free)
 
     for step in reversed(order):
         users = stages[step]
@@ -137,7 +143,7 @@ def _keep_shared_reductions(roots: Sequence[Node], estimate: Estimates) -> list[
 
     def visit(old: Node, new: Node) -> Node | None:
         indices = kept.get(old.args[0] if old.op == "Scan" else old) if old.op != "Recurrence" else None
-        return None if indices is None else nodes.read(nodes.build(new, [(index,) for index in indices]), indices)
+        return None if indices is None else stored_whole(new, indices)
 
     return rewriting.rewrite(roots, visit) if kept else list(roots)
 

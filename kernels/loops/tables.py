@@ -46,7 +46,7 @@ def with_tables(stage: Stage, estimate: Estimates, room: int) -> tuple[list[Stag
 
 
 def _whole_indices(stage: Stage) -> frozenset[Node]:
-    steps = list(nodes.walk(stage.roots))
+    steps = nodes.walk(stage.roots)
     reduced = [index for step in steps if step.op == "Reduce" for index in step.bound]
     return frozenset([*reduced, *(step.args[0] for step in steps if step.op == "Recurrence")])
 
@@ -58,7 +58,7 @@ def _bytes_a_block(value: Node, cuttable: frozenset[Node], estimate: Estimates) 
 
 def _candidates(stage: Stage, estimate: Estimates, room: int) -> list[Node]:
     """From the last to be computed to the first."""
-    order, costs = list(nodes.walk(stage.roots)), estimate.costs(stage.roots)
+    order, costs = nodes.walk(stage.roots), estimate.costs(stage.roots)
     cuttable, work = frozenset(stage.indices) - _whole_indices(stage), estimate.work(stage.roots)
     domain, targets = frozenset(stage.indices), {statement.target for statement in stage.statements}
     # What is done once for each point, around the reductions: in their loop it might not get vectors.

@@ -165,7 +165,7 @@ class _Sweep:
         for k, later in zip(parts, carried):
             g = self.adjoint(nodes.scan(recurrence, k))
             local.give(steps[k], later if g is None else apply("Add", g, later), free)
-        for step in reversed(list(nodes.walk(steps, lambda found: not found.open_scans))):
+        for step in reversed(nodes.walk(steps, lambda found: not found.open_scans)):
             if step.open_scans and step.op != "State":
                 local.pull(step)
         zeros = [nodes.constant(0, state.dtype) for state in carried]
@@ -201,7 +201,7 @@ def _varying(order: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
 
 def differentiate(outputs: Sequence[Node], seeds: Sequence[Node], sources: Sequence[Node]) -> list[Node]:
     """The gradient for each source. Outputs, seeds and sources are all tensors, or all values with no index."""
-    order = list(nodes.walk(outputs, set(sources).__contains__))
+    order = nodes.walk(outputs, set(sources).__contains__)
     sweep, whole_seeds = _Sweep(_varying(order, sources)), {}
     for output, seed in zip(outputs, seeds):
         if not nodes.is_tensor(output):

@@ -42,7 +42,7 @@ class Loop:
         self, outputs: tuple[Node, ...], inputs: tuple[Node | None, ...], checks: tuple[Check, ...] = ()
     ) -> None:
         self.outputs, self.inputs, self.checks = outputs, inputs, checks
-        steps = list(nodes.walk([*outputs, *filter(None, inputs)]))
+        steps = nodes.walk([*outputs, *filter(None, inputs)])
         shapes = [dim for step in steps if step.op in ("Array", "Scatter") for dim in step.shape]
         self._extents = dict.fromkeys([*shapes, *(step.extent for step in steps if step.op == "Index")])
         used = [*self._extents, *(step.attr for step in steps if step.op == "Size")]

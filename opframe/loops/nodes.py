@@ -282,19 +282,23 @@ def whole(tensor: Node) -> Node:
     return build(read(tensor, indices), [(one,) for one in indices])
 
 
-def walk(roots: Iterable[Node], stop: Callable[[Node], Any] | None = None) -> Iterator[Node]:
+def walk(roots: Iterable[Node], stop: Callable[[Node], Any] | None = None) -> list[Node]:
     """Each node once, after its arguments. The arguments of those for which `stop` holds are left out."""
     seen: set[Node] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
+    found: list[Node] = []
+    pending: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while pending:
-        current, is_ready = pending.pop()
-        if is_ready:
-            yield current
-        elif current not in seen:
-            seen.add(current)
-            pending.append((current, True))
-            if not (stop and stop(current)):
-                pending += [(arg, False) for arg in reversed(current.args) if arg not in seen]
+        for arg in pending[-1][1]:
+            if arg not in seen:
+                seen.add(arg)
+                if arg.args and not (stop and stop(arg)):
+                    pending.append((arg, iter(arg.args)))
+                    break
+                found.append(arg)
+        else:
+            if finished := pending.pop()[0]:
+                found.append(finished)
+    return found
 
 
 def is_tensor(candidate: Node) -> bool:

@@ -1,5 +1,6 @@
 """What can be known about an integer value before a rule runs: its linear form, and its bounds."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ Interval = tuple[int, int]
 class Linear(NamedTuple):
     """A sum of values times sizes, plus a size. `2 * y + ids[k] - 1` has the terms `{y: 2, ids[k]: 1}`."""
 
-    terms: dict[Node, Dim]
+    terms: Mapping[Node, Dim]
     offset: Dim
 
     @property
@@ -44,6 +45,7 @@ def _is_linear_step(value: Node) -> bool:
     return value.op in ("Add", "Sub", "Neg") and value.dtype == INT64
 
 
+@functools.lru_cache(maxsize=4096)
 def linear(value: Node) -> Linear:
     forms: dict[Node, Linear] = {}
     for step in nodes.walk([value], lambda candidate: not _is_linear_step(candidate)):

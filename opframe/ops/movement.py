@@ -92,7 +92,7 @@ def channel_unshuffle(dY: Array, *, group: int) -> Array:
 def _channels_transposed(X: Tensor, rows: int | Value, columns: int | Value) -> Tensor:
     """The channels, seen as a matrix, are read column by column."""
     n, row, column, *at = indices(X.shape[0], rows, columns, *X.shape[2:])
-    return X[n, row * columns + column, *at].tensor(n, (column, row), *at)  # type: ignore[no-any-return]
+    return X[n, row * columns + column, *at].tensor(n, (column, row), *at)
 
 
 @indexed("ChannelShuffle")

@@ -46,7 +46,7 @@ def random_uniform_rule(key: Tensor | None, *, shape: tuple[int | Value, ...], s
     stream = _mixed(start if key is None else start + key[()].astype(np.uint64) * _GOLDEN)
     bits = _mixed(stream + (number + 1).astype(np.uint64) * _GOLDEN) // 2**40
     fraction: Value = bits.astype(np.int32).astype(np.float32) * 2.0**-24
-    return fraction.tensor(*at)  # type: ignore[no-any-return]
+    return fraction.tensor(*at)
 
 
 @reference("Dropout")

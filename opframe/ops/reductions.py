@@ -30,7 +30,7 @@ def reduced_type(X: TensorType, *, axes: tuple[int, ...], keepdims: bool) -> Ten
 def _reduced(X: Tensor, axes: tuple[int, ...], keepdims: bool, reduction: Callable[..., Value]) -> Tensor:
     at = indices(*X.shape)
     kept = [() if axis in axes else index for axis, index in enumerate(at) if keepdims or axis not in axes]
-    return reduction(X[at], [at[axis] for axis in sorted(axes)]).tensor(*kept)  # type: ignore[no-any-return]
+    return reduction(X[at], [at[axis] for axis in sorted(axes)]).tensor(*kept)
 
 
 @indexed("ReduceSum")
@@ -197,4 +197,4 @@ def one_hot_like(like: Array, labels: Array) -> Any:
 @indexed("OneHotLike")
 def one_hot_like_rule(like: Tensor, labels: Tensor) -> Tensor:
     n, c = indices(*like.shape)
-    return where(labels[n].astype(np.int64) == c, 1.0, 0.0).tensor(n, c)  # type: ignore[no-any-return]
+    return where(labels[n].astype(np.int64) == c, 1.0, 0.0).tensor(n, c)

@@ -142,7 +142,7 @@ def _blend(per_axis: Sequence[Sequence[Tap]], read: Callable[[list[Value]], Valu
 def grid_sample_rule(X: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: bool) -> Tensor:
     n, c, *point = indices(*X.shape[:2], *grid.shape[1:-1])
     per_axis = _taps_around(X, grid, (n, *point), mode, padding_mode, align_corners)
-    return _blend(per_axis, lambda pixels: X.padded()[n, c, *pixels]).tensor(n, c, *point)  # type: ignore[no-any-return]
+    return _blend(per_axis, lambda pixels: X.padded()[n, c, *pixels]).tensor(n, c, *point)
 
 
 def _slope_along(axis: int, per_axis: list[list[Tap]], read: Callable[[list[Value]], Value]) -> Value:

@@ -189,7 +189,7 @@ def slice_gradient_rule(dY: Tensor, like: Tensor, **attrs: Any) -> Tensor:
     value = dY.padded()[[offset // step for offset, step in offsets]]
     for offset, step in offsets:
         value = where(offset % step == 0, value, 0) if step > 1 else value
-    return value.tensor(*at)  # type: ignore[no-any-return]
+    return value.tensor(*at)
 
 
 @cases("SliceGradient")
@@ -242,8 +242,8 @@ def pad_rule(X: Tensor, *, pads: tuple[int | Value, ...], mode: str, value: floa
     at = tensors.indices(*(size + begin + end for size, begin, end in axes))
     if mode == "constant":
         fill = Value(as_node(value, X.dtype))
-        return X.padded(fill)[[index - begin for index, begin in zip(at, pads)]].tensor(*at)  # type: ignore[no-any-return]
-    return X.padded()[[_repeated_place(index, *axis, mode) for index, axis in zip(at, axes)]].tensor(*at)  # type: ignore[no-any-return]
+        return X.padded(fill)[[index - begin for index, begin in zip(at, pads)]].tensor(*at)
+    return X.padded()[[_repeated_place(index, *axis, mode) for index, axis in zip(at, axes)]].tensor(*at)
 
 
 @cases("Pad")
@@ -307,7 +307,7 @@ def _gathered_places(X: Tensor, indices: Tensor, axis: int) -> tuple[tuple[Value
 def gather_rule(X: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     at, source = _gathered_places(X, indices, axis)
     # The schema's bounds refuse an index that is outside, so this rule and its gradient's need not.
-    return X.padded()[source].tensor(*at)  # type: ignore[no-any-return]
+    return X.padded()[source].tensor(*at)
 
 
 @cases("Gather")

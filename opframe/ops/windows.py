@@ -72,8 +72,8 @@ def im2col_rule(X: Tensor, *, window: Window, order: str) -> Tensor:
     windows, taps = indices(*window.output), indices(*window.kernel)
     pixels = pixels_under(window, windows, taps)
     if order == "NCHW":
-        return X.padded()[n, c, *pixels].tensor(n, (c, *taps), *windows)  # type: ignore[no-any-return]
-    return X.padded()[n, *pixels, c].tensor(n, *windows, (*taps, c))  # type: ignore[no-any-return]
+        return X.padded()[n, c, *pixels].tensor(n, (c, *taps), *windows)
+    return X.padded()[n, *pixels, c].tensor(n, *windows, (*taps, c))
 
 
 @indexed("Col2Im")
@@ -85,7 +85,7 @@ def col2im_rule(col: Tensor, like: Tensor | None, *, window: Window, order: str)
     tap = tap_number(window, cover.taps)
     at = (n, c * taps + tap, *cover.windows) if order == "NCHW" else (n, *cover.windows, tap * channels + c)
     total = cover.sum(col.padded()[at])
-    return total.tensor(n, c, *pixels) if order == "NCHW" else total.tensor(n, *pixels, c)  # type: ignore[no-any-return]
+    return total.tensor(n, c, *pixels) if order == "NCHW" else total.tensor(n, *pixels, c)
 
 
 def _grouped_columns(X: Array, window: Window, group: int) -> Array:
@@ -197,7 +197,7 @@ def _lowest_outside(X: Tensor) -> Tensor:
 def max_pool_rule(X: Tensor, *, window: Window) -> Tensor:
     n, c, *windows = indices(*X.shape[:2], *window.output)
     taps = indices(*window.kernel)
-    return _lowest_outside(X)[n, c, *pixels_under(window, windows, taps)].max(*taps).tensor(n, c, *windows)  # type: ignore[no-any-return]
+    return _lowest_outside(X)[n, c, *pixels_under(window, windows, taps)].max(*taps).tensor(n, c, *windows)
 
 
 def _winning_taps(X: Tensor, window: Window) -> Tensor:
@@ -207,7 +207,7 @@ def _winning_taps(X: Tensor, window: Window) -> Tensor:
     pixels = pixels_under(window, windows, taps)
     value = _lowest_outside(X)[n, c, *pixels]
     wins = is_inside(pixels, window.size) & ((value == value.max(*taps)) | (value != value))
-    return where(wins, tap_number(window, taps), math.prod(window.kernel)).min(*taps).tensor(n, c, *windows)  # type: ignore[no-any-return]
+    return where(wins, tap_number(window, taps), math.prod(window.kernel)).min(*taps).tensor(n, c, *windows)
 
 
 @indexed("MaxPoolGradient")
@@ -215,7 +215,7 @@ def max_pool_gradient_rule(dY: Tensor, X: Tensor, *, window: Window) -> Tensor:
     n, c, *pixels = indices(*X.shape)
     cover = windows_over(window, pixels)
     has_won = _winning_taps(X, window).padded()[n, c, *cover.windows] == tap_number(window, cover.taps)
-    return cover.sum(where(has_won, dY.padded()[n, c, *cover.windows], 0)).tensor(n, c, *pixels)  # type: ignore[no-any-return]
+    return cover.sum(where(has_won, dY.padded()[n, c, *cover.windows], 0)).tensor(n, c, *pixels)
 
 
 def average_divisors(window: Window, count_include_pad: bool) -> Any:
@@ -245,7 +245,7 @@ def average_pool_rule(X: Tensor, *, window: Window, count_include_pad: bool) -> 
     taps = indices(*window.kernel)
     total = X.padded()[n, c, *pixels_under(window, windows, taps)].sum(*taps)
     mean: Value = total / counted_taps(window, windows, count_include_pad)
-    return mean.tensor(n, c, *windows)  # type: ignore[no-any-return]
+    return mean.tensor(n, c, *windows)
 
 
 @indexed("AveragePoolGradient")
@@ -253,7 +253,7 @@ def average_pool_gradient_rule(dY: Tensor, *, window: Window, count_include_pad:
     n, c, *pixels = indices(*dY.shape[:2], *window.size)
     cover = windows_over(window, pixels)
     share = dY.padded()[n, c, *cover.windows] / counted_taps(window, cover.windows, count_include_pad)
-    return cover.sum(share).tensor(n, c, *pixels)  # type: ignore[no-any-return]
+    return cover.sum(share).tensor(n, c, *pixels)
 
 
 def _over_space(reduce: Any, X: Blob, order: str) -> Any:

@@ -39,11 +39,14 @@ def _only_moves(op: Op, device: str) -> bool:
         return False
     if op.outputs[0].dtype.kind == "c" or not candidates(schema, op._typed, device)[0].is_built_in:
         return False
-    steps = list(nodes.walk(loop_of(schema, op._typed).loop.outputs))
+    steps = nodes.walk(loop_of(schema, op._typed).loop.outputs)
     is_copy = all(
         step.op in ("Build", "Array", "Read", "Where", "Constant") for step in steps if step.dtype.kind == "f"
     )
-    return is_copy and not any(step.op in ("Reduce", "Scatter", "Scan") for step in steps)
+    # Vectors cannot follow a last axis that is taken apart, as a shuffle of channels does.
+    rows = [step.places[-1] for step in steps if step.op == "Read" and step.places]
+    is_shuffle = any(len(row.free) > 1 or any(s.op in ("FloorDiv", "Mod") for s in nodes.walk([row])) for row in rows)
+    return is_copy and not is_shuffle and not any(step.op in ("Reduce", "Scatter", "Scan") for step in steps)
 
 
 def _reads_once(op: Op) -> bool:

@@ -139,5 +139,12 @@ class OpSchema:
 def derived(kind: type[S], source: OpSchema, **changes: Any) -> S:
     """A schema that opframe makes from another. It takes calls alike, but claims nothing about what they compute."""
     kept: dict[str, Any] = {one.name: getattr(source, one.name) for one in fields(OpSchema)}
-    claims: dict[str, Any] = {"gradient": None, "inference": None, "linear": (), "flops": None, "affine": None, "random": None}
+    claims: dict[str, Any] = {
+        "gradient": None,
+        "inference": None,
+        "linear": (),
+        "flops": None,
+        "affine": None,
+        "random": None,
+    }
     return kind(**{**kept, **claims, "view": False, "any_axis_order": False, **changes})

@@ -135,6 +135,7 @@ def _spell(terms: _Terms) -> str:
     return text
 
 
+@functools.lru_cache(maxsize=4096)
 def _add(left: Dim, right: Dim) -> Dim:
     terms = dict(_terms(left))
     for factors, coefficient in _terms(right).items():
@@ -146,6 +147,7 @@ def _subtract(left: Dim, right: Dim) -> Dim:
     return _add(left, -right)
 
 
+@functools.lru_cache(maxsize=4096)
 def _multiply(left: Dim, right: Dim) -> Dim:
     if len(_terms(left)) * len(_terms(right)) > MOST_TERMS:
         raise ShapeError(f"a symbolic size has more than the limit of {MOST_TERMS} terms")

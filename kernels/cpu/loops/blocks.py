@@ -75,8 +75,8 @@ def blocking(kernel: Kernel, estimate: Estimates, cycles: float) -> Blocking:
     vectors = {nest.vector for nest in kernel.nests}
     folded = {index for nest in kernel.nests for index in nest.folded}
     copied = sum(estimate.elements(array) for array in kernel.accumulated)
-    # Clearing and adding up a copy takes about a cycle an element, which should stay a small share of the work.
-    most_parts = max(1, min(2 * _FEW_BLOCKS, int(cycles / (4 * copied + _BLOCK_CYCLES))))
+    # Each copy is cleared, fetched into the cache again and added up, which should stay a small share of the work.
+    most_parts = max(1, min(2 * _FEW_BLOCKS, int(cycles / (12 * copied + _BLOCK_CYCLES))))
 
     def count(index: Node) -> int:
         return -(-extents[index] // blocks[index])

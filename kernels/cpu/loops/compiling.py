@@ -36,7 +36,7 @@ _BUFFER_WORDS = 3  # a slot, an offset, and how far apart the threads' scratch l
 
 def arguments_of(roots: Sequence[Node], indices: Sequence[Node]) -> list[Node]:
     """The sizes and numbers that code for these nodes needs at run time."""
-    steps = list(nodes.walk([*indices, *roots]))
+    steps = nodes.walk([*indices, *roots])
     dims: list[Dim] = [step.extent for step in steps if step.op == "Index"]
     for access in (step.attr for step in steps if step.op == "Load"):
         dims += [*access.strides, access.offset - constant_term(access.offset)]

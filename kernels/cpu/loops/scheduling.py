@@ -21,6 +21,7 @@ from .nests import Model, reduction_groups, transposition_cycles
 
 _CORES = 4  # that a schedule should keep busy; it must not depend on how many there are
 _STEP_CYCLES = 300
+_QUICK_ENOUGH = 1.5 * host.lanes(np.float32)  # operations a cycle, past which no other layout is tried
 
 
 class Scheduled(NamedTuple):
@@ -42,6 +43,8 @@ def schedule(outputs: Mapping[int, Node], estimate: Estimates) -> list[Scheduled
             fresh = [copy for copy in before if copy.statements[0].target.args[0] not in copied]
             found = [kernel for part in (*fresh, moved, *after) for kernel in stage_kernels(part, estimate, slack)]
             options.append((found, [copy.statements[0].target.args[0] for copy in fresh]))
+            if elapsed(found) * _CORES * _QUICK_ENOUGH < estimate.work(stage.roots):
+                break
         best, copies = min(options, key=lambda option: elapsed(option[0]))
         kernels += best
         copied.update(copies)

@@ -49,7 +49,7 @@ class Kernel:
         self.roots = [*outer, *(split[:2] if split else ())]
         for nest in nests:
             self.roots += [*nest.indices, *filter(None, [nest.along]), *(p for s in nest.statements for p in s[:2])]
-        self.steps = steps = list(nodes.walk(self.roots))
+        self.steps = steps = nodes.walk(self.roots)
         self.loads = [step for step in steps if step.op == "Load"]
         self.reductions = [step for step in steps if step.op == "Reduce"]
         self.arrays = list(dict.fromkeys(load.attr.array for load in self.loads))

@@ -29,7 +29,7 @@ class Scheduled(NamedTuple):
 
 def schedule(stage: Stage, estimate: Estimates) -> list[Scheduled]:
     """The kernels of a flattened stage, in the order to run them."""
-    domain, steps = frozenset(stage.indices), list(nodes.walk(stage.roots))
+    domain, steps = frozenset(stage.indices), nodes.walk(stage.roots)
     costly = sorted(_costly(stage, estimate), key=lambda value: -estimate.points(value.free))
     # A row has one point of each outer index, so it cannot reduce or scan along one.
     outer = domain.difference(*(step.bound for step in steps if step.op == "Reduce")) if costly else domain
@@ -55,7 +55,7 @@ def _costly(stage: Stage, estimate: Estimates) -> list[Node]:
     for root in stage.roots:
         uses[root].add((frozenset(stage.indices),))
     found = []
-    for step in reversed(list(nodes.walk(stage.roots))):
+    for step in reversed(nodes.walk(stage.roots)):
         around = {_needed(levels, step) for levels in uses.pop(step)}
         if step.op in ("Reduce", "Recurrence") and not step.open_scans:
             repeats = max(estimate.points(frozenset[Node]().union(*levels) - step.free) for levels in around)
@@ -78,7 +78,7 @@ def _needed(levels: _Levels, value: Node) -> _Levels:
 
 def _hoisting_index(stage: Stage, estimate: Estimates) -> set[Node]:
     """The index, if any, that much of the work does not depend on, so that a thread should loop over it."""
-    steps, domain = list(nodes.walk(stage.roots)), frozenset(stage.indices)
+    steps, domain = nodes.walk(stage.roots), frozenset(stage.indices)
     if len(domain) < 2 or all(arg.op in ("Index", "Constant") for s in steps if s.op == "Load" for arg in s.args):
         return set()  # with no place to compute, memory sets the pace
     saved = {
