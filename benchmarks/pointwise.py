@@ -38,8 +38,10 @@ class Case(NamedTuple):
     def inputs(self) -> list[Any]:
         return [np.resize(_noise[i:], shape) for i, shape in enumerate(self.shapes)]
 
-    def check(self, result: Any, tensors: Sequence[torch.Tensor]) -> None:
-        torch.testing.assert_close(torch.from_numpy(result), self.torch(*tensors), rtol=1e-4, atol=1e-5)
+    def check(self, results: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
+        expected = self.torch(*tensors)
+        expected = expected if isinstance(expected, list) else [expected]
+        torch.testing.assert_close([*map(torch.from_numpy, results)], expected, rtol=1e-4, atol=1e-5)
 
 
 def mean(shape: tuple[int, ...], *axes: int) -> Case:
@@ -79,10 +81,33 @@ def layer_cases() -> Iterator[Case]:
     yield softmax((4, 21, 64, 64), 1)
 
 
+def rotary(x: Any, cos: Any, sin: Any, concat: Callable[..., Any]) -> Any:
+    half = x.shape[-1] // 2
+    return x * cos + concat(-x[..., half:], x[..., :half]) * sin
+
+
+def swiglu_backward(gate: Any, up: Any, dy: Any) -> Any:
+    return of.grad(ops.Swish(gate) * up, [gate, up], seed=dy)
+
+
+def torch_swiglu_backward(gate: Any, up: Any, dy: Any) -> Any:
+    return [torch.ops.aten.silu_backward(dy * up, gate), dy * functional.silu(gate)]
+
+
+def fused_cases() -> Iterator[Case]:
+    yield Case(
+        "Rotary embedding",
+        [(4, 12, 512, 64), (512, 64), (512, 64)],
+        lambda *xs: [rotary(*xs, lambda *parts: ops.Concat(*parts, axis=-1))],
+        torch.compile(lambda *xs: [rotary(*xs, lambda *parts: torch.cat(parts, -1))]),
+    )
+    yield Case("SwiGLU's backward", [(512, 1536)] * 3, swiglu_backward, torch.compile(torch_swiglu_backward))
+
+
 def against_limit(case: Case, pool: ThreadPoolExecutor) -> list[Any]:
     inputs = case.inputs()
     tensors, out = [torch.from_numpy(x) for x in inputs], case.opframe(*inputs)
-    case.check(out, tensors)
+    case.check([out], tensors)
     moved = sum(array.nbytes for array in (*inputs, out))
     sources, targets = (np.array_split(np.ones(moved // 8, np.float32), THREADS) for _ in range(2))
     seconds = best_seconds(
@@ -99,9 +124,11 @@ def against_limit(case: Case, pool: ThreadPoolExecutor) -> list[Any]:
 def against_torch(case: Case) -> list[Any]:
     feeds = {f"x{i}": x for i, x in enumerate(case.inputs())}
     net = of.Net(case.name)
-    net.output("y", case.opframe(*(net.input(name, x.shape, x.dtype) for name, x in feeds.items())))
+    results = case.opframe(*(net.input(name, x.shape, x.dtype) for name, x in feeds.items()))
+    for k, y in enumerate([results] if isinstance(results, of.Blob) else results):
+        net.output(f"y{k}", y)
     run, tensors = of.compile(net), [torch.from_numpy(x) for x in feeds.values()]
-    case.check(run(feeds)["y"], tensors)
+    case.check(list(run(feeds).values()), tensors)
     ours, theirs = best_seconds({"opframe": partial(run, feeds), "PyTorch": partial(case.torch, *tensors)}).values()
     return [case.label, ours * 1e6, theirs * 1e6, theirs / ours]
 
@@ -117,6 +144,8 @@ def main() -> None:
     rows = [against_torch(case) for case in layer_cases()]
     rows.append(["geometric mean", "", "", geometric_mean(row[3] for row in rows)])
     print_table(["case", "opframe, µs", "PyTorch, µs", "speed-up"], rows)
+    print("\n### Fused loops\n")
+    print_table(["case", "opframe, µs", "torch.compile, µs", "speed-up"], [*map(against_torch, fused_cases())])
 
 
 if __name__ == "__main__":

@@ -148,7 +148,8 @@ def contender(layer: Layer, outputs: Sequence[Array], is_generic: bool) -> Calla
         out = tuple(outputs) if len(outputs) > 1 else outputs[0]
         return lambda: getattr(of.ops, layer.op)(*layer.inputs, **layer.attrs, out=out)
     planned = select(request, offered)
-    assert planned is not None, f"{layer.op} declines {typed.inputs}"
+    if planned is None:  # the hand-written kernel leaves this call to the rule
+        return contender(layer, outputs, True)
     direct = Direct(request, planned, get_device("cpu"))
     inputs = [*layer.inputs, *[None] * (len(typed.inputs) - len(layer.inputs))]
     return lambda: direct.run(inputs, outputs)
