@@ -10,15 +10,17 @@ from .costs import Estimates
 from .gathering import as_build
 
 _CHEAP = 6  # instructions that are quicker done again than stored and read back
-_LONGEST_UNROLLED, _MOST_UNROLLED_NODES = 5, 170
+_LONGEST_UNROLLED, _MOST_UNROLLED_TERMS, _MOST_UNROLLED_NODES = 5, 9, 170
 
 
 def simplified(outputs: Sequence[Node], estimate: Estimates) -> list[Node]:
-    roots = _merge_scatters(_fix_compared_sums(outputs))
+    roots = _merge_scatters(outputs)
     roots = rewriting.rewrite(roots, lambda _, new: as_build(new, estimate) if new.op == "Scatter" else None)
-    return rewriting.rewrite(
-        _inline_builds(roots, estimate), lambda _, new: _unrolled(new) if new.op == "Reduce" else None
-    )
+    return _inline_builds(_fix_compared_sums(roots), estimate)
+
+
+def with_short_reductions_unrolled(roots: Sequence[Node]) -> list[Node]:
+    return rewriting.rewrite(roots, lambda _, new: _unrolled(new) if new.op == "Reduce" else None)
 
 
 def _is_extreme(step: Node) -> bool:
@@ -29,7 +31,12 @@ def _is_extreme(step: Node) -> bool:
 def _fix_compared_sums(roots: Sequence[Node]) -> list[Node]:
     """`v == v.max(i)` computes `v` twice, perhaps in different loops, so the sums in `v` must have one order."""
     tests = [step for step in nodes.walk(roots) if step.op == "Equal" and step.args[0].dtype.kind == "f"]
-    compared = set(nodes.walk(filter(_is_extreme, nodes.walk(tests))))
+    with_extremes: set[Node] = set()
+    for step in nodes.walk(tests):
+        if _is_extreme(step) or not with_extremes.isdisjoint(step.args):
+            with_extremes.add(step)
+    # A value that is compared with itself is only being tested for NaN.
+    compared = set(nodes.walk(test for test in tests if test in with_extremes and test.args[0] is not test.args[1]))
 
     def visit(old: Node, new: Node) -> Node | None:
         if old not in compared or old.op != "Reduce" or old.attr.combine != "Add" or old.dtype.kind != "f":
@@ -74,29 +81,39 @@ def _inline_builds(roots: Sequence[Node], estimate: Estimates) -> list[Node]:
         if new.places != built.bound and estimate.is_small(built.bound):
             body, is_output = built.args[0], old.args[0] in roots
             repeats = reads[old.args[0]] / estimate.points(built.bound) + is_output
-            if (
-                rewriting.moves_a_scan(body, built.bound)
-                or (repeats - 1) * estimate.costs([body])[body] > _CHEAP * repeats
-            ):
+            is_dear = (repeats - 1) * estimate.costs([body])[body] > _CHEAP * repeats
+            # Under other indices, a reduction is no longer the one that other stages compute, nor shared by a row.
+            reduces = any(step.op == "Reduce" for step in nodes.walk([body], nodes.is_tensor))
+            if is_dear or rewriting.moves_a_scan(body, built.bound) or (reduces and _is_shifted(new)):
                 return None
         return rewriting.element(built, new.places, new.attr)
 
     return rewriting.rewrite(roots, visit)
 
 
+def _is_shifted(read: Node) -> bool:
+    return any(place.op != "Index" and place.free for place in read.places)
+
+
+def _depending_on(index: Node, value: Node) -> list[Node]:
+    return [step for step in nodes.walk([value], lambda step: index not in step.free) if index in step.free]
+
+
 def _unrolled(reduced: Node) -> Node | None:
     """With its short fixed indices spelled out, so that what they leave constant can move out of other loops."""
     body, left, (combine, in_order) = reduced.args[0], list(reduced.bound), reduced.attr
+    room = _MOST_UNROLLED_TERMS
     for index in reversed(reduced.bound):
-        if not isinstance(extent := index.extent, int) or not 0 < extent <= _LONGEST_UNROLLED:
+        if not isinstance(extent := index.extent, int) or not 0 < extent <= min(room, _LONGEST_UNROLLED):
             continue
-        varying = [step for step in nodes.walk([body], lambda step: index not in step.free) if index in step.free]  # noqa: B023
-        if extent * len(varying) > _MOST_UNROLLED_NODES or any(step.op == "Scan" for step in varying):
+        varying = _depending_on(index, body)
+        if extent * len(varying) > _MOST_UNROLLED_NODES or any(step.op in ("Scan", "State") for step in varying):
             continue
         body, *terms = (rewriting.substitute(body, {index: nodes.size(k)}) for k in range(extent))
         for term in terms:
             body = _added(body, term) if combine == "Add" and not in_order else nodes.apply(combine, body, term)
         left.remove(index)
+        room //= extent
     return nodes.reduce(combine, body, left, in_order) if len(left) < len(reduced.bound) else None
 
 

@@ -6,6 +6,7 @@ column. Computed where they are used, they would be computed again for each. A s
 """
 
 import collections
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -41,11 +42,11 @@ def with_tables(stage: Stage, estimate: Estimates, room: int) -> tuple[list[Stag
         indices = memory_order(moved, moved[0].free, estimate)
         targets = {value: stored_in(temporary([i.extent for i in indices], value.dtype), indices) for value in moved}
         before.append(Stage(indices, tuple(Statement(target, value) for value, target in targets.items())))
-        stage = stage.rewritten(lambda roots: rewriting.replace(roots, targets))  # noqa: B023
+        stage = stage.rewritten(functools.partial(rewriting.replace, replacements=targets))
 
 
 def _whole_indices(stage: Stage) -> frozenset[Node]:
-    steps = list(nodes.walk(stage.roots))
+    steps = nodes.walk(stage.roots)
     reduced = [index for step in steps if step.op == "Reduce" for index in step.bound]
     return frozenset([*reduced, *(step.args[0] for step in steps if step.op == "Recurrence")])
 
@@ -57,7 +58,7 @@ def _bytes_a_block(value: Node, cuttable: frozenset[Node], estimate: Estimates) 
 
 def _candidates(stage: Stage, estimate: Estimates, room: int) -> list[Node]:
     """From the last to be computed to the first."""
-    order, costs = list(nodes.walk(stage.roots)), estimate.costs(stage.roots)
+    order, costs = nodes.walk(stage.roots), estimate.costs(stage.roots)
     cuttable, work = frozenset(stage.indices) - _whole_indices(stage), estimate.work(stage.roots)
     domain, targets = frozenset(stage.indices), {statement.target for statement in stage.statements}
     # What is done once for each point, around the reductions: in their loop it might not get vectors.

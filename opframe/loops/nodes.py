@@ -22,6 +22,8 @@ A *value* is a scalar that depends on some indices, its `free` ones. `X[i, j] * 
 
 import itertools
 import math
+import os
+import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -110,11 +112,20 @@ class Node:
 
 _interned: "weakref.WeakValueDictionary[Hashable, Node]" = weakref.WeakValueDictionary()
 serial_numbers = itertools.count()
+# Two threads must not each make their own copy of a node. A fork waits, so that the child finds the lock free.
+_interning = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+    )
 
 
 def node(op: str, args: Iterable[Node], dtype: DType, attr: Hashable = None) -> Node:
     key = (op, operands := tuple(args), dtype, attr)
-    return _interned.get(key) or _interned.setdefault(key, Node(op, operands, dtype, attr))
+    if found := _interned.get(key):
+        return found
+    with _interning:
+        return _interned.setdefault(key, Node(op, operands, dtype, attr))
 
 
 def constant(number: Any, dtype: npt.DTypeLike) -> Node:
@@ -131,13 +142,9 @@ ZERO, TRUE = size(0), constant(True, BOOL)
 
 def dim_of(value: Node) -> Dim | None:
     """The size that a value is, if it depends on nothing but sizes."""
-    return (
-        value.attr
-        if value.op == "Size"
-        else int(value.number)
-        if value.op == "Constant" and value.dtype == INT64
-        else None
-    )
+    if value.op == "Constant" and value.dtype == INT64:
+        return int(value.number)
+    return value.attr if value.op == "Size" else None
 
 
 def index(extent: Dim) -> Node:
@@ -155,7 +162,7 @@ def in_order(indices: Iterable[Node]) -> tuple[Node, ...]:
 
 def count_of(indices: Iterable[Node]) -> Dim:
     """How many points the indices have together."""
-    return math.prod(index.extent for index in indices)  # type: ignore[return-value, misc]
+    return math.prod(index.extent for index in indices)
 
 
 _ON_SIZES: dict[str, Callable[..., Dim]] = {
@@ -178,9 +185,9 @@ def apply(op: str, *operands: Node) -> Node:
 def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
     first, last = operands[0], operands[-1]
     if op == "Where":
-        return (
-            (operands[1] if first.number else last) if first.op == "Constant" else last if operands[1] is last else None
-        )
+        if first.op == "Constant":
+            return operands[1] if first.number else last
+        return last if operands[1] is last else None
     if op == "Not" and first.op == "Not":
         return first.args[0]
     if op == "Pow" and last.number in (2, 3, 4):
@@ -188,7 +195,8 @@ def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
     if op == "Pow" and last.number == 0.5:  # a power is inf at -inf and +0 at -0, and a root is neither
         root = apply("Add", apply("Sqrt", first), constant(0, dtype))
         return apply("Where", apply("Equal", first, constant(-math.inf, dtype)), constant(math.inf, dtype), root)
-    for other, known in ((first, last), (last, first))[: 2 if op in ("Add", "Mul", "And", "Or") else 1]:
+    commutes = op in ("Add", "Mul", "And", "Or")
+    for other, known in [(first, last), (last, first)] if commutes else [(first, last)]:
         if (number := known.number) is None:
             continue
         if number == 1 and (op in ("Mul", "Div", "FloorDiv") or (op == "And" and dtype == BOOL)):
@@ -201,11 +209,9 @@ def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
 def cast(value: Node, dtype: DType) -> Node:
     if value.dtype == dtype:
         return value
-    return (
-        constant(compute("Cast", [value.number], dtype), dtype)
-        if value.op == "Constant"
-        else node("Cast", [value], dtype)
-    )
+    if value.op == "Constant":
+        return constant(compute("Cast", [value.number], dtype), dtype)
+    return node("Cast", [value], dtype)
 
 
 def where_or_zero(condition: Node, value: Node) -> Node:
@@ -246,6 +252,12 @@ def scatter(terms: Sequence[Node], shape: Shape, dtype: DType, combine: str = "A
     return node("Scatter", terms, dtype, (tuple(shape), combine))
 
 
+def states(indices: Iterable[Node], dtypes: Sequence[DType]) -> list[Node]:
+    """The parts of the state of a new scan."""
+    serial, ordered = next(serial_numbers), in_order(indices)
+    return [node("State", ordered, dtype, (serial, position)) for position, dtype in enumerate(dtypes)]
+
+
 def recurrence(t: Node, states: Sequence[Node], starts: Sequence[Node], steps: Sequence[Node], reverse: bool) -> Node:
     return node("Recurrence", [t, *states, *starts, *steps], BOOL, reverse)
 
@@ -270,19 +282,23 @@ def whole(tensor: Node) -> Node:
     return build(read(tensor, indices), [(one,) for one in indices])
 
 
-def walk(roots: Iterable[Node], stop: Callable[[Node], Any] | None = None) -> Iterator[Node]:
+def walk(roots: Iterable[Node], stop: Callable[[Node], Any] | None = None) -> list[Node]:
     """Each node once, after its arguments. The arguments of those for which `stop` holds are left out."""
     seen: set[Node] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
+    found: list[Node] = []
+    pending: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while pending:
-        current, is_ready = pending.pop()
-        if is_ready:
-            yield current
-        elif current not in seen:
-            seen.add(current)
-            pending.append((current, True))
-            if not (stop and stop(current)):
-                pending += [(arg, False) for arg in reversed(current.args) if arg not in seen]
+        for arg in pending[-1][1]:
+            if arg not in seen:
+                seen.add(arg)
+                if arg.args and not (stop and stop(arg)):
+                    pending.append((arg, iter(arg.args)))
+                    break
+                found.append(arg)
+        else:
+            if finished := pending.pop()[0]:
+                found.append(finished)
+    return found
 
 
 def is_tensor(candidate: Node) -> bool:

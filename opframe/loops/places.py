@@ -1,5 +1,6 @@
 """What can be known about an integer value before a rule runs: its linear form, and its bounds."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ Interval = tuple[int, int]
 class Linear(NamedTuple):
     """A sum of values times sizes, plus a size. `2 * y + ids[k] - 1` has the terms `{y: 2, ids[k]: 1}`."""
 
-    terms: dict[Node, Dim]
+    terms: Mapping[Node, Dim]
     offset: Dim
 
     @property
@@ -44,6 +45,7 @@ def _is_linear_step(value: Node) -> bool:
     return value.op in ("Add", "Sub", "Neg") and value.dtype == INT64
 
 
+@functools.lru_cache(maxsize=4096)
 def linear(value: Node) -> Linear:
     forms: dict[Node, Linear] = {}
     for step in nodes.walk([value], lambda candidate: not _is_linear_step(candidate)):
@@ -84,10 +86,11 @@ def is_surely_inside(place: Node, size: Dim) -> bool:
 
 def mixed_radix(form: Linear, size: Dim) -> Sequence[Node] | None:
     """The indices whose flattening is this place, if it meets each element of `range(size)` exactly once."""
-    left, stride, found = dict(form.terms), 1, []
+    left, found = dict(form.terms), []
+    stride: Dim = 1
     while digit := next((term for term, step in left.items() if step == stride and term.op == "Index"), None):
         found.append(digit)
-        stride = left.pop(digit) * digit.extent  # type: ignore[assignment]
+        stride = left.pop(digit) * digit.extent
     return found[::-1] if found and not left and form.offset == 0 and stride == size else None
 
 

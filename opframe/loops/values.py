@@ -4,7 +4,7 @@ import contextvars
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -13,9 +13,12 @@ from opframe.errors import SchemaError
 from opframe.loops import nodes
 from opframe.loops.loop import Check
 from opframe.loops.nodes import Node
-from opframe.loops.primitives import BOOL, FLOAT_ONLY, INT64
+from opframe.loops.primitives import BOOL, COMPARISONS, FLOAT_ONLY, INT64
 from opframe.schema.size import Size
 from opframe.schema.tensor import DType, as_dtype
+
+if TYPE_CHECKING:
+    from opframe.loops.tensors import Tensor
 
 Scalar: TypeAlias = "Value | Size | float | np.generic"
 _FLOAT64 = np.dtype(np.float64)
@@ -41,8 +44,8 @@ def _trace() -> Trace:
 
 def as_node(scalar: Scalar, dtype: DType | None = None) -> Node:
     """A number with no `dtype` is an int64, or the rule's own float."""
-    found = scalar.node if isinstance(scalar, Value) else nodes.size(scalar) if isinstance(scalar, Size) else None
-    if found is not None:
+    if isinstance(scalar, Value | Size):
+        found = scalar.node if isinstance(scalar, Value) else nodes.size(scalar)
         return found if dtype is None else nodes.cast(found, dtype)
     return nodes.constant(_literal(scalar), dtype or common_dtype([scalar]))
 
@@ -53,17 +56,27 @@ def _literal(scalar: object) -> float:
     if (number := np.asarray(scalar)).ndim or number.dtype.kind not in "biuf":
         what = f"an array of shape {number.shape}" if number.ndim else f"{scalar!r:.80}"
         raise SchemaError(f"a rule works on scalars, but uses {what}; a table of numbers must be an input")
-    return number.item()  # type: ignore[no-any-return]
+    item: float = number.item()
+    return item
 
 
-def common_dtype(scalars: Sequence[Scalar]) -> DType:
-    """No number widens float32, not even one of NumPy's, such as np.sqrt(2)."""
+def common_dtype(scalars: Sequence[Scalar], compares: bool = False) -> DType:
+    """No number widens float32, not even one of NumPy's, such as np.sqrt(2).
+
+    A number that a narrow integer cannot hold makes it int64, or `pixel < 256` would be `pixel < 0`.
+    """
     trace = _trace()
     dtypes = [s.dtype if isinstance(s, Value) else INT64 for s in scalars if isinstance(s, Value | Size)]
     literals = [_literal(s) for s in scalars if not isinstance(s, Value | Size)]
     if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
         return np.result_type(*(floats if trace.is_indexed else dtypes))
-    return trace.real if any(isinstance(literal, float) for literal in literals) else np.result_type(*dtypes, *literals)
+    if any(isinstance(literal, float) for literal in literals):
+        return trace.real
+    dtype = np.result_type(*dtypes, *literals)
+    if dtype.kind in "iu" and dtype.itemsize < 8 and (trace.is_indexed or compares):
+        limits = np.iinfo(dtype)
+        return dtype if all(limits.min <= literal <= limits.max for literal in literals) else INT64
+    return dtype
 
 
 def float_dtype(scalars: Sequence[Scalar]) -> DType:
@@ -73,13 +86,18 @@ def float_dtype(scalars: Sequence[Scalar]) -> DType:
     return trace.real if (trace := _trace()).is_indexed else _FLOAT64
 
 
+def require_arithmetic(dtype: DType) -> None:
+    if dtype.kind == "c" or dtype == np.float16:
+        raise SchemaError(f"a rule cannot compute in {dtype}; it has float32, float64, the integers and bool")
+
+
 def primitive(op: str, *scalars: Scalar, dtype: DType | None = None) -> "Value":
     """One primitive, on operands that are first brought to one dtype."""
     conditions = [as_node(scalars[0], BOOL)] if op == "Where" else []
     scalars = scalars[len(conditions) :]
-    dtype = dtype or (float_dtype if op in FLOAT_ONLY else common_dtype)(scalars)
-    if (dtype.kind == "c" or dtype == np.float16) and op != "Where":
-        raise SchemaError(f"a rule cannot compute in {dtype}; it has float32, float64, the integers and bool")
+    dtype = dtype or (float_dtype(scalars) if op in FLOAT_ONLY else common_dtype(scalars, op in COMPARISONS))
+    if op != "Where":
+        require_arithmetic(dtype)
     if dtype == BOOL and op in ("Sub", "Neg", "Div", "FloorDiv", "Mod"):
         raise SchemaError("a rule cannot subtract, negate or divide conditions; use ~, or .astype first")
     return Value(nodes.apply(op, *conditions, *(as_node(scalar, dtype) for scalar in scalars)))
@@ -104,7 +122,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     """A scalar that may depend on indices."""
 
     __slots__ = ("node",)
-    build_tensor: Callable[..., Any]  # set by `tensors`, which is built on this class
+    build_tensor: Callable[["Value", Sequence[object]], "Tensor"]  # set by `tensors`, which is built on this class
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -120,6 +138,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     def _reduced(self, combine: str, role: str, indices: Sequence[object]) -> "Value":
         if not _trace().is_indexed:
             raise SchemaError(f"a pointwise rule cannot use {role}; write an of.indexed rule")
+        require_arithmetic(self.dtype)
         bound = distinct_indices(indices, role)
         if not bound and not indices:
             raise SchemaError(f"{role} needs the indices to reduce over, as in v{role}(i, j)")
@@ -144,7 +163,8 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
 
     def mean(self, *indices: "Value") -> "Value":
         total = self._reduced("Add", ".mean", indices)
-        return total / nodes.count_of(distinct_indices(indices, ".mean"))  # type: ignore[no-any-return]
+        count = nodes.count_of(distinct_indices(indices, ".mean"))
+        return primitive("Div", total, count, dtype=float_dtype([total]))
 
     def _first_at(self, combine: str, role: str, index: "Value") -> "Value":
         last = Value(nodes.size(as_index(index, role).extent - 1))
@@ -158,7 +178,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     def argmin(self, index: "Value") -> "Value":
         return self._first_at("Min", ".argmin", index)
 
-    def tensor(self, *axes: "Value | tuple[Value, ...]") -> Any:
+    def tensor(self, *axes: "Value | tuple[Value, ...]") -> "Tensor":
         """The tensor of this value with these axes. A tuple of indices is flattened into one."""
         return Value.build_tensor(self, axes)
 
@@ -166,6 +186,9 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         # Python's sum starts from 0, which would cost an addition.
         is_start = type(other) is int and other == 0 and self.dtype != BOOL and _trace().is_indexed
         return self if is_start else primitive("Add", other, self)
+
+    def __round__(self) -> "Value":
+        return primitive("Round", self) if self.dtype.kind == "f" else self
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *scalars: Scalar, **options: Any) -> Any:
         # `x += y` passes out=, and only rebinds the name: a value never changes.

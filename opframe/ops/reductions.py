@@ -30,7 +30,7 @@ def reduced_type(X: TensorType, *, axes: tuple[int, ...], keepdims: bool) -> Ten
 def _reduced(X: Tensor, axes: tuple[int, ...], keepdims: bool, reduction: Callable[..., Value]) -> Tensor:
     at = indices(*X.shape)
     kept = [() if axis in axes else index for axis, index in enumerate(at) if keepdims or axis not in axes]
-    return reduction(X[at], [at[axis] for axis in sorted(axes)]).tensor(*kept)  # type: ignore[no-any-return]
+    return reduction(X[at], [at[axis] for axis in sorted(axes)]).tensor(*kept)
 
 
 @indexed("ReduceSum")

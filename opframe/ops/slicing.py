@@ -10,7 +10,7 @@ from opframe.grad.makers import gradient, zeros_like
 from opframe.graph.nodes import Blob, Op
 from opframe.loops import tensors
 from opframe.loops.tensors import Tensor
-from opframe.loops.values import Value, as_node
+from opframe.loops.values import Value, as_node, primitive
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, random_axis, random_shape
@@ -39,10 +39,10 @@ def concat(*Xs: Array, axis: int) -> Array:
 @indexed("Concat")
 def concat_rule(*Xs: Tensor, axis: int) -> Any:
     starts = list(itertools.accumulate((X.shape[axis] for X in Xs), initial=0))
-    at, value = tensors.indices(*with_size(Xs[0].shape, axis, starts[-1])), 0
+    at, value = tensors.indices(*with_size(Xs[0].shape, axis, starts[-1])), Value(as_node(0, Xs[0].dtype))
     for X, start in reversed(list(zip(Xs, starts))):
         value = X.padded(value)[with_size(at, axis, at[axis] - start)]
-    return value.tensor(*at)  # type: ignore[attr-defined]
+    return value.tensor(*at)
 
 
 def _random_parts(rng: np.random.Generator, length: int) -> Any:
@@ -226,10 +226,10 @@ def pad(X: Array, *, pads: tuple[int, ...], mode: Any, value: float = 0) -> Arra
     return X
 
 
-def _repeated_place(index: Value, size: int | Value, begin: int | Value, end: int | Value, mode: str) -> Any:
+def _repeated_place(index: Value, size: int | Value, begin: int | Value, end: int | Value, mode: str) -> object:
     """Where an element of a padded axis comes from, in the modes that repeat what cropping has left."""
-    cropped = np.maximum(-begin, 0)
-    place, kept = index - np.maximum(begin, 0), size - cropped - np.maximum(-end, 0)
+    cropped = primitive("Max", -begin, 0)
+    place, kept = index - begin - cropped, size - cropped - primitive("Max", -end, 0)
     if mode == "reflect":
         period = np.maximum(2 * kept - 2, 1)
         return cropped + np.minimum(place % period, period - place % period)

@@ -21,6 +21,7 @@ from .nests import Model, reduction_groups, transposition_cycles
 
 _CORES = 4  # that a schedule should keep busy; it must not depend on how many there are
 _STEP_CYCLES = 300
+_QUICK_ENOUGH = 1.5 * host.lanes(np.float32)  # operations a cycle, past which no other layout is tried
 
 
 class Scheduled(NamedTuple):
@@ -42,6 +43,8 @@ def schedule(outputs: Mapping[int, Node], estimate: Estimates) -> list[Scheduled
             fresh = [copy for copy in before if copy.statements[0].target.args[0] not in copied]
             found = [kernel for part in (*fresh, moved, *after) for kernel in stage_kernels(part, estimate, slack)]
             options.append((found, [copy.statements[0].target.args[0] for copy in fresh]))
+            if elapsed(found) * _CORES * _QUICK_ENOUGH < estimate.work(stage.roots):
+                break
         best, copies = min(options, key=lambda option: elapsed(option[0]))
         kernels += best
         copied.update(copies)
@@ -54,9 +57,8 @@ def stage_kernels(stage: Stage, estimate: Estimates, slack: frozenset[Node] = fr
 
 def _flat_kernels(stage: Stage, estimate: Estimates, may_split: bool = True) -> list[Scheduled]:
     kernels = []
-    for target, combine in {
-        s.target.attr.array: s.combine for s in stage.statements if stage.clears and s.combine
-    }.items():
+    cleared = {s.target.attr.array: s.combine for s in stage.statements if stage.clears and s.combine}
+    for target, combine in cleared.items():
         kernels += stage_kernels(clearing(target, combine), estimate)
     before, main, tables = with_tables(stage, estimate, host.L2_BYTES // 2)
     direct = [kernel for earlier in before for kernel in _flat_kernels(earlier, estimate)]
@@ -106,9 +108,8 @@ def _split_reductions(stage: Stage, estimate: Estimates) -> Iterator[tuple[Stage
     statements, totals = [], {}
     for reduced in group:
         is_wide = reduced.attr.combine == "Add" and reduced.dtype.kind == "f"
-        target = stored_in(
-            temporary([i.extent for i in order], np.dtype(np.float64) if is_wide else reduced.dtype), order
-        )
+        dtype = np.dtype(np.float64) if is_wide else reduced.dtype
+        target = stored_in(temporary([index.extent for index in order], dtype), order)
         statements.append(Statement(target, reduced.args[0], reduced.attr.combine))
         totals[reduced] = nodes.cast(target, reduced.dtype)
     summing = Stage((*order, *largest.bound), tuple(statements), frozenset(largest.bound), clears=True)
