@@ -81,9 +81,15 @@ def layer_cases() -> Iterator[Case]:
     yield softmax((4, 21, 64, 64), 1)
 
 
-def rotary(x: Any, cos: Any, sin: Any, concat: Callable[..., Any]) -> Any:
+def rotary(x: Any, cos: Any, sin: Any) -> Any:
     half = x.shape[-1] // 2
-    return x * cos + concat(-x[..., half:], x[..., :half]) * sin
+    low, high = (ops.Slice(x, starts=start, ends=start + half, axes=-1) for start in (0, half))
+    return x * cos + ops.Concat(-high, low, axis=-1) * sin
+
+
+def torch_rotary(x: Any, cos: Any, sin: Any) -> Any:
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin
 
 
 def swiglu_backward(gate: Any, up: Any, dy: Any) -> Any:
@@ -95,12 +101,7 @@ def torch_swiglu_backward(gate: Any, up: Any, dy: Any) -> Any:
 
 
 def fused_cases() -> Iterator[Case]:
-    yield Case(
-        "Rotary embedding",
-        [(4, 12, 512, 64), (512, 64), (512, 64)],
-        lambda *xs: [rotary(*xs, lambda *parts: ops.Concat(*parts, axis=-1))],
-        torch.compile(lambda *xs: [rotary(*xs, lambda *parts: torch.cat(parts, -1))]),
-    )
+    yield Case("Rotary embedding", [(4, 12, 512, 64), (512, 64), (512, 64)], rotary, torch.compile(torch_rotary))
     yield Case("SwiGLU's backward", [(512, 1536)] * 3, swiglu_backward, torch.compile(torch_swiglu_backward))
 
 

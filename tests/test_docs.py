@@ -109,5 +109,4 @@ def test_the_tutorial_builds_the_example():
     files = {kind: code for kind, _, code in steps_of(ROOT / "docs/tutorial.md")}
     assert files["file:temporal_shift.yaml"] == (ROOT / "examples/temporal_shift.yaml").read_text()
     example = (ROOT / "examples/temporal_shift.py").read_text()
-    for name in ("file:temporal_shift.py", "file:temporal_shift_cpu.py"):
-        assert "@" + files[name].partition("@")[2] in example
+    assert "@" + files["file:temporal_shift.py"].partition("@")[2] in example

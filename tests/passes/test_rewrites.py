@@ -180,3 +180,22 @@ def test_a_new_batch_size_compiles_nothing_and_plans_are_bounded():
     kernels, plans = np.array(printed.split(), int).reshape(-1, 2).T
     assert kernels[-1] == kernels[0] > 0
     assert plans.max() == plans[-1] == 16
+
+
+def test_a_rotary_embedding_is_one_loop(b):
+    def rotary(x):
+        low, high = (ops.Slice(x, starts=start, ends=start + 4, axes=-1) for start in (0, 4))
+        return x * b.param(5, 8) + ops.Concat(-high, low, axis=-1) * b.param(5, 8)
+
+    assert len(b.steps(rotary, (2, 3, 5, 8))) == 1
+
+
+def test_the_backward_pass_of_swiglu_is_one_loop_with_two_results():
+    net, feeds = of.Net(), dict(zip(("gate", "up", "dy"), np.random.default_rng(0).standard_normal((3, 4, 9), "f")))
+    gate, up, dy = (net.input(name, ("N", 9)) for name in feeds)
+    for name, gradient in zip(("d_gate", "d_up"), of.grad(ops.Swish(gate) * up, [gate, up], seed=dy)):
+        net.output(name, gradient)
+    run, expected = of.compile(net), of.compile(net, optimize=False)(feeds)
+    for name, result in run(feeds).items():
+        np.testing.assert_allclose(result, expected[name], 1e-5, 1e-6)
+    assert "\n1 steps on cpu, 1 of them fused" in str(run)

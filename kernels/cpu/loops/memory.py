@@ -134,7 +134,16 @@ class Memory:
                 with full:
                     code.store(pointer, 0, value)
                 with partial:
-                    self._store_masked(pointer, place.mask, value)
+                    self._store_first(pointer, place.mask, value)
+
+    def _store_first(self, pointer: ir.Value, mask: Value, value: Value) -> None:
+        """Some but not all of the first lanes, in pieces of half a vector, a quarter and so on."""
+        while half := value.lanes // 2:
+            low, high, is_stored = range(half), range(half, 2 * half), mask.pick([half - 1])
+            with self.builder.if_then(is_stored.ir):
+                self.code.store(pointer, 0, value.pick(low))
+            pointer = self.code.at(pointer, is_stored.convert(np.int64) * (half * value.dtype.itemsize))
+            value, mask = (where(is_stored.splat(half), both.pick(high), both.pick(low)) for both in (value, mask))
 
     def _store_masked(self, pointer: ir.Value, mask: Value, value: Value) -> None:
         stored = value.to_memory()

@@ -20,6 +20,7 @@ SHUFFLED_STRIDES = (-1, 2, 3, 4)  # loaded as whole vectors, from which the lane
 NARROWEST = 4
 _INSTRUCTIONS_A_CYCLE, _LATENCY, _LOOP_ENTRY = 2.5, 4, 8
 _MOST_INSTRUCTIONS = 700  # in one version of a loop's body, which bounds the time to compile it
+_PAST_THE_CACHES = 16 << 20  # bytes
 _LIBRARY_CALL = 60  # a lane: float64 has no polynomials
 
 
@@ -115,9 +116,9 @@ class Model:
 
     def _order(self, indices: Sequence[Node]) -> list[Node]:
         """An index along which some large array stands still goes inside those along which all of them move."""
-        large = [
-            a for a in loads_in(self.nest.roots) if self._bytes(a) > host.L1_BYTES and role_of(a.attr.array) != "table"
-        ]
+        accesses = [access for access in loads_in(self.nest.roots) if role_of(access.attr.array) != "table"]
+        least = max(host.L1_BYTES, min(host.L2_BYTES // 2, max(map(self._bytes, accesses), default=0) // 16))
+        large = [access for access in accesses if self._bytes(access) > least]
         arrays = {index: len({access.attr.array for access in large if index in access.free}) for index in indices}
         order = list(memory_order(self.nest.roots, indices, self.estimate))
         inner = {index for step in nodes.walk(self.nest.roots) if step.op == "Reduce" for index in step.bound}
@@ -263,7 +264,10 @@ class Model:
                     and abs(self.estimate(stride)) * access.dtype.itemsize > 512
                 )
                 piece = nest.lanes * nest.width * access.dtype.itemsize if nest.vector in access.free else 4
-                cycles = size / 16 * (1 + is_scattered * min(256 / piece, 4))
+                # Nothing cuts the loop of a reduction into blocks, so one that leaps through memory waits at each step.
+                moves = [stride_along(access, i) for i in long if i not in (*nest.loops, *nest.folded)]
+                leaps = size > _PAST_THE_CACHES and any(abs(self.estimate(step or 0)) > 1024 for step in moves)
+                cycles = size / 16 * (1 + max(is_scattered * min(256 / piece, 4), 3 * leaps))
                 by_array[access.attr.array] = max(by_array.get(access.attr.array, 0), cycles)
         return sum(by_array.values())
 

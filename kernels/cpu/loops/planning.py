@@ -29,6 +29,7 @@ from .scheduling import Scheduled, at_sizes, elapsed, schedule, stage_kernels
 _TYPICAL_SIZE = 96  # what the usual schedule takes every symbolic size to be
 # A result that no cache will keep is streamed past them, which saves reading it first.
 STREAM_BYTES = max(host.L3_BYTES, 32 << 20)
+_LONG_ROW = 512
 _SPARE_BYTES = 16 << 20  # of temporaries, which are too few to matter
 _FLOPS_A_CYCLE = 16  # a step counts its cost in the flops of a matrix product
 
@@ -114,8 +115,11 @@ def _choose(job: _Job, estimate: Estimates) -> list[_Task]:
     rounded = tuple((name, _rounded(size)) for name, size in estimate.sizes.items())
     is_lean = _temporary_bytes(tasks, estimate) <= _SPARE_BYTES + 8 * estimate.most_elements
     largest = max(estimate.elements(job.loop.outputs[k]) * job.loop.outputs[k].dtype.itemsize for k in job.wanted)
-    streams = largest >= STREAM_BYTES and not job.is_users_rule
-    return _tasks(job, usual if is_lean and _is_quick_enough(job, usual, rounded) else rounded, streams)
+    sizes = usual if is_lean and _is_quick_enough(job, usual, rounded) else rounded
+    # Streaming a part of a cache line is slow, and short rows have many such ends.
+    rows = [task.scheduled.kernel.nests[-1].vector for task in _tasks(job, sizes, False)]
+    has_long_rows = all(row and estimate.extent(row) >= _LONG_ROW for row in rows)
+    return _tasks(job, sizes, largest >= STREAM_BYTES and has_long_rows and not job.is_users_rule)
 
 
 @functools.cache
