@@ -261,6 +261,7 @@ class Model:
                 is_scattered = (
                     size > host.L2_BYTES
                     and stride is not None
+                    and not (long and long[-1] in nest.folded)  # whose blocks are short
                     and abs(self.estimate(stride)) * access.dtype.itemsize > 512
                 )
                 piece = nest.lanes * nest.width * access.dtype.itemsize if nest.vector in access.free else 4
