@@ -84,6 +84,24 @@ Expand:
   linear: true
   gradient: {X: "SumTo(dY, X)"}
 
+Range:
+  doc: The numbers `start + i * step`, for each `i` below `length`.
+  types: {T: number}
+  inputs: {start: "T[]", step: "T[]"}
+  outputs: {Y: "T[length]"}
+  attrs:
+    length: {type: size, min: 0}
+  linear: true
+
+AsSize:
+  doc: An empty tensor whose last size is the value of `X`. `of.as_size` gives that size.
+  types: {I: [int64, int32]}
+  inputs:
+    X: {type: "I[]", values: {min: 0, max: 281474976710656}, domain: {below: 100}}
+  outputs: {Y: "bool[0, K]"}
+  require: K <= 281474976710656
+  gradient: none
+
 Concat:
   doc: Join tensors along an axis.
   types: {T: any}

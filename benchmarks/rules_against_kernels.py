@@ -16,9 +16,8 @@ import numpy as np
 from harness import machine, print_table
 
 import opframe as of
-from opframe.runtime.devices import get_device
-from opframe.runtime.direct import Direct
-from opframe.runtime.profiling import best_seconds
+from opframe.compiler.eager import Prepared
+from opframe.compiler.profiling import best_seconds
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, select
 from opframe.schema import catalog
@@ -147,12 +146,10 @@ def contender(layer: Layer, outputs: Sequence[Array], is_generic: bool) -> Calla
     if not offered:
         out = tuple(outputs) if len(outputs) > 1 else outputs[0]
         return lambda: getattr(of.ops, layer.op)(*layer.inputs, **layer.attrs, out=out)
-    planned = select(request, offered)
-    if planned is None:  # the hand-written kernel leaves this call to the rule
+    if select(request, offered) is None:  # the hand-written kernel leaves this call to the rule
         return contender(layer, outputs, True)
-    direct = Direct(request, planned, get_device("cpu"))
-    inputs = [*layer.inputs, *[None] * (len(typed.inputs) - len(layer.inputs))]
-    return lambda: direct.run(inputs, outputs)
+    prepared = Prepared(schema, layer.inputs, layer.attrs, "cpu", offered)
+    return lambda: prepared(layer.inputs, tuple(outputs))
 
 
 def measure(layer: Layer, rounds: int) -> tuple[float, float]:

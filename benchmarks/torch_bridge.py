@@ -7,8 +7,8 @@ from harness import machine, print_table
 
 import opframe as of
 from opframe import ops
-from opframe.interop.torch import torch_op
 from opframe.compiler.profiling import best_seconds
+from opframe.interop.torch import torch_op
 
 N, C, H, W = SHAPE = 8, 64, 56, 56
 CALLS = 100

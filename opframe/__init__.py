@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from opframe.graph.nodes import Blob
     from opframe.interop.loading import load
     from opframe.loops.tensors import indices, scan, scatter
+    from opframe.ops.control import as_size
     from opframe.ops.definitions import cases, composition, elementwise, indexed, reference, shape_rule
     from opframe.runtime.registry import kernel, planner
     from opframe.runtime.threads import get_num_threads, set_num_threads
@@ -51,6 +52,7 @@ __all__ = [
     "ShapeError",
     "Size",
     "TensorType",
+    "as_size",
     "cases",
     "check",
     "compile",
@@ -86,6 +88,7 @@ _NAMES_BY_MODULE = {
     "graph.nodes": ["Blob"],
     "interop.loading": ["load"],
     "loops.tensors": ["indices", "scan", "scatter"],
+    "ops.control": ["as_size"],
     "ops.definitions": ["cases", "composition", "elementwise", "indexed", "reference", "shape_rule"],
     "runtime.registry": ["kernel", "planner"],
     "runtime.threads": ["get_num_threads", "set_num_threads"],

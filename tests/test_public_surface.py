@@ -10,11 +10,11 @@ import typer
 import opframe as of
 from opframe.battery.report import Outcome, Report
 from opframe.cli.main import app
+from opframe.compiler.compiled import Compiled
 from opframe.grad.checker import GradientReport
 from opframe.graph.nodes import Op
 from opframe.ops.describing import call_text
 from opframe.runtime.call import Call
-from opframe.compiler.compiled import Compiled
 from opframe.runtime.context import Context
 from opframe.schema import catalog, loader
 from opframe.schema.attributes import LIST_KINDS, SCALAR_KINDS

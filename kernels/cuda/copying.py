@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opframe.schema.tensor import DType, c_strides
+from opframe.schema.tensor import DType
 
 from .indexing import Access, Axis, Source, Steps, Walk, merged, plus, walk_of, widened
 from .language import (
@@ -165,7 +165,7 @@ def clear_step(slot: int, dtype: DType, size: int, alignment: int) -> Step:
 
 
 @functools.lru_cache(maxsize=128)
-def assignment(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Program:
-    """Copies a contiguous array into one with these strides."""
-    source, target = strided(0, dtype, c_strides(shape)), strided(1, dtype, strides)
+def assignment(shape: tuple[int, ...], dtype: DType, before: tuple[int, ...], after: tuple[int, ...]) -> Program:
+    """Copies between arrays with these strides."""
+    source, target = strided(0, dtype, before), strided(1, dtype, after)
     return Program(lambda alignment: [copy_step(dict(enumerate(shape)), source, target, alignment)])

@@ -135,7 +135,13 @@ class Cuda(Device):
 
     def assign(self, target: Any, source: Any) -> None:
         strides = tuple(stride // target.dtype.itemsize for stride in target.strides)
-        assignment(tuple(target.shape), target.dtype, strides)(source, target)
+        assignment(tuple(target.shape), target.dtype, c_strides(target.shape), strides)(source, target)
+
+    def corner(self, array: Any, shape: tuple[int, ...]) -> Any:
+        target = self.empty(ArrayType(shape, array.dtype))
+        if target.size:
+            assignment(shape, array.dtype, c_strides(array.shape), c_strides(shape))(array, target)
+        return target
 
     def range_check(self, values: ValueRange, tensor: ArrayType) -> Launch:
         """Values that came from the host are checked there. For others the host has to wait."""

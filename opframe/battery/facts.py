@@ -7,9 +7,9 @@ import numpy as np
 
 from opframe.battery.oracle import Arrays, Oracle
 from opframe.battery.trial import NotApplicable, Trial, blamed, poisoning
+from opframe.compiler.compiled import Compiled
 from opframe.graph.net import Net
 from opframe.passes.queries import output_channel_axis
-from opframe.compiler.compiled import Compiled
 from opframe.schema.declaration import as_tuple
 from opframe.schema.tensor import channels_first_axes, channels_last_axes
 

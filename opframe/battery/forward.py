@@ -21,11 +21,11 @@ from opframe.battery.trial import (
     poisoning,
     speaks_of_nan,
 )
+from opframe.compiler.compiled import Compiled
+from opframe.compiler.eager import Prepared, element_strides
 from opframe.errors import DeviceError
 from opframe.graph.expansion import OTHER_ORDER, compose, through_order
 from opframe.graph.net import Net
-from opframe.compiler.compiled import Compiled
-from opframe.runtime.direct import Direct, element_strides
 from opframe.runtime.reference import has_reference
 from opframe.runtime.selection import Request, candidates, select
 from opframe.runtime.threads import get_num_threads, set_num_threads
@@ -204,15 +204,16 @@ def layouts(trial: Trial) -> None:
         _call(trial, f"a call on {name} inputs", arrays)
         if device.name != "cpu" or schema.view:
             continue
-        strides = tuple(() if x is None else element_strides(x.shape, x.dtype, x.strides) for x in arrays)
+        strides = tuple(None if x is None else element_strides(x) for x in arrays)
         request = Request(schema, trial.typed, device.name, strides=strides)
         for kernel in candidates(schema, trial.typed, device.name)[1:]:  # the call went to the first
             if is_generated(schema, kernel) and not trial.compiles_rule:
                 continue
             who = f"the kernel {kernel.name}, on {name} inputs"
             with blamed(who), poisoning(device):
-                if kernel.strides and (planned := select(request, [kernel])):
-                    trial.expect(Direct(request, planned, device).run(arrays), who)
+                if kernel.strides and select(request, [kernel]):
+                    prepared = Prepared(schema, arrays, trial.case.attrs, device.name, [kernel])
+                    trial.expect(as_tuple(prepared(arrays)), who)
 
 
 def numba_threads() -> int:

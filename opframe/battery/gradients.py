@@ -8,13 +8,13 @@ import numpy as np
 
 from opframe.battery.oracle import RELATIVE, Arrays, Float64Oracle, Oracle, is_float, widened
 from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, Undefined, blamed, poisoning
+from opframe.compiler.compiled import Compiled
 from opframe.errors import GradientError, ShapeError
 from opframe.grad.backward import grad
 from opframe.grad.checker import WrongGradient, compare_gradients
 from opframe.grad.differences import Differences
 from opframe.grad.makers import carries_gradient
 from opframe.graph.net import Net
-from opframe.compiler.compiled import Compiled
 from opframe.runtime.reference import has_reference
 from opframe.schema.declaration import as_tuple
 

@@ -13,9 +13,9 @@ from opframe.battery.generation import draw
 from opframe.battery.loops import has_written_kernel, refusal
 from opframe.battery.styles import SMALL
 from opframe.battery.trial import Fault, Trial, blamed
+from opframe.compiler import eager
 from opframe.errors import Error
 from opframe.graph.net import Net
-from opframe.compiler import eager
 from opframe.schema.attributes import LIST_KINDS
 from opframe.schema.tensor import DTYPES
 

@@ -11,8 +11,8 @@ import numpy as np
 import opframe as of
 from opframe.cli.opening import value_for, with_known_sizes
 from opframe.cli.output import print_table, say
-from opframe.runtime.devices import KERNEL_PACKAGE
 from opframe.compiler.profiling import profile
+from opframe.runtime.devices import KERNEL_PACKAGE
 
 _RUNS = 8
 

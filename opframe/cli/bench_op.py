@@ -19,11 +19,11 @@ from opframe.battery.styles import LARGE
 from opframe.battery.trial import Fault, NotApplicable, Trial, Undefined, blamed
 from opframe.cli.inputs import shape_of, wrong_input
 from opframe.cli.output import print_table, say
+from opframe.compiler.eager import Prepared
+from opframe.compiler.profiling import best_seconds
 from opframe.errors import suggestion
 from opframe.ops import built_in
 from opframe.runtime.devices import KERNEL_PACKAGE
-from opframe.runtime.direct import Direct
-from opframe.compiler.profiling import best_seconds
 from opframe.runtime.reference import has_reference, run_reference
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, array_type, candidates, select
@@ -133,9 +133,11 @@ def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
     outputs = [device.empty(array_type(tensor)) for tensor in typed.outputs]
     runs: dict[str, Callable[[], Any]] = {}
     for kernel in candidates(schema, typed, device.name):
-        if planned := select(request, [kernel]):
+        if select(request, [kernel]):
             name = "rule" if is_generated(schema, kernel) else kernel.name.removeprefix(f"{KERNEL_PACKAGE}.")
-            runs[name] = functools.partial(Direct(request, planned, device).run, arrays, outputs)
+            runs[name] = functools.partial(
+                Prepared(schema, arrays, trial.case.attrs, device.name, [kernel]), arrays, outputs
+            )
     op = getattr(of.ops, schema.name)
     return runs or {f"ops.{schema.name}": lambda: as_tuple(op(*arrays, **trial.case.attrs, out=outputs))}
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from opframe.compiler.eager import contiguous
 from opframe.compiler.function import MOST_PLANS, Function, Options
+from opframe.compiler.segments import SegmentedPlan
 from opframe.errors import GraphError, ShapeError
 from opframe.graph.binding import bind_sizes, bound_copier, check_input_names, unbound_names
 from opframe.graph.net import Net
@@ -14,7 +15,6 @@ from opframe.graph.nodes import Blob, data_inputs
 from opframe.graph.rewriting import Copier, needed_ops
 from opframe.graph.state import Param, Stored, host_array
 from opframe.runtime.caching import PlanCache
-from opframe.runtime.description import describe
 from opframe.runtime.devices import get_device, is_cuda_array
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
@@ -58,8 +58,8 @@ class Compiled:
         # A NaN can be traced to its op only while the ops are as they were written.
         self._options = Options(self._device, optimize and not check_finite, check_finite)
         self._functions: PlanCache[Function] = PlanCache(MOST_FUNCTIONS)  # by what is fed and what is fetched
-        self._by_signature: PlanCache[Plan] = PlanCache(MOST_PLANS)  # for feeds that need no conversion
-        self._latest: Plan | None = None
+        self._by_signature: PlanCache[Plan | SegmentedPlan] = PlanCache(MOST_PLANS)  # for feeds that need no conversion
+        self._latest: Plan | SegmentedPlan | None = None
         self._arenas, self._weights = Arenas(), WeightCache()
         self._turn = net.params._turn
 
@@ -87,10 +87,10 @@ class Compiled:
         shapes = {name: blob.shape for name, blob in self._net._inputs.items()}
         if not self._latest and any(names_in(tuple(shapes.values()))):
             return f"The net {self._net.name!r} has symbolic sizes, so it has no plan until it has run."
-        return describe(self._latest or self._plan_for(shapes))  # type: ignore[arg-type]
+        return str(self._latest or self._plan_for(shapes))  # type: ignore[arg-type]
 
-    def _run(self, plan: Plan, fed: list[Any]) -> dict[str, Any]:
-        self._latest, names, updated = plan, plan.template.output_names, plan.template.updated
+    def _run(self, plan: Plan | SegmentedPlan, fed: list[Any]) -> dict[str, Any]:
+        self._latest, names, updated = plan, plan.output_names, plan.updated
         if not updated:
             return dict(zip(names, plan.run(fed)))
         turn, device, download = self._turn, self._device.name, self._device.to_host
@@ -124,18 +124,28 @@ class Compiled:
                 raise ShapeError(f"{what} is {declared}, but is fed {array.dtype}{list(array.shape)}")
         return arrays
 
-    def _plan_for(self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str] = ()) -> Plan:
+    def _plan_for(
+        self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str] = ()
+    ) -> Plan | SegmentedPlan:
         inputs = self._net._inputs
         sizes: Any = bind_sizes(inputs, shapes)
         # A shape such as (H*W,) gives no value to its names, so such feeds get a function of their own.
         is_solved = all(name in sizes for fed in shapes for name in names_in(inputs[fed].shape))
-        key = (*(shapes if is_solved else shapes.items()), None, *(x if isinstance(x, str | Blob) else repr(x) for x in fetch))
+        key = (
+            *(shapes if is_solved else shapes.items()),
+            None,
+            *(x if isinstance(x, str | Blob) else repr(x) for x in fetch),
+        )
         with showing_compilations():
             function = self._functions.get_or_build(key, lambda: self._function(shapes, sizes, fetch, is_solved))
             return function.plan(sizes if is_solved else {})
 
     def _function(
-        self, shapes: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int], fetch: Sequence[Blob | str], is_solved: bool
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        sizes: Mapping[str, int],
+        fetch: Sequence[Blob | str],
+        is_solved: bool,
     ) -> Function:
         net = self._net
         outputs = net._by_name([*net._outputs, *fetch])

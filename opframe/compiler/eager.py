@@ -14,6 +14,7 @@ from opframe.graph.state import host_array
 from opframe.runtime.caching import PlanCache
 from opframe.runtime.devices import Device, get_device, is_cuda_array
 from opframe.runtime.memory import EAGER_ARENAS
+from opframe.runtime.plan import Plan
 from opframe.runtime.registry import Kernel
 from opframe.runtime.selection import candidates
 from opframe.schema import catalog
@@ -47,7 +48,9 @@ class Prepared:
         types = [None if array is None else TensorType(array.shape, array.dtype) for array in inputs]
         origin = caller_location()
         self.schema, self.typed = schema, infer(schema, types, attrs, origin=origin)
-        if names := sorted(names_in(tuple(self.typed.attrs.values()))):
+        if given := [name for name in schema.decides if attrs.get(name) is not None]:
+            raise ShapeError(f"{schema.name} decides {given[0]} itself, but is given {given[0]} = {attrs[given[0]]}")
+        if names := sorted(set(names_in(tuple(self.typed.attrs.values()))).difference(schema.decides)):
             raise ShapeError(f"{schema.name} on arrays needs plain sizes, but is given the symbolic size {names[0]}")
         self.device, net = get_device(device_name), Net(schema.name)
         blobs = [tensor and net.input(str(k), tensor.shape, tensor.dtype) for k, tensor in enumerate(self.typed.inputs)]
@@ -58,8 +61,11 @@ class Prepared:
         is_composed = not schema.view and not candidates(schema, self.typed, device_name)
         self.plan = Function(net, Options(self.device, is_composed, False, strides, kernels), EAGER_ARENAS).plan({})
         self._fed = [int(name) for name in self.plan.feed_names]
-        self._returns_tuple, self._may_refuse = schema.returns_tuple, self.plan.may_refuse
-        self._shortcut = None if self._returns_tuple or self._fed != [*range(len(inputs))] else self.plan.shortcut()
+        self._returns_tuple = schema.returns_tuple
+        # A check that fails midway must leave the arrays of `out=` as they were.
+        self._filling = self.plan if isinstance(self.plan, Plan) and not self.plan.may_refuse else None
+        is_plain = not self._returns_tuple and self._fed == [*range(len(inputs))]
+        self._shortcut = self.plan.shortcut() if is_plain and isinstance(self.plan, Plan) else None
 
     def __call__(self, inputs: Sequence[Any], out: Any = None) -> Any:
         if out is None and self._shortcut:
@@ -68,11 +74,12 @@ class Prepared:
         if out is None:
             results = self.plan.run(feeds)
             return tuple(results) if self._returns_tuple else results[0]
+        if self.schema.decides:
+            raise ShapeError(f"{self.schema.name} takes no out=, since its data decide the sizes of its results")
         given = as_tuple(out)
         outs, device = self._checked(given), self.device
-        # A check that fails midway must leave them as they were.
-        if not self._may_refuse and all(device.can_fill(array, (*inputs, *outs[:index])) for index, array in enumerate(outs)):
-            self.plan.run(feeds, outs)
+        if self._filling and all(device.can_fill(array, (*inputs, *outs[:index])) for index, array in enumerate(outs)):
+            self._filling.run(feeds, outs)
         else:
             for array, result in zip(outs, self.plan.run(feeds)):
                 device.assign(array, result)

@@ -6,14 +6,16 @@ kernels planned, which takes a small part of the time of the passes.
     net --passes, lowering--> variant --schedule--> template --sizes--> plan
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from opframe.compiler.segments import Segmented, SegmentedPlan
 from opframe.errors import ShapeError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Op
+from opframe.graph.queries import is_dynamic
 from opframe.graph.rewriting import Copier, pruned
-from opframe.passes.lowering import Lowering
+from opframe.passes.lowering import Lowering, NeedsSegments
 from opframe.passes.pipeline import optimize
 from opframe.passes.premises import NeedsSizes, Premises
 from opframe.runtime.caching import PlanCache
@@ -43,7 +45,7 @@ class Options(NamedTuple):
 class _Variant(NamedTuple):
     """The net after the passes, for all sizes at which its premises hold."""
 
-    lowered: Lowered
+    lowered: Lowered | Segmented
     premises: Premises
     kernels: list[Planned]  # at the sizes that it was made for; one with no symbolic size serves every plan
     templates: PlanCache[Template]
@@ -54,25 +56,31 @@ class Function:
 
     def __init__(self, net: Net, options: Options, arenas: Arenas, weights: WeightCache | None = None) -> None:
         self.net, self.options, self._arenas, self._weights = net, options, arenas, weights or WeightCache()
-        self.plans: PlanCache[Plan] = PlanCache(MOST_PLANS)
+        self.plans: PlanCache[Plan | SegmentedPlan] = PlanCache(MOST_PLANS)
         self._variants: PlanCache[_Variant] = PlanCache(MOST_VARIANTS)
         self._fixed: set[str] = set()  # the names that some op needs as numbers
         doubtful = [op for op in net._ops if op._typed.names and (op._typed.is_open or not op._schema.is_built_in)]
+        self._is_dynamic = any(map(is_dynamic, net._ops))
+        doubtful = [] if self._is_dynamic else doubtful  # each segment checks its own
         self._doubtful = list({(op._schema, op._typed.inputs, repr(op.attrs)): op for op in doubtful}.values())
 
-    def plan(self, sizes: Sizes) -> Plan:
+    def plan(self, sizes: Sizes) -> Plan | SegmentedPlan:
         """`sizes` gives a value to every name in the net. Raises `ShapeError` if some op does not take them."""
         key = tuple(sizes.items())
         if (plan := self.plans.get(key)) is not None and not plan.is_current():
             self.plans.pop(key, None)
         return self.plans.get_or_build(key, lambda: self._plan(sizes))
 
-    def _plan(self, sizes: Sizes) -> Plan:
+    def _plan(self, sizes: Sizes) -> Plan | SegmentedPlan:
         self._check(sizes)
         for variant in reversed(list(self._variants.values())):
             if variant.premises.hold(sizes):
-                requests = zip(variant.lowered.requests, variant.kernels)
-                kernels = [plan_request(request, sizes) if request.typed.names else known for request, known in requests]
+                requests = zip(
+                    variant.lowered.requests if isinstance(variant.lowered, Lowered) else (), variant.kernels
+                )
+                kernels = [
+                    plan_request(request, sizes) if request.typed.names else known for request, known in requests
+                ]
                 if None not in kernels:
                     return self._instance(variant, kernels, sizes)  # type: ignore[arg-type]
         with needing_memory(lambda: f"to plan {self.net.name!r}"):  # compositions and passes make tables too
@@ -102,6 +110,8 @@ class Function:
     def _variant(self, sizes: Sizes) -> _Variant:
         """A size of 0 or 1 changes what ops do, as in broadcasting, so the names in such a size become numbers."""
         device, optimizes, _, strides, only = self.options
+        if self._is_dynamic:
+            return self._segmented(pruned(self.net), Premises(sizes))
         fixed = {*self._fixed, *(name for name, size in sizes.items() if size < 2)}
         while True:
             net, premises = pruned(self._bound({name: sizes[name] for name in sizes if name in fixed})), Premises(sizes)
@@ -116,7 +126,9 @@ class Function:
                 fixed.update(names_in(tuple(small)))
                 continue
             made = {blob.type for op in net._ops for blob in op.outputs}
-            refuse_impossible(device.name, (ArrayType(substitute(tensor.shape, sizes), tensor.dtype) for tensor in made))
+            refuse_impossible(
+                device.name, (ArrayType(substitute(tensor.shape, sizes), tensor.dtype) for tensor in made)
+            )
             try:
                 net = optimize(net, device.name, premises) if optimizes else net
                 # Read once: the launches run as one program, so all their scratch must be sized for one number.
@@ -127,13 +139,28 @@ class Function:
                 self._fixed.update(need.names if need.is_lasting else ())
                 fixed.update(need.names)
                 continue
+            except NeedsSegments as split:
+                if optimizes:  # each segment goes through the passes, which take a net as it was written
+                    optimizes = False
+                    continue
+                premises.fix(fixed)
+                return self._segmented(split.net, premises)
             premises.fix(fixed)
             return _Variant(lowered, premises, kernels, PlanCache(MOST_TEMPLATES))
 
-    def _instance(self, variant: _Variant, kernels: list[Planned], sizes: Sizes) -> Plan:
-        device, check_finite = self.options.device, self.options.check_finite
+    def _segmented(self, net: Net, premises: Premises) -> _Variant:
+        def planner(part: Net, strides: Mapping[str, tuple[int, ...]]) -> Callable[[Sizes], Plan | SegmentedPlan]:
+            return Function(part, self.options._replace(strides=strides), self._arenas, self._weights).plan
+
+        segmented = Segmented(net, self.options.device, self.options.strides, planner)
+        return _Variant(segmented, premises, [], PlanCache(MOST_TEMPLATES))
+
+    def _instance(self, variant: _Variant, kernels: list[Planned], sizes: Sizes) -> Plan | SegmentedPlan:
+        device, check_finite, lowered = self.options.device, self.options.check_finite, variant.lowered
+        if isinstance(lowered, Segmented):
+            return SegmentedPlan(lowered, sizes)
         template = variant.templates.get_or_build(
-            packings_of(kernels), lambda: Template(variant.lowered, kernels, sizes, device, self._weights, check_finite)
+            packings_of(kernels), lambda: Template(lowered, kernels, sizes, device, self._weights, check_finite)
         )
         return Plan(template, kernels, sizes, self._arenas, variant.premises.params_hold)
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from opframe.compiler.compiled import Compiled
+from opframe.errors import GraphError
 from opframe.runtime.description import step_label
+from opframe.runtime.plan import Plan
 from opframe.schema.inference import flops
 
 # Long enough for one contender's spinning threads to go to sleep before the next is timed.
@@ -45,6 +47,8 @@ def profile(compiled: Compiled, feeds: Mapping[str, Any], runs: int = 10) -> lis
     """
     arrays = {name: array.copy() for name, array in compiled._arrays(feeds).items()}
     plan = compiled._plan_for({name: array.shape for name, array in arrays.items()})
+    if not isinstance(plan, Plan):
+        raise GraphError("a net with control flow, or with sizes that depend on data, has no fixed steps to profile")
     best = [math.inf] * len(plan.launches)
 
     def timed(arrays: list[Any]) -> None:
@@ -61,7 +65,9 @@ def profile(compiled: Compiled, feeds: Mapping[str, Any], runs: int = 10) -> lis
             step_label(step),
             step.op.outputs[0].name,
             ", ".join(
-                "x".join(map(str, tensor.shape)) for tensor in step.op._typed.bound(plan.sizes).inputs[:2] if tensor and tensor.shape
+                "x".join(map(str, tensor.shape))
+                for tensor in step.op._typed.bound(plan.sizes).inputs[:2]
+                if tensor and tensor.shape
             ),
             seconds,
             flops(step.op._schema, step.op._typed.bound(plan.sizes, exactly=True)) if step.role == "kernel" else 0,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opframe.compiler.compiled import Compiled
 from opframe.errors import GradientError
 from opframe.grad.backward import grad
 from opframe.grad.differences import MOST_SINGLY, Differences, scale_of
@@ -14,7 +15,6 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import needed_ops
 from opframe.graph.state import host_array
-from opframe.compiler.compiled import Compiled
 from opframe.schema.declaration import as_tuple
 from opframe.schema.tensor import Array
 

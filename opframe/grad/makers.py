@@ -45,11 +45,14 @@ def carries_gradient(schema: OpSchema, position: int) -> bool:
 
 
 def is_written(schema: OpSchema, wanted: set[str]) -> bool:
-    return bool(schema.rules.gradient) or wanted <= {name for names in schema.gradient or () for name in names}
+    has_maker = bool(schema.rules.gradient or schema.rules.backward)
+    return has_maker or wanted <= {name for names in schema.gradient or () for name in names}
 
 
 def input_gradients(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> list[Blob | None]:
     """The gradient for each input at `positions`. One that the op's author wrote wins over that of its rule."""
+    if op._schema.rules.backward:
+        return list(op._schema.rules.backward(op, upstream, positions))
     written = [k for k in positions if is_written(op._schema, {op._schema.input_at(k).name})]
     found = dict(zip(written, _as_written(op, upstream, written))) if written else {}
     found |= _from_rule(op, upstream, [k for k in positions if k not in found])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opframe.errors import GraphError, ShapeError, suggestion
-from opframe.graph.nodes import Blob, Op
+from opframe.graph.nodes import Blob, Op, decided_names
 from opframe.graph.rewriting import Copier
 from opframe.schema.size import Dim, Size, at_least, differ, names_in, substitute, symbol
 from opframe.schema.tensor import DType, Shape, TensorType
@@ -104,4 +104,4 @@ def infer_shapes(net: Net, given: Mapping[str, Any]) -> dict[str, TensorType]:
 def unbound_names(net: Net) -> set[str]:
     values = [blob.shape for blob in net._blobs.values()] + [blob._held for blob in net._blobs.values()]
     attrs = [value for op in net._ops for value in op.attrs.values() if isinstance(value, tuple | Size)]
-    return set(names_in((*values, *attrs)))
+    return set(names_in((*values, *attrs))).difference(*map(decided_names, net._ops))

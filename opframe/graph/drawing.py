@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from opframe.errors import Error
+from opframe.graph.control import bodies_of
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.printing import printable
 
@@ -34,6 +35,12 @@ def to_dot(net: Net) -> str:
         '  node [shape=box, style=filled, fontname=Helvetica, fontsize=10, color="#8090a0", margin="0.15,0.06"]',
         '  edge [color="#607080", arrowsize=0.7]',
     ]
+    _draw(net, lines)
+    return "\n".join([*lines, "}", ""])
+
+
+def _draw(net: Net, lines: list[str]) -> list[str]:
+    """Append the net's nodes and edges, and give the nodes of its outputs."""
     makers: dict[Blob, str] = {}
 
     def node(style: str, text: Iterable[str], sources: Iterable[Blob] = ()) -> str:
@@ -53,11 +60,14 @@ def to_dot(net: Net) -> str:
     for op in net._ops:
         flowing = [blob for blob in op.inputs if blob is not None and blob._held is None]
         makers.update(dict.fromkeys(op.outputs, node("op", _op_text(op), flowing)))
-    for name, blob in net._outputs.items():
-        node("output", [name], [blob])
+        for role, body in bodies_of(op).items():
+            lines += [f"  subgraph cluster_{len(lines)} {{", f"  graph [label={_label([role])}, style=dashed]"]
+            ends = _draw(body.net, lines)
+            lines += ["  }", *(f"  {end} -> {makers[op.outputs[0]]} [style=dashed]" for end in ends)]
+    outputs = [node("output", [name], [blob]) for name, blob in net._outputs.items()]
     for param, value in net._updates.items():
         node("update", [f"update {param.name}"], [value])
-    return "\n".join([*lines, "}", ""])
+    return outputs
 
 
 def _op_text(op: Op) -> list[str]:

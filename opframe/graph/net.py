@@ -11,13 +11,13 @@ import numpy.typing as npt
 
 from opframe.errors import GraphError, ShapeError
 from opframe.graph import binding, drawing, printing, records, subnets
-from opframe.graph.nodes import Blob, Op, caller_location
+from opframe.graph.nodes import Blob, Op, caller_location, decided_names
 from opframe.graph.operands import expected_dtype
 from opframe.graph.state import Named, Param, Params, Stored, host_array
 from opframe.schema import catalog
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import Typed, call_error, infer
-from opframe.schema.size import Dim, Size
+from opframe.schema.size import Dim, Size, names_in, symbol
 from opframe.schema.tensor import Array, Shape, TensorType, shapes_differ
 
 _KEY_TYPE = TensorType((), "int64")
@@ -44,6 +44,8 @@ class Net:
         self.outputs: Mapping[str, Blob] = Named("output", self._outputs)
         self._name_counts: Counter[str] = Counter()
         self._reserved: Container[str] = ()  # names that a fresh one must also avoid
+        self._size_names: set[str] = set()  # that a fresh symbolic size must avoid
+        self._decided: dict[str, None] = {}  # those that an op decides
         self._widens = False  # whether float32 values are kept as float64, for a gradient check
         self._streams: set[int] | None = None  # those that params may be counting in; found when first needed
         self._origin: str | None = None  # while set, the origin of every op that is added
@@ -59,6 +61,9 @@ class Net:
             tensor = TensorType(shape, dtype)
         except ShapeError as error:
             raise ShapeError(f"the input {name!r}: {error}") from None
+        if decided := self._decided.keys() & names_in(tensor.shape):
+            raise ShapeError(f"the input {name!r} cannot have the size {min(decided)}, which an op decides")
+        self._size_names.update(names_in(tensor.shape))
         blob = self._inputs[name] = self._new_blob(self._free(name), tensor)
         return blob
 
@@ -114,7 +119,13 @@ class Net:
             types[key] = _KEY_TYPE
         else:
             key = None
+        attrs |= {size: self._fresh_size(size) for size in schema.decides if attrs.get(size) is None}
         typed = infer(schema, types, attrs, labels, origin)
+        for size in (size for attribute in schema.decides for size in as_tuple(typed.attrs[attribute])):
+            # Lowering calls an op again at its bounds, and answers to that op's line.
+            if not (self._is_new_name(size) or (isinstance(size, int) and self._origin)):
+                problem = f"needs a new name for the size that it decides, but is given {size}"
+                raise call_error(schema, problem, types, attrs, labels, origin)
         names = self._output_names(schema, len(typed.outputs), name)
         # Nothing below can fail, so a refused call leaves the net as it was.
         blobs = [value if value is None or isinstance(value, Blob) else self._constant(*value) for value in values]
@@ -216,6 +227,15 @@ class Net:
             if all(name not in names for names in (self._blobs, self._outputs, self._reserved, taken)):
                 return name
 
+    def _fresh_size(self, stem: str) -> Dim:
+        while (name := self._fresh_name(stem.rstrip("_0123456789"))) in self._size_names:
+            pass
+        return symbol(name)
+
+    def _is_new_name(self, size: Dim) -> bool:
+        fed = names_in(tuple(blob.shape for blob in self._inputs.values()))
+        return str(size).isidentifier() and str(size) not in self._decided and str(size) not in fed
+
     def _output_names(self, schema: OpSchema, count: int, given: str | Sequence[str] | None) -> list[str]:
         if given is None:
             return [self._fresh_name(schema.name) for _ in range(count)]
@@ -284,6 +304,9 @@ class Net:
         for blob in outputs:
             blob._op = op
         self._ops.append(op)
+        if schema.decides:
+            self._decided.update(dict.fromkeys(decided_names(op)))
+            self._size_names.update(decided_names(op))
         return op
 
     @contextlib.contextmanager
@@ -299,7 +322,7 @@ class Net:
     def _all_or_nothing(self) -> Iterator[None]:
         """If the block fails, take back what it added."""
         by_name: list[dict[Any, Any]] = [self._blobs, self._inputs, self._outputs, self.params._cells]
-        tables = [*by_name, self._updates, self._gradients]
+        tables = [*by_name, self._updates, self._gradients, self._decided]
         op_count, lengths = len(self._ops), [len(table) for table in tables]
         try:
             yield

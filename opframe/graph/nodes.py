@@ -2,16 +2,16 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opframe.errors import GraphError
 from opframe.graph.state import Param, Stored
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import Typed
-from opframe.schema.size import Size
+from opframe.schema.size import Size, names_in
 from opframe.schema.tensor import DType, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -163,6 +163,22 @@ class Op:
     def __repr__(self) -> str:
         inputs = ", ".join("None" if blob is None else blob.name for blob in self.inputs)
         return f"<{', '.join(blob.name for blob in self.outputs)} = {self.type}({inputs})>"
+
+
+def decided_names(op: Op) -> list[str]:
+    """The sizes that have no value until this op has run."""
+    values = [size for name in op._schema.decides for size in as_tuple(op.attrs[name])]
+    return [str(size) for size in values if isinstance(size, Size)]
+
+
+def names_of(blob: Blob) -> Iterable[str]:
+    """The symbolic sizes in its shape or, for a constant that holds sizes, among its elements."""
+    return names_in((blob.shape, blob._held))
+
+
+def names_needed_by(op: Op) -> set[str]:
+    held = [blob._held for blob in op.inputs if blob is not None]
+    return {*op._typed.names, *names_in(tuple(held))}.difference(decided_names(op))
 
 
 def data_inputs(op: Op) -> list[Blob]:

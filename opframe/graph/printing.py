@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opframe.errors import ShapeError
+from opframe.graph.control import bodies_of
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param
 from opframe.schema.inference import flops
@@ -60,15 +61,7 @@ def total_parameters(net: Net, only_trainable: bool = False) -> int:
 
 def table(net: Net) -> str:
     rows = costs(net)
-    lines = [("op", "name", "shape", "parameters", "FLOPs")]
-    lines += [("input", name, str(blob.type), "", "") for name, blob in net.inputs.items()]
-    for op, parameters, work in rows:
-        first, *others = op.outputs
-        lines.append(
-            (op.type, first.name, str(first.type), _count(parameters or ""), _count("" if work == 0 else work))
-        )
-        lines += [("", blob.name, str(blob.type), "", "") for blob in others]
-    lines += [("output", name, str(blob.type), "", "") for name, blob in net.outputs.items()]
+    lines = [("op", "name", "shape", "parameters", "FLOPs"), *_lines(net, rows)]
     parameters, trainable = total_parameters(net), total_parameters(net, only_trainable=True)
     totals = [
         f"{len(rows):,} op{'s' * (len(rows) != 1)}",
@@ -76,6 +69,20 @@ def table(net: Net) -> str:
         f"{_count(total_flops(rows))} FLOPs",
     ]
     return "\n".join([*_aligned(lines, numeric=(3, 4)), f"{printable(str(net.name))}: {', '.join(totals)}"])
+
+
+def _lines(net: Net, rows: Sequence[Cost]) -> list[tuple[str, ...]]:
+    lines: list[tuple[str, ...]] = [("input", name, str(blob.type), "", "") for name, blob in net.inputs.items()]
+    for op, parameters, work in rows:
+        first, *others = op.outputs
+        lines.append(
+            (op.type, first.name, str(first.type), _count(parameters or ""), _count("" if work == 0 else work))
+        )
+        lines += [("", blob.name, str(blob.type), "", "") for blob in others]
+        for role, body in bodies_of(op).items():
+            lines.append((f"  {role}:", "", "", "", ""))
+            lines += [(f"    {kind}", *rest) for kind, *rest in _lines(body.net, costs(body.net))]
+    return lines + [("output", name, str(blob.type), "", "") for name, blob in net.outputs.items()]
 
 
 def _elements(blobs: Iterable[Blob]) -> int:

@@ -2,8 +2,9 @@
 
 import math
 
+from opframe.graph.control import bodies_of
 from opframe.graph.net import Net
-from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.nodes import Blob, Op, data_inputs, decided_names
 from opframe.schema.size import Size
 
 _TYPICAL_SIZE = 96
@@ -19,12 +20,19 @@ def constant_blobs(net: Net, through_ops: bool = True) -> set[Blob]:
     held = (blob for blob in net._blobs.values() if blob._held is not None and not isinstance(blob._held, tuple))
     constant = {blob for blob in held if blob not in net._updates}
     for op in net._ops:
-        is_pure = (through_ops or op._schema.view) and not op._schema.collective
+        is_pure = (through_ops or op._schema.view) and not (op._schema.collective or op._schema.decides)
         if is_pure and constant.issuperset(data_inputs(op)) and not op._typed.names:
             constant.update(op.outputs)
     return constant
 
 
+def is_dynamic(op: Op) -> bool:
+    """Whether what comes after it cannot be planned until it has run, or what it runs depends on data."""
+    return bool(op._schema.decides and (decided_names(op) or bodies_of(op)))
+
+
 def checked_inputs(op: Op) -> list[int]:
     """The positions of the inputs whose values must keep bounds."""
-    return [i for i, (operand, blob) in enumerate(op._schema.by_input(op.inputs)) if blob is not None and operand.values]
+    return [
+        i for i, (operand, blob) in enumerate(op._schema.by_input(op.inputs)) if blob is not None and operand.values
+    ]

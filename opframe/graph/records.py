@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from opframe.errors import FormatError, SchemaError, ShapeError, suggestion
+from opframe.graph.control import DEEPEST_NESTING, SCHEMAS, Body
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param, Stored
 from opframe.loops.gradients import Derivative, gradient_schema, lineage
@@ -28,8 +29,15 @@ _ELEMENTS = Attribute("sizes", "sizes")
 
 
 def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
-    params = Param.read(net.params._cells.values())
     tensors: dict[str, Array] = {}
+    return _graph_of(net, tensors), tensors
+
+
+def _graph_of(net: Net, tensors: dict[str, Array]) -> dict[str, Any]:
+    params = Param.read(net.params._cells.values())
+
+    def attribute(value: Any) -> Any:
+        return {"names": [*value.names], **_graph_of(value.net, tensors)} if isinstance(value, Body) else _spelt(value)
 
     def stored(blob: Blob, value: Stored) -> dict[str, Any]:
         key = blob.name if blob.name.isprintable() and blob.name != "__metadata__" else ascii(blob.name)
@@ -50,7 +58,7 @@ def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
                 **({"derivatives": derivatives} if derivatives else {}),
                 "inputs": [None if blob is None else blob.name for blob in node.inputs],
                 "outputs": [blob.name for blob in node.outputs],
-                "attrs": {name: _spelt(value) for name, value in node.attrs.items() if value is not None},
+                "attrs": {name: attribute(value) for name, value in node.attrs.items() if value is not None},
                 "origin": node.origin,
             }
         held = node._held
@@ -61,14 +69,13 @@ def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
         typed = {"name": node.name, "dtype": node.dtype.name, "shape": _spelt(node.shape)}
         return {"kind": "input", **typed} if held is None else {"kind": "sizes", **typed, "sizes": _spelt(held)}
 
-    graph = {
+    return {
         "name": str(net.name),
         "nodes": [record(node) for node in _in_order(net)],
         "outputs": {name: blob.name for name, blob in net._outputs.items()},
         "updates": {param.name: value.name for param, value in net._updates.items()},
         "gradients": {gradient.name: param.name for gradient, param in net._gradients.items()},
     }
-    return graph, tensors
 
 
 def _in_order(net: Net) -> Iterator[Blob | Op]:
@@ -97,14 +104,21 @@ def _spelt(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def from_records(net: Net, graph: dict[str, Any], take: Callable[[str], Array]) -> Net:
+def from_records(net: Net, graph: dict[str, Any], take: Callable[[str], Array], depth: int = 0) -> Net:
     """Fill an empty net. `take(key)` gives a tensor of the file, which the net then owns."""
     net.name = _field(graph, "name", str)
     nodes = _field(graph, "nodes", list)
+
+    def read_body(record: Any) -> Body:
+        names = _field(record, "names", list)
+        if depth >= DEEPEST_NESTING or not all(isinstance(name, str) for name in names):
+            raise FormatError(f"a body has size names that are not text, or is nested past {DEEPEST_NESTING} levels")
+        return Body(from_records(net._blank(""), record, take, depth + 1), tuple(names))
+
     schemas = _schemas_of(nodes)
     for node in nodes:
         if node["kind"] == "op":
-            _add_op(net, node, schemas[node["type"], node["plugin"]])
+            _add_op(net, node, schemas[node["type"], node["plugin"]], read_body)
         else:
             _add_source(net, node, take)
     for name, blob in _field(graph, "outputs", dict).items():
@@ -123,7 +137,7 @@ def _schemas_of(nodes: list[object]) -> dict[tuple[str, bool], OpSchema]:
     found = {
         (name, is_plugin): schema
         for name, is_plugin in used
-        if (schema := catalog.find_plugin(name) if is_plugin else catalog.built_in.get(name))
+        if (schema := catalog.find_plugin(name) if is_plugin else catalog.built_in.get(name) or SCHEMAS.get(name))
     }
     if missing := ", ".join(name for name, is_plugin in used if is_plugin and (name, True) not in found):
         advice = "Import the plugin that defines them first, or give it with --plugin"
@@ -191,14 +205,15 @@ def _gradient_of(schema: OpSchema, step: object, most_inputs: int) -> OpSchema:
         raise FormatError(f"{error!s:.2000}") from None
 
 
-def _add_op(net: Net, node: dict[str, Any], schema: OpSchema) -> None:
+def _add_op(net: Net, node: dict[str, Any], schema: OpSchema, read_body: Callable[[Any], Body]) -> None:
     for step in _field(node, "derivatives", list) if "derivatives" in node else ():
         schema = _gradient_of(schema, step, len(_field(node, "inputs", list)))
     attrs = {}
     for name, value in _field(node, "attrs", dict).items():
         if name not in schema.attrs:
             raise ShapeError(f"{schema.name} has no attribute {name!r:.80}{suggestion(name, schema.attrs)}")
-        attrs[name] = _with_floats(value) if schema.attrs[name].kind in ("float", "floats") else value
+        kind = schema.attrs[name].kind
+        attrs[name] = read_body(value) if kind == "net" else _with_floats(value) if "float" in kind else value
     inputs = [None if name is None else _blob(net, name) for name in _field(node, "inputs", list)]
     with net._added_at(_field(node, "origin", str)):
         net._add(schema.key, inputs, name=_field(node, "outputs", list), **attrs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opframe.errors import SchemaError, ShapeError
-from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.nodes import Blob, Op, data_inputs, decided_names, names_needed_by, names_of
 from opframe.graph.state import BoundSizes, Param, sizes_array
 from opframe.schema import catalog
 from opframe.schema.declaration import as_tuple
@@ -22,11 +22,16 @@ if TYPE_CHECKING:
 def needed_ops(ops: Sequence[Op], blobs: Iterable[Blob], data_only: bool = False) -> list[Op]:
     """Those of `ops` that the blobs depend on, in order. `data_only` leaves out what lends only a shape."""
     live = set(blobs)
+    deciders = {name: op.outputs[0] for op in ops if op._schema.decides for name in decided_names(op)}
+    if deciders:
+        live.update([deciders[name] for blob in live for name in names_of(blob) if name in deciders])
     kept = []
     for op in reversed(ops):
         if not live.isdisjoint(op.outputs):
             kept.append(op)
             live.update(data_inputs(op) if data_only else op.inputs)
+            if deciders:
+                live.update(deciders[name] for name in names_needed_by(op) if name in deciders)
     return kept[::-1]
 
 
@@ -57,6 +62,7 @@ class Copier:
         self.target.metadata = source.metadata
         # New ops must not take the name of a blob that is yet to be copied.
         self.target._name_counts = source._name_counts.copy()
+        self.target._size_names = source._size_names.copy()
         self.target._reserved = source._blobs
         self.counterparts: dict[Blob, Blob] = {}
         self._values = {} if share_params else Param.read(source.params._cells.values())
@@ -70,6 +76,9 @@ class Copier:
             self.counterparts[blob] = self._copy_source(blob)
         return self.counterparts[blob]
 
+    def _name_for(self, blob: Blob) -> str:
+        return blob.name
+
     def _copy_source(self, blob: Blob) -> Blob:
         held, target = blob._held, self.target
         if isinstance(held, Param):
@@ -80,7 +89,7 @@ class Copier:
         if isinstance(held, tuple) and not any(isinstance(size, Size) for size in held):
             held = BoundSizes(sizes_array(held, blob.type, blob.name))
         if held is not None:
-            return target._constant(blob.type, held, blob.name)
+            return target._constant(blob.type, held, self._name_for(blob))
         if blob._op is not None:  # its op was left out, because only its shape is read
             return target._new_blob(blob.name, blob.type)
         return target.input(blob.name, substitute(blob.shape, self.sizes or {}), blob.dtype)
@@ -96,7 +105,7 @@ class Copier:
             types = tuple(None if blob is None else blob.type for blob in blobs)
             if types != typed.inputs or attrs != typed.attrs:
                 typed = infer(op._schema, types, attrs, [None if b is None else b.name for b in blobs], op.origin)
-        names = [blob.name for blob in op.outputs]
+        names = [self._name_for(blob) for blob in op.outputs]
         outputs = self.target._append(op._schema, typed, blobs, names, op.origin).outputs
         self.counterparts.update(zip(op.outputs, outputs))
         return outputs
@@ -123,6 +132,18 @@ class Copier:
         self.target._gradients.update({self[gradient]: self[param] for gradient, param in marked})
         self.target._reserved = ()
         return self.target
+
+
+class Inliner(Copier):
+    """Copies a net's ops into another net, under new names."""
+
+    def __init__(self, source: Net, sizes: Mapping[str, Dim], target: Net) -> None:
+        own = {name: target._fresh_size(name) for op in source._ops for name in decided_names(op)}
+        super().__init__(source, {**sizes, **own})
+        self.target = target
+
+    def _name_for(self, blob: Blob) -> str:
+        return self.target._fresh_name(blob._op.type if blob._op else "constant")
 
 
 def _keep_symbolic_zeros(op: Op, source_shape: Sequence[Dim], bound: Sequence[Dim]) -> dict[str, Any]:
@@ -178,7 +199,7 @@ def follow_line(line: Line, op: Op, net: Net, tensors: Mapping[str, Any]) -> Any
 
     def call(callee: str, inputs: list[Any], attrs: dict[str, Any], is_operator: bool) -> Any:
         schema = catalog.by_key(callee) if is_operator or op._schema.is_built_in else catalog.get(callee)
-        shared = {name: op.attrs[name] for name in schema.attrs if name in op.attrs}
+        shared = {name: op.attrs[name] for name in schema.attrs if name in op.attrs and name not in schema.decides}
         return net._add(schema.key, inputs, **(shared | attrs))
 
     sizes = op._typed.known

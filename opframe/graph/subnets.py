@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opframe.errors import GraphError
+from opframe.graph.control import Body, bodies_of
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Copier, follow_line, named_inputs, needed_ops
 from opframe.graph.state import Param
@@ -69,7 +71,11 @@ def extract(net: Net, outputs: Sequence[Blob | str]) -> Net:
 
 
 def for_inference(net: Net, outputs: Sequence[Blob | str]) -> Net:
-    named = _named(net, outputs)
+    served = _in_inference_form(net, _named(net, outputs))
+    return _subnet(served, served._outputs, {}, share_params=True)
+
+
+def _in_inference_form(net: Net, named: dict[str, Blob]) -> Net:
     ops = needed_ops(net._ops, named.values())
     used = {*named.values(), *(blob for op in ops for blob in op.inputs)}
     copier = Copier(net)
@@ -81,10 +87,18 @@ def for_inference(net: Net, outputs: Sequence[Blob | str]) -> Net:
         return follow_line(op._schema.inference, op, copier.target, named_inputs(op, inputs))
 
     for op in ops:
+        if bodies := bodies_of(op):
+            served = {
+                role: Body(_in_inference_form(one.net, one.net._outputs), one.names) for role, one in bodies.items()
+            }
+            typed = dataclasses.replace(op._typed, attrs={**op.attrs, **served})
+            copier.copy(Op(op._schema, typed, op.inputs, op.outputs, op.origin))
+            continue
         if op._schema.inference is None:
             copier.copy(op)
             continue
         copier.replace(op, functools.partial(inference_form, op))
         if lost := [blob.name for blob in op.outputs if blob in used and blob not in copier.counterparts]:
             raise GraphError(f"{lost[0]!r} is needed, but {op.type} does not give it at inference")
-    return _subnet(copier.target, {name: copier[blob] for name, blob in named.items()}, {}, share_params=True)
+    copier.target._outputs.update({name: copier[blob] for name, blob in named.items()})
+    return copier.target

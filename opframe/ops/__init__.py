@@ -10,8 +10,9 @@ from opframe.schema import catalog as _catalog
 
 _FAMILIES = (
     *("movement", "slicing", "windows", "sampling", "resizing", "matrices", "reductions", "normalisation", "noise"),
-    *("pointwise", "collectives", "quantized"),
+    *("pointwise", "collectives", "quantized", "control"),
 )
+_CONTROL_FLOW = ("If", "Loop", "Scan")  # these take functions, and so have no schema in ops.yaml
 
 
 class UnknownOp(_errors.SchemaError, AttributeError):
@@ -23,8 +24,10 @@ _UnknownOp = UnknownOp
 
 def __getattr__(name: str) -> _Any:
     if name == "__all__":
-        return _catalog.names()
+        return __dir__()
     if name.startswith("_") or (schema := _catalog.find(name)) is None:
+        if name in _CONTROL_FLOW:
+            return getattr(_import_module(f"{__name__}.control"), name)
         raise _UnknownOp(_catalog.no_such_op(name))
     function = _op_function(schema)
     if _catalog.is_settled():
@@ -33,7 +36,7 @@ def __getattr__(name: str) -> _Any:
 
 
 def __dir__() -> list[str]:
-    return _catalog.names()
+    return list(dict.fromkeys([*_catalog.names(), *_CONTROL_FLOW]))
 
 
 def _forget_functions() -> None:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from opframe.errors import SchemaError, ShapeError
 from opframe.graph.expansion import compose
 from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, names_of
 from opframe.graph.rewriting import placeholder
 from opframe.loops.rules import indexed_loop, loop_types
 from opframe.schema import catalog
@@ -82,6 +83,11 @@ def _shapes_by_composing(schema: OpSchema) -> Callable[..., Any]:
             outputs = compose(schema, Typed(types, attrs=attrs, window=window), *(placeholder(net, t) for t in types))
         except ShapeError as error:
             raise ShapeError(str(error).partition("\n")[0]) from None
+        if any(name in net._decided for blob in outputs if isinstance(blob, Blob) for name in names_of(blob)):
+            raise SchemaError(
+                f"{schema.source}: {schema.name}: a size of its result depends on data, so its schema must declare "
+                "it, as in `Y: T[K]` with `require: K <= N`"
+            )
         return [getattr(blob, "type", blob) for blob in outputs]
 
     return rule

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from opframe.compiler import eager
 from opframe.errors import GraphError, SchemaError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.loops.tensors import Tensor
 from opframe.loops.values import Value, as_node
 from opframe.ops.describing import docstring, signature
-from opframe.compiler import eager
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import complete_attributes, complete_inputs
 from opframe.schema.keywords import call_rule

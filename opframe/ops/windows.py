@@ -15,7 +15,7 @@ from opframe.ops.definitions import composition, indexed, reference
 from opframe.ops.shorthands import per_channel, reshaped, where
 from opframe.ops.sliding import counted_taps, is_inside, pixels_under, tap_number, windows_over
 from opframe.schema.tensor import Array
-from opframe.schema.window import average_divisors, Window
+from opframe.schema.window import Window, average_divisors
 
 
 def _taps(window: Window) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:

@@ -7,14 +7,13 @@ import numpy as np
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.graph.rewriting import Copier, rewrite, users_of
 from opframe.loops.loop import operands_of
 from opframe.loops.rules import formula_of
 from opframe.passes.premises import Evaluator, Premises, decide
 from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
-from opframe.graph.queries import constant_blobs, typical_elements
-from opframe.runtime.selection import array_type
 from opframe.schema.tensor import Array
 
 # Of a weight, bias, scale or shift, folded or not. It keeps products far from overflow, and is under the 2**23 that

@@ -2,9 +2,9 @@
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Op
+from opframe.graph.queries import constant_blobs
 from opframe.graph.rewriting import Build, replace_ops
 from opframe.passes.transposes import transposed
-from opframe.graph.queries import constant_blobs, typical_elements
 
 
 def _as_layer(op: Op) -> Build:

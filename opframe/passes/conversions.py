@@ -54,6 +54,4 @@ def _decomposed(op: Op, conversion: Conversion) -> Build:
 
 def decompose_conversions(net: Net, device: str) -> Net:
     found = {op: conversion_of(op, op._key) for op in net._ops if op._key in ("QuantizeLinear", "DequantizeLinear")}
-    return replace_ops(
-        net, {op: _decomposed(op, known) for op, known in found.items() if known and known.axis is None}
-    )
+    return replace_ops(net, {op: _decomposed(op, known) for op, known in found.items() if known and known.axis is None})

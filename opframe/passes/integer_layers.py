@@ -19,7 +19,6 @@ from opframe.passes.integer_sums import LARGEST_SUM, Sums, reach
 from opframe.passes.premises import NeedsSizes, Premises, decide
 from opframe.passes.queries import constant_value
 from opframe.passes.transposes import transposed, view_as
-from opframe.runtime.selection import array_type
 from opframe.schema.size import Dim, Size, names_in
 from opframe.schema.tensor import channel_axis
 from opframe.schema.window import average_divisors, reached_pad_end
@@ -121,7 +120,13 @@ class _Hoister:
             if bound is None or bound.ndim or np.isnan(bound):
                 return None
             with np.errstate(over="ignore"):
-                limits.append(compute("Cast", [np.rint(bound.astype(np.float32) / self.scale) + self.zero_point], self.zero_point.dtype))
+                limits.append(
+                    compute(
+                        "Cast",
+                        [np.rint(bound.astype(np.float32) / self.scale) + self.zero_point],
+                        self.zero_point.dtype,
+                    )
+                )
         return _Commuting((x,), lambda net, source: net._add("Clip", [source, *limits]))
 
     def _layer(self, op: str, x: Conversion, w: Conversion, left: Blob, right: Any, *bias: Any, **attrs: Any) -> Any:

@@ -12,7 +12,6 @@ from opframe.loops.rules import formula_of, loop_of
 from opframe.passes.literals import literals_among
 from opframe.passes.premises import NeedsSizes, Premises
 from opframe.runtime.fused import loop_op
-from opframe.runtime.selection import array_type
 from opframe.schema.size import Dim, Size, names_in, substitute, symbol
 from opframe.schema.tensor import DType, Shape
 
@@ -86,9 +85,11 @@ def _joined_loop(members: Sequence[Op], outputs: Sequence[Blob], premises: Premi
     numbers = {blob: k for k, blob in enumerate([*operands, *(blob for op in members for blob in op.outputs)])}
     loops, names = (
         {op: loop_of(op._schema, op._typed) for op in members},
-        _Names([(op.outputs[0], 0) for op in members]),
+        _Names([(op.outputs[0], 0) for op in members], premises),
     )
-    for op, (loop, _) in loops.items():
+    for op, (loop, sizes) in loops.items():
+        if any(isinstance(size, Size) and premises.class_of(size) < 0 for size in sizes.values()):
+            raise NeedsSizes(names_in(tuple(sizes.values())), is_lasting=False)
         for blob, tensor in zip((*op.inputs, *op.outputs), (*loop.inputs, *loop.outputs)):
             for axis, dim in enumerate(tensor.shape if tensor else ()):
                 if isinstance(dim, Size):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.queries import checked_inputs, constant_blobs, typical_elements
 from opframe.graph.rewriting import Copier, users_of
 from opframe.loops import nodes
 from opframe.loops.primitives import FLOAT_ONLY
@@ -11,8 +12,7 @@ from opframe.loops.rules import formula_of, loop_of
 from opframe.passes.joining import joined_op
 from opframe.passes.premises import Premises
 from opframe.passes.queries import first_kernel, runs_as_loop
-from opframe.graph.queries import checked_inputs, constant_blobs, typical_elements
-from opframe.runtime.selection import array_type, candidates
+from opframe.runtime.selection import candidates
 
 MOST_OPERANDS = 15
 MOST_INSTRUCTIONS = 96
@@ -132,5 +132,9 @@ def fuse_loops(net: Net, device: str, premises: Premises) -> Net:
         if op in absorbed:  # the bounds on its inputs' values outlive it
             copier.target._checks += [(copier[op.inputs[position]], op, position) for position in checked_inputs(op)]
         else:
-            copier.copy(joined_op(roots[op].members[::-1], op.outputs, premises) if op in roots and roots[op].members[1:] else op)
+            copier.copy(
+                joined_op(roots[op].members[::-1], op.outputs, premises)
+                if op in roots and roots[op].members[1:]
+                else op
+            )
     return copier.finish()

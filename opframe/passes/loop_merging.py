@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.graph.rewriting import Copier, users_of
 from opframe.passes.joining import joined_pointwise
 from opframe.passes.loop_fusion import MOST_INSTRUCTIONS, MOST_OPERANDS, instructions_of
 from opframe.passes.queries import runs_as_loop
-from opframe.graph.queries import constant_blobs, typical_elements
-from opframe.runtime.selection import array_type
 
 MOST_RESULTS = 4  # more streams of stores than this gain nothing
 

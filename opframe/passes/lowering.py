@@ -9,7 +9,7 @@ from opframe.errors import DeviceError, SchemaError
 from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, compose, in_other_order
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
-from opframe.graph.queries import checked_inputs, constant_blobs
+from opframe.graph.queries import checked_inputs, constant_blobs, is_dynamic
 from opframe.graph.rewriting import Copier, rewrite, users_of
 from opframe.passes.premises import NeedsSizes
 from opframe.runtime.call import Placement
@@ -22,6 +22,13 @@ from opframe.schema.inference import infer
 from opframe.schema.tensor import channels_first_axes, channels_last_axes, permuted
 
 Decomposition = Callable[..., Any]  # (net, op, *inputs) -> outputs
+
+
+class NeedsSegments(Exception):
+    """A composition has brought in control flow, or an op that decides a size, so no one plan can run `net`."""
+
+    def __init__(self, net: Net) -> None:
+        self.net = net
 
 
 def orders_on_offer(op: Op, device: str) -> list[str]:
@@ -48,7 +55,10 @@ def _decomposed(net: Net, decompositions: Mapping[Op, Decomposition]) -> Net:
                 copier.target._checks += [(copier[op.inputs[i]], op, i) for i in checked_inputs(op)]
         return op in decompositions
 
-    return rewrite(net, visit)
+    decomposed = rewrite(net, visit)
+    if any(map(is_dynamic, decomposed._ops)):
+        raise NeedsSegments(decomposed)
+    return decomposed
 
 
 def _endless(ops: Iterable[Op]) -> SchemaError:
@@ -106,7 +116,9 @@ class Lowering:
                 used = {number: k for k, number in enumerate(dict.fromkeys(numbers.values()))}
                 asked: list[Any] = [self._asked[number] for number in used]  # type: ignore[index]
                 by_op = {op: used[number] for op, number in numbers.items()}
-                lowered = Lowered(net, [request for request, _ in asked], by_op, placed, constant, users, self.strides, self.threads)
+                lowered = Lowered(
+                    net, [request for request, _ in asked], by_op, placed, constant, users, self.strides, self.threads
+                )
                 return lowered, [planned for _, planned in asked]
             net = _decomposed(net, {op: way for op, way in declined.items() if way})
         raise _endless(declined)

@@ -14,12 +14,12 @@ from opframe.passes.epilogue_fusion import fuse_epilogues
 from opframe.passes.integer_layers import use_integer_layers
 from opframe.passes.loop_fusion import fuse_loops
 from opframe.passes.loop_merging import merge_loops
+from opframe.passes.lowering import decompose_compositions
 from opframe.passes.premises import Premises
 from opframe.passes.shuffle_absorption import absorb_shuffles
 from opframe.passes.shuffle_recognition import recognise_shuffles
 from opframe.passes.storage_order import choose_order
 from opframe.passes.transposes import merge_transposes
-from opframe.passes.lowering import decompose_compositions
 
 
 def optimize(net: Net, device: str, premises: Premises) -> Net:

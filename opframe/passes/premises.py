@@ -7,10 +7,10 @@ import numpy as np
 
 from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob, Op, data_inputs
-from opframe.graph.state import Param, Stored
 from opframe.graph.queries import checked_inputs
-from opframe.schema.size import Dim, Size, names_in, substitute
+from opframe.graph.state import Param, Stored
 from opframe.runtime.reference import has_reference, run_reference
+from opframe.schema.size import Dim, Size, names_in, substitute
 from opframe.schema.tensor import Array
 from opframe.schema.values import value_range
 
@@ -51,7 +51,9 @@ class Premises:
         if any(sizes[name] != size for name, size in self._fixed.items()):
             return False
         try:
-            return all(_class_of(substitute(dim, sizes)) == c for dim, c in self._classes.items()) and self.params_hold()
+            return (
+                all(_class_of(substitute(dim, sizes)) == c for dim, c in self._classes.items()) and self.params_hold()
+            )
         except ShapeError:  # a division by 0, say, which the passes then report with its op
             return False
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.queries import constant_blobs
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
 from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
-from opframe.graph.queries import constant_blobs, typical_elements
 
 _INVERSE = {"ChannelShuffle": "ChannelShuffleGradient", "ChannelShuffleGradient": "ChannelShuffle"}
 
@@ -36,7 +36,11 @@ class _Absorber:
         if op._schema.is_pointwise:
             return "pointwise" if all(math.prod(blob.shape) == 1 for blob in others) else None
         # Which weights meet which input channel is more than `affine` declares, so this knows the layers.
-        if op._key not in ("Conv", "FC") or output_channel_axis(op) != self.axis or not self.constant.issuperset(others):
+        if (
+            op._key not in ("Conv", "FC")
+            or output_channel_axis(op) != self.axis
+            or not self.constant.issuperset(others)
+        ):
             return None
         groups = op.attrs.get("group", 1)
         channels = {op.inputs[0].shape[self.axis], op.outputs[0].shape[self.axis]}

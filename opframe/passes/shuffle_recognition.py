@@ -11,7 +11,13 @@ def _as_shuffle(merge: Op) -> Build | None:
     if swap is None or split is None or not split._schema.view:
         return None
     x, grouped = split.inputs[0], swap.inputs[0].shape
-    if x.ndim < 2 or len(grouped) < 3 or not isinstance(grouped[1], int) or x.shape != merge.outputs[0].shape or 0 in x.shape:
+    if (
+        x.ndim < 2
+        or len(grouped) < 3
+        or not isinstance(grouped[1], int)
+        or x.shape != merge.outputs[0].shape
+        or 0 in x.shape
+    ):
         return None
     if swap.attrs["axes"] != (0, 2, 1, *range(3, len(grouped))) or x.shape[:2] != (grouped[0], grouped[1] * grouped[2]):
         return None

@@ -5,16 +5,15 @@ those transposes end up unused.
 """
 
 import itertools
-import math
 from typing import Any
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.graph.rewriting import Copier, rewrite
+from opframe.passes.lowering import orders_on_offer
 from opframe.passes.queries import runs_as_loop
 from opframe.passes.transposes import transposed, view_as
-from opframe.passes.lowering import orders_on_offer
-from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.schema.declaration import as_tuple
 from opframe.schema.keywords import rule_keywords
 from opframe.schema.tensor import channels_first_axes, channels_last_axes

@@ -13,7 +13,8 @@ from opframe.schema.tensor import ArrayType
 from opframe.schema.window import Window
 
 # launch(*inputs, *outputs, *extras); an absent input or an unwanted output is None.
-Launch = Callable[..., None]
+# Only the launch of an op that decides sizes returns something: those sizes.
+Launch = Callable[..., Any]
 
 
 @dataclass(frozen=True)

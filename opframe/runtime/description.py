@@ -1,8 +1,8 @@
 """A plan as text: what runs, what was fused into it, and the memory that it holds."""
 
 from opframe.runtime.fused import FusedSchema
-from opframe.runtime.plan import Plan
-from opframe.runtime.schedule import Step
+from opframe.runtime.memory import Layout
+from opframe.runtime.schedule import Schedule, Sizes, Step
 
 
 def step_label(step: Step) -> str:
@@ -13,19 +13,22 @@ def step_label(step: Step) -> str:
     return f"{op.type} ({', '.join(notes)})" if notes else op.type
 
 
-def describe(plan: Plan) -> str:
-    steps = plan.schedule.steps
+def describe(schedule: Schedule, sizes: Sizes, device: str, layout: Layout, folded_bytes: int) -> str:
+    steps = schedule.steps
     # repr keeps a name's control characters away from the terminal.
-    rows = [(step_label(step), repr(step.op.outputs[0].name), str(step.op._typed.bound(plan.sizes, exactly=True).outputs[0])) for step in steps]
+    rows = [
+        (step_label(step), repr(step.op.outputs[0].name), str(step.op._typed.bound(sizes, exactly=True).outputs[0]))
+        for step in steps
+    ]
     widths = [min(max((len(row[column]) for row in rows), default=0), 48) for column in range(2)]
     lines = [f"{label:{widths[0]}}  {name:{widths[1]}}  {tensor}" for label, name, tensor in rows]
     fused = sum(isinstance(step.op._schema, FusedSchema) and step.role == "kernel" for step in steps)
     return "\n".join(
         [
             *lines,
-            f"{len(steps)} steps on {plan.device.name}, {fused} of them fused; "
-            f"{len(plan.schedule.folding)} more run only when a param changes",
-            f"Arena {plan.layout.size:,} bytes, of which at most {plan.layout.most_alive:,} are alive at once; "
-            f"folded and packed weights {plan.template.constants.folded_bytes:,} bytes",
+            f"{len(steps)} steps on {device}, {fused} of them fused; "
+            f"{len(schedule.folding)} more run only when a param changes",
+            f"Arena {layout.size:,} bytes, of which at most {layout.most_alive:,} are alive at once; "
+            f"folded and packed weights {folded_bytes:,} bytes",
         ]
     )

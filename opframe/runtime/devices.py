@@ -88,6 +88,10 @@ class Device:
         """Copy a contiguous array into one of the same type and any strides."""
         np.copyto(target, source)
 
+    def corner(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """A contiguous copy of the first elements along each axis."""
+        return array[(*map(slice, shape), ...)].copy()
+
     def range_check(self, values: ValueRange, tensor: ArrayType) -> Launch:
         """`launch(array)`, which refuses an array whose values are out of range."""
         return lambda array: values.check(self.to_host(array))

@@ -71,7 +71,8 @@ def _lives(steps: Sequence[Step], rooms: Mapping[Allocation, int]) -> dict[Alloc
                 lives[tensor.allocation]
                 for tensor in (step.arrays if step.in_place and allocation is step.writes[0] else ())
                 if tensor and tensor.allocation in lives and lives[tensor.allocation].last == time
-                if lives[tensor.allocation].size >= rooms[allocation] and _overwritable(tensor.allocation, allocation, step)
+                if lives[tensor.allocation].size >= rooms[allocation]
+                and _overwritable(tensor.allocation, allocation, step)
             ]
             lives[allocation] = dying[0] if dying else _Life(rooms[allocation], time, time)
             lives[allocation].last = last_use.get(allocation, time)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opframe.graph.state import Param, sizes_array
+from opframe.runtime.description import describe
 from opframe.runtime.devices import Device, refuse_impossible
 from opframe.runtime.memory import Arenas, Layout, lay_out, room_for, side_by_side
 from opframe.runtime.schedule import Allocation, Lowered, Schedule, Sizes, View
@@ -23,7 +24,13 @@ class Template:
     """
 
     def __init__(
-        self, lowered: Lowered, kernels: Sequence[Planned], sizes: Sizes, device: Device, weights: WeightCache, check_finite: bool
+        self,
+        lowered: Lowered,
+        kernels: Sequence[Planned],
+        sizes: Sizes,
+        device: Device,
+        weights: WeightCache,
+        check_finite: bool,
     ) -> None:
         self.device, self.schedule = device, Schedule(lowered, kernels, device, check_finite)
         self.output_names = list(lowered.net._outputs)
@@ -39,7 +46,12 @@ class Template:
         folding = [(step, step.launch_at(sizes, kernels)) for step in self.schedule.folding]
         self.constants = Constants(of_kind("held", "folded"), folding, device, weights)
         self.size_constants = [allocation.source for allocation in of_kind("sizes")]
-        lasting = [*of_kind("feed"), *self.constants.allocations, *(view.allocation for view in results), *of_kind("sizes")]
+        lasting = [
+            *of_kind("feed"),
+            *self.constants.allocations,
+            *(view.allocation for view in results),
+            *of_kind("sizes"),
+        ]
         slots: dict[View | None, int] = {View(one, one.type): slot for slot, one in enumerate(lasting)}
         # Each distinct type is worked out once for a plan, and goes by its number here.
         self.types = list(dict.fromkeys([*(view.type for view in views), *(one.type for one in allocations)]))
@@ -75,22 +87,37 @@ class Plan:
     """`is_current` tells whether the passes' rewrites are still the right ones for the params as they are now."""
 
     def __init__(
-        self, template: Template, kernels: Sequence[Planned], sizes: Sizes, arenas: Arenas, is_current: Callable[[], bool]
+        self,
+        template: Template,
+        kernels: Sequence[Planned],
+        sizes: Sizes,
+        arenas: Arenas,
+        is_current: Callable[[], bool],
     ) -> None:
         self.template, self.sizes, self.is_current, self._arenas = template, sizes, is_current, arenas
         self.device = device = template.device
         self.feed_names, self.schedule = template.feed_names, template.schedule
-        types = [ArrayType(substitute(shape, sizes), dtype) for shape, dtype in template.types] if sizes else template.types
+        self.output_names, self.updated = template.output_names, template.updated
+        types = (
+            [ArrayType(substitute(shape, sizes), dtype) for shape, dtype in template.types] if sizes else template.types
+        )
         refuse_impossible(device.name, types)
-        workspaces = [side_by_side([extra.type for extra in planned.extras if not extra.packing]) for planned in kernels]
-        self.layout = template.layout_for([*(room_for(tensor.nbytes) for tensor in types), *(room for _, room in workspaces)])
+        workspaces = [
+            side_by_side([extra.type for extra in planned.extras if not extra.packing]) for planned in kernels
+        ]
+        self.layout = template.layout_for(
+            [*(room_for(tensor.nbytes) for tensor in types), *(room for _, room in workspaces)]
+        )
         offsets = self.layout.offsets
         # An empty tensor that no step writes has no offset.
         self._places = [(types[number], offsets.get(allocation, 0)) for allocation, number in template.temporaries]
         self.launches = []
         for step, slots in zip(self.schedule.steps, template.slots):
             if step.request is not None and (pieces := workspaces[step.request][0]):
-                extras, first = kernels[step.request].extras, template.slot_count + len(self._places) - len(template.temporaries)
+                extras, first = (
+                    kernels[step.request].extras,
+                    template.slot_count + len(self._places) - len(template.temporaries),
+                )
                 count = len(slots) - len(extras) + len(pieces)
                 packed, unpacked = iter(slots[count:]), iter(range(first, first + len(pieces)))
                 slots = [*slots[:count], *(next(packed if extra.packing else unpacked) for extra in extras)]
@@ -101,20 +128,30 @@ class Plan:
         self._allocators = [device.allocator(tensor) for tensor in self.result_types]
         self._views = [(slot, types[number]) for slot, number in template.views]
         self._size_arrays = [
-            device.adopt(sizes_array(substitute(blob._held, sizes), blob.type, blob.name), "") for blob in template.size_constants
+            device.adopt(sizes_array(substitute(blob._held, sizes), blob.type, blob.name), "")
+            for blob in template.size_constants
         ]
+
+    def __str__(self) -> str:
+        return describe(self.schedule, self.sizes, self.device.name, self.layout, self.template.constants.folded_bytes)
 
     @property
     def may_refuse(self) -> bool:
         """Whether a run can fail on its data after it has written a result."""
         steps = self.schedule.steps
-        first = next((k for k, step in enumerate(steps) if any(one.kind == "result" for one in step.writes)), len(steps))
+        first = next(
+            (k for k, step in enumerate(steps) if any(one.kind == "result" for one in step.writes)), len(steps)
+        )
         return any(step.role == "check" or step.op._schema.rules.types for step in steps[first + 1 :])
 
     def shortcut(self) -> Callable[[Sequence[Any]], Any] | None:
         """If the plan is one launch on its feeds and one result: a function of the feeds that gives that result."""
         count = len(self.feed_names)
-        if len(self.launches) != 1 or self.template.result_slots != [count] or self.launches[0][1] != [*range(count + 1)]:
+        if (
+            len(self.launches) != 1
+            or self.template.result_slots != [count]
+            or self.launches[0][1] != [*range(count + 1)]
+        ):
             return None
         allocate, launch = self._allocators[0], self.launches[0][0]
 

@@ -12,8 +12,9 @@ from opframe.loops.rules import loop_of
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import needing_memory
 from opframe.schema.declaration import OpSchema
-from opframe.schema.inference import Typed, summary
+from opframe.schema.inference import Typed, infer, sizes_in, summary
 from opframe.schema.keywords import call_rule, sees_channels_first
+from opframe.schema.size import substitute
 from opframe.schema.tensor import Array
 
 
@@ -57,11 +58,18 @@ def run_reference(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]
 def reference_launch(schema: OpSchema, typed: Typed) -> Launch:
     count = len(typed.inputs)
 
-    def launch(*arrays: Any) -> None:
+    # An op that decides sizes fills a corner of each output, and returns those sizes.
+    types = infer(schema, typed.inputs, typed.attrs | dict.fromkeys(schema.decides)).outputs if schema.decides else ()
+
+    def launch(*arrays: Any) -> Any:
         inputs = [None if array is None else _read_only(array) for array in arrays[:count]]
         with needing_memory(lambda: f"for the reference of {summary(schema, typed)}"):
             results = run_reference(schema, typed, inputs)
-        for (operand, result), output in zip(schema.by_output(results), arrays[count:]):
+        sizes, outputs = sizes_in(types, [np.shape(result) for result in results], schema.decides), arrays[count:]
+        if types:
+            corners = [(*map(slice, substitute(tensor.shape, sizes)), ...) for tensor in types]
+            outputs = tuple(None if output is None else output[corner] for output, corner in zip(outputs, corners))
+        for (operand, result), output in zip(schema.by_output(results), outputs):
             if output is None:
                 continue
             if (
@@ -75,6 +83,7 @@ def reference_launch(schema: OpSchema, typed: Typed) -> Launch:
                     f"where the schema says {output.dtype}{list(output.shape)}"
                 )
             output[...] = result
+        return tuple(sizes.get(name) for name in schema.decides)
 
     return launch
 

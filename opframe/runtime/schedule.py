@@ -1,6 +1,7 @@
 """A lowered net as a list of steps on allocations. Its sizes may be symbolic, so one schedule serves many plans."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -132,7 +133,10 @@ class Schedule:
         lowered, number = self._lowered, self._lowered.numbers[op]
         is_folded = op.outputs[0] in lowered.constant
         steps, kind = (self.folding, "folded") if is_folded else (self.steps, "temporary")
-        read, view_of = set(data_inputs(op)), self._view if planned.kernel and planned.kernel.strides else self._contiguous
+        read, view_of = (
+            set(data_inputs(op)),
+            self._view if planned.kernel and planned.kernel.strides else self._contiguous,
+        )
         inputs = [view_of(blob) if blob in read else None for blob in op.inputs]
         outputs: list[View | None] = []
         for operand, blob in op._schema.by_output(op.outputs):
@@ -141,7 +145,7 @@ class Schedule:
             outputs.append(self._views[blob] if lowered.users[blob] or not operand.optional else None)
         for position in checked_inputs(op):
             self._add_range_check(op.inputs[position], op, position)
-        if all(0 in blob.shape for blob, view in zip(op.outputs, outputs) if view):
+        if all(0 in blob.shape for blob, view in zip(op.outputs, outputs) if view) and not op._schema.decides:
             return
         identity = (host_of(op._schema).key, op.attrs, planned.kernel and planned.kernel.name, lowered.threads)
         shapes = [blob.type for blob in op.inputs if blob is not None and blob not in read]  # no array stands for these
@@ -153,9 +157,10 @@ class Schedule:
                 self._views.update((blob, view) for blob, view in zip(op.outputs, first) if view)
                 return
         writes, extras = [view.allocation for view in outputs if view], []
+        turns = itertools.count()
         for extra in planned.extras:
             if extra.packing:
-                extras.append(self._pack(op, number, planned, sum(view.allocation not in writes for view in extras), inputs, identity))
+                extras.append(self._pack(op, number, planned, next(turns), inputs, identity))
             elif is_folded:  # such a step has one size, and no arena
                 extras.append(_whole(extra.type, kind))
                 writes.append(extras[-1].allocation)
@@ -163,12 +168,17 @@ class Schedule:
             writes.append(Allocation(ArrayType((), np.dtype(np.uint8)), "workspace", number))
         own = len(inputs) - planned.trailing
         arrays = [*inputs[:own], *outputs, *inputs[own:], *extras]
-        in_place, launch_at = bool(planned.kernel and planned.kernel.in_place), functools.partial(_kernel_launch, number)
+        in_place, launch_at = (
+            bool(planned.kernel and planned.kernel.in_place),
+            functools.partial(_kernel_launch, number),
+        )
         steps.append(Step(launch_at, arrays, writes, op, "kernel", computation, number, in_place, op in lowered.placed))
         if self._check_finite:
             self._add_finite_checks(op, outputs)
 
-    def _pack(self, op: Op, number: int, planned: Planned, turn: int, inputs: Sequence[View | None], identity: Any) -> View:
+    def _pack(
+        self, op: Op, number: int, planned: Planned, turn: int, inputs: Sequence[View | None], identity: Any
+    ) -> View:
         """The array that the kernel's packing of that `turn` fills."""
         tensor, packing = [(extra.type, extra.packing) for extra in planned.extras if extra.packing][turn]
         sources = [inputs[position] for position in packing.sources]
@@ -185,7 +195,11 @@ class Schedule:
         operand, device = op._schema.input_at(position), self._device
 
         def launch_at(sizes: Sizes, _: object) -> Launch:
-            known = {name: substitute(op._typed.known[name], sizes) for bound in operand.values.values() for name in bound.names}
+            known = {
+                name: substitute(op._typed.known[name], sizes)
+                for bound in operand.values.values()
+                for name in bound.names
+            }
             tensor = ArrayType(substitute(blob.shape, sizes), blob.dtype)
             return device.range_check(value_range(op.type, operand, known, op.origin), tensor)
 
@@ -217,7 +231,9 @@ class Schedule:
     def _copy(self, blob: Blob, kind: str) -> View:
         source, schema, lowered = self._view(blob), catalog.by_key("Identity"), self._lowered
         copy, typed = _whole(source.type, kind), infer(schema, [blob.type], {})
-        request = Request(schema, typed, self._device.name, strides=(lowered.strides.get(blob.name),), threads=lowered.threads)
+        request = Request(
+            schema, typed, self._device.name, strides=(lowered.strides.get(blob.name),), threads=lowered.threads
+        )
 
         def launch_at(sizes: Sizes, _: object) -> Launch:
             planned = plan_request(request, sizes)

@@ -63,12 +63,13 @@ def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned
             continue
         # A launch with nothing to fill is skipped, so no planner need think of it.
         with needing_memory(lambda: f"to plan {summary(request.schema, request.typed)}"):
-            launch = kernel.plan(call) if any(tensor and tensor.size for tensor in call.outputs) else _nothing
+            has_work = request.schema.decides or any(tensor and tensor.size for tensor in call.outputs)
+            launch = kernel.plan(call) if has_work else _nothing
         if launch is not None:
             if not callable(launch):
                 raise SchemaError(f"{call.op}: the planner {kernel.name} must return a function or None")
             # A collective cannot be run again on one rank alone.
-            if not kernel.is_built_in and not request.schema.collective:
+            if not kernel.is_built_in and not (request.schema.collective or request.schema.decides):
                 launch = must_fill(launch, call, host_of(request.schema), kernel.name)
             if (request.placement or request.already_placed) and not kernel.takes_placement:
                 return None

@@ -30,12 +30,18 @@ class Constants:
     """The current arrays of `allocations`, which are held or folded."""
 
     def __init__(
-        self, allocations: Sequence[Allocation], folding: Sequence[tuple[Step, Launch]], device: Device, cache: WeightCache
+        self,
+        allocations: Sequence[Allocation],
+        folding: Sequence[tuple[Step, Launch]],
+        device: Device,
+        cache: WeightCache,
     ) -> None:
         self._launches, self._device, self._cache = dict(folding), device, cache
         self._folding = list(self._launches)
         self.allocations = sorted(allocations, key=lambda allocation: not isinstance(allocation.source, Param))
-        self._cells: list[Param] = [allocation.source for allocation in self.allocations if isinstance(allocation.source, Param)]
+        self._cells: list[Param] = [
+            allocation.source for allocation in self.allocations if isinstance(allocation.source, Param)
+        ]
         read = [view.allocation for step in self._folding for view in step.arrays if view]
         self._roots = [allocation for allocation in dict.fromkeys(read) if allocation.kind == "held"]
         self._root_serials: list[int] | None = None
@@ -58,7 +64,9 @@ class Constants:
             values = [now[cell] for cell in self._cells]
             if (serials := [stored.serial for stored in roots]) != self._root_serials:
                 folded = self._fold(dict(zip(self._roots, roots)))
-                self._others = [folded.get(allocation) or allocation.source for allocation in self.allocations[len(self._cells) :]]
+                self._others = [
+                    folded.get(allocation) or allocation.source for allocation in self.allocations[len(self._cells) :]
+                ]
                 self._root_serials = serials
             device, name = self._device, self._device.name
             arrays = [s.copies[name] if name in s.copies else on_device(s, device) for s in values + self._others]
@@ -69,7 +77,9 @@ class Constants:
         recipes = {}
         for allocation in self._roots:
             by_value = goes_by_value(allocation.source, allocation.type)
-            recipes[allocation] = b"=" + values[allocation].on_host().tobytes() if by_value else b"#%d" % values[allocation].serial
+            recipes[allocation] = (
+                b"=" + values[allocation].on_host().tobytes() if by_value else b"#%d" % values[allocation].serial
+            )
         for step in self._folding:
             operands = [view and (recipes.get(view.allocation), view.type) for view in step.arrays]
             digest = hashlib.sha256(repr((step.identity, operands, self._generation)).encode()).digest()
@@ -95,7 +105,9 @@ class Constants:
         for step in reversed(steps):
             for allocation in step.writes:
                 ready.pop(allocation, None)  # another plan may be reading the cached one
-            self._launches[step](*(t and device.view(on_device(stored_of(t.allocation), device), t.type) for t in step.arrays))
+            self._launches[step](
+                *(t and device.view(on_device(stored_of(t.allocation), device), t.type) for t in step.arrays)
+            )
             for view in step.arrays:
                 if view and last_use[view.allocation] is step and view.allocation not in kept:
                     ready.pop(view.allocation, None)

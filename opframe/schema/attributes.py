@@ -68,6 +68,8 @@ class Attribute:
 
     def convert(self, value: Any) -> Any:
         """The value as it is stored: a list becomes a tuple, and so does one item given for a list."""
+        if self.kind == "net":  # the body of a control-flow op, which only opframe builds
+            return value
         if isinstance(value, np.ndarray):
             value = value.tolist()
         is_list = self.kind in LIST_KINDS

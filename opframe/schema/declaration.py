@@ -21,6 +21,9 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, list | tuple) else (results,)
 
 
+MIXED = "any dtype"  # of a variadic operand whose tensors may each have their own
+
+
 class Dimension(NamedTuple):
     """One item of a shape pattern. A starred one stands for any number of axes."""
 
@@ -64,6 +67,7 @@ class Rules:
     # The rest are opframe's own, and are functions of the schema and a call.
     formula: Callable[..., Any] | None = None  # in place of `pointwise`, for an op that opframe made
     loop: Callable[..., Any] | None = None  # for an op with an indexed rule, or one that opframe made
+    backward: Callable[..., Any] | None = None  # f(op, dYs, positions) gives the gradients of just those inputs
     types: Callable[..., Any] | None = None  # the outputs that the loop gives, from those that are declared
 
 
@@ -91,6 +95,8 @@ class OpSchema:
     any_axis_order: bool
     affine: tuple[int, int] | None  # the positions of the weights and the bias
     random: str | None
+    # The attributes that name sizes which the op's data decide, each with its upper bound. Control flow has no bound.
+    decides: Mapping[str, Expression | None] = field(default_factory=dict)
     rules: Rules = field(default_factory=Rules)
     is_built_in: bool = False
 

@@ -1,16 +1,16 @@
 """Checking a call against its schema, and inferring its outputs. Symbolic and concrete calls share this."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from opframe.errors import SchemaError, ShapeError, suggestion
 from opframe.schema import window
 from opframe.schema.attributes import REQUIRED
-from opframe.schema.declaration import Dimension, Operand, OpSchema, as_tuple
+from opframe.schema.declaration import MIXED, Dimension, Operand, OpSchema, as_tuple
 from opframe.schema.keywords import call_rule, sees_channels_first
-from opframe.schema.size import Dim, Size, differ, names_in, substitute, undecided_count
+from opframe.schema.size import Dim, Size, differ, names_in, substitute, symbol, undecided_count
 from opframe.schema.tensor import (
     DTYPES,
     ArrayType,
@@ -54,8 +54,12 @@ class Typed:
             tuple([tensor and kind(substitute(tensor.shape, sizes), tensor.dtype) for tensor in tensors])
             for tensors in (self.inputs, self.outputs)
         )
-        attrs, known = ({k: substitute(v, sizes) for k, v in table.items()} for table in (self.attrs, self.known if exactly else {}))
-        geometry = self.window and Window(*(substitute(getattr(self.window, one.name), sizes) for one in fields(Window)))
+        attrs, known = (
+            {k: substitute(v, sizes) for k, v in table.items()} for table in (self.attrs, self.known if exactly else {})
+        )
+        geometry = self.window and Window(
+            *(substitute(getattr(self.window, one.name), sizes) for one in fields(Window))
+        )
         return Typed(inputs, outputs, attrs, known, geometry)
 
     @property
@@ -97,6 +101,18 @@ def generic_call(
         for operand, tensor in schema.by_input(inference.typed.inputs)
     )
     return inference.typed, [inference.dtype_of(operand) for operand in schema.outputs]
+
+
+def at_bounds(schema: OpSchema, typed: Typed) -> Typed:
+    """The call that a kernel sees: each size that the op decides is at its upper bound."""
+    bounds = {name: bound(typed.known) for name, bound in schema.decides.items() if bound}
+    return infer(schema, typed.inputs, {**typed.attrs, **bounds}) if bounds else typed
+
+
+def sizes_in(types: Sequence[TensorType], shapes: Sequence[Shape], names: Collection[str]) -> dict[str, Any]:
+    """The values of those names, from tensors whose types have them as whole axes."""
+    axes = (pair for tensor, shape in zip(types, shapes) for pair in zip(tensor.shape, shape))
+    return {str(dim): size for dim, size in axes if str(dim) in names}
 
 
 def summary(schema: OpSchema, typed: Typed) -> str:
@@ -168,11 +184,12 @@ class _Inference:
     def bind(self) -> None:
         schema, typed = self.schema, self.typed
         for operand, tensor in schema.by_input(typed.inputs):
-            if tensor is not None:
-                self._bind_dtype(operand, tensor)
-            elif not operand.optional:
+            if tensor is None and not operand.optional:
                 raise ShapeError(f"needs the input {operand.name}")
+            if tensor is not None and operand.dtype != MIXED:
+                self._bind_dtype(operand, tensor)
         self._resolve_axes()
+        self.attrs.update({name: symbol(name) for name in schema.decides if self.attrs[name] is None})
         self.known.update(self.attrs)
         for name, pattern in schema.binds.items():
             if self.attrs[name] is not None:
@@ -194,6 +211,10 @@ class _Inference:
             self._compare_derived(owner, dimension, actual)
         for requirement in waiting:
             self._holds(requirement)
+        for name, bound in schema.decides.items():
+            self._require_bound(bound.names if bound else ())
+            if bound and isinstance(self.attrs[name], int) and self.attrs[name] != bound(self.known):
+                raise ShapeError(f"decides {name} itself, but is given {name} = {self.attrs[name]}")
 
     def _as_declared(self, operand: Operand, tensor: TensorType) -> TensorType:
         moved = self.channels_last and operand.name in self.schema.ordered

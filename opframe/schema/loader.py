@@ -118,6 +118,27 @@ class _Block:
         self.bound = {d.name for pattern in patterns for d in pattern if d.name} | set(self.attrs)
         self._check_window_input()
         self.bound |= set(self.window[1:3] if self.window else ())
+        self.decides: dict[str, Expression] = {}
+        self.requirements = [item for item in self["require"].items() if not self._declares_size(item)]
+        self.bound |= set(self.decides)
+
+    def _declares_size(self, requirement: Node) -> bool:
+        """`K <= R` does, if nothing binds K and an output may have it. K becomes an attribute, which holds its name."""
+        with _at(requirement):
+            tree = parse_tree(requirement.text("a requirement"))
+        match tree:
+            case ast.Compare(ast.Name(name), [ast.LtE()], [limit]) if name not in {*self.bound, *self.tensor_names}:
+                if not any(y.pattern is None or any(d.name == name for d in y.pattern) for y in self.outputs):
+                    return False
+                if name in self.decides:
+                    raise requirement.fail(f"{name} has two bounds; write one, with min")
+                with _at(requirement):
+                    self.decides[_identifier(name, requirement, "a size")] = bound = Expression(limit)
+                self._check_names(bound.names, requirement, f"the bound of {name}, {bound},", self.input_names)
+                doc = f"A name for the size that the op's data decide, which is at most {bound}."
+                self.attrs[name] = Attribute(name, "size", None, doc=doc)
+                return True
+        return False
 
     def __getitem__(self, field: str) -> Node:
         return self.fields.get(field) or Node(self.node.line, "")
@@ -135,9 +156,8 @@ class _Block:
             binds=self.binds,
             ordered=frozenset(_one_of(item, "ordered", self.tensor_names) for item in self["ordered"].items()),
             window=self.window,
-            require=tuple(
-                self._expression(item, "a requirement", self.input_names) for item in self["require"].items()
-            ),
+            require=tuple(self._expression(item, "a requirement", self.input_names) for item in self.requirements),
+            decides=self.decides,
             gradient=self._gradient(),
             inference=None if self["inference"].is_null else self._line(self["inference"], self.input_names),
             linear=self._linear(),

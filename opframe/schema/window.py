@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-import math
-import numpy as np
 from typing import Any
+
+import numpy as np
 
 from opframe.errors import ShapeError
 from opframe.schema.attributes import Attribute

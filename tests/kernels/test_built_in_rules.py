@@ -11,8 +11,8 @@ from opframe import ops
 from opframe.battery.data import inputs_of
 from opframe.battery.generation import generate
 from opframe.battery.oracle import Oracle
+from opframe.compiler.profiling import profile
 from opframe.loops.rules import loop_of
-from opframe.runtime.profiling import profile
 from opframe.runtime.reference import run_interpreter, run_reference
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, select

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opframe.compiler import eager
+from opframe.compiler.eager import contiguous
+from opframe.compiler.function import Function, Options
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.tensors import CPU, TORCH_DTYPES
-from opframe.compiler import eager
-from opframe.compiler.function import Function, Options
 from opframe.runtime.devices import KERNEL_PACKAGE, get_device
-from opframe.compiler.eager import contiguous
 from opframe.runtime.memory import Arenas
 from opframe.schema.declaration import as_tuple
 

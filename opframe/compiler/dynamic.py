@@ -1,0 +1,181 @@
+"""Running the ops that stand between plans: those that decide a size, and control flow."""
+
+import functools
+import numbers
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import SchemaError, ShapeError
+from opframe.graph.binding import unbound_names
+from opframe.graph.control import Body
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op, decided_names
+from opframe.graph.rewriting import Copier
+from opframe.graph.state import Param, Stored
+from opframe.runtime.caching import PlanCache
+from opframe.runtime.call import Launch
+from opframe.runtime.devices import Device
+from opframe.runtime.plan import Plan
+from opframe.runtime.schedule import Sizes
+from opframe.schema.declaration import as_tuple
+from opframe.schema.inference import at_bounds, infer
+from opframe.schema.size import names_in, substitute
+from opframe.schema.tensor import ArrayType
+
+# Of a net and the strides of its inputs: what gives its plan at given sizes.
+Compiler = Callable[[Net, Mapping[str, tuple[int, ...]]], Callable[[Sizes], Any]]
+# Of the arrays for an op's inputs, and the sizes so far: its results.
+Runner = Callable[[Sequence[Any], Sizes], Sequence[Any]]
+
+_MOST_SHAPES = 64
+
+
+def runner_for(op: Op, device: Device, compiler: Compiler, updated: Container[Blob]) -> Runner:
+    if op._key == "If":
+        then, otherwise = (_Body(op, op.attrs[role], compiler, updated) for role in ("then", "otherwise"))
+        return lambda arrays, sizes: (then if device.to_host(arrays[0]) else otherwise).at(sizes)(arrays[1:])
+    if op._key in ("Scan", "Loop"):
+        return _Iterating(op, _Body(op, op.attrs["body"], compiler, updated), device)
+    return _Deciding(op, device, compiler)
+
+
+class _Deciding:
+    """The op is planned at its bounds. Its kernel fills a corner of each output, and returns the sizes of that."""
+
+    def __init__(self, op: Op, device: Device, compiler: Compiler) -> None:
+        self._op, self._device, self._compiler = op, device, compiler
+        self._names = sorted(op._typed.names.difference(decided_names(op)))
+        self._plans: PlanCache[tuple[Any, list[int], list[int]]] = PlanCache(_MOST_SHAPES)
+
+    def _plan(self, sizes: Sizes) -> tuple[Any, list[int], list[int]]:
+        op, net, bound = self._op, Net(self._op.type), self._op._typed.bound(sizes, exactly=True)
+        labels = [None if blob is None else blob.name for blob in op.inputs]
+        typed = at_bounds(op._schema, infer(op._schema, bound.inputs, bound.attrs, labels, op.origin))
+        blobs = [tensor and net.input(str(k), tensor.shape, tensor.dtype) for k, tensor in enumerate(typed.inputs)]
+        names = [f"{op.type}_{k}" for k in range(len(op.outputs))]
+        net._outputs.update(zip(names, net._append(op._schema, typed, blobs, names, op.origin).outputs))
+        plan = self._compiler(net, {})({})
+        return plan, [*map(int, plan.feed_names)], [typed.attrs[name] for name in op._schema.decides]
+
+    def __call__(self, arrays: Sequence[Any], sizes: Sizes) -> Sequence[Any]:
+        op, returned = self._op, []
+        key = tuple(sizes[name] for name in self._names)
+        plan, fed, bounds = self._plans.get_or_build(key, lambda: self._plan(dict(zip(self._names, key))))
+        feeds = [arrays[position] for position in fed]
+        if not isinstance(plan, Plan):  # a composition, whose own ops have cut its results to size
+            return list(plan.run(feeds))
+
+        def watched(decides: bool, launch: Launch, *own: Any) -> None:
+            result = launch(*own)
+            returned.extend(as_tuple(result) if decides else ())
+
+        launches = [
+            (functools.partial(watched, step.role == "kernel" and step.op._key == op._key, launch), slots)
+            for step, (launch, slots) in zip(plan.schedule.steps, plan.launches)
+        ]
+        results = plan.run(feeds, runner=self._device.sequence(launches))
+        if not any(step.op._key == op._key for step in plan.schedule.steps):  # a composition of plain ops
+            return results
+        are_counts = len(returned) == len(bounds) and all(isinstance(one, numbers.Integral) for one in returned)
+        if not are_counts or not all(0 <= count <= bound for count, bound in zip(returned, bounds)):
+            wanted = " and ".join(f"{name}, from 0 to {bound}" for name, bound in zip(op._schema.decides, bounds))
+            raise SchemaError(f"{op.type}: its kernel must return {wanted}, but returned {returned!r:.200}")
+        known = {**sizes, **dict(zip(decided_names(op), map(int, returned)))}
+        shapes = [substitute(blob.shape, known) for blob in op.outputs]
+        return [y if y.shape == shape else self._device.corner(y, shape) for y, shape in zip(results, shapes)]
+
+
+class _Body:
+    """A body takes the weights that it captures as its own, so that they are folded and packed once."""
+
+    def __init__(self, op: Op, body: Body, compiler: Compiler, updated: Container[Blob]) -> None:
+        self._body, self._values, copier = body, op.attrs["sizes"], Copier(body.net)
+        inputs = list(body.net._inputs.values())
+        stepped = op.attrs.get("states", 0) + op.attrs.get("sequences", 0) + (op._key == "Loop")
+        for inner, outer in zip(inputs[stepped:][::-1], op.inputs[::-1]):
+            if isinstance(outer._held, Param) and outer not in updated:
+                copier.counterparts[inner] = copier.target._add_param(inner.name, outer._held)
+            elif isinstance(outer._held, Stored):
+                copier.counterparts[inner] = copier.target._constant(outer.type, outer._held, inner.name)
+        for inner_op in body.net._ops:
+            copier.copy(inner_op)
+        net = copier.finish()
+        self._plan, self._names = compiler(net, {}), sorted(unbound_names(net))
+        self.positions = {blob.name: position for position, blob in enumerate(inputs)}
+        # The axes of states whose sizes change from step to step.
+        axes = [(k, axis, size) for k, blob in enumerate(inputs) for axis, size in enumerate(blob.shape)]
+        self._changing = [(k, axis, str(size)) for k, axis, size in axes if not body.is_outer(size)]
+
+    def at(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]]:
+        """A function of the arrays for all the body's inputs."""
+        known = dict(zip(self._body.names, substitute(self._values, sizes)))
+
+        def planned() -> Callable[[Sequence[Any]], list[Any]]:
+            plan = self._plan({name: known[name] for name in self._names})
+            run, fed = plan.run, [self.positions[name] for name in plan.feed_names]
+            return lambda operands: run([operands[position] for position in fed])
+
+        def replanning(operands: Sequence[Any]) -> list[Any]:
+            known.update((name, operands[k].shape[axis]) for k, axis, name in self._changing)
+            return planned()(operands)
+
+        return replanning if self._changing else planned()
+
+
+class _Iterating:
+    def __init__(self, op: Op, body: _Body, device: Device) -> None:
+        self._op, self._body, self._device, self._count = op, body, device, op.attrs["states"]
+
+    def __call__(self, arrays: Sequence[Any], sizes: Sizes) -> Sequence[Any]:
+        device, count = self._device, self._count
+        states, steps = (self._scan if self._op._key == "Scan" else self._loop)(list(arrays), sizes)
+        if not steps:  # the caller owns each result
+            states = [device.corner(state, state.shape) for state in states]
+        columns = zip(*steps) if steps else [()] * len(self._op.outputs)
+        return [*states, *(self._stacked(blob, rows, sizes) for blob, rows in zip(self._op.outputs[count:], columns))]
+
+    def _scan(self, operands: list[Any], sizes: Sizes) -> tuple[list[Any], list[list[Any]]]:
+        attrs, count, view, steps = self._op.attrs, self._count, self._device.view, []
+        length, direction = substitute(attrs["length"], sizes), -1 if attrs["reverse"] else 1
+        stacked = list(enumerate(operands[count : count + attrs["sequences"]], count))
+        if length < 0 or any(x.shape[0] != length for _, x in stacked):
+            shapes = [x.shape for _, x in stacked]
+            raise ShapeError(
+                f"Scan needs sequences of the length {length}, but has {shapes}\n  added at {self._op.origin}"
+            )
+        rows = [(k, x, row := ArrayType(x.shape[1:], x.dtype), row.nbytes) for k, x in stacked]
+        step: Any = length and self._body.at(sizes)
+        for t in range(length)[::direction]:
+            for position, sequence, row, size in rows:
+                operands[position] = view(sequence, row, t * size)
+            results = step(operands)
+            operands[:count] = results[:count]
+            steps.append(results[count:])
+        return operands[:count], steps[::direction]
+
+    def _loop(self, arrays: list[Any], sizes: Sizes) -> tuple[list[Any], list[list[Any]]]:
+        device, states, steps = self._device, slice(1, 1 + self._count), list[list[Any]]()
+        most, goes_on, operands = int(device.to_host(arrays[0])), device.to_host(arrays[1]), arrays[1:]
+        step: Any = goes_on and most > 0 and self._body.at(sizes)
+        while goes_on and len(steps) < most:
+            operands[0] = device.adopt(np.array(len(steps)), "")
+            results = step(operands)
+            goes_on, operands[states] = device.to_host(results[0]), results[states]
+            steps.append(results[states.stop :] or ())
+        return operands[states], steps
+
+    def _stacked(self, blob: Blob, rows: Sequence[Any], sizes: Sizes) -> Any:
+        device = self._device
+        if len(shapes := {row.shape for row in rows}) > 1:
+            raise ShapeError(
+                f"{self._op.type} stacks what each step gives, but the shapes differ: {sorted(shapes)!r:.200}"
+                f"\n  added at {self._op.origin}"
+            )
+        unknown = dict.fromkeys(names_in(blob.shape), 0)
+        row = ArrayType(shapes.pop() if shapes else substitute(blob.shape[1:], {**unknown, **sizes}), blob.dtype)
+        whole, size = device.empty(ArrayType((len(rows), *row.shape), row.dtype)), row.nbytes
+        for t, array in enumerate(rows if size else ()):
+            device.assign(device.view(whole, row, t * size), array)
+        return whole

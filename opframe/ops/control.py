@@ -1,0 +1,187 @@
+"""Control flow as users write it, and sizes that come from the values of tensors."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opframe.errors import GraphError, ShapeError
+from opframe.grad.control import if_gradients, loop_gradients, scan_gradients
+from opframe.graph.control import SCHEMAS
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, caller_location
+from opframe.graph.state import Stored, host_array
+from opframe.graph.tracing import append_if, append_loop, append_scan
+from opframe.loops.tensors import Tensor, indices
+from opframe.ops.definitions import indexed, reference
+from opframe.schema.declaration import as_tuple
+from opframe.schema.size import Dim, Size
+from opframe.schema.tensor import Array, DType, TensorType
+
+SCHEMAS["If"].rules.backward = if_gradients
+SCHEMAS["Scan"].rules.backward = scan_gradients
+SCHEMAS["Loop"].rules.backward = loop_gradients
+
+
+@reference("Range")
+def _range(start: Array, step: Array, *, length: int) -> Array:
+    return start + np.arange(length).astype(start.dtype) * step
+
+
+@indexed("Range")
+def _range_rule(start: Tensor, step: Tensor, *, length: Dim) -> Tensor:
+    (i,) = indices(length)
+    return (start[()] + i.astype(start.dtype) * step[()]).tensor(i)
+
+
+@reference("AsSize")
+def _as_size(X: Array) -> Array:
+    return np.empty((0, int(X)), bool)
+
+
+def as_size(value: Blob) -> Any:
+    """The value of an integer scalar as a symbolic size, or those of a vector as a tuple of sizes.
+
+    It may stand wherever a size may, as in `ops.Reshape(x, shape=of.as_size(shape))`. A run refuses a negative one.
+    """
+    if not isinstance(value, Blob) or value.ndim > 1 or not all(isinstance(size, int) for size in value.shape):
+        raise ShapeError(
+            f"of.as_size takes a blob that is a scalar, or a vector of a fixed length, but is given {value!r:.80}"
+        )
+    with (net := value.net)._all_or_nothing():
+        if value.ndim:
+            return tuple(as_size(net._add("Gather", [value, k])) for k in range(value.shape[0]))  # type: ignore[arg-type]
+        return net._add("AsSize", [value]).shape[1]
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    return () if value is None else as_tuple(value)
+
+
+def _like(example: Any, parts: Sequence[Any]) -> Any:
+    """The inverse of `_parts`."""
+    return None if example is None else tuple(parts) if isinstance(example, list | tuple) else parts[0]
+
+
+def _net_of(op: str, values: Iterable[Any], *functions: Any) -> Net:
+    if not all(map(callable, functions)):
+        raise GraphError(f"{op} takes functions, but is given {next(f for f in functions if not callable(f))!r:.80}")
+    for value in values:
+        if isinstance(value, Blob):
+            return value.net
+    raise GraphError(f"{op} appends to a net, and needs a blob to tell which; on arrays, use Python's if and for")
+
+
+def _as_blob(net: Net, value: Any, what: str, dtype: DType | None = None) -> Blob:
+    if isinstance(value, Blob):
+        return net._check_own(value, what)
+    if isinstance(value, Size):
+        return net._constant(TensorType((), dtype or "int64"), (value,))
+    array = net._own_copy(host_array(value, what, dtype))
+    return net._constant(TensorType(array.shape, array.dtype), Stored(array))
+
+
+def _as_scalar(net: Net, value: Any, what: str, dtype: str) -> Any:
+    blob = _as_blob(net, value, what, np.dtype(dtype))
+    if blob.dtype != dtype or any(size != 1 for size in blob.shape):
+        raise ShapeError(
+            f"{what} must be one {dtype}, but is {blob.type}\n  added at {net._origin or caller_location()}"
+        )
+    return net._add("Reshape", [blob], shape=()) if blob.ndim else blob
+
+
+def If(condition: Blob, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """What `then()` gives if the condition holds, and else what `otherwise()` gives. Only that branch runs.
+
+    Each gives a blob or a tuple of them, and may use any blob of the net. Where their sizes differ, the result has a
+    new symbolic size.
+    """
+    net = _net_of("If", [condition], then, otherwise)
+    results: list[Any] = []
+
+    def branch(function: Callable[[], Any]) -> Callable[[], list[Blob]]:
+        def run() -> list[Blob]:
+            results.append(function())
+            return [_as_blob(net, part, "the result of a branch") for part in _parts(results[-1])]
+
+        return run
+
+    with net._all_or_nothing():
+        outputs = append_if(_as_scalar(net, condition, "If's condition", "bool"), branch(then), branch(otherwise))
+    return _like(results[0], outputs)
+
+
+class _Stepper:
+    """Calls a user's step on flat lists of blobs, and gives a loop's outputs the form that the step has."""
+
+    def __init__(self, op: str, net: Net, initial: Any) -> None:
+        self._op, self._net, self._initial, self._elements = op, net, initial, None
+        self.states = [_as_blob(net, part, f"{op}'s initial state") for part in _parts(initial)]
+
+    def state(self, parts: Sequence[Blob]) -> Any:
+        return _like(self._initial, parts[: len(self.states)])
+
+    def flat(self, result: Any) -> list[Blob]:
+        if not isinstance(result, list | tuple) or len(result) != 2 or len(_parts(result[0])) != len(self.states):
+            raise GraphError(
+                f"{self._op}'s step must give a pair: a state of {len(self.states)} blobs, as the initial one is, and "
+                f"what to stack or None; but it gives {result!r:.200}"
+            )
+        state, self._elements = result
+        states = [_as_blob(self._net, new, "a state", old.dtype) for new, old in zip(_parts(state), self.states)]
+        return [*states, *(_as_blob(self._net, part, "the result of a step") for part in _parts(self._elements))]
+
+    def results(self, outputs: Sequence[Blob]) -> tuple[Any, Any]:
+        return self.state(outputs), _like(self._elements, outputs[len(self.states) :])
+
+
+def Scan(step: Callable[[Any, Any], Any], initial: Any, sequences: Any, *, reverse: bool = False) -> tuple[Any, Any]:
+    """Run `state, y = step(state, x)` for each `x` along the first axis. Gives the last state and the `y`s, stacked.
+
+    A state, `sequences` and `y` are each a blob, a tuple of them or `None`. With `reverse`, the steps run from the end,
+    and each `y` still lies where its `x` does.
+    """
+    net = _net_of("Scan", [*_parts(sequences), *_parts(initial)], step)
+    with net._all_or_nothing():
+        stepper, stacked = _Stepper("Scan", net, initial), [_as_blob(net, x, "a sequence") for x in _parts(sequences)]
+        if not stacked or not all(x.ndim for x in stacked):
+            raise ShapeError(f"Scan needs sequences with an axis to step along, but is given {sequences!r:.200}")
+
+        def body(*operands: Blob) -> list[Blob]:
+            return stepper.flat(step(stepper.state(operands), _like(sequences, operands[len(stepper.states) :])))
+
+        return stepper.results(append_scan(net, body, stepper.states, stacked, stacked[0].shape[0], reverse))
+
+
+def Loop(
+    step: Callable[[Blob, Any], Any], initial: Any, *, count: Any = None, condition: Callable[[Any], Any] | None = None
+) -> tuple[Any, Any]:
+    """Run `state, y = step(i, state)` for `i` from 0. Gives the last state and the `y`s, stacked.
+
+    It stops after `count` steps, which is a number, a size or a blob, or before a step if `condition(state)` is false.
+    Without a condition it is a Scan, and has a gradient.
+    """
+    net = _net_of("Loop", [*_parts(initial), count], step, condition or step)
+    if count is None and condition is None:
+        raise GraphError("Loop needs a count, a condition or both")
+    with net._all_or_nothing():
+        stepper = _Stepper("Loop", net, initial)
+        if condition is None:
+            if isinstance(count, Blob):
+                count = as_size(net._add("Max", [_as_scalar(net, count, "Loop's count", "int64"), 0]))
+            numbers = net._add("Range", [np.int64(0), np.int64(1)], length=count)
+
+            def counted(*operands: Blob) -> list[Blob]:
+                return stepper.flat(step(operands[-1], stepper.state(operands)))
+
+            return stepper.results(append_scan(net, counted, stepper.states, [numbers], numbers.shape[0]))
+
+        def goes_on(states: Sequence[Blob]) -> Any:
+            return _as_scalar(net, condition(stepper.state(states)), "Loop's condition", "bool")
+
+        def body(number: Blob, *states: Blob) -> list[Blob]:
+            results = stepper.flat(step(number, stepper.state(states)))
+            return [goes_on(results), *results]
+
+        most = _as_scalar(net, np.iinfo(np.int64).max if count is None else count, "Loop's count", "int64")
+        return stepper.results(append_loop(body, most, goes_on(stepper.states), stepper.states))
