@@ -45,7 +45,7 @@ def _only_moves(op: Op, device: str) -> bool:
     )
     # Vectors cannot follow a last axis that is taken apart, as a shuffle of channels does.
     rows = [step.places[-1] for step in steps if step.op == "Read" and step.places]
-    is_shuffle = any(len(row.free) > 1 or any(s.op in ("FloorDiv", "Mod") for s in nodes.walk([row])) for row in rows)
+    is_shuffle = any(len(row.free) > 1 for row in rows)
     return is_copy and not is_shuffle and not any(step.op in ("Reduce", "Scatter", "Scan") for step in steps)
 
 

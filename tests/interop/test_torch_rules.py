@@ -54,8 +54,9 @@ def test_a_redefined_rule_gives_its_own_gradient(wrap, compiled):
 def test_a_rule_redefined_between_forward_and_backward():
     with declared(UNARY.format("Scaled")):
         of.elementwise("Scaled")(lambda x: 2 * x)
+        of.gradient("Scaled")(lambda op, dY, wanted: {"X": 2 * dY})
         y = torch_op("Scaled")(torch.ones(1, requires_grad=True))
-        of.elementwise("Scaled")(lambda x: x * x)
+        of.gradient("Scaled")(lambda op, dY, wanted: {"X": op.inputs[0] * dY})
         with pytest.raises(of.GradientError, match="redefined after its forward pass"):
             y.backward()
 
