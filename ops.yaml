@@ -203,6 +203,81 @@ GatherGradient:
   linear: [dY]
   gradient: {dY: "Gather(ddX, indices)"}
 
+# ---- Selecting. All but TopK decide a size, K, from their data. ----
+
+NonZero:
+  doc: The coordinates of the elements that are not 0, one in each column, in row-major order.
+  types: {T: any}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "int64[len(S), K]"}
+  require: K <= prod(S)
+  gradient: none
+
+Compress:
+  doc: The slices along an axis where `condition` holds. Those past its end are dropped.
+  types: {T: any}
+  inputs: {X: T, condition: "bool[L]"}
+  outputs: {Y: T}
+  attrs:
+    axis: &axis_or_flat {type: axis, optional: true, doc: "Without it, `X` is flattened."}
+  require: K <= L
+  linear: [X]
+
+Unique:
+  doc: The distinct slices along an axis. NaNs are equal to each other, and sort last.
+  types: {T: number}
+  inputs: {X: "T[*S]"}
+  outputs:
+    Y: T
+    indices: {type: int64, doc: Where each first occurs in `X`.}
+    inverse: {type: int64, doc: Where each slice of `X` is in `Y`.}
+    counts: {type: int64, doc: How often each occurs.}
+  attrs:
+    axis: *axis_or_flat
+    sorted: &sorted {type: bool, default: true, doc: "Ascending, or else in the order of first occurrence."}
+  require: K <= max(prod(S), 1)
+
+UniqueRows:
+  doc: Unique's last three outputs for the rows of a matrix.
+  types: {T: number}
+  inputs: {X: "T[R, W]"}
+  outputs: {indices: "int64[K]", inverse: "int64[R]", counts: "int64[K]"}
+  attrs:
+    sorted: *sorted
+  require: K <= R
+  gradient: none
+
+TopK:
+  doc: The `k` largest or smallest along an axis, best first. Ties go to the lower index, and NaN counts as largest.
+  types: {T: number}
+  inputs: {X: "T[*S]"}
+  outputs: {values: T, indices: int64}
+  attrs:
+    k: {type: size, min: 0}
+    axis: {type: axis, default: -1}
+    largest: {type: bool, default: true}
+  require: k <= S[axis]
+
+NonMaxSuppression:
+  doc: For each image and class, keep boxes by falling score, except those that overlap a kept one too much.
+  types: {T: float}
+  inputs:
+    boxes: {type: "T[N, R, 4]", doc: "Two opposite corners, `(y, x, y, x)`."}
+    scores: {type: "T[N, C, R]", doc: They rank as in TopK.}
+    most: {type: "int64[]", optional: true, doc: "For each image and class. Without it none is kept, as in ONNX."}
+    iou_threshold:
+      type: T[]
+      optional: true
+      values: {min: 0, max: 1}
+      doc: The largest intersection over union that is allowed, 0 by default.
+    score_threshold: {type: "T[]", optional: true, doc: Only a score above it counts.}
+  outputs:
+    selected: {type: "int64[K, 3]", doc: "The image, the class and the box."}
+  attrs:
+    center_point_box: {type: bool, default: false, doc: "Boxes are `(x, y, width, height)`, around their centres."}
+  require: K <= N * C * R
+  gradient: none
+
 # ---- Windows ----
 
 Im2Col:
