@@ -35,7 +35,7 @@ def measure(name, batch, rounds):
     for ours, theirs in zip(run(feeds).values(), session.run(None, feeds), strict=True):
         assert np.linalg.norm(ours - theirs) <= 1e-3 * np.linalg.norm(theirs), f"{name} gives other results"
     seconds = best_seconds({"ours": lambda: run(feeds), "theirs": lambda: session.run(None, feeds)}, rounds, 0.12)
-    layout = next(iter(run._plans.values())).layout
+    layout = run._latest.layout
     ours, theirs = 1e3 * seconds["ours"], 1e3 * seconds["theirs"]
     return name, batch, ours, theirs, theirs / ours, layout.size / 2**20, layout.size / layout.most_alive
 

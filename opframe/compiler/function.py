@@ -7,7 +7,7 @@ kernels planned, which takes a small part of the time of the passes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opframe.compiler.segments import Segmented, SegmentedPlan
 from opframe.errors import ShapeError
@@ -28,10 +28,10 @@ from opframe.runtime.selection import Planned, plan_request
 from opframe.runtime.threads import get_num_threads
 from opframe.runtime.weights import WeightCache
 from opframe.schema.inference import infer
-from opframe.schema.size import Size, names_in, substitute
-from opframe.schema.tensor import ArrayType
+from opframe.schema.size import Memo, Size, names_in, substitute
+from opframe.schema.tensor import ArrayType, TensorType
 
-MOST_PLANS, MOST_VARIANTS, MOST_TEMPLATES = 64, 16, 8
+MOST_PLANS, MOST_VARIANTS, MOST_TEMPLATES = 64, 16, 32
 
 
 class Options(NamedTuple):
@@ -72,17 +72,15 @@ class Function:
         return self.plans.get_or_build(key, lambda: self._plan(sizes))
 
     def _plan(self, sizes: Sizes) -> Plan | SegmentedPlan:
-        self._check(sizes)
+        self._check(known := Memo(sizes))
         for variant in reversed(list(self._variants.values())):
-            if variant.premises.hold(sizes):
+            if variant.premises.hold(known):
                 requests = zip(
                     variant.lowered.requests if isinstance(variant.lowered, Lowered) else (), variant.kernels
                 )
-                kernels = [
-                    plan_request(request, sizes) if request.typed.names else known for request, known in requests
-                ]
+                kernels = [plan_request(request, known) if request.typed.names else same for request, same in requests]
                 if None not in kernels:
-                    return self._instance(variant, kernels, sizes)  # type: ignore[arg-type]
+                    return self._instance(variant, kernels, known)  # type: ignore[arg-type]
         with needing_memory(lambda: f"to plan {self.net.name!r}"):  # compositions and passes make tables too
             variant = self._variants.get_or_build(object(), lambda: self._variant(sizes))
         return self._instance(variant, variant.kernels, sizes)
@@ -139,6 +137,11 @@ class Function:
                 self._fixed.update(need.names if need.is_lasting else ())
                 fixed.update(need.names)
                 continue
+            except ShapeError:  # a symbolic size may have grown past its limits, where a number does not
+                if fixed.issuperset(sizes):
+                    raise
+                fixed.update(sizes)
+                continue
             except NeedsSegments as split:
                 if optimizes:  # each segment goes through the passes, which take a net as it was written
                     optimizes = False
@@ -166,5 +169,6 @@ class Function:
 
 
 def _is_as_inferred(op: Op, sizes: Sizes) -> bool:
-    bound = op._typed.bound(sizes, exactly=True)
-    return infer(op._schema, bound.inputs, bound.attrs).outputs == bound.outputs
+    bound: Any = op._typed.bound(sizes)
+    inferred = infer(op._schema, [tensor and TensorType(*tensor) for tensor in bound.inputs], bound.attrs)
+    return [(tensor.shape, tensor.dtype) for tensor in inferred.outputs] == list(bound.outputs)

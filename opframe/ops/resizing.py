@@ -14,10 +14,12 @@ from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.shorthands import check_upstream, reshaped
 from opframe.schema import catalog
-from opframe.schema.size import differ
+from opframe.schema.size import differ, maximum, names_in
 from opframe.schema.tensor import Array, TensorType
 
 MOST_TAPS = 2**24  # in the table of one axis
+# Output `o` lies at `(o + before) / scale - after` on the input.
+_OFFSETS = {"asymmetric": (0, 0), "align_corners": (0, 0), "half_pixel": (0.5, 0.5), "pytorch_half_pixel": (0.5, 0.5)}
 
 
 def as_ratio(scale: float) -> tuple[int, int]:
@@ -154,11 +156,47 @@ def resize(X: Array, *, order: str, **attrs: Any) -> Any:
     return Y.astype(X.dtype) if inside.all() else np.where(inside, Y, attrs["extrapolation_value"]).astype(X.dtype)
 
 
+def _has_computed_taps(X: Blob, order: str, attrs: Mapping[str, Any]) -> bool:
+    """With symbolic sizes, a run computes the tables of the common forms. The others are planned again at each size."""
+    is_symbolic = any(names_in((X.shape[2:] if order == "NCHW" else X.shape[1:-1], attrs["sizes"])))
+    is_plain = attrs["mode"] != "cubic" and not (attrs["antialias"] or attrs["exclude_outside"] or attrs["roi"])
+    return is_symbolic and is_plain and attrs["coordinate_transformation_mode"] in _OFFSETS
+
+
+def _computed_taps(X: Blob, order: str, attrs: Mapping[str, Any]) -> Iterator[tuple[int, Any, Blob, Blob | None]]:
+    """As `_taps`, in ops: each axis, its old size, its indices, and their weights unless the mode is nearest."""
+    first, how = 2 if order == "NCHW" else 1, attrs["coordinate_transformation_mode"]
+    size = X.shape[first:][: X.ndim - 2]
+    for i, (old, new) in reversed(list(enumerate(zip(size, _resized(size, attrs))))):
+        top, bottom = as_ratio(attrs["scales"][i]) if attrs["scales"] else (new, old)
+        if top == bottom:
+            continue
+        if how == "align_corners":
+            top, bottom = maximum(new - 1, 1), old - 1
+        before, after = (0, 0) if how == "pytorch_half_pixel" and new == 1 else _OFFSETS[how]
+        centres = X.net._add("Range", [np.float64(before), np.float64(1)], length=new) * bottom / top - after
+        if attrs["mode"] == "nearest":
+            rounding = attrs["nearest_mode"]
+            shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+            is_down = rounding in ("floor", "round_prefer_ceil")
+            places, weights = ops.Floor(centres + shift) if is_down else -ops.Floor(-(centres + shift)), None
+        else:
+            places = ops.Floor(centres) + np.arange(2.0)[:, None]
+            weights = ops.Cast(1 - abs(places - centres), to=X.dtype)
+            weights = reshaped(weights, (2, new, *[1] * (X.ndim - first - i - 1)))
+        yield first + i, old, ops.Min(ops.Max(ops.Cast(places, to="int64"), 0), old - 1), weights
+
+
 @composition("Resize")
 def resize_ops(X: Blob, *, order: str, **attrs: Any) -> Any:
-    """Resize has its own gradient, so this is spelled out only once the sizes are known."""
+    """Resize has its own gradient, so this is decomposed only when a plan is made."""
     if 0 in (shape := resize_type(X.type, order=order, **attrs).shape):
         return zeros_like(X, shape)
+    if _has_computed_taps(X, order, attrs):
+        for axis, _, places, shares in _computed_taps(X, order, attrs):
+            X = ops.Gather(X, places, axis=axis)
+            X = X if shares is None else ops.ReduceSum(X * shares, axes=axis, keepdims=False)
+        return X
     Y, tables = X, list(_taps(X.shape, order, attrs))
     for axis, _, indices, weights, _ in tables:
         if attrs["mode"] == "nearest":
@@ -188,6 +226,12 @@ def resize_gradient(dY: Array, like: Array, *, order: str, **attrs: Any) -> Any:
 def resize_gradient_ops(dY: Blob, like: Blob, *, order: str, **attrs: Any) -> Any:
     if 0 in dY.shape:
         return zeros_like(dY, like.shape)
+    if _has_computed_taps(like, order, attrs):
+        for axis, old, places, parts in reversed(list(_computed_taps(like, order, attrs))):
+            before, after = dY.shape[:axis], dY.shape[axis + 1 :]
+            spread = dY if parts is None else reshaped(dY, (*before, 1, *dY.shape[axis:])) * parts
+            dY = ops.GatherGradient(spread, places, zeros_like(dY, (*before, old, *after)), axis=axis)
+        return dY
     for axis, size, indices, weights, inside in reversed(list(_taps(like.shape, order, attrs))):
         before, after = dY.shape[:axis], dY.shape[axis + 1 :]
         shares = _along(weights * inside, axis, dY.ndim).astype(dY.dtype)

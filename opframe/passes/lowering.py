@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from opframe.errors import DeviceError, SchemaError
+from opframe.errors import DeviceError, SchemaError, ShapeError
 from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, compose, in_other_order
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.queries import checked_inputs, constant_blobs, is_dynamic
 from opframe.graph.rewriting import Copier, rewrite, users_of
 from opframe.passes.premises import NeedsSizes
-from opframe.runtime.call import Placement
+from opframe.runtime.call import Placement, Round
 from opframe.runtime.fused import host_of
 from opframe.runtime.reference import has_reference
 from opframe.runtime.registry import Kernel
@@ -41,7 +41,7 @@ def _as_composition(net: Net, op: Op, *inputs: Blob) -> Any:
         raise NeedsSizes(op._typed.names)
     try:
         return compose(op._schema, op._typed, *inputs)
-    except TypeError:
+    except (TypeError, ShapeError):
         if op._typed.names:
             raise NeedsSizes(op._typed.names) from None
         raise
@@ -117,7 +117,14 @@ class Lowering:
                 asked: list[Any] = [self._asked[number] for number in used]  # type: ignore[index]
                 by_op = {op: used[number] for op, number in numbers.items()}
                 lowered = Lowered(
-                    net, [request for request, _ in asked], by_op, placed, constant, users, self.strides, self.threads
+                    net,
+                    [request._replace(round=Round.LATER) for request, _ in asked],
+                    by_op,
+                    placed,
+                    constant,
+                    users,
+                    self.strides,
+                    self.threads,
                 )
                 return lowered, [planned for _, planned in asked]
             net = _decomposed(net, {op: way for op, way in declined.items() if way})

@@ -51,11 +51,10 @@ class Premises:
         if any(sizes[name] != size for name, size in self._fixed.items()):
             return False
         try:
-            return (
-                all(_class_of(substitute(dim, sizes)) == c for dim, c in self._classes.items()) and self.params_hold()
-            )
+            are_alike = all([_class_of(substitute(dim, sizes)) == kind for dim, kind in self._classes.items()])
         except ShapeError:  # a division by 0, say, which the passes then report with its op
             return False
+        return are_alike and self.params_hold()
 
     def params_hold(self) -> bool:
         checked, answer = self._answer

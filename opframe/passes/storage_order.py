@@ -100,7 +100,7 @@ def choose_order(net: Net, device: str) -> Net:
         return net
     constant = constant_blobs(net)
 
-    def visit(copier: Copier, op: Op) -> bool:
+    def visit(copier: Copier[Net], op: Op) -> bool:
         if "NHWC" not in orders[op] or ("NCHW" in orders[op] and not _inputs_are_last(op, copier, constant)):
             return False
         build = _ordered_last if op._schema.ordered else _relabelled_last

@@ -1,5 +1,7 @@
 """What a planner is told about a call, and what it may ask for."""
 
+import contextvars
+import enum
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +17,17 @@ from opframe.schema.window import Window
 # launch(*inputs, *outputs, *extras); an absent input or an unwanted output is None.
 # Only the launch of an op that decides sizes returns something: those sizes.
 Launch = Callable[..., Any]
+
+
+class Round(enum.Enum):
+    """An op with symbolic sizes is planned again at each new shape, and should then never wait for the compiler."""
+
+    ONLY = "its sizes are fixed"
+    FIRST = "a planner also compiles what other sizes may need"
+    LATER = "a planner keeps to the code that it has"
+
+
+planning_round = contextvars.ContextVar("planning_round", default=Round.ONLY)
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,7 @@ class Call:
     # The rest is for built-in planners, and may change.
     # For the planners of every op that has a rule.
     _loop: BoundLoop = None  # type: ignore[assignment]
+    _varying: frozenset[str] = frozenset()  # those of the loop's sizes that are symbolic in the net
     _is_users_rule: bool = False  # an indexed one, or its gradient
     # For a planner marked `takes_placement`.
     _placement: Placement | None = None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from opframe.errors import SchemaError
 from opframe.loops.rules import loop_of
-from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement
+from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement, Round, planning_round
 from opframe.runtime.devices import needing_memory
 from opframe.runtime.filling import must_fill
 from opframe.runtime.fused import FusedSchema, host_of
@@ -38,6 +38,8 @@ class Request(NamedTuple):
     reused: tuple[bool, ...] = ()  # by input; none, if empty
     threads: int = 0  # of the plan that it is part of; for a call on its own, the number in force
     by_reference: bool = False  # whether the reference may run it, if no kernel does
+    round: Round = Round.FIRST
+    symbolic: Typed | None = None  # what `typed` was, before its sizes were bound
 
 
 def array_type(tensor: Any) -> Any:
@@ -79,9 +81,13 @@ def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned
 
 def plan_request(request: Request, sizes: Mapping[str, int], kernels: Sequence[Kernel] | None = None) -> Planned | None:
     """At the values of its symbolic sizes, so that a planner sees plain integers."""
+    token = planning_round.set(request.round if request.typed.names else Round.ONLY)
     if request.typed.names:
-        request = request._replace(typed=request.typed.bound(sizes))
-    planned = select(request, kernels)
+        request = request._replace(typed=request.typed.bound(sizes), symbolic=request.typed)
+    try:
+        planned = select(request, kernels)
+    finally:
+        planning_round.reset(token)
     return Planned(reference_launch(request.schema, request.typed)) if not planned and request.by_reference else planned
 
 
@@ -107,4 +113,7 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     call.epilogue = epilogue
     if kernel.is_generic:
         call._loop, call._is_users_rule = loop_of(schema, typed), not (schema.is_built_in or schema.is_pointwise)
+        if request.symbolic:
+            sizes = loop_of(schema, request.symbolic).sizes
+            call._varying = frozenset(name for name, size in sizes.items() if not isinstance(size, int))
     return call

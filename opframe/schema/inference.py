@@ -171,6 +171,8 @@ class _Inference:
         self.typed = Typed(complete_inputs(schema, inputs), attrs=complete_attributes(schema, attrs))
         self.attrs, self.known = self.typed.attrs, self.typed.known
         self.channels_last = bool(schema.ordered) and self.attrs["order"] == "NHWC"
+        # A window that does not fit leaves fewer than 2 outputs, and such sizes are always inferred as numbers.
+        self.doubts_of_window = 0
         self.sources: dict[str, str] = {}  # what bound each name
         self.derived: list[tuple[str, Dimension, Any]] = []  # sizes to compare once their names are bound
 
@@ -178,7 +180,8 @@ class _Inference:
         before = undecided_count()
         self.bind()
         self.typed.outputs = self._outputs()
-        self.typed.is_open = undecided_count() != before or self.schema.window is not None
+        self.typed.is_open = undecided_count() - before != self.doubts_of_window
+        self.typed.is_open |= bool(self.schema.window and self.schema.window.transposed)
         return self.typed
 
     def bind(self) -> None:
@@ -320,7 +323,9 @@ class _Inference:
     def _slide(self) -> None:
         names = self.schema.window
         assert names is not None
+        before = undecided_count()
         geometry = (window.slide_back if names.transposed else window.slide)(self.known[names.input], self.attrs)
+        self.doubts_of_window = undecided_count() - before
         self._bind(names.output, geometry.size if names.transposed else geometry.output, "the window")
         self.typed.window = geometry
 

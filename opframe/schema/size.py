@@ -331,10 +331,19 @@ def names_in(value: Any) -> Iterator[str]:
 _COMBINE: dict[str, Callable[..., Dim]] = {"//": _floor_divide, "min": minimum, "max": maximum, "broadcast": broadcast}
 
 
+class Memo(dict[str, Any]):
+    """The values of names, to which `substitute` adds each expression that it works out, by its text."""
+
+
 def substitute(value: Any, known: Mapping[str, Dim]) -> Any:
     """A size, or a tuple of them, with the known names replaced. Anything else comes back as it is."""
     if type(value) is tuple:
-        return tuple([item if type(item) is int else substitute(item, known) for item in value])
+        return tuple(
+            [
+                item if type(item) is int else (type(item) is Size and known.get(item._text)) or substitute(item, known)
+                for item in value
+            ]
+        )
     if not isinstance(value, Size):
         return value
     if (named := known.get(value._text)) is not None:
@@ -348,4 +357,6 @@ def substitute(value: Any, known: Mapping[str, Dim]) -> Any:
             else:
                 term *= _COMBINE[atom.kind](*substitute(atom.operands, known))
         total += term
+    if type(known) is Memo:
+        known[value._text] = total
     return total

@@ -102,12 +102,12 @@ class ArrayType(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """In elements."""
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def shapes_differ(first: Shape, second: Shape) -> bool:

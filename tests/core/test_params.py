@@ -172,6 +172,6 @@ def test_a_step_inside_a_step_is_refused_and_does_not_hang():
     step = of.compile(net := counters(1))
     step()
     with pytest.raises(of.GraphError, match="signal handler"):
-        interrupted(step, step, "derived.py")
+        interrupted(step, step, "weights.py")
     step()
     assert net.params["a"] == 2

@@ -80,7 +80,7 @@ def test_a_weight_is_packed_once_however_often_it_is_used(rng, name, updated):
                 expected = ops.Tanh(layer(expected, net.params["w"]))
             np.testing.assert_allclose(run({"x": x})["h"], expected, atol=1e-3 * np.abs(expected).max())
         schedule = run._plan_for({"x": x.shape}).schedule
-        packs.append(sum(step.role == "pack" for step in (schedule.steps if updated else schedule.derivations)))
+        packs.append(sum(step.role == "pack" for step in (schedule.steps if updated else schedule.folding)))
     assert packs[0] == packs[1] >= 2  # forward and backward
 
 

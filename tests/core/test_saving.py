@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import dataclasses
 import json
@@ -19,6 +20,7 @@ from declaring import declared
 import opframe as of
 from opframe import ops
 from opframe.battery.generation import generate
+from opframe.graph.control import DEEPEST_NESTING
 from opframe.schema import catalog
 from opframe.schema.tensor import DTYPES
 
@@ -292,6 +294,100 @@ def test_a_fuzzed_graph_gives_only_our_errors(path, count):
         safetensors.numpy.save_file(tensors, path, header | {"opframe.graph": json.dumps(graph)})
         loaded += loads(path)
     assert 0 < loaded < count
+
+
+FEEDS = {"xs": np.ones((3, 2), "float32"), "count": 2}
+
+
+@pytest.fixture
+def damaged(tmp_path):
+    """Loads the net after `edit(graph)`."""
+    net, path = of.Net(), tmp_path / "net.safetensors"
+    xs, count = net.input("xs", ("L", "N")), net.input("count", (), "int64")
+    start = ops.ReduceSum(xs, axes=(0,), keepdims=False)
+    last, _ = ops.Scan(lambda h, x: (h * 2 + x, h), start, xs)
+    grown, _ = ops.Loop(
+        lambda _, y: (ops.Concat(y, last, axis=0), None), last, count=count, condition=lambda _: count > 0
+    )
+    net.output("y", ops.If(count > 1, lambda: -grown, lambda: last))
+    net.output("z", ops.Expand(count, shape=(of.as_size(count),)))
+    net.save(path)
+    header, tensors = parts_of(path)
+
+    def load(edit):
+        edit(graph := json.loads(header["opframe.graph"]))
+        safetensors.numpy.save_file(tensors, path, header | {"opframe.graph": json.dumps(graph)})
+        return of.load(path)
+
+    assert of.compile(load(len))(FEEDS)["y"].tolist() == [-31] * 6
+    return load
+
+
+def attrs_of(graph, op):
+    return next(node["attrs"] for node in graph["nodes"] if node.get("type") == op)
+
+
+def add_a_param(graph):
+    *_, unread = (node for node in graph["nodes"] if node["kind"] == "constant")
+    attrs_of(graph, "Scan")["body"]["nodes"].append(unread | {"kind": "param", "name": "p", "trainable": False})
+
+
+def nest(graph):
+    branch = attrs_of(graph, "If")["then"]
+    for _ in range(DEEPEST_NESTING):
+        inner = {"kind": "op", "type": "If", "plugin": False, "attrs": {"then": copy.deepcopy(branch)}}
+        branch["nodes"] = [inner]
+
+
+def repeat_a_name(graph):
+    attrs_of(graph, "Scan")["body"]["names"] *= 2
+    attrs_of(graph, "Scan")["sizes"] *= 2
+
+
+@pytest.mark.parametrize(
+    "edit, cause",
+    [
+        (lambda g: attrs_of(g, "Scan").update(body=3), "'names' must be a list"),
+        (lambda g: attrs_of(g, "Scan").pop("body"), "body"),
+        (lambda g: attrs_of(g, "Scan").update(states=9), "its body takes 3 tensors"),
+        (lambda g: attrs_of(g, "Scan").update(sizes=[]), "a value for each of the sizes"),
+        (lambda g: attrs_of(g, "Scan")["body"].update(names=[1]), "not text"),
+        (lambda g: attrs_of(g, "Scan")["body"].update(outputs={}), "each state"),
+        (add_a_param, "params of its"),
+        (lambda g: attrs_of(g, "Loop").update(decided=[]), "more names"),
+        (lambda g: attrs_of(g, "If").update(decided=["L"]), "a new name"),
+        (lambda g: attrs_of(g, "If").update(decided=[4]), "a name for each size that it decides"),
+        (lambda g: attrs_of(g, "If")["otherwise"]["nodes"][0].update(shape=["Q"]), "value to the size Q"),
+        (repeat_a_name, "two values"),
+        (nest, "nested past"),
+    ],
+)
+def test_a_damaged_body_is_refused_with_its_cause(damaged, edit, cause):
+    with pytest.raises(of.FormatError, match=cause):
+        damaged(edit)
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(4000, marks=pytest.mark.slow)])
+def test_fuzzed_control_flow_gives_only_our_errors(damaged, count):
+    rng, ran = random.Random(0), 0
+
+    def edit(graph):
+        places = [slot for op in ("Scan", "Loop", "If") for slot in slots(attrs_of(graph, op))]
+        (container, key), (other, other_key) = rng.sample(places, 2)
+        if rng.random() < 0.15:
+            del container[key]
+        else:
+            container[key] = copy.deepcopy(rng.choice([rng.choice(JUNK), other[other_key]]))
+
+    for _ in range(count):
+        try:
+            net = damaged(edit)
+        except of.FormatError:
+            continue
+        assert "Scan" in str(net) and "Scan" in net.to_dot()
+        with contextlib.suppress(of.Error):
+            ran += bool(of.compile(net)(FEEDS))
+    assert 0 < ran < count
 
 
 def test_metadata_is_json(path):

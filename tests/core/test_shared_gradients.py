@@ -7,6 +7,7 @@ import pytest
 
 import opframe as of
 from opframe import ops
+from opframe.schema.size import substitute
 
 END = 2**63 - 1
 
@@ -51,7 +52,8 @@ def test_any_mix_of_slices_and_gathers_sums_rightly(seed, declared):
 def cost(net, shapes):
     """The arena's bytes, and the bytes that all steps of a run write."""
     plan = of.compile(net)._plan_for(shapes)
-    return plan.layout.size, sum(block.type.nbytes for step in plan.schedule.steps for block in step.writes)
+    written = sum(one.type.nbytes for step in plan.schedule.steps for one in step.writes)
+    return plan.layout.size, substitute(written, plan.sizes)
 
 
 STEPS, ROW = 64, 256

@@ -11,6 +11,7 @@ import opframe as of
 from opframe import ops
 from opframe.battery.generation import generate
 from opframe.schema import catalog
+from opframe.schema.declaration import as_tuple
 from opframe.schema.inference import infer
 from opframe.schema.size import substitute, symbol
 
@@ -61,7 +62,10 @@ def valid_calls(schema, rng):
                 inputs.append(item and of.TensorType(shape, item[0]))
             attrs = dict(case.attrs)
             for name in size_attributes(schema, attrs):
-                attrs[name] = tuple(rng.randint(-5, 5) if attempt % 4 == 3 else table.get(n, n) for n in attrs[name])
+                sizes = tuple(
+                    rng.randint(-5, 5) if attempt % 4 == 3 else table.get(n, n) for n in as_tuple(attrs[name])
+                )
+                attrs[name] = sizes if schema.attrs[name].kind == "sizes" else sizes[0]
             try:
                 yield inputs, attrs, infer(schema, inputs, attrs).outputs
             except of.ShapeError:

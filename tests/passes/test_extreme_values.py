@@ -85,9 +85,10 @@ REWRITES = [  # the pass that must act, the net, and what it is fed
 
 
 def test_every_pass_has_a_case():
-    modules = ("opframe.passes.", "opframe.passes.lowering")
-    passes = {name for name, value in vars(pipeline).items() if getattr(value, "__module__", "").startswith(modules)}
-    assert passes - {"optimize"} == {name for name, _, _ in REWRITES}
+    passes = {
+        name for name, value in vars(pipeline).items() if getattr(value, "__module__", "").startswith("opframe.passes.")
+    }
+    assert passes - {"optimize", "Premises"} == {name for name, _, _ in REWRITES}
 
 
 @pytest.mark.parametrize(("name", "body", "values"), REWRITES, ids=[name for name, _, _ in REWRITES])
@@ -140,7 +141,7 @@ def test_a_net_is_planned_again_only_if_an_assignment_changes_what_folds():
         net.params["scale"] = scale
         assert_same(run(feeds)["y"], np.float32([[-3 * scale, scale]]))
         assert ("\nMul" in str(run)) == (scale > 4)
-        plans += run._plans.values()
+        plans.append(run._latest)
     assert [plans.index(plan) for plan in plans] == [0, 0, 2, 2, 4]
 
 

@@ -97,5 +97,6 @@ def test_a_random_net_is_the_same_optimised(seed):
                 np.testing.assert_allclose(
                     results[name], expected, 1e-7, 1e-8 * (1 + np.abs(expected).max()), err_msg=name
                 )
+        feeds = {"x": made.rng.standard_normal((made.shape[0] + 1, *made.shape[1:]))}
         for name in list(net.params)[::3]:  # what was folded and packed must follow
             net.params[name] = net.params[name] * 1.25

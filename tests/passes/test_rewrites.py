@@ -27,7 +27,7 @@ class Builder:
         feeds = {"x": self.rng.standard_normal(shape).astype("float32")}
         self.run = of.compile(self.net)
         np.testing.assert_allclose(self.run(feeds)["y"], of.compile(self.net, optimize=False)(feeds)["y"], 1e-4, 1e-5)
-        (self.plan,) = self.run._plans.values()
+        self.plan = self.run._latest
         return [step_label(step) for step in self.plan.schedule.steps]
 
 
@@ -167,10 +167,10 @@ features = ops.Relu(ops.Conv(net.input("x", ("N", 8, 5, 5)), net.param("w", np.o
 pooled = ops.ReduceMean(features, axes=(2, 3), keepdims=False)
 net.output("y", ops.FC(pooled, net.param("v", np.ones((8, 8), "float32"))))
 run = of.compile(net)
-for batch in (2, *range(1, 40)):
+for batch in (2, *range(1, 90)):
     y = run({"x": np.full((batch, 8, 5, 5), batch, "float32")})["y"]
     np.testing.assert_allclose(y, np.full((batch, 8), 64 * batch, "float32"), 1e-5, strict=True)
-    print(len(cache._addresses), len(run._plans))
+    print(len(cache._addresses), len(run._by_signature))
 """
 
 
@@ -179,7 +179,7 @@ def test_a_new_batch_size_compiles_nothing_and_plans_are_bounded():
     printed = subprocess.check_output([sys.executable, "-c", EVERY_BATCH_SIZE], text=True)
     kernels, plans = np.array(printed.split(), int).reshape(-1, 2).T
     assert kernels[-1] == kernels[0] > 0
-    assert plans.max() == plans[-1] == 16
+    assert plans.max() == plans[-1] == 64
 
 
 def test_a_rotary_embedding_is_one_loop(b):

@@ -8,7 +8,7 @@ infinity in the input spreads over the whole tile of 2 x 2 or 4 x 4 outputs, not
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -200,13 +200,17 @@ def _filter_steps(product: Product, side: int, source: Buffer, panels: Buffer, t
     return steps
 
 
+@lru_cache(maxsize=256)
+def _filter_program(product: Product, side: int, offset: int, threads: int) -> Program:
+    return Program(_filter_steps(product, side, Buffer(0, FLOAT, offset), Buffer(1, FLOAT), Buffer(2, FLOAT)), threads)
+
+
 def _transformed_filters(call: Call, product: Product, side: int, offset: int) -> tuple[list[Step], Buffer]:
     size = product.packed_size // 9 * (side + 2) ** 2
     if not call._is_worth_packing(1):
         panels, transformed = (Buffer(call.workspace(n, FLOAT), FLOAT) for n in (product.packed_size, size))
         return _filter_steps(product, side, Buffer(1, FLOAT, offset), panels, transformed), transformed
-    steps = _filter_steps(product, side, Buffer(0, FLOAT, offset), Buffer(1, FLOAT), Buffer(2, FLOAT))
-    program = Program(steps, call.threads)
+    program = _filter_program(product, side, offset, call.threads)
 
     def pack(weights: np.ndarray, transformed: np.ndarray) -> None:
         program(weights, np.empty(product.packed_size, FLOAT), transformed)

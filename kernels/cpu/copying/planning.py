@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from opframe.runtime.call import Round, planning_round
+
 from ..native import host
 from ..native.tasks import Buffer, Step
 from . import runs, tiles
@@ -42,15 +44,20 @@ def _plan(
     if 0 in shape:
         return []
     given = [Axis(int(size), int(a) * width, int(b) * width) for size, a, b in zip(shape, froms, tos)]
-    unit, axes = _simplified(width, given)
-    tile, axes = _choose_tile(unit, axes)
+    unit, simple = _simplified(width, given)
+    tile, axes = _choose_tile(unit, simple)
+    if (this_round := planning_round.get()) is Round.FIRST:
+        for spare in (None, *(_spare_tiles(unit) if tile and unit <= 8 else ())):
+            Step(box_copier(spare), 0, source, target, _grid((), ())[1], _stacked(axes))
+    elif this_round is Round.LATER and not box_copier(tile).is_loaded:
+        tile, axes = _loaded_tile(unit, tile, axes)
     width = unit if tile else 1
     moved = 2 * width * math.prod(axis.size for axis in axes)
     cost = moved * (max(8 // width, 1) if tile and tile.across * tile.down == 1 else 1)
     if width + sum((axis.size - 1) * abs(axis.target) for axis in axes) >= runs.STREAM_BYTES:
         box = _box(axes, tile, width, STREAMED_BOX_BYTES, STREAMED_WRITE_BIAS)
         writes = _runs(width, [(axis.size, axis.target) for axis in box])
-        if writes.length >= runs.LONG_RUN:
+        if writes.length >= runs.LONG_RUN and (this_round is not Round.LATER or box_streamer(tile).is_loaded):
             reads = _runs(width, [(axis.size, axis.source) for axis in box])
             pitch, staged = _staged(box, writes.length)
             count, grid = _grid(axes, box)
@@ -59,7 +66,8 @@ def _plan(
     if tile and tile.emit is tiles.transpose:
         # The rows that the inner loop steps over must stay cached until the next strip finishes their lines.
         written, read = (math.gcd(stride, 4 * ALIASING_BYTES) for stride in (axes[0].target, axes[1].source))
-        tile = tile._replace(downward=written >= max(read, ALIASING_BYTES))
+        turned = tile._replace(downward=written >= max(read, ALIASING_BYTES))
+        tile = turned if this_round is not Round.LATER or box_copier(turned).is_loaded else tile
     box = _box(axes, tile, width, CACHED_BOX_BYTES, CACHED_WRITE_BIAS)
     count, grid = _grid(axes, box)
     return [Step(box_copier(tile), count, source, target, grid, _stacked(box), bytes=cost)]
@@ -115,6 +123,27 @@ def _choose_tile(unit: int, axes: list[Axis]) -> tuple[Tile | None, list[Axis]]:
     if others and first.size < min(others[0].size, 4):  # the longer loop goes inside
         first, others[0] = others[0], first
     return Tile(tiles.gather, unit, 1, 1), [first, *(others or [spare])]
+
+
+def _spare_tiles(unit: int) -> list[Tile]:
+    """What serves at any sizes: the largest transposing tile, and single elements."""
+    return [_transposing_tile(unit, *[Axis(VECTOR, 0, 0)] * 2), Tile(tiles.gather, unit, 1, 1)]
+
+
+def _loaded_tile(unit: int, tile: Tile | None, axes: list[Axis]) -> tuple[Tile | None, list[Axis]]:
+    """One that needs no compiling, in place of the best one."""
+    if tile is None:
+        return tile, axes
+    square, single = _spare_tiles(unit)
+    fits = (
+        (axes[0].source, axes[1].target) == (unit, unit)
+        and axes[0].size >= square.across
+        and axes[1].size >= square.down
+    )
+    for spare in [square] * fits + [single]:
+        if box_copier(spare).is_loaded:
+            return spare, axes
+    return None, [Axis(unit, 1, 1), *axes]
 
 
 def _transposing_tile(width: int, across: Axis, down: Axis) -> Tile:

@@ -11,7 +11,7 @@ from opframe.loops import nodes
 from opframe.loops.loop import BoundLoop, Formula, Loop, Sizes
 from opframe.loops.nodes import Node
 from opframe.loops.rules import broadcast
-from opframe.runtime.call import Call, Launch
+from opframe.runtime.call import Call, Launch, Round, planning_round
 from opframe.runtime.registry import INDEXED, POINTWISE, planner
 from opframe.schema.size import symbol
 from opframe.schema.tensor import DType
@@ -36,6 +36,7 @@ _FLOPS_A_CYCLE = 16  # a step counts its cost in the flops of a matrix product
 
 # A call gets a schedule for its own sizes only past so many cycles, and if that is so many times as quick.
 _HEAVY_CYCLES, _GAIN = 5e5, 1.4
+_WORTH_A_STALL = 3e7  # cycles, past which that is so even for sizes that change from run to run
 # Terms that are summed in float32 at a time. A built-in reduction waits for memory anyway, and a rule may not.
 _TERMS, _TERMS_OF_A_RULE = 8, 256
 
@@ -106,7 +107,7 @@ def _is_quick_enough(job: _Job, usual: _SizeItems, rounded: _SizeItems) -> bool:
     return theirs <= _GAIN * elapsed([task.scheduled for task in _tasks(job, rounded, False)])
 
 
-def _choose(job: _Job, estimate: Estimates) -> list[_Task]:
+def _choose(job: _Job, estimate: Estimates, may_stream: bool = True) -> list[_Task]:
     """The choice depends on the sizes alone, and so do the bits of the result."""
     usual = _usual_sizes(job, estimate.sizes)
     tasks = _tasks(job, usual, False)
@@ -119,7 +120,23 @@ def _choose(job: _Job, estimate: Estimates) -> list[_Task]:
     # Streaming a part of a cache line is slow, and short rows have many such ends.
     rows = [task.scheduled.kernel.nests[-1].vector for task in _tasks(job, sizes, False)]
     has_long_rows = all(row and estimate.extent(row) >= _LONG_ROW for row in rows)
-    return _tasks(job, sizes, largest >= STREAM_BYTES and has_long_rows and not job.is_users_rule)
+    return _tasks(job, sizes, may_stream and largest >= STREAM_BYTES and has_long_rows and not job.is_users_rule)
+
+
+@functools.lru_cache(maxsize=1024)
+def _settled(job: _Job, sizes: _SizeItems) -> list[_Task]:
+    return _choose(job, job.estimates(sizes), may_stream=False)
+
+
+def _tasks_for(job: _Job, estimate: Estimates, varying: frozenset[str]) -> list[_Task]:
+    """Sizes that change from run to run count as typical ones, so that a new shape needs no new code."""
+    if varying:
+        tasks = _settled(
+            job, tuple([(k, _TYPICAL_SIZE if k in varying else size) for k, size in estimate.sizes.items()])
+        )
+        if sum([task.cycles(estimate) for task in tasks]) < _WORTH_A_STALL:
+            return tasks
+    return _choose(job, estimate)
 
 
 @functools.cache
@@ -187,8 +204,10 @@ def loop_steps(
     """`inputs` are the slots of the loop's inputs, and `outputs` those of the outputs that are wanted, by position."""
     job = _Job(bound.loop, tuple(outputs), is_users_rule)
     estimate, steps = job.estimates(bound.known_sizes), _Steps(call, inputs, outputs)
-    tasks = _choose(job, estimate)
-    for task in tasks:  # which are needed at larger sizes, where the compiler should not be
+    tasks = _tasks_for(job, estimate, call._varying)
+    # These are needed at larger sizes, where the compiler should not be.
+    for task in tasks if planning_round.get() is not Round.LATER else ():
+        task.task.address(())
         for array, combine in task.scheduled.kernel.accumulated.items():
             for helper in _joining_tasks(array.dtype, combine)[0]:
                 helper.task.address(())

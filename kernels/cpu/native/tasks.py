@@ -12,8 +12,10 @@ A task is compiled once for each set of argument types, never for sizes. What mu
 constant goes in its closure, through a `functools.cache`d factory.
 """
 
+import array
+import ctypes
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,13 +33,14 @@ _BYTES_A_NANOSECOND, _FLOPS_A_NANOSECOND = 24, 48
 _SERIAL_NANOSECONDS = 2_500  # under this, handing work over costs more than it saves
 _CHUNK_NANOSECONDS = 1_500
 _MOST_CHUNKS = 128
+_INTEGER = "scalar", np.dtype(int)
 
 # Tasks take addresses straight from a tuple of arrays, in nanoseconds; `array.ctypes.data` takes a microsecond.
 ARRAY_DATA = object.__basicsize__ // 8
 TUPLE_ITEMS = tuple.__basicsize__ // 8
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Buffer:
     """The array at position `slot` of a launch, which a task sees as a pointer. Absent, it is null."""
 
@@ -50,10 +53,6 @@ class Buffer:
         return replace(self, offset=self.offset + elements)
 
 
-class _Slot(int):
-    pass
-
-
 class Task:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
@@ -61,12 +60,18 @@ class Task:
         self.__module__ = function.__module__
         self._addresses: dict[Any, int] = {}
 
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._addresses)
+
     def address(self, kinds: tuple[Any, ...]) -> int:
         """Where `void entry(int64* words, tuple* arrays, int64 begin, int64 end, int64 thread)` is."""
-        if kinds not in self._addresses:
+        if (address := self._addresses.get(kinds)) is None:
             key = f"{frontend.fingerprint(self.function)}{kinds}{frontend.source_digest(__name__)}"
-            self._addresses[kinds] = cache.entry_point(self.function.__name__, key, lambda: self.module(kinds))
-        return self._addresses[kinds]
+            address = self._addresses[kinds] = cache.entry_point(
+                self.function.__name__, key, lambda: self.module(kinds)
+            )
+        return address
 
     def module(self, kinds: tuple[Any, ...]) -> Any:
         context = cpu_target.target_context
@@ -85,9 +90,9 @@ class Task:
         none = word()
 
         def data_of(slot: Any) -> Any:
-            array = builder.load(builder.gep(arrays, [builder.add(slot, I64(TUPLE_ITEMS))]))
-            absent = builder.icmp_unsigned("==", array, none)
-            fields = builder.select(absent, words, builder.inttoptr(array, I64.as_pointer()))
+            held = builder.load(builder.gep(arrays, [builder.add(slot, I64(TUPLE_ITEMS))]))
+            absent = builder.icmp_unsigned("==", held, none)
+            fields = builder.select(absent, words, builder.inttoptr(held, I64.as_pointer()))
             return builder.select(absent, I64(0), builder.load(builder.gep(fields, [I64(ARRAY_DATA)])))
 
         def unpack(kind: Any) -> Any:
@@ -128,32 +133,17 @@ class Step:
 
     def __init__(self, task: Task, count: int, *arguments: Any, bytes: float = 0, flops: float = 0) -> None:
         self.task, self.count, self.arguments = task, count, arguments
-        self.kinds = tuple(map(_kind, arguments))
-        self.entry = task.address(self.kinds)
-        self.words = [id(None), *_words(arguments)]
+        words, self.slots_at = [id(None)], list[int]()
+        self.kinds = _flatten(arguments, words, self.slots_at)
+        self.entry, self.words = task.address(self.kinds), array.array("q", words)
         nanoseconds = bytes / _BYTES_A_NANOSECOND + flops / _FLOPS_A_NANOSECOND
         chunks = 1 if nanoseconds < _SERIAL_NANOSECONDS else min(nanoseconds / _CHUNK_NANOSECONDS, _MOST_CHUNKS)
         self.chunk = max(1, -(-count // max(int(chunks), 1)))
-
-    def words_for(self, slots: Sequence[int]) -> list[int]:
-        """The arguments as the task's entry reads them, when slot i of its launch is at `slots[i]`."""
-        return [slots[word] if type(word) is _Slot else word for word in self.words]
 
     def assembly(self) -> str:
         """The machine code of the task, to read while tuning."""
         with global_compiler_lock:
             return cache.assembly(self.task.module(self.kinds))
-
-
-def _kind(argument: Any) -> tuple[Any, ...]:
-    if isinstance(argument, Buffer):
-        return "buffer", np.dtype(argument.dtype)
-    if isinstance(argument, np.ndarray):
-        assert argument.flags.c_contiguous
-        return "table", argument.dtype
-    if isinstance(argument, tuple):
-        return type(argument), tuple(map(_kind, argument))
-    return "scalar", np.dtype(type(argument))
 
 
 def _numba_type(kind: tuple[Any, ...]) -> Any:
@@ -164,16 +154,27 @@ def _numba_type(kind: tuple[Any, ...]) -> Any:
     return types.BaseTuple.from_types([_numba_type(item) for item in kind[1]], kind[0])
 
 
-def _words(argument: Any) -> Iterator[int]:
-    if isinstance(argument, Buffer):
-        width = np.dtype(argument.dtype).itemsize
-        yield from (_Slot(argument.slot), argument.offset * width, argument.per_thread * width)
-    elif isinstance(argument, np.ndarray):
-        yield argument.ctypes.data
-    elif isinstance(argument, tuple):
-        for item in argument:
-            yield from _words(item)
-    elif isinstance(argument, float | np.floating):
-        yield from struct.unpack("q", struct.pack("d", argument))
-    else:
-        yield (int(argument) + (1 << 63)) % (1 << 64) - (1 << 63)  # a uint64 keeps its bits
+def _flatten(arguments: tuple[Any, ...], words: list[int], slots_at: list[int]) -> tuple[Any, ...]:
+    """Append the arguments' words, and note which are slots. Gives their kinds. Each new shape waits for this."""
+    kinds: list[Any] = []
+    for argument in arguments:
+        if type(argument) is int and argument < 1 << 63:
+            kinds.append(_INTEGER)
+            words.append(argument)
+        elif type(argument) is Buffer:
+            kinds.append(("buffer", dtype := np.dtype(argument.dtype)))
+            slots_at.append(len(words))
+            words += argument.slot, argument.offset * dtype.itemsize, argument.per_thread * dtype.itemsize
+        elif isinstance(argument, np.ndarray):
+            assert argument.flags.c_contiguous
+            kinds.append(("table", argument.dtype))
+            words.append(ctypes.c_int64.from_address(id(argument) + 8 * ARRAY_DATA).value)
+        elif isinstance(argument, tuple):
+            kinds.append((type(argument), _flatten(argument, words, slots_at)))
+        else:
+            kinds.append(("scalar", np.dtype(type(argument))))
+            if isinstance(argument, float | np.floating):
+                words += struct.unpack("q", struct.pack("d", argument))
+            else:
+                words.append((int(argument) + (1 << 63)) % (1 << 64) - (1 << 63))  # a uint64 keeps its bits
+    return tuple(kinds)

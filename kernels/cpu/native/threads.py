@@ -9,6 +9,7 @@ Inside an OpenMP program, whose idle threads spin for milliseconds, the workers 
 their cores. There a caller can set `borrowed.team`, and its steps then run on OpenMP's own threads.
 """
 
+import array
 import ctypes
 import functools
 import itertools
@@ -258,17 +259,29 @@ class Program:
     """
 
     def __init__(self, steps: Sequence[Step], threads: int, slots: Sequence[Sequence[int]] = ()) -> None:
-        self.steps = tuple(steps)
-        words = [step.words_for(places) for step, places in zip(steps, slots)] or [step.words for step in steps]
-        self._words = np.array([word for listed in words for word in listed], np.int64)
-        addresses = itertools.accumulate((8 * len(listed) for listed in words), initial=self._words.ctypes.data)
-        rows = [(step.entry, at, step.count, step.chunk) for step, at in zip(steps, addresses) if step.count > 0]
-        self.threads = threads if any(row[COUNT] > row[CHUNK] for row in rows) else 1
-        self._table = np.array([len(rows), self.threads, *(word for row in rows for word in row)], np.int64)
-        self._address = self._table.ctypes.data
-        self._pool = _pool()
+        self.steps, self._slots, self._address = tuple(steps), slots, 0
+        self.threads = threads if any(step.count > step.chunk for step in steps) else 1
+
+    def _assemble(self) -> None:
+        """At the first call, as most programs only lend their steps to that of a whole plan."""
+        words, starts = array.array("q"), []
+        for step, places in itertools.zip_longest(self.steps, self._slots):
+            starts.append(start := len(words))
+            words += step.words
+            for position in step.slots_at if places is not None else ():
+                words[start + position] = places[words[start + position]]
+        first, table = words.buffer_info()[0], array.array("q", [0, self.threads])
+        for step, start in zip(self.steps, starts):
+            if step.count > 0:
+                table.extend((step.entry, first + 8 * start, step.count, step.chunk))
+                table[STEP_COUNT] += 1
+        # Two threads may both get here, and the memory of the first to finish must stay.
+        self._pool, (_, table) = _pool(), vars(self).setdefault("_memory", (words, table))
+        self._address = table.buffer_info()[0]
 
     def __call__(self, *arrays: Any) -> None:
+        if not self._address:
+            self._assemble()
         if self.threads > 1 and borrowed.team:
             self._pool.door(borrowed.team)(self._address, id(arrays))
             return

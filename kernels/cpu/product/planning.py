@@ -7,14 +7,15 @@ order of every sum follows from the shapes alone; the threads only decide who co
 """
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from opframe.runtime.call import Call, Epilogue
+from opframe.runtime.call import Call, Epilogue, Round, planning_round
 
 from ..loops.epilogues import rule_table
 from ..native import host
@@ -55,12 +56,25 @@ def along(axes: Sequence[Axis], array: str) -> list[tuple[int, int]]:
 
 
 def count(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
+    total = 1
+    for axis in axes:
+        total *= axis.size
+    return total
 
 
 def _even_share(total: int, most: int) -> int:
     """The size of the fewest equal shares of `total` that are no larger than `most`."""
     return -(-total // max(-(-total // most), 1))
+
+
+_panels = lru_cache(maxsize=256)(panel_table)
+
+
+@lru_cache(maxsize=256)
+def _widths(registers: Any, dtype: np.dtype[Any], columns: int) -> tuple[int, int]:
+    """Of all the panels together, and of the widest."""
+    widths = _panels(registers, dtype, columns)[:, WIDTH].tolist()
+    return sum(widths), max(widths, default=0)
 
 
 @dataclass(frozen=True)
@@ -73,13 +87,13 @@ class Product:
     depth: tuple[Axis, ...]
     columns: Axis
 
-    @cached_property
+    @property
     def panels(self) -> np.ndarray:
-        return panel_table(microkernel.REGISTERS, self.dtype, self.columns.size)
+        return _panels(microkernel.REGISTERS, self.dtype, self.columns.size)
 
     @property
     def width(self) -> int:
-        return int(self.panels[:, WIDTH].sum())
+        return _widths(microkernel.REGISTERS, self.dtype, self.columns.size)[0]
 
     @property
     def matrices(self) -> list[Axis]:
@@ -109,7 +123,7 @@ class Product:
 
 def first_of(call: Call, methods: Sequence[Callable[[Call], T]]) -> T:
     """What the first method plans. The others are compiled too, as another batch size may prefer one."""
-    for method in methods[1:]:
+    for method in methods[1:] if planning_round.get() is not Round.LATER else ():
         method(replace(call, _extras=[]))
     return methods[0](call)
 
@@ -129,7 +143,7 @@ def product_steps(
     dtype, size = product.dtype, product.packed_size
     steps = []
     if packed := size > 0 and call._is_worth_packing(right.slot):
-        pack = Program([pack_step(product, Buffer(0, dtype, right.offset), Buffer(1, dtype))], call.threads)
+        pack = _packing(replace(product, batch=tuple(product.matrices), rows=()), right.offset, call.threads)
         layout = (
             right.offset,
             product.columns,
@@ -138,12 +152,18 @@ def product_steps(
         right = Buffer(call.packed([right.slot], size, dtype, pack, layout), dtype)
     else:
         uses = count([*product.batch, *product.rows]) // count(product.matrices)
-        ahead = pack_step(product, right, right)  # compiled even if unused, as another batch size may use it
+        if planning_round.get() is not Round.LATER:
+            pack_step(product, right, right)  # compiled even if unused, as another batch size may use it
         if packed := size > 0 and uses > 2 * _most_rows(product, packed=False):
             panels = Buffer(call.workspace(size, dtype), dtype)
             ahead, right = pack_step(product, right, panels), panels
             steps.append(ahead)
     return [*steps, multiply_step(call, product, (left, right, result), bias, epilogue, packed=packed)]
+
+
+@lru_cache(maxsize=256)
+def _packing(product: Product, offset: int, threads: int) -> Program:
+    return Program([pack_step(product, Buffer(0, product.dtype, offset), Buffer(1, product.dtype))], threads)
 
 
 def long_product_steps(call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer) -> list[Step]:
@@ -169,6 +189,7 @@ def pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
     return Step(blocks.pack_panels, items, source, packed, right, tall, wide, bytes=moved)
 
 
+@lru_cache(maxsize=8)
 def depth_runs(product: Product) -> tuple[np.ndarray, int, int]:
     """The depth of a left row: where its runs start, their length, and the step within one.
 
@@ -281,14 +302,20 @@ def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int)
     )
 
 
+@lru_cache(maxsize=256)
+def _bounds(ends: bytes, dtype: np.dtype[Any]) -> np.ndarray:
+    """They come as bytes, since 0.0 and -0.0 are equal keys."""
+    with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
+        return np.array([*np.frombuffer(ends), -np.inf, np.inf], dtype)
+
+
 def finishing(
     product: Product, operands: tuple[Buffer, Buffer, Buffer], bias: Buffer | None, epilogue: Epilogue
 ) -> tuple[tuple[Buffer, ...], blocks.Finish]:
     """The operands followed by bias and addend, for which the result stands in if absent, and their use."""
     dtype, result = product.dtype, operands[2]
     addend = result if epilogue.addend is None else Buffer(epilogue.addend, dtype, result.offset)
-    with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
-        bounds = np.array([epilogue.low, epilogue.high, -np.inf, np.inf], dtype)
+    bounds = _bounds(struct.pack("2d", epilogue.low, epilogue.high), dtype)
     rule = rule_table(epilogue.rule, dtype)
     biases = grid(along(product.batch, "bias"))
     finish = blocks.Finish(biases, int(bias is not None), int(epilogue.addend is not None), bounds, rule)
@@ -319,7 +346,7 @@ def multiply_step(
 
     strips = -(-(count(product.rows) // cut.row_blocks + 2 * cut.height) // STAGED_ROWS)
     strip_size = cut.block_length * STAGED_ROWS + STAGED_LANES
-    widest = min(blocks.PANELS_AT_ONCE * int(product.panels[:, WIDTH].max()), product.width)
+    widest = min(blocks.PANELS_AT_ONCE * _widths(microkernel.REGISTERS, dtype, product.columns.size)[1], product.width)
     matrices = along(product.batch, "right")
     if packed:
         sizes = [axis.size if axis.right else 1 for axis in product.batch]
