@@ -174,14 +174,14 @@ def test_inputs_and_params(load):
         load(CLASSIFIER, inputs={"x": (1, 5, 4, 4)})
 
 
-def test_the_backend_imports_with_the_sizes_that_it_is_given(load):
-    proto = model("(float[N] x, int64[2] s) => (float y) { t = Abs(s)  y = Reshape(x, t) }")
+def test_only_the_backend_takes_an_attribute_from_a_feed(load):
+    proto = model("(float[N, 3] x, int64[1] s) => (float y) { t = Abs(s)  y = ReduceSum(x, t) }")
     with pytest.raises(of.FormatError, match=r"comes from the input 's'.*params="):
         load(proto)
-    assert load(proto, params={"s": [2, 3]}).outputs["y"].shape == (2, 3)
+    assert load(proto, params={"s": [0]}).outputs["y"].shape == (1, 3)
     prepared = Backend.prepare(proto)
-    for shape in [(2, 3), (3, 2), (3, 2), (4, 2)]:
-        assert prepared.run([floats(shape[0] * shape[1]), np.array(shape)])["y"].shape == shape
+    for rows, axis, shape in [(2, 0, (1, 3)), (2, 1, (2, 1)), (2, 1, (2, 1)), (4, 1, (4, 1))]:
+        assert prepared.run([floats(rows, 3), np.array([axis])])["y"].shape == shape
     with pytest.raises(of.GraphError, match="needs the input 's'"):
         prepared.run({"x": floats(6)})
     assert Backend.supports_device("CPU") and not Backend.supports_device("TPU")

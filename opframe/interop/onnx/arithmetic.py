@@ -82,6 +82,10 @@ def modulo(node: Node, A: Blob, B: Blob) -> Any:
     """Exporters use it on axes and sizes."""
     if A.dtype.kind == "f":
         raise FormatError(f"Mod is supported on integers only, but is given {A.type}")
+    if not node.attrs.get("fmod") and A in node.values.known and B in node.values.known:
+        dividend, divisor = node.values.known[A], node.values.known[B]
+        if dividend.dtype == object and divisor.dtype != object and (divisor > 0).all():
+            return node.constant(dividend % divisor.astype(object), A.dtype)
     rest = A - A / B * B
     if node.attrs.get("fmod"):
         return rest

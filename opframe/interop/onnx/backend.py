@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from opframe.compiler import compile
+from opframe.compiler.compiled import compile
 from opframe.errors import DeviceError, Error, GraphError
 from opframe.graph.binding import check_input_names
 from opframe.graph.state import host_array
@@ -22,7 +22,7 @@ def _device_name(device: str) -> str:
 
 
 class _Prepared(base.BackendRep):
-    """A model whose sizes depend on the values of inputs is imported again whenever those change."""
+    """A model is imported once, unless a feed replaces a weight or decides an attribute, such as a reduction's axes."""
 
     def __init__(self, model: onnx.ModelProto, device: str) -> None:
         self._model, self._device = model, device

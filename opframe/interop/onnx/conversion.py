@@ -17,6 +17,8 @@ from opframe.schema.tensor import Array, TensorType
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+Subgraph = Callable[[Sequence[Blob]], list[Blob]]  # appends a body's nodes on these operands, and gives its results
+
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 
 
@@ -34,7 +36,7 @@ def converts(*op_types: str) -> Callable[[F], F]:
 
 
 class NeedsValues(FormatError):
-    """The import could go on if it knew the shapes of the inputs, and the values of those named."""
+    """An attribute or a rank depends on the shapes of the inputs, or on the values of those named."""
 
     def __init__(self, message: str, inputs: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -89,7 +91,7 @@ class Values:
                 freeze(source)
 
     def needed(self, blob: Blob) -> Array:
-        """The value of a size-giving input."""
+        """The value of an input that becomes an attribute."""
         if blob in self.known:
             self.freeze(blob)
             return self.known[blob]
@@ -139,8 +141,11 @@ class Node:
         array = value if isinstance(value, np.ndarray) else np.array(value, object)
         return self.values.constant(array, TensorType(array.shape, dtype))
 
+    def knows(self, blob: Blob) -> bool:
+        return blob in self.values.known or isinstance(blob._held, Stored)
+
     def items(self, blob: Blob | None, attribute: str = "") -> Any:
-        """A size-giving input as a tuple; else the attribute that older opsets have in its place; else `None`."""
+        """An input's value at import as a tuple; else the attribute that older opsets have for it; else `None`."""
         if blob is None:
             return self.attrs.get(attribute)
         return tuple(self.values.needed(blob).ravel().tolist())
@@ -162,7 +167,7 @@ class Node:
             raise FormatError(f"{self.type} needs one value, but is given {blob}")
         return items[0]
 
-    def setting(self, blob: Blob | None) -> Blob | None:
+    def setting(self, blob: Blob | None) -> Any:
         """A bound or an exponent. Where the file fixes it, it is a constant, which passes can fuse."""
         if blob is not None and isinstance(blob._held, Param) and blob.shape == (1,):
             return self.constant(self.values.needed(blob), blob.dtype)

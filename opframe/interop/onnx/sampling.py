@@ -9,8 +9,10 @@ import numpy as np
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.interpolation import resized_at_run_time
 from opframe.interop.onnx.scaling import scaled_size
 from opframe.interop.onnx.shapes import resolved_axes
+from opframe.interop.onnx.sizes import elements, sizes_of
 from opframe.ops.resizing import as_ratio
 from opframe.ops.shorthands import reshaped
 from opframe.schema.size import Dim
@@ -20,7 +22,7 @@ _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 @converts("AffineGrid")
 def affine_grid(node: Node, theta: Blob, size: Blob) -> Any:
-    return node.add("AffineGrid", theta, size=node.items(size), **node.attrs)
+    return node.add("AffineGrid", theta, size=sizes_of(node, size), **node.attrs)
 
 
 @converts("GridSample")
@@ -33,7 +35,8 @@ def grid_sample(node: Node, X: Blob, grid: Blob) -> Any:
 def upsample(node: Node, X: Blob, scales: Blob) -> Any:
     mode = node.attrs.get("mode", "nearest")
     attrs = {"mode": _OLD_MODES.get(mode, mode), "coordinate_transformation_mode": "asymmetric"}
-    factors = node.numbers(scales)
+    if not _are_numbers(factors := elements(node, scales)):
+        return resized_at_run_time(node, X, attrs | {"nearest_mode": None}, factors, None, None)
     if mode == "nearest" and min(factors, default=1) < 1:  # it rounds up on an axis that shrinks, and else down
         X = _resize(node, X, attrs | {"nearest_mode": "ceil"}, [min(factor, 1) for factor in factors])
         if max(factors := [max(factor, 1) for factor in factors]) == 1:
@@ -49,7 +52,18 @@ def resize(node: Node, X: Blob, *inputs: Any) -> Any:
     crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     if (scales is None) == (sizes is None):
         raise FormatError("Resize needs either scales or sizes")
-    return _resize(node, X, node.attrs, node.numbers(scales), node.items(sizes), node.numbers(roi if crops else None))
+    factors, box = elements(node, scales), elements(node, roi if crops else None)
+    if node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch" or sizes is None:
+        lengths, deciding = sizes_of(node, sizes), factors or ()
+    else:  # the sizes give a scale
+        lengths = elements(node, sizes)
+        deciding = (*lengths, *(X.shape[axis] for axis in resolved_axes(node.attrs.get("axes", range(X.ndim)), X.ndim)))
+    convert = _resize if _are_numbers([*deciding, *(box or ())]) else resized_at_run_time
+    return convert(node, X, node.attrs, factors, lengths, box)
+
+
+def _are_numbers(items: Sequence[Any]) -> bool:
+    return all(isinstance(item, int | float) for item in items)
 
 
 def _scaled_lengths(before: Sequence[Dim], factors: Sequence[float]) -> list[Dim] | None:
@@ -65,7 +79,7 @@ def _resize(
     X: Blob,
     given: Mapping[str, Any],
     factors: Sequence[float] | None,
-    lengths: Sequence[Dim] | None = None,
+    lengths: Any = None,
     box: Sequence[float] | None = None,
 ) -> Any:
     attrs = dict(given)
@@ -77,7 +91,6 @@ def _resize(
     if len(factors or lengths or ()) != len(axes) or (box and len(box) != 2 * len(axes)):
         raise ShapeError(f"Resize needs values for {len(axes)} axes, but has {factors or lengths} and roi = {box}")
     if lengths and policy != "stretch":
-        node.require_fixed("keep_aspect_ratio_policy", (*before, *lengths))
         if policy not in ("not_larger", "not_smaller") or 0 in before:
             raise ShapeError(f"Resize cannot keep the aspect ratio of {X.type} by the policy {policy!r}")
         factor = (min if policy == "not_larger" else max)(new / old for new, old in zip(lengths, before))

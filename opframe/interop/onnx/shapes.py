@@ -1,6 +1,8 @@
 """Converters for constants, and for the ops that read or change shapes."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,12 @@ from opframe.graph.state import Stored
 from opframe.interop.building import as_matrix, filled_weight
 from opframe.interop.onnx.conversion import NeedsValues, Node, converts
 from opframe.interop.onnx.folding import MOST_FOLDED
+from opframe.interop.onnx.sizes import as_blob, as_sizes, element, elements, is_known, one_value, sizes_of
 from opframe.ops.shorthands import reshaped
 from opframe.schema.attributes import Attribute
-from opframe.schema.size import Size, at_least, differ, maximum, minimum
+from opframe.schema.size import Size, differ, maximum
 from opframe.schema.tensor import TensorType
 
-LONGEST_RANGE = 2**16
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
 
@@ -37,9 +39,9 @@ def constant(node: Node) -> Any:
 @converts("ConstantOfShape")
 def constant_of_shape(node: Node, shape: Blob) -> Any:
     value = node.attrs.get("value", np.zeros(1, np.float32)).reshape(())
-    tensor = TensorType(node.items(shape), value.dtype)
+    tensor = TensorType(sizes_of(node, shape), value.dtype)
     # This is how a file leaves a weight's values out.
-    if node.reads_initializer and value.dtype.kind == "f":
+    if node.reads_initializer and node.knows(shape) and value.dtype.kind == "f":
         return filled_weight(tensor, lambda sizes: np.full(sizes, value))
     return node.add("Expand", value, shape=tensor.shape)
 
@@ -56,10 +58,33 @@ def size_of(node: Node, X: Blob) -> Any:
 
 @converts("Range")
 def range_of(node: Node, *bounds: Blob) -> Any:
-    start, limit, step = (node.scalar(bound, None) for bound in bounds)
-    if step == 0 or not (count := max(math.ceil((limit - start) / step), 0)) <= LONGEST_RANGE:
-        raise FormatError(f"a Range from {start} to {limit} by {step} is past the limit of {LONGEST_RANGE} values")
-    return node.constant(start + step * np.arange(count), bounds[0].dtype)
+    start, limit, step = items = [element(node, bound) for bound in bounds]
+    dtype = bounds[0].dtype
+    if isinstance(step, int | float) and step == 0:
+        raise FormatError("Range needs a step other than 0")
+    if is_known(items) and isinstance(step, int) and dtype.kind != "f":
+        count = maximum(-((start - limit) // step), 0)
+    elif all(isinstance(item, float) for item in items):
+        count = max(math.ceil((limit - start) / step), 0)
+    elif is_known(items) and isinstance(step, float) and all(isinstance(x, Size) or x % 1 == 0 for x in items):
+        first, last = (item if isinstance(item, Size) else int(item) for item in (start, limit))
+        count = maximum(-((first - last) // int(step)), 0)
+    else:
+        first, last, by = (as_blob(node, item, np.float64 if dtype.kind == "f" else np.int64) for item in items)
+        (count,) = as_sizes(node, [steps_between(node, first, last, by)])
+    if all(isinstance(item, int | float) for item in (*items, count)) and count <= MOST_FOLDED:
+        return node.constant(start + step * np.arange(count), dtype)
+    return node.add("Range", one_value(node, bounds[0]), one_value(node, bounds[2]), length=count)
+
+
+def steps_between(node: Node, start: Blob, limit: Blob, step: Blob) -> Any:
+    """The length of a range. For a step of 0 it is -1, which no size can be."""
+    if step.dtype.kind == "f":
+        count = node.cast(node.add("Max", -node.add("Floor", (start - limit) / step), 0), np.int64)
+    else:
+        sign = node.add("Where", step < 0, np.int64(-1), np.int64(1))
+        count = node.add("Where", (limit - start) * sign > 0, (limit - start - sign) / step + 1, 0)
+    return node.add("Where", node.add("Equal", step, 0), -1, count)
 
 
 @converts("ReduceProd")
@@ -73,9 +98,44 @@ def product_of_sizes(node: Node, X: Blob, axes: Blob | None = None) -> Any:
     return node.constant([product] if node.attrs.get("keepdims", 1) else product, X.dtype)
 
 
-@converts("Reshape", "Expand")
-def to_shape(node: Node, X: Blob, shape: Blob) -> Any:
-    return node.add(node.type, X, shape=node.items(shape), **node.attrs)
+@converts("Reshape")
+def reshape(node: Node, X: Blob, shape: Blob) -> Any:
+    items = elements(node, shape)
+    if not is_known(items):
+        items = as_sizes(node, _spelled_out(node, X, items))
+    return node.add("Reshape", X, shape=items, **node.attrs)
+
+
+def _spelled_out(node: Node, X: Blob, items: Any) -> list[Any]:
+    """A 0 or a -1 that arrives at run time, replaced by the size that it stands for."""
+    given, own = [as_blob(node, item) for item in items], [node.constant(size) for size in X.shape]
+    sizes, one = list(given), node.constant(1)
+    for axis in range(0 if node.attrs.get("allowzero") else min(X.ndim, len(items))):
+        if isinstance(items[axis], Blob) or items[axis] == 0:
+            copies = node.add("Equal", given[axis], 0)
+            sizes[axis] = node.add("Where", copies, own[axis], given[axis])
+            # Copied sizes cancel, so that an empty batch does not make the rest ambiguous.
+            given[axis], own[axis] = (node.add("Where", copies, one, side[axis]) for side in (given, own))
+    if not any(isinstance(item, int) and item == -1 for item in items):
+        total, others = (functools.reduce(operator.mul, side, one) for side in (own, given))
+        rest = node.add("Where", others < 0, total / -others, -1)
+        sizes = [node.add("Where", node.add("Equal", size, -1), rest, size) for size in sizes]
+    return [size if isinstance(item, Blob) else item for item, size in zip(items, sizes)]
+
+
+@converts("Expand")
+def expand(node: Node, X: Blob, shape: Blob) -> Any:
+    return node.add("Expand", X, shape=sizes_of(node, shape))
+
+
+@converts("Tile")
+def tile(node: Node, X: Blob, repeats: Blob) -> Any:
+    if len(counts := sizes_of(node, repeats)) != X.ndim:
+        raise ShapeError(f"Tile needs a count for each axis of {X.type}, but repeats = {counts}")
+    pairs = list(zip(counts, X.shape))
+    spaced = reshaped(X, [size for count, own in pairs for size in (1, own)[count == 1 :]])
+    copies = node.add("Expand", spaced, shape=[size for count, own in pairs for size in (count, own)[count == 1 :]])
+    return reshaped(copies, [count * own for count, own in pairs])
 
 
 @converts("Flatten")
@@ -105,49 +165,3 @@ def unsqueeze(node: Node, X: Blob, axes: Blob | None = None) -> Any:
 @converts("Transpose")
 def transpose(node: Node, X: Blob) -> Any:
     return node.add("Transpose", X, axes=node.attrs.get("perm"))
-
-
-@converts("Split")
-def split(node: Node, X: Blob, sizes: Blob | None = None) -> Any:
-    lengths, count = node.items(sizes, "split") or None, len(node.outputs)
-    if (declared := len(lengths) if lengths else node.attrs.get("num_outputs", count)) != count:
-        raise FormatError(f"Split makes {declared} parts, but has {count} outputs")
-    return node.add("Split", X, split=lengths, num_outputs=None if lengths else count, **node.pick("axis"))
-
-
-@converts("Slice")
-def slice_of(node: Node, X: Blob, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
-    first, last, chosen = node.items(starts, "starts"), node.items(ends, "ends"), node.numbers(axes, "axes")
-    chosen = resolved_axes(range(len(first)) if chosen is None else chosen, X.ndim)
-    return node.add("Slice", X, starts=first, ends=last, axes=chosen, steps=node.numbers(steps))
-
-
-@converts("Pad")
-def pad(node: Node, X: Blob, pads: Any = None, value: Any = None, axes: Any = None) -> Any:
-    given, chosen = (
-        node.items(pads, "pads"),
-        resolved_axes(range(X.ndim) if axes is None else node.numbers(axes), X.ndim),
-    )
-    if len(given) != 2 * len(chosen):
-        raise ShapeError(f"Pad needs a begin and an end for each of {len(chosen)} axes, but pads = {given}")
-    widths = [0] * (2 * X.ndim)
-    for axis, begin, end in zip(chosen, given, given[len(chosen) :]):
-        widths[axis], widths[X.ndim + axis] = begin, end
-    fill = node.attrs.get("value", 0) if value is None or 0 in value.shape else node.scalar(value, 0)
-    if node.attrs.get("mode", "constant") != "constant":
-        return node.add("Pad", X, pads=widths, mode=node.attrs["mode"])
-    crops = [minimum(width, 0) for width in widths]
-    growth = [maximum(width, 0) for width in widths]
-    is_within = all(at_least(size + begin + end, 0) for size, begin, end in zip(X.shape, crops, crops[X.ndim :]))
-    if any(width != 0 for width in growth) and any(width != 0 for width in crops) and not is_within:
-        # A crop may reach past the data, into what the other end grows.
-        return node.add("Pad", _filled_around(node, X, growth, fill), pads=crops)
-    return _filled_around(node, X, widths, fill)
-
-
-def _filled_around(node: Node, X: Blob, pads: Any, fill: Any) -> Any:
-    if not isinstance(fill, int) or float(fill) == fill:
-        return node.add("Pad", X, pads=pads, value=float(fill))
-    # The op's float attribute cannot hold this integer.
-    inside = node.add("Pad", node.add("Expand", np.True_, shape=X.shape), pads=pads)
-    return node.add("Where", inside, node.add("Pad", X, pads=pads), X.dtype.type(fill))

@@ -8,6 +8,7 @@ import numpy as np
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.sizes import sizes_of
 from opframe.ops.shorthands import reshaped
 from opframe.schema.window import ConvGeometry, per_axis, reached_pad_end
 
@@ -94,5 +95,5 @@ def col2im(node: Node, col: Blob, image: Blob, block: Blob) -> Any:
     attrs = {
         name: node.attrs.get(f"{name}s", default) for name, default in (("stride", 1), ("dilation", 1), ("pad", 0))
     }
-    attrs |= {"size": node.items(image), "kernel": node.numbers(block)}
+    attrs |= {"size": sizes_of(node, image), "kernel": node.numbers(block)}
     return node.add("Col2Im", reshaped(col, (*col.shape[:2], *ConvGeometry(1, 1, 1, **attrs).output_size)), **attrs)
