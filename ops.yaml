@@ -238,7 +238,7 @@ Unique:
   require: K <= max(prod(S), 1)
 
 UniqueRows:
-  doc: Unique's last three outputs for the rows of a matrix.
+  doc: Unique's last three outputs for the rows of a matrix. NaNs are equal to each other, and sort last.
   types: {T: number}
   inputs: {X: "T[R, W]"}
   outputs: {indices: "int64[K]", inverse: "int64[R]", counts: "int64[K]"}
@@ -264,7 +264,11 @@ NonMaxSuppression:
   inputs:
     boxes: {type: "T[N, R, 4]", doc: "Two opposite corners, `(y, x, y, x)`."}
     scores: {type: "T[N, C, R]", doc: They rank as in TopK.}
-    most: {type: "int64[]", optional: true, doc: "For each image and class. Without it none is kept, as in ONNX."}
+    most:
+      type: int64[]
+      optional: true
+      domain: {min: -1, max: 12}
+      doc: For each image and class. Without it none is kept, as in ONNX.
     iou_threshold:
       type: T[]
       optional: true

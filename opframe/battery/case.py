@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from opframe.battery.loops import interpreted_elements, is_indexed
 from opframe.schema.declaration import OpSchema
-from opframe.schema.inference import Typed, flops, infer
+from opframe.schema.inference import Typed, at_bounds, flops, infer
 from opframe.schema.tensor import TensorType
 
 Input = tuple[str, tuple[int, ...]] | None  # a dtype and a shape
@@ -42,6 +42,7 @@ class Case(NamedTuple):
 
 def work_of(schema: OpSchema, typed: Typed) -> int:
     """About how much a call costs, in elements."""
+    typed = at_bounds(schema, typed)
     elements: Any = sum(math.prod(tensor.shape) for tensor in (*typed.inputs, *typed.outputs) if tensor)
     taps = math.prod(typed.window.kernel) if typed.window else 1
     looped = interpreted_elements(schema, typed) // _INTERPRETED_PER_ELEMENT if is_indexed(schema) else 0

@@ -30,7 +30,7 @@ from opframe.runtime.reference import has_reference
 from opframe.runtime.selection import Request, candidates, select
 from opframe.runtime.threads import get_num_threads, set_num_threads
 from opframe.schema.declaration import as_tuple
-from opframe.schema.inference import infer
+from opframe.schema.inference import infer, sizes_in
 from opframe.schema.size import substitute
 from opframe.schema.tensor import TensorType
 
@@ -44,7 +44,9 @@ def shapes(trial: Trial) -> None:
     results = trial.oracle.expected
     if len(results) != len(typed.outputs):
         raise Fault(f"the reference gives {len(results)} outputs, and the schema {len(typed.outputs)}")
-    for (operand, tensor), result in zip(schema.by_output(typed.outputs), results):
+    decided = sizes_in(trial.declared.outputs, [np.shape(result) for result in results], schema.decides)
+    types = trial.outputs_at(decided, "the reference")
+    for (operand, tensor), result in zip(schema.by_output(types), results):
         if result is None or (result.shape, result.dtype) != (tensor.shape, tensor.dtype):
             given = None if result is None else f"{result.dtype}{list(result.shape)}"
             raise Fault(f"the reference gives {operand.name} as {given}, but the schema says {tensor}")
@@ -55,8 +57,8 @@ def shapes(trial: Trial) -> None:
         outputs = infer(schema, symbolic, trial.case.attrs).outputs
     except Exception as error:
         raise Unchecked(f"symbolic sizes are not taken: {str(error).splitlines()[0]}") from None
-    for name, general, tensor in zip(trial.names, outputs, typed.outputs):
-        if (substitute(general.shape, sizes), general.dtype) != (tensor.shape, tensor.dtype):
+    for name, general, tensor in zip(trial.names, outputs, types):
+        if (substitute(general.shape, sizes | decided), general.dtype) != (tensor.shape, tensor.dtype):
             raise Fault(f"on symbolic sizes {name} is {general}, which at {sizes} is not {tensor}")
 
 
@@ -74,6 +76,11 @@ def memory(trial: Trial) -> list[str]:
         first = launch(trial, forced, POISONS[0], checks_memory=True)
         second = launch(trial, forced, POISONS[1], checks_memory=True, at_page=trial.device.name == "cpu")
         for position, (name, one, other) in enumerate(zip(trial.names, first, second)):
+            if one is not None and one.shape != other.shape:
+                raise Fault(
+                    f"{forced.who} reads memory that it has not written, or outside its inputs: "
+                    f"with that memory filled otherwise, {name} has the shape {other.shape}, not {one.shape}"
+                )
             if one is None or not one.size:
                 continue
             untouched = [y.reshape(-1, 1).view(np.uint8) == poison for y, poison in zip((one, other), POISONS)]
@@ -136,7 +143,8 @@ def _in_net(trial: Trial, optimize: bool, spelled_out: bool = False) -> None:
         for i, x in enumerate(arrays)
     ]
     with _calling(trial, who), poisoning(trial.device):
-        made = compose(schema, trial.typed, *blobs) if spelled_out else net._add(schema.key, blobs, **trial.case.attrs)
+        attrs = trial.case.attrs
+        made = compose(schema, trial.declared, *blobs) if spelled_out else net._add(schema.key, blobs, **attrs)
         for position, blob in enumerate(as_tuple(made)):
             net.output(f"y{position}", blob)
         run = Compiled(net, trial.device.name, optimize, check_finite=False)

@@ -17,6 +17,7 @@ from opframe.grad.makers import carries_gradient
 from opframe.graph.net import Net
 from opframe.runtime.reference import has_reference
 from opframe.schema.declaration import as_tuple
+from opframe.schema.tensor import Shape
 
 _MOST_SINGLY = 4  # larger inputs are checked along random directions, in a few runs
 _SINGLE_PRECISION = 2e-4
@@ -54,9 +55,19 @@ def _function(trial: Trial, every_output: bool = False) -> Function:
     def function(*blobs: Any) -> list[Any]:
         net = next(blob for blob in blobs if blob is not None).net
         outputs = as_tuple(net._add(trial.schema.key, blobs, **trial.case.attrs))
-        return [outputs[position] for position in floats]
+        return [_padded(outputs[position], trial.typed.outputs[position].shape) for position in floats]
 
     return function
+
+
+def _padded(y: Any, shape: Shape) -> Any:
+    """Zeros fill a decided size up to its bound, so that a step which changes that size is only a jump."""
+    if y.shape == shape:
+        return y
+    ends = [bound - size for bound, size in zip(shape, y.shape)]
+    if isinstance(y, np.ndarray):
+        return np.pad(y, [(0, end) for end in ends])
+    return y.net._add("Pad", [y], pads=[0] * y.ndim + ends)
 
 
 def _blobs(arrays: Arrays) -> tuple[Net, list[Any]]:
@@ -126,7 +137,8 @@ def _against_reference(trial: Trial, positions: list[int], names: list[str]) -> 
 
         def weighted(flat: Any, position: int = position) -> Any:
             results = trial.reference([*wide[:position], flat.reshape(wide[position].shape), *wide[position + 1 :]])
-            return np.concatenate([(y * dy).ravel() for y, dy in zip(filter(is_float, results), upstream)])
+            pairs = zip(filter(is_float, results), upstream)
+            return np.concatenate([(_padded(y, dy.shape) * dy).ravel() for y, dy in pairs])
 
         differences = Differences(weighted, wide[position], gradient.astype(np.float64), 0, _SINGLE_PRECISION)
         for mismatch in itertools.islice(differences.mismatches(np.random.default_rng(trial.case.seed)), 4):

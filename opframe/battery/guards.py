@@ -19,7 +19,7 @@ from opframe.runtime.devices import Device
 from opframe.runtime.fused import hosting_schema
 from opframe.runtime.registry import Kernel
 from opframe.runtime.selection import Planned, Request, array_type, candidates, select
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.tensor import Array, ArrayType
 
 BAND = 4096  # bytes
@@ -171,10 +171,21 @@ def launch(trial: Trial, forced: Forced, poison: int, checks_memory: bool, at_pa
         for extra, guarded in zip(planned.extras, extras):
             if extra.packing:
                 extra.packing.launch(*(arrays[source] for source in extra.packing.sources), guarded.array)
-        planned.launch(*arrays)
+        returned = planned.launch(*arrays)
     if not checks_memory:
-        return [y and y._inside(np.array(device.to_host(y.memory))) for y in outputs]
+        results = [y and y._inside(np.array(device.to_host(y.memory))) for y in outputs]
+        return _corners(trial, forced.who, returned, results)
     for other in (*inputs, *added, *extras):
         if other and other not in outputs:
             other.read(forced.who, is_input=other not in extras)
-    return [y and y.read(forced.who, is_input=False) for y in outputs]
+    return _corners(trial, forced.who, returned, [y and y.read(forced.who, is_input=False) for y in outputs])
+
+
+def _corners(trial: Trial, who: str, returned: Any, results: Sequence[Any]) -> Sequence[Any]:
+    """Of an op that decides sizes, only the corners that its kernel has returned count."""
+    if not (names := trial.schema.decides):
+        return results
+    if len(sizes := as_tuple(returned)) != len(names):
+        raise Fault(f"{who} must return {' and '.join(names)}, but returns {returned!r:.80}")
+    types = trial.outputs_at(dict(zip(names, sizes)), who)
+    return [None if y is None else y[(*map(slice, tensor.shape), ...)].copy() for y, tensor in zip(results, types)]

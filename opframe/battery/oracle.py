@@ -79,7 +79,7 @@ class Oracle:
             except Exception:  # the shaken values have left the function's domain
                 continue
             for position, (result, expected) in enumerate(zip(results, self.expected)):
-                if expected is not None:
+                if expected is not None and result.shape == expected.shape:  # the data may decide a size
                     spreads[position] = np.fmax(spreads[position], _errors(result, expected))
         return spreads
 

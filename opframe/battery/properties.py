@@ -19,6 +19,7 @@ from opframe.runtime.devices import get_device
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, candidates, select
 from opframe.schema import catalog
+from opframe.schema.inference import at_bounds
 
 _MOST_SOUGHT = 400
 _SOUGHT_STYLES = (TYPICAL, EQUAL, TYPICAL, VECTOR, TYPICAL, SMALL, LARGE)
@@ -123,7 +124,7 @@ def seek(key: str, kernel: str, device: str, seed: int, most_work: int | None) -
     """A case for a kernel that has declined all so far."""
     schema = catalog.by_key(key)
     for case in itertools.islice(generate(schema, seed, most_work, _SOUGHT_STYLES), _MOST_SOUGHT):
-        request = Request(schema, case.typed(schema), device)
+        request = Request(schema, at_bounds(schema, case.typed(schema)), device)
         named = [found for found in candidates(schema, request.typed, device) if found.name == kernel]
         try:
             if not case.is_empty and select(request, named):

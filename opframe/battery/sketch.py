@@ -52,7 +52,8 @@ class Sketcher:
         self.free = [operand.name for operand in schema.inputs if operand.pattern is None]
         self.kernel_has_input = bool(schema.window) and any(d.name == schema.window.kernel for d in given)  # type: ignore[union-attr]
         sizes = [d.expression for d in (*given, *(d for operand in schema.outputs for d in operand.pattern or ()))]
-        self.derived_sizes = [size.tree for size in sizes if not isinstance(size.tree, ast.Constant)]
+        drawn = [size.tree for size in sizes if schema.decides.keys().isdisjoint(size.names)]
+        self.derived_sizes = [tree for tree in drawn if not isinstance(tree, ast.Constant)]
         nodes = [node for expression in (*sizes, *schema.require) for node in ast.walk(expression.tree)]
         indexed = [node for node in nodes if isinstance(node, ast.Subscript)]
         parts = {node.value for node in indexed}
@@ -111,7 +112,7 @@ class Sketcher:
     def _attributes(self, style: Style, rank: int, sizes: Values, rng: Random) -> Values:
         schema, values = self.schema, {}
         for name, attribute in schema.attrs.items():
-            if name in schema.binds or (schema.window and name in window.ATTRIBUTES):
+            if name in schema.binds or name in schema.decides or (schema.window and name in window.ATTRIBUTES):
                 continue
             inexact = style.data == "ties" and attribute.kind in ("float", "floats")
             usual = 0.3 if attribute.default is None else 0.7 if name == "auto_pad" else style.usual

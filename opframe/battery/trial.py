@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,9 @@ from opframe.runtime.reference import has_reference, run_interpreter, run_refere
 from opframe.runtime.selection import array_type
 from opframe.schema.attributes import LIST_KINDS
 from opframe.schema.declaration import OpSchema, as_tuple
-from opframe.schema.tensor import Array, ArrayType
+from opframe.schema.inference import at_bounds
+from opframe.schema.size import substitute
+from opframe.schema.tensor import Array, ArrayType, TensorType
 
 INTERPRETED = "its rule, run in NumPy"
 _HUGE = 1e8
@@ -87,9 +90,20 @@ class Trial:
     def __init__(self, schema: OpSchema, case: Case, device: str) -> None:
         self.compiles_rule = True  # even where a kernel that was written by hand takes the call
         self.schema, self.case, self.device = schema, case, get_device(device)
-        self.typed = case.typed(schema)
+        # A size that the op decides is a name in the first, and at its bound in the second, which kernels see.
+        self.declared = case.typed(schema)
+        self.typed = at_bounds(schema, self.declared)
         self.names = [operand.name for operand, _ in schema.by_output(self.typed.outputs)]
-        self.gives_nothing = all(0 in tensor.shape for tensor in self.typed.outputs)
+        self.gives_nothing = not schema.decides and all(0 in tensor.shape for tensor in self.typed.outputs)
+
+    def outputs_at(self, decided: Mapping[str, Any], who: str) -> list[TensorType]:
+        """The types of the outputs, if `who` has given each size that the op decides a value within its bound."""
+        for name in self.schema.decides:
+            size, bound = decided.get(name), self.typed.attrs[name]
+            if not isinstance(size, numbers.Integral) or not 0 <= int(size) <= bound:
+                raise Fault(f"{who} must give {name}, from 0 to {bound}, but gives {size!r:.80}")
+        sizes = {name: int(decided[name]) for name in self.schema.decides}
+        return [TensorType(substitute(tensor.shape, sizes), tensor.dtype) for tensor in self.declared.outputs]
 
     def varied(self, **changes: Any) -> "Trial":
         other = Trial(self.schema, self.case._replace(**changes), self.device.name)

@@ -56,7 +56,7 @@ def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any])
         contenders = _kernels(trial, arrays)
         for name, run in contenders.items():
             with blamed(name):
-                results = run()
+                results = as_tuple(run())
                 if is_compared:
                     trial.expect(results, f"{name} differs from the reference")
     except (Fault, NotApplicable, Undefined) as error:
@@ -67,7 +67,8 @@ def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any])
         # A reference may return a view, which has yet to do the work.
         contenders[_REFERENCE] = lambda: [np.asarray(y, order="C") for y in run_reference(schema, trial.typed, arrays)]
     read = [tensor for operand, tensor in schema.by_input(trial.typed.inputs) if tensor and not operand.shape_only]
-    moved = sum(array_type(tensor).nbytes for tensor in (*read, *trial.typed.outputs))
+    written = results if schema.decides else trial.typed.outputs
+    moved = sum(array_type(tensor).nbytes for tensor in (*read, *written))
     seconds = best_seconds(contenders | _copies(moved // 2))
     seconds[_COPY] = min(seconds[_COPY], seconds.pop(_SERIAL_COPY))
     _report(seconds, moved, flops(schema, trial.typed))
@@ -130,7 +131,7 @@ def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
     """Each kernel that takes the call or, if none does, whatever else serves it."""
     schema, typed, device = trial.schema, trial.typed, trial.device
     request = Request(schema, typed, device.name)
-    outputs = [device.empty(array_type(tensor)) for tensor in typed.outputs]
+    outputs = None if schema.decides else [device.empty(array_type(tensor)) for tensor in typed.outputs]
     runs: dict[str, Callable[[], Any]] = {}
     for kernel in candidates(schema, typed, device.name):
         if select(request, [kernel]):
@@ -139,7 +140,7 @@ def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
                 Prepared(schema, arrays, trial.case.attrs, device.name, [kernel]), arrays, outputs
             )
     op = getattr(of.ops, schema.name)
-    return runs or {f"ops.{schema.name}": lambda: as_tuple(op(*arrays, **trial.case.attrs, out=outputs))}
+    return runs or {f"ops.{schema.name}": lambda: op(*arrays, **trial.case.attrs, out=outputs)}
 
 
 def _copies(size: int) -> dict[str, Callable[[], Any]]:

@@ -163,4 +163,24 @@ def sampling(n):
     yield "GridSample", [data(1, 1, 2, 2), wild], {"padding_mode": "border"}
 
 
-FAMILIES = {family.__name__: family for family in (movement, pointwise, reduction, products, windows, sampling)}
+def selection(n):
+    ties = np.round(data(3, 5 * n, 3))
+    ties[ties > 1] = np.nan
+    yield "AsSize", [np.array(7, np.int32)], {}
+    yield "Range", [np.float32(2)[...], np.float32(-0.5)[...]], {"length": 5 * n}
+    for x in (ties, ties.astype("float16"), ties[0] * 1j, data(dtype="bool"), data(2, 0)):
+        yield "NonZero", [x], {}
+    yield "Compress", [ties, data(4 * n, dtype="bool")], {"axis": 1}
+    yield "Unique", [ties[0]], {}
+    yield "Unique", [data(9 * n, 2, dtype="int8") // 50], {"axis": 0, "sorted": False}
+    yield "Unique", [data(3, 0)], {"axis": 0}
+    yield "TopK", [ties], {"k": 3, "axis": 1}
+    yield "TopK", [data(2, 7 * n, dtype="uint8")], {"k": 7 * n, "largest": False}
+    boxes, scores, limits = data(2, 7 * n, 4), data(2, 3, 7 * n), [np.array(x, "float32") for x in (0.1, -0.5)]
+    yield "NonMaxSuppression", [boxes, scores, np.array(3 * n), *limits], {}
+    yield "NonMaxSuppression", [np.abs(boxes), scores, np.array(2**40)], {"center_point_box": True}
+
+
+FAMILIES = {
+    family.__name__: family for family in (movement, pointwise, reduction, products, windows, sampling, selection)
+}

@@ -1,0 +1,227 @@
+"""The ops that select. What is chosen gets a mark of 1, and the sum of the marks before it is its place in the result.
+
+There is one mark too many, a 0, so that the last sum is the size that the op decides.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opframe.runtime.call import Call, Launch
+from opframe.runtime.registry import planner
+
+from .device import DEVICE
+from .language import (
+    THREADS,
+    Pointer,
+    Scalar,
+    apply,
+    barrier,
+    block,
+    blocks,
+    blocks_for,
+    constant,
+    convert,
+    equal,
+    index,
+    items,
+    loop,
+    registers,
+    thread,
+    where,
+)
+from .launch import Buffer, Extent, Program, Step, Variable
+from .ordering import INT64, Grid, compare, counting, grid_of, integers, sorting, summing
+
+
+def _selects_nothing(*arrays: Any) -> int:
+    return 0
+
+
+def _place(sums: Pointer, at: Scalar, ok: Scalar = True) -> tuple[Scalar, Scalar]:
+    """How many are chosen before an element, and whether it is."""
+    before = sums.load(at, ok)
+    return index(before), sums.load(at + 1, ok) > before
+
+
+@planner("AsSize", device="cuda")
+def plan_as_size(call: Call) -> Launch:
+    return lambda X, Y: int(DEVICE.to_host(X))
+
+
+def _mark_non_zero(x: Pointer, marks: Pointer, size: Scalar, extent: None, *, parts: int, mask: int) -> None:
+    for at in items(size + 1):
+        first, last = (x.load(at * parts + part, at < size) for part in (0, parts - 1))
+        marks.store(at, convert(((first | last) & mask) > 0, INT64))
+
+
+def _list_coordinates(sums: Pointer, y: Pointer, grid: Grid) -> None:
+    for outer, place, lane, ok in grid.points():
+        before, is_chosen = _place(sums, grid.at(outer, place, lane), ok)
+        y.store(before, convert(place, INT64), is_chosen)
+
+
+@planner("NonZero", device="cuda")
+def plan_non_zero(call: Call) -> Launch:
+    ((shape, dtype),), size = call.inputs, call.inputs[0].size
+    if not size:
+        return _selects_nothing
+    # A float is 0 if all its bits but the sign are, which serves float16 and complex numbers too.
+    parts, marks = 1 + (dtype.kind == "c"), integers(call, size + 1)
+    word = np.dtype(f"u{dtype.itemsize // parts}")
+    mask = np.iinfo(word).max >> (dtype.kind in "fc")
+    arguments = Buffer(0, word), marks, Variable(size), Extent(parts * size)
+    steps = [Step(_mark_non_zero, blocks_for(size + 1), *arguments, parts=parts, mask=mask)]
+    steps += summing(call, marks, size + 1)
+    for axis, length in enumerate(shape):
+        grid = grid_of(math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :]))
+        steps.append(Step(_list_coordinates, blocks_for(grid.total), marks, Buffer(1, INT64, axis * size), grid))
+    return counting(steps, marks, size)
+
+
+def _mark_runs(
+    x: Pointer, order: Pointer, marks: Pointer, firsts: Pointer | None, length: Scalar, width: Scalar, extent: None
+) -> None:
+    """`marks` is for the sorted rows, and `firsts` for the rows where they lie."""
+    for at in items(length + 1):
+        is_row = at < length
+        is_later = is_row & (at > 0)
+        own, earlier = index(order.load(at, is_row)), index(order.load(at - 1, is_later))
+        mark = convert(equal(at, 0) | (compare(x, own, earlier, width, is_later) > 0), INT64)
+        marks.store(at, mark)
+        if firsts is not None:
+            firsts.store(where(is_row, own, at), mark)
+
+
+def _list_runs(sums: Pointer, starts: Pointer, length: Scalar, extent: None) -> None:
+    for at in items(length + 1):
+        is_end = equal(at, length)
+        before = sums.load(at)
+        starts.store(index(before), convert(at, INT64), is_end | (sums.load(at + 1, at < length) > before))
+
+
+def _describe_runs(
+    order: Pointer, sums: Pointer, starts: Pointer, firsts: Pointer | None, outputs: Any, length: Scalar, extent: None
+) -> None:
+    indices, inverse, counts = outputs
+    for at in items(length):
+        run = index(sums.load(at + 1)) - 1
+        start = starts.load(run)
+        first, is_first = order.load(index(start)), equal(index(start), at)
+        number = run if firsts is None else index(firsts.load(index(first)))
+        inverse.store(index(order.load(at)), convert(number, INT64))
+        indices.store(number, first, is_first)
+        counts.store(number, starts.load(run + 1) - start, is_first)
+
+
+@planner("UniqueRows", device="cuda")
+def plan_unique_rows(call: Call) -> Launch:
+    (((length, width), dtype),) = call.inputs
+    if not length:
+        return _selects_nothing
+    x, grid, outputs = Buffer(0, dtype), grid_of(1, length, 1, width), [Buffer(slot, INT64) for slot in (1, 2, 3)]
+    steps, order = sorting(call, x, length, grid, width, descending=False)
+    marks, starts = integers(call, length + 1), integers(call, length + 1)
+    firsts = None if call.attrs["sorted"] else integers(call, length + 1)
+    count, rows = blocks_for(length + 1), Variable(length)
+    steps += [
+        Step(_mark_runs, count, x, order, marks, firsts, rows, Variable(width), grid.extent),
+        *summing(call, marks, length + 1),
+        *(summing(call, firsts, length + 1) if firsts else []),
+        Step(_list_runs, count, marks, starts, rows, grid.extent),
+        Step(_describe_runs, count, order, marks, starts, firsts, outputs, rows, grid.extent),
+    ]
+    return counting(steps, marks, length)
+
+
+def _take_best(x: Pointer, order: Pointer, values: Pointer, indices: Pointer, grid: Grid, best: Grid) -> None:
+    for outer, place, lane, ok in best.points():
+        picked, at = order.load(grid.at(outer, place, lane), ok), best.at(outer, place, lane)
+        values.store(at, x.load(grid.at(outer, index(picked), lane), ok), ok)
+        indices.store(at, picked, ok)
+
+
+@planner("TopK", device="cuda")
+def plan_top_k(call: Call) -> Program:
+    (X,), axis = call.inputs, call.attrs["axis"]
+    outer, inner, x = math.prod(X.shape[:axis]), math.prod(X.shape[axis + 1 :]), Buffer(0, X.dtype)
+    grid, best = grid_of(outer, X.shape[axis], inner), grid_of(outer, call.attrs["k"], inner)
+    steps, order = sorting(call, x, X.size, grid, 1, call.attrs["largest"])
+    outputs = Buffer(1, X.dtype), Buffer(2, INT64)
+    return Program([*steps, Step(_take_best, blocks_for(best.total), x, order, *outputs, grid, best)])
+
+
+def _spans(boxes: Pointer, box: Scalar, is_centred: bool) -> list[tuple[Scalar, Scalar]]:
+    pairs = [(boxes.load(box * 4 + axis), boxes.load(box * 4 + axis + 2)) for axis in range(2)]
+    if not is_centred:
+        return [(apply("Min", *pair), apply("Max", *pair)) for pair in pairs]
+    halves = [(centre, apply("Mul", size, constant(0.5, boxes.dtype))) for centre, size in pairs]
+    return [(apply("Sub", *pair), apply("Add", *pair)) for pair in halves]
+
+
+def _overlap(first: list[tuple[Scalar, Scalar]], second: list[tuple[Scalar, Scalar]], zero: Scalar) -> Scalar:
+    """Nothing is fused, so that a box at the threshold fares as it does on the CPU."""
+    areas = [apply("Mul", *(apply("Sub", high, low) for low, high in box)) for box in (first, second)]
+    sides = [apply("Sub", apply("Min", a[1], b[1]), apply("Max", a[0], b[0])) for a, b in zip(first, second)]
+    shared = apply("Mul", *(apply("Max", side, zero) for side in sides))
+    return apply("Div", shared, apply("Sub", apply("Add", *areas), shared))
+
+
+def _mark_scores(
+    scores: Pointer, least: Pointer | None, order: Pointer, marks: Pointer, grid: Grid, size: Scalar
+) -> None:
+    marks.store(size, constant(0, INT64), equal(block() + thread(), 0))
+    for row, place, _, ok in grid.points():
+        at = grid.at(row, place, 0)
+        is_high = ok
+        if least is not None:
+            is_high = scores.load(grid.at(row, index(order.load(at, ok)), 0), ok) > least.load(0)
+        marks.store(at, convert(is_high, INT64), ok)
+
+
+def _suppress(
+    boxes: Pointer, most: Pointer, overlap: Any, order: Pointer, marks: Pointer, grid: Grid, *, is_centred: bool
+) -> None:
+    """A block goes through one class of one image. Its threads clear the marks of the boxes that a kept one covers."""
+    zero, length = constant(0, boxes.dtype), grid.inner
+    allowed = zero if overlap is None else overlap.load(0)
+    for row in loop(block(), grid.total >> grid.inner_bits, blocks()):
+        image = row >> grid.length_bits
+        kind = row - (image << grid.length_bits)
+        start, kept = grid.at(image, kind, 0), registers([constant(0, INT64)])
+        for rank in loop(0, where(kind < grid.length, length, 0)):
+            has_room = kept[0] < most.load(0)
+            is_kept = marks.load(start + rank, has_room) > 0
+            marks.store(start + rank, constant(0, INT64), (has_room ^ True) & equal(thread(), 0))
+            for later in loop(rank + 1 + thread(), where(is_kept, length, 0), THREADS):
+                pair = [image * length + index(order.load(start + at)) for at in (rank, later)]
+                best, other = (_spans(boxes, box, is_centred) for box in pair)
+                marks.store(start + later, constant(0, INT64), _overlap(best, other, zero) > allowed)
+            kept[0] = kept[0] + convert(is_kept, INT64)
+            barrier()
+
+
+def _list_boxes(sums: Pointer, order: Pointer, y: Pointer, grid: Grid) -> None:
+    for image, kind, rank, ok in grid.points():
+        before, is_chosen = _place(sums, at := grid.at(image, kind, rank), ok)
+        for column, value in enumerate((image, kind, order.load(at, ok))):
+            y.store(before * 3 + column, convert(value, INT64), is_chosen)
+
+
+@planner("NonMaxSuppression", device="cuda")
+def plan_non_max_suppression(call: Call) -> Launch:
+    boxes, scores, most, overlap, least = (x and Buffer(slot, x.dtype) for slot, x in enumerate(call.inputs))
+    (images, classes, length), size = call.inputs[1].shape, call.inputs[1].size
+    if most is None or not size:
+        return _selects_nothing
+    rows, grid = grid_of(images * classes, length, 1), grid_of(images, classes, length, 4)
+    (steps, order), marks = sorting(call, scores, size, rows, 1, descending=True), integers(call, size + 1)
+    teams, is_centred = grid.total >> grid.inner_bits, call.attrs["center_point_box"]
+    steps += [
+        Step(_mark_scores, blocks_for(rows.total), scores, least, order, marks, rows, Variable(size)),
+        Step(_suppress, teams, boxes, most, overlap, order, marks, grid, is_centred=is_centred),
+        *summing(call, marks, size + 1),
+        Step(_list_boxes, blocks_for(grid.total), marks, order, Buffer(5, INT64), grid),
+    ]
+    return counting(steps, marks, size)
