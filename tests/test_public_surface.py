@@ -31,7 +31,7 @@ def call_of(function):
 
 def members_of(kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    for name in sorted({*vars(kind), *fields, *(vars(kind()) if kind is of.Net else ())}):
+    for name in sorted({*vars(kind), *fields, *(dir(kind()) if kind is of.Net else ())}):
         if not name.startswith("_") or name == "__call__":
             member = getattr(kind, name, None)
             yield f"{kind.__name__}.{name}{call_of(member) if inspect.isroutine(member) else ''}"

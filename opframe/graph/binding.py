@@ -1,18 +1,14 @@
 """Binding a net's symbolic sizes to the shapes of its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opframe.errors import GraphError, ShapeError, suggestion
+from opframe.graph.core import NetCore, NetT
 from opframe.graph.nodes import Blob, Op, decided_names
 from opframe.graph.rewriting import Copier
 from opframe.schema.size import Dim, Size, at_least, differ, names_in, substitute, symbol
 from opframe.schema.tensor import DType, Shape, TensorType
-
-if TYPE_CHECKING:
-    from opframe.graph.net import Net
 
 
 def check_input_names(inputs: Mapping[str, Any], given: Iterable[str]) -> None:
@@ -54,7 +50,7 @@ def _is_linear(size: Dim, name: str) -> bool:
     return rest is not None and size == rest + (substitute(size, {name: 1}) - rest) * symbol(name)
 
 
-def bound_copier(net: Net, shapes: Mapping[str, Shape], ops: Sequence[Op]) -> Copier:
+def bound_copier(net: NetT, shapes: Mapping[str, Shape], ops: Sequence[Op]) -> Copier[NetT]:
     """`ops` copied and checked again, with the inputs at `shapes`."""
     copier = Copier(net, bind_sizes(net._inputs, shapes))
     for name, shape in shapes.items():
@@ -72,7 +68,7 @@ def given_type(name: str, value: Any, dtype: DType) -> TensorType:
         raise ShapeError(f"the input {name!r}: {error}") from None
 
 
-def _given_shapes(net: Net, given: Mapping[str, Any]) -> dict[str, Shape]:
+def _given_shapes(net: NetCore, given: Mapping[str, Any]) -> dict[str, Shape]:
     if not isinstance(given, Mapping):
         raise GraphError(f"shapes are given as a dict by name, with keys from {list(net._inputs)}")
     check_input_names(net._inputs, given)
@@ -86,7 +82,7 @@ def _given_shapes(net: Net, given: Mapping[str, Any]) -> dict[str, Shape]:
     return shapes
 
 
-def with_input_shapes(net: Net, given: Mapping[str, Any]) -> Net:
+def with_input_shapes(net: NetT, given: Mapping[str, Any]) -> NetT:
     """The whole net again, with those inputs narrowed."""
     copier = bound_copier(net, _given_shapes(net, given), net._ops)
     for blob in net._blobs.values():
@@ -96,12 +92,12 @@ def with_input_shapes(net: Net, given: Mapping[str, Any]) -> Net:
     return bound
 
 
-def infer_shapes(net: Net, given: Mapping[str, Any]) -> dict[str, TensorType]:
+def infer_shapes(net: NetCore, given: Mapping[str, Any]) -> dict[str, TensorType]:
     copier = bound_copier(net, _given_shapes(net, given), net._ops)
     return {name: copier[blob].type for name, blob in (*net._blobs.items(), *net._outputs.items())}
 
 
-def unbound_names(net: Net) -> set[str]:
+def unbound_names(net: NetCore) -> set[str]:
     values = [blob.shape for blob in net._blobs.values()] + [blob._held for blob in net._blobs.values()]
     attrs = [value for op in net._ops for value in op.attrs.values() if isinstance(value, tuple | Size)]
     return set(names_in((*values, *attrs))).difference(*map(decided_names, net._ops))

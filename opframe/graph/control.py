@@ -8,22 +8,18 @@ A body is closed. Whatever it uses of the net around it is among its op's inputs
 | Loop | count, condition, states | the step's number, states | condition, states, elements | states, sequences |
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opframe.errors import ShapeError
+from opframe.graph.core import NetCore
 from opframe.graph.nodes import Op
 from opframe.schema import catalog
 from opframe.schema.attributes import Attribute
 from opframe.schema.declaration import MIXED, Operand, OpSchema, Rules
 from opframe.schema.size import Dim, differ, names_in, substitute
 from opframe.schema.tensor import TensorType
-
-if TYPE_CHECKING:
-    from opframe.graph.net import Net
 
 DEEPEST_NESTING = 24
 CONDITION, COUNT = TensorType((), "bool"), TensorType((), "int64")
@@ -33,7 +29,7 @@ CONDITION, COUNT = TensorType((), "bool"), TensorType((), "int64")
 class Body:
     """The op's attribute `sizes` gives a value to each of `names`. Any other symbolic size is the body's own."""
 
-    net: Net
+    net: NetCore
     names: tuple[str, ...]
 
     def __repr__(self) -> str:

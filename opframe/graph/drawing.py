@@ -1,19 +1,14 @@
 """A net as a picture: Graphviz DOT, and SVG where Graphviz is installed."""
 
-from __future__ import annotations
-
 import shutil
 import subprocess
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from opframe.errors import Error
 from opframe.graph.control import bodies_of
+from opframe.graph.core import NetCore
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.printing import printable
-
-if TYPE_CHECKING:
-    from opframe.graph.net import Net
 
 LAYOUT_SECONDS = 60
 MOST_OPS_IN_A_NOTEBOOK = 500  # a notebook draws unasked, so it must never keep the user waiting
@@ -27,7 +22,7 @@ _STYLES = {
 }
 
 
-def to_dot(net: Net) -> str:
+def to_dot(net: NetCore) -> str:
     """Params and constants are listed in the ops that read them, which keeps the picture narrow."""
     lines = [
         "digraph net {",
@@ -39,7 +34,7 @@ def to_dot(net: Net) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def _draw(net: Net, lines: list[str]) -> list[str]:
+def _draw(net: NetCore, lines: list[str]) -> list[str]:
     """Append the net's nodes and edges, and give the nodes of its outputs."""
     makers: dict[Blob, str] = {}
 
@@ -86,7 +81,7 @@ def _label(lines: Iterable[str]) -> str:
     return " + ".join(f'"{line}\\n"' for line in escaped)
 
 
-def to_svg(net: Net) -> str:
+def to_svg(net: NetCore) -> str:
     if (dot := shutil.which("dot")) is None:
         raise Error("drawing an SVG needs Graphviz, and its `dot` is not on the PATH; install it, or ask for DOT")
     try:
@@ -102,6 +97,6 @@ def to_svg(net: Net) -> str:
     return done.stdout
 
 
-def notebook_svg(net: Net) -> str | None:
+def notebook_svg(net: NetCore) -> str | None:
     """`None` makes a notebook show the net as text."""
     return to_svg(net) if len(net._ops) <= MOST_OPS_IN_A_NOTEBOOK and shutil.which("dot") else None

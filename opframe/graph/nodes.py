@@ -14,7 +14,7 @@ from opframe.schema.inference import Typed
 from opframe.schema.size import Size, names_in
 from opframe.schema.tensor import DType, Shape, TensorType
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # only for the type of the public `blob.net`
     from opframe.graph.net import Net
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep

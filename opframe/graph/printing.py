@@ -1,21 +1,17 @@
 """A net as a table of ops, shapes, parameters and FLOPs."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from opframe.errors import ShapeError
 from opframe.graph.control import bodies_of
+from opframe.graph.core import NetCore
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param
 from opframe.schema.inference import flops
 from opframe.schema.size import Dim
-
-if TYPE_CHECKING:
-    from opframe.graph.net import Net
 
 _WIDEST_COLUMN = 64  # a longer cell pushes out its own row only, so the table's length stays linear
 
@@ -31,7 +27,7 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def costs(net: Net) -> list[Cost]:
+def costs(net: NetCore) -> list[Cost]:
     counted: set[Blob] = set()
     rows = []
     for op in net._ops:
@@ -53,13 +49,13 @@ def total_flops(rows: Iterable[Cost]) -> Dim | None:
         return None
 
 
-def total_parameters(net: Net, only_trainable: bool = False) -> int:
+def total_parameters(net: NetCore, only_trainable: bool = False) -> int:
     return _elements(
         net.blobs[name] for name, cell in net.params._cells.items() if cell.trainable or not only_trainable
     )
 
 
-def table(net: Net) -> str:
+def table(net: NetCore) -> str:
     rows = costs(net)
     lines = [("op", "name", "shape", "parameters", "FLOPs"), *_lines(net, rows)]
     parameters, trainable = total_parameters(net), total_parameters(net, only_trainable=True)
@@ -71,7 +67,7 @@ def table(net: Net) -> str:
     return "\n".join([*_aligned(lines, numeric=(3, 4)), f"{printable(str(net.name))}: {', '.join(totals)}"])
 
 
-def _lines(net: Net, rows: Sequence[Cost]) -> list[tuple[str, ...]]:
+def _lines(net: NetCore, rows: Sequence[Cost]) -> list[tuple[str, ...]]:
     lines: list[tuple[str, ...]] = [("input", name, str(blob.type), "", "") for name, blob in net.inputs.items()]
     for op, parameters, work in rows:
         first, *others = op.outputs

@@ -1,26 +1,23 @@
 """A net as JSON values and tensors, and back. Reading trusts nothing: it builds the net as a user would."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from opframe.errors import FormatError, SchemaError, ShapeError, suggestion
-from opframe.graph.control import DEEPEST_NESTING, SCHEMAS, Body
+from opframe.graph.binding import unbound_names
+from opframe.graph.control import DEEPEST_NESTING, SCHEMAS, Body, bodies_of
+from opframe.graph.core import NetCore, NetT
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param, Stored
 from opframe.loops.gradients import Derivative, gradient_schema, lineage
 from opframe.schema import catalog, installed
 from opframe.schema.attributes import Attribute
-from opframe.schema.declaration import OpSchema
+from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.size import Size, names_in
 from opframe.schema.tensor import DTYPES, Array, TensorType
-
-if TYPE_CHECKING:
-    from opframe.graph.net import Net
 
 T = TypeVar("T")
 
@@ -28,12 +25,12 @@ _NOT_FINITE = ("nan", "inf", "-inf")  # JSON has no numbers for them
 _ELEMENTS = Attribute("sizes", "sizes")
 
 
-def to_records(net: Net) -> tuple[dict[str, Any], dict[str, Array]]:
+def to_records(net: NetCore) -> tuple[dict[str, Any], dict[str, Array]]:
     tensors: dict[str, Array] = {}
     return _graph_of(net, tensors), tensors
 
 
-def _graph_of(net: Net, tensors: dict[str, Array]) -> dict[str, Any]:
+def _graph_of(net: NetCore, tensors: dict[str, Array]) -> dict[str, Any]:
     params = Param.read(net.params._cells.values())
 
     def attribute(value: Any) -> Any:
@@ -78,7 +75,7 @@ def _graph_of(net: Net, tensors: dict[str, Array]) -> dict[str, Any]:
     }
 
 
-def _in_order(net: Net) -> Iterator[Blob | Op]:
+def _in_order(net: NetCore) -> Iterator[Blob | Op]:
     """Sources and ops, in the order of `net.blobs` as far as each op can follow its inputs."""
     seen: set[Blob] = set()
     ops = iter(net._ops)
@@ -104,7 +101,7 @@ def _spelt(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def from_records(net: Net, graph: dict[str, Any], take: Callable[[str], Array], depth: int = 0) -> Net:
+def from_records(net: NetT, graph: dict[str, Any], take: Callable[[str], Array], depth: int = 0) -> NetT:
     """Fill an empty net. `take(key)` gives a tensor of the file, which the net then owns."""
     net.name = _field(graph, "name", str)
     nodes = _field(graph, "nodes", list)
@@ -113,7 +110,7 @@ def from_records(net: Net, graph: dict[str, Any], take: Callable[[str], Array], 
         names = _field(record, "names", list)
         if depth >= DEEPEST_NESTING or not all(isinstance(name, str) for name in names):
             raise FormatError(f"a body has size names that are not text, or is nested past {DEEPEST_NESTING} levels")
-        return Body(from_records(net._blank(""), record, take, depth + 1), tuple(names))
+        return _checked(Body(from_records(net._empty_like(), record, take, depth + 1), tuple(names)))
 
     schemas = _schemas_of(nodes)
     for node in nodes:
@@ -128,6 +125,30 @@ def from_records(net: Net, graph: dict[str, Any], take: Callable[[str], Array], 
     for gradient, param in _field(graph, "gradients", dict).items():
         net._gradients[_blob(net, gradient)] = _blob(net, param)
     return net
+
+
+def _checked(body: Body) -> Body:
+    """Its op's shape rule checks what a body takes and gives. This checks that it is closed and has no state."""
+    net, names = body.net, body.names
+    if net.params or net._updates:
+        raise FormatError(f"the body {net.name!r:.80} has params of its own, where it must take them as inputs")
+    if len(set(names)) < len(names) or not net._decided.keys().isdisjoint(names):
+        raise FormatError(f"the body {net.name!r:.80} gives a size two values, among {names!r:.200}")
+    return body
+
+
+def _check_sizes_have_values(op: Op) -> None:
+    """Beside those that its op gives, a body may have sizes of its own as axes of the states that change."""
+    if any(isinstance(size, int) for name in op._schema.decides for size in as_tuple(op.attrs[name])):
+        raise FormatError(f"{op.type} needs a name for each size that it decides, but has a number")
+    first = int(op.type == "Loop")
+    for role, body in bodies_of(op).items():
+        states = body.takes[first : first + op.attrs.get("states", 0)]
+        own = {str(size) for state in states for size in state.shape if str(size).isidentifier()}
+        others = [size for tensor in body.takes for size in tensor.shape if not body.is_outer(size)]
+        unknown = {*map(str, others), *unbound_names(body.net)}.difference(body.names, own)
+        if unknown:
+            raise FormatError(f"nothing gives a value to the size {min(unknown):.80} in {op.type}'s {role}")
 
 
 def _schemas_of(nodes: list[object]) -> dict[tuple[str, bool], OpSchema]:
@@ -155,13 +176,13 @@ def _field(record: Any, name: str, kind: type[T]) -> T:
     return value
 
 
-def _blob(net: Net, name: Any) -> Blob:
+def _blob(net: NetCore, name: Any) -> Blob:
     if not isinstance(name, str) or name not in net._blobs:
         raise FormatError(f"the blob {name!r:.80} is used before anything makes it")
     return net._blobs[name]
 
 
-def _add_source(net: Net, node: dict[str, Any], take: Callable[[str], Array]) -> None:
+def _add_source(net: NetCore, node: dict[str, Any], take: Callable[[str], Array]) -> None:
     kind = node["kind"]
     name = net._free(_field(node, "name", str))
     if (dtype := DTYPES.get(_field(node, "dtype", str))) is None:
@@ -205,7 +226,7 @@ def _gradient_of(schema: OpSchema, step: object, most_inputs: int) -> OpSchema:
         raise FormatError(f"{error!s:.2000}") from None
 
 
-def _add_op(net: Net, node: dict[str, Any], schema: OpSchema, read_body: Callable[[Any], Body]) -> None:
+def _add_op(net: NetCore, node: dict[str, Any], schema: OpSchema, read_body: Callable[[Any], Body]) -> None:
     for step in _field(node, "derivatives", list) if "derivatives" in node else ():
         schema = _gradient_of(schema, step, len(_field(node, "inputs", list)))
     attrs = {}
@@ -217,6 +238,7 @@ def _add_op(net: Net, node: dict[str, Any], schema: OpSchema, read_body: Callabl
     inputs = [None if name is None else _blob(net, name) for name in _field(node, "inputs", list)]
     with net._added_at(_field(node, "origin", str)):
         net._add(schema.key, inputs, name=_field(node, "outputs", list), **attrs)
+    _check_sizes_have_values(net._ops[-1])
 
 
 def _with_floats(value: Any) -> Any:

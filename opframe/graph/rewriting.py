@@ -1,11 +1,10 @@
 """Copying a net op by op, which is how it is pruned, bound to sizes and rewritten."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from opframe.errors import SchemaError, ShapeError
+from opframe.graph.core import NetCore, NetT
 from opframe.graph.nodes import Blob, Op, data_inputs, decided_names, names_needed_by, names_of
 from opframe.graph.state import BoundSizes, Param, sizes_array
 from opframe.schema import catalog
@@ -15,8 +14,12 @@ from opframe.schema.lines import Line
 from opframe.schema.size import Dim, Size, substitute
 from opframe.schema.tensor import TensorType, shapes_differ
 
-if TYPE_CHECKING:
-    from opframe.graph.net import Net
+if TYPE_CHECKING:  # Python's own TypeVar has a default only from 3.13
+    import typing_extensions
+
+    _Net = typing_extensions.TypeVar("_Net", bound=NetCore, default=NetCore, covariant=True)
+else:
+    _Net = TypeVar("_Net")
 
 
 def needed_ops(ops: Sequence[Op], blobs: Iterable[Blob], data_only: bool = False) -> list[Op]:
@@ -35,11 +38,11 @@ def needed_ops(ops: Sequence[Op], blobs: Iterable[Blob], data_only: bool = False
     return kept[::-1]
 
 
-def results_of(net: Net) -> list[Blob]:
+def results_of(net: NetCore) -> list[Blob]:
     return [*net._outputs.values(), *net._updates.values(), *(blob for blob, _, _ in net._checks)]
 
 
-def users_of(net: Net) -> dict[Blob, list[Op | None]]:
+def users_of(net: NetCore) -> dict[Blob, list[Op | None]]:
     """For each blob, the ops that read its data, once for each read; `None` for an output, an update or a check."""
     users: dict[Blob, list[Op | None]] = {blob: [] for blob in net._blobs.values()}
     for op in net._ops:
@@ -50,15 +53,15 @@ def users_of(net: Net) -> dict[Blob, list[Op | None]]:
     return users
 
 
-class Copier:
+class Copier(Generic[_Net]):
     """Builds `target` from `source`. `copier[blob]` is a source blob's counterpart; sources come on demand.
 
     With `sizes`, their names are replaced everywhere, and every op is checked again.
     """
 
-    def __init__(self, source: Net, sizes: Mapping[str, Dim] | None = None, share_params: bool = True) -> None:
+    def __init__(self, source: _Net, sizes: Mapping[str, Dim] | None = None, share_params: bool = True) -> None:
         self.source, self.sizes, self.share_params = source, sizes, share_params
-        self.target = source._blank(source.name)
+        self.target = source._empty_like()
         self.target.metadata = source.metadata
         # New ops must not take the name of a blob that is yet to be copied.
         self.target._name_counts = source._name_counts.copy()
@@ -122,7 +125,7 @@ class Copier:
                 self.target._rename(new, old.name)
             self.counterparts[old] = new
 
-    def finish(self) -> Net:
+    def finish(self) -> _Net:
         """Carry over the outputs and the updates, and the marks on those gradients that were copied."""
         self.target._outputs.update({name: self[blob] for name, blob in self.source._outputs.items()})
         for param, value in self.source._updates.items():
@@ -137,7 +140,7 @@ class Copier:
 class Inliner(Copier):
     """Copies a net's ops into another net, under new names."""
 
-    def __init__(self, source: Net, sizes: Mapping[str, Dim], target: Net) -> None:
+    def __init__(self, source: NetCore, sizes: Mapping[str, Dim], target: NetCore) -> None:
         own = {name: target._fresh_size(name) for op in source._ops for name in decided_names(op)}
         super().__init__(source, {**sizes, **own})
         self.target = target
@@ -167,7 +170,7 @@ def check_stands_for(op: Op, old: Blob, new: Any) -> None:
         )
 
 
-def rewrite(net: Net, visit: Callable[[Copier, Op], Any]) -> Net:
+def rewrite(net: NetT, visit: Callable[[Copier[NetT], Op], Any]) -> NetT:
     """A copy without dead ops. `visit(copier, op)` returns true if it has dealt with the op; else that is copied."""
     copier = Copier(net)
     for op in needed_ops(net._ops, results_of(net), data_only=True):
@@ -176,7 +179,7 @@ def rewrite(net: Net, visit: Callable[[Copier, Op], Any]) -> Net:
     return copier.finish()
 
 
-def pruned(net: Net) -> Net:
+def pruned(net: NetT) -> NetT:
     """Without dead ops."""
     is_lean = len(needed_ops(net._ops, results_of(net), data_only=True)) == len(net._ops)
     return net if is_lean else rewrite(net, lambda copier, op: False)
@@ -185,7 +188,7 @@ def pruned(net: Net) -> Net:
 Build = Callable[[Copier], Any]  # appends to the copier's target what stands for an op
 
 
-def replace_ops(net: Net, builds: Mapping[Op, Build]) -> Net:
+def replace_ops(net: NetT, builds: Mapping[Op, Build]) -> NetT:
     def visit(copier: Copier, op: Op) -> bool:
         if op in builds:
             copier.replace(op, lambda *_: builds[op](copier))
@@ -194,7 +197,7 @@ def replace_ops(net: Net, builds: Mapping[Op, Build]) -> Net:
     return rewrite(net, visit) if builds else net
 
 
-def follow_line(line: Line, op: Op, net: Net, tensors: Mapping[str, Any]) -> Any:
+def follow_line(line: Line, op: Op, net: NetCore, tensors: Mapping[str, Any]) -> Any:
     """Append the ops of a gradient or inference line. Attributes that a callee shares with `op` are passed on."""
 
     def call(callee: str, inputs: list[Any], attrs: dict[str, Any], is_operator: bool) -> Any:
@@ -212,5 +215,5 @@ def named_inputs(op: Op, inputs: Sequence[Any]) -> dict[str, Any]:
     return {operand.name: blob for operand, blob in op._schema.by_input(inputs)}
 
 
-def placeholder(net: Net, tensor: TensorType | None) -> Blob | None:
+def placeholder(net: NetCore, tensor: TensorType | None) -> Blob | None:
     return None if tensor is None else net.input(net._fresh_name("input"), tensor.shape, tensor.dtype)

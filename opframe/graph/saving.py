@@ -1,7 +1,5 @@
 """The saved format: one safetensors file, with the graph in its metadata. docs/formats.md describes it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -9,26 +7,24 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from opframe.errors import Error, FormatError
+from opframe.graph.core import NetCore, NetT
 from opframe.graph.file_kinds import FOREIGN_EXTENSIONS
 from opframe.graph.records import from_records, to_records
 from opframe.graph.versions import VERSION, migrations_from
 from opframe.schema.tensor import Array
 
-if TYPE_CHECKING:
-    from opframe.graph.net import Net
-
 _VERSION_KEY, _GRAPH_KEY, _METADATA_KEY = "opframe.version", "opframe.graph", "opframe.metadata"
 _STORED_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64))}
 
 
-def save(net: Net, path: str | os.PathLike[str]) -> None:
+def save(net: NetCore, path: str | os.PathLike[str]) -> None:
     file = _as_path(path)
     try:
         if file.suffix.lower() in FOREIGN_EXTENSIONS:
@@ -52,7 +48,7 @@ def save(net: Net, path: str | os.PathLike[str]) -> None:
         raise FormatError(f"cannot save {file}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_into(net: Net, path: str | os.PathLike[str]) -> Net:
+def read_into(net: NetT, path: str | os.PathLike[str]) -> NetT:
     """Fill an empty net."""
     file = _as_path(path)
     try:

@@ -1,30 +1,26 @@
 """Nets made from part of another."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opframe.errors import GraphError
 from opframe.graph.control import Body, bodies_of
+from opframe.graph.core import NetCore, NetT
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Copier, follow_line, named_inputs, needed_ops
 from opframe.graph.state import Param
 from opframe.schema.size import names_in
 
-if TYPE_CHECKING:
-    from opframe.graph.net import Net
 
-
-def _named(net: Net, outputs: Sequence[Blob | str]) -> dict[str, Blob]:
+def _named(net: NetCore, outputs: Sequence[Blob | str]) -> dict[str, Blob]:
     listed = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else outputs
     return net._by_name(listed)
 
 
-def sources_of(net: Net, ops: Sequence[Op], results: Iterable[Blob]) -> list[Blob]:
+def sources_of(net: NetCore, ops: Sequence[Op], results: Iterable[Blob]) -> list[Blob]:
     """The inputs, params and constants that `ops` read, and the inputs that only give a size its value."""
     used = {*results, *(blob for op in ops for blob in op.inputs if blob is not None)}
     held = tuple(blob._held for blob in used)
@@ -37,7 +33,7 @@ def sources_of(net: Net, ops: Sequence[Op], results: Iterable[Blob]) -> list[Blo
     return [blob for blob in net._blobs.values() if blob._op is None and blob in used]
 
 
-def _subnet(net: Net, outputs: dict[str, Blob], updates: dict[Blob, Blob], share_params: bool) -> Net:
+def _subnet(net: NetT, outputs: dict[str, Blob], updates: dict[Blob, Blob], share_params: bool) -> NetT:
     results = [*outputs.values(), *updates.values()]
     ops = needed_ops(net._ops, results)
     copier = Copier(net, share_params=share_params)
@@ -54,7 +50,7 @@ def _subnet(net: Net, outputs: dict[str, Blob], updates: dict[Blob, Blob], share
     return subnet
 
 
-def extract(net: Net, outputs: Sequence[Blob | str]) -> Net:
+def extract(net: NetT, outputs: Sequence[Blob | str]) -> NetT:
     named = _named(net, outputs)
     ops = set(needed_ops(net._ops, named.values()))
     read = {blob for op in ops for blob in op.inputs}
@@ -70,12 +66,12 @@ def extract(net: Net, outputs: Sequence[Blob | str]) -> Net:
     return _subnet(net, named, updates, share_params=False)
 
 
-def for_inference(net: Net, outputs: Sequence[Blob | str]) -> Net:
+def for_inference(net: NetT, outputs: Sequence[Blob | str]) -> NetT:
     served = _in_inference_form(net, _named(net, outputs))
     return _subnet(served, served._outputs, {}, share_params=True)
 
 
-def _in_inference_form(net: Net, named: dict[str, Blob]) -> Net:
+def _in_inference_form(net: NetT, named: dict[str, Blob]) -> NetT:
     ops = needed_ops(net._ops, named.values())
     used = {*named.values(), *(blob for op in ops for blob in op.inputs)}
     copier = Copier(net)

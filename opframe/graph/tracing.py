@@ -44,14 +44,13 @@ def _append(
     net: Net, op: str, inputs: Sequence[Blob], traces: Mapping[str, _Trace], own_names: Sequence[str] = (), **attrs: Any
 ) -> tuple[Blob, ...]:
     read = [blob for one in traces.values() for blob in (*(x for op in one.ops for x in op.inputs), *one.results)]
-    captured = [blob for blob in dict.fromkeys(read) if blob is not None and net._blobs.get(blob.name) is blob]
+    captured: list[Blob] = [x for x in dict.fromkeys(read) if x is not None and net._blobs.get(x.name) is x]
     nets = {}
     for role, trace in traces.items():
         copier = Copier(net)
         nets[role] = body = copier.target
         body.name, body.metadata = role, {}
-        for blob in (*trace.operands, *captured):
-            copier.counterparts[blob] = body.input(blob.name, blob.shape, blob.dtype)
+        copier.counterparts.update({x: body.input(x.name, x.shape, x.dtype) for x in (*trace.operands, *captured)})
         for inner in trace.ops:
             copier.copy(inner)
         body._outputs.update({f"result_{k}": copier[blob] for k, blob in enumerate(trace.results)})
