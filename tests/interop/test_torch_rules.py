@@ -92,7 +92,7 @@ def test_new_sizes_and_ratios_compile_nothing():
         torch.testing.assert_close(*(torch.autograd.grad(z, x, seed) for z in (dropped, expected)))
 
     torch.manual_seed(0)
-    step(20, 0.1)
+    step(19, 0.1), step(20, 0.1)  # the second makes the width symbolic
     loaded = len(cache._addresses)
     step(21, 0.2), step(23, 0.35)
     assert len(cache._addresses) == loaded

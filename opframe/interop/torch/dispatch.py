@@ -4,6 +4,7 @@ Whatever traces sees one operator, `opframe::run`, whose first argument names a 
 has no use for the dispatcher, and goes past it.
 """
 
+import functools
 import itertools
 import operator
 import secrets
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from opframe.errors import GradientError, GraphError
+from opframe.errors import GradientError, GraphError, ShapeError
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.running import run
 from opframe.interop.torch.tensors import PLAIN, TORCH_DTYPES, evaluate, types_of
 from opframe.runtime.caching import PlanCache
+from opframe.schema.size import Dim, names_in
 from opframe.schema.tensor import TensorType
 
 MOST_GRAPHS = 64  # of one op or module, by the shapes of its inputs
@@ -39,8 +41,18 @@ _META = torch.device("meta")
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # its modes are on a stack of their own
 
 
+def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break an operator runs eagerly, and Dynamo would compile the Python frames of its kernel."""
+    return torch._disable_dynamo(functools.partial(kernel))  # it sets an attribute, which a method cannot take
+
+
 def unique_name(stem: str) -> str:
     return f"{stem}_{_PROCESS}_{next(_serials)}"
+
+
+def _decided_dims(graph: Graph) -> list[Dim]:
+    dims = dict.fromkeys(size for blob in graph.outputs for size in blob.shape)
+    return [size for size in dims if not set(names_in(size)).issubset(graph.names)]
 
 
 def _execute(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -53,6 +65,8 @@ def _execute(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors:
         is_watched = is_watched or type(tensor) not in PLAIN or torch._is_functional_tensor(tensor)
     if not is_watched:
         return run(graph, sizes, tensors, place)
+    if place == _META and _decided_dims(graph):
+        raise ShapeError(f"{graph.net.name} cannot run on the meta device, since its data decide some of its sizes")
     if graph not in _names:
         _traced[_names.setdefault(graph, unique_name("graph"))] = graph
     with torch._C._AutoDispatchBelowAutograd():
@@ -79,6 +93,9 @@ class Opframe(torch.autograd.Function):
     def forward(ctx: Any, setting: Any, *tensors: Tensor) -> Any:
         recording, sizes, place = ctx.setting = setting
         outputs = _execute(recording.forward, sizes, place, tensors)
+        if recording.decided:
+            decided = [outputs[position].shape[axis] for position, axis in recording.decided.values()]
+            ctx.setting = recording, (*sizes, *decided), place
         if recording.saved:
             everything = (*tensors, *outputs)
             ctx.save_for_backward(*map(everything.__getitem__, recording.saved))
@@ -106,11 +123,17 @@ def _real(name: str, sizes: Sequence[int], place: torch.device, inputs: Sequence
 
 
 def _fake(name: str, sizes: Sequence[Any], place: torch.device, inputs: Sequence[Tensor]) -> list[Tensor]:
-    known = dict(zip(_traced[name].names, sizes))
-    return [
-        torch.empty([evaluate(size, known) for size in blob.shape], dtype=TORCH_DTYPES[blob.dtype], device=place)
-        for blob in _traced[name].outputs
-    ]
+    graph = _traced[name]
+    known, unbacked = dict(zip(graph.names, sizes)), {size: _unbacked_size() for size in _decided_dims(graph)}
+    shapes = [[unbacked[n] if n in unbacked else evaluate(n, known) for n in blob.shape] for blob in graph.outputs]
+    return [torch.empty(shape, dtype=TORCH_DTYPES[y.dtype], device=place) for shape, y in zip(shapes, graph.outputs)]
+
+
+def _unbacked_size() -> torch.SymInt:
+    size: torch.SymInt = torch.library.get_ctx().new_dynamic_size()
+    # Only a tensor that is kept for backward may have it, and Dynamo refuses a size that it finds in no result.
+    getattr(size.node.shape_env, "ignorable_fresh_unbacked_symbols", []).append(size.node.expr)
+    return size
 
 
 def _differentiable(name: str, sizes: Sequence[Any], place: torch.device, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -133,14 +156,14 @@ class Graphs:
         """What was built, and the values of its symbolic sizes."""
         types, sizes = types_of(tensors)
         try:
-            return self._for_types(types, tuple(sizes), variant), tuple(sizes.values())
+            return self.for_types(types, tuple(sizes), variant), tuple(sizes.values())
         except Exception:
             if not sizes:
                 raise
         # A Python rule may need real numbers. Taking them makes torch.compile specialise on these sizes.
         known = {name: int(size) for name, size in sizes.items()}
         exact = tuple(t and TensorType([evaluate(size, known) for size in t.shape], t.dtype) for t in types)
-        return self._for_types(exact, (), variant), ()
+        return self.for_types(exact, (), variant), ()
 
-    def _for_types(self, types: tuple[TensorType | None, ...], names: tuple[str, ...], variant: Any) -> Any:
+    def for_types(self, types: tuple[TensorType | None, ...], names: tuple[str, ...], variant: Any) -> Any:
         return self._built.get_or_build((types, variant), lambda: self._build(types, names, variant))

@@ -7,21 +7,20 @@ from opframe.errors import GradientError
 from opframe.grad.backward import backward
 from opframe.grad.makers import zeros_like
 from opframe.graph.net import Net
-from opframe.graph.nodes import Blob, Op, data_inputs
+from opframe.graph.nodes import Blob, Op, data_inputs, decided_names
 from opframe.graph.rewriting import Copier, needed_ops
 from opframe.runtime.caching import PlanCache
-from opframe.schema.size import substitute
-from opframe.schema.tensor import TensorType
 
-MOST_PLANS = 16  # of one graph with symbolic sizes
+_MOST_DEVICES = 16
 
 Mask = tuple[bool, ...]
 
 
 class Graph:
-    """The `ops` of a net that lead from `inputs`, any of its blobs, to `outputs`. `names` are its symbolic sizes.
+    """The `ops` of a net that lead from `inputs`, any of its blobs, to `outputs`.
 
-    The `inert` outputs, by position, carry no gradient.
+    `names` are the symbolic sizes that a caller gives; its own ops decide any others. The `inert` outputs, by
+    position, carry no gradient.
     """
 
     def __init__(
@@ -35,26 +34,26 @@ class Graph:
     ) -> None:
         self.net, self.inputs, self.outputs, self.names = net, tuple(inputs), tuple(outputs), tuple(names)
         given = set(inputs)
-        self.ops = needed_ops([op for op in ops if not given.issuperset(op.outputs)], outputs, data_only=True)
+        left = [op for op in ops if not given.issuperset(op.outputs) and set(names).isdisjoint(decided_names(op))]
+        self.ops = needed_ops(left, outputs, data_only=True)
         self.inert = [i for i, blob in enumerate(outputs) if i in inert or blob.dtype.kind not in "fc"]
-        self.runners: PlanCache[Any] = PlanCache(MOST_PLANS)  # by device and sizes
+        self.runners: PlanCache[Any] = PlanCache(_MOST_DEVICES)
         self._recordings: dict[Mask, Recording] = {}
 
     def reads(self) -> set[Blob]:
         return {*self.outputs, *(blob for op in self.ops for blob in data_inputs(op))}
 
-    def copied(self, sizes: Sequence[int] | None = None) -> Copier:
+    def copied(self) -> Copier[Net]:
         """Into a net of its own, whose inputs are this graph's."""
-        copier = Copier(self.net, None if sizes is None else dict(zip(self.names, sizes)))
+        copier = Copier(self.net)
         for blob in self.inputs:
-            copier.counterparts[blob] = copier.target.input(
-                copier.target._fresh_name("input"), _bound(blob, copier).shape, blob.dtype
-            )
+            name = copier.target._fresh_name("input") if blob._op else blob.name
+            copier.counterparts[blob] = copier.target.input(name, blob.shape, blob.dtype)
         given = dict(copier.counterparts)
         for op in self.ops:
             for blob in op.inputs:
                 if blob is not None and blob._held is None and blob not in copier.counterparts:
-                    copier.counterparts[blob] = copier.target._new_blob(blob.name, _bound(blob, copier))  # a shape
+                    copier.counterparts[blob] = copier.target._new_blob(blob.name, blob.type)  # a shape
             copier.copy(op)
             copier.counterparts.update(given)  # an op may make one of the inputs again, beside what is needed
         return copier
@@ -73,8 +72,11 @@ def _positions(blobs: Sequence[Blob]) -> dict[Blob, int]:
     return positions
 
 
-def _bound(blob: Blob, copier: Copier) -> TensorType:
-    return TensorType(substitute(blob.shape, copier.sizes or {}), blob.dtype)
+def _decided_axes(graph: Graph, blobs: Sequence[Blob]) -> dict[str, tuple[int, int]]:
+    """For each size that the graph decides: the position of one of `blobs` that has it, and the axis."""
+    decided = {name for op in graph.ops for name in decided_names(op)}
+    axes = [(str(size), k, axis) for k, blob in enumerate(blobs) for axis, size in enumerate(blob.shape)]
+    return {name: (k, axis) for name, k, axis in reversed(axes) if name in decided}
 
 
 class Backward(NamedTuple):
@@ -93,18 +95,24 @@ class Recording:
 
     What they read from inside the net becomes a further output of `forward`, so that a second gradient
     can flow through it. `saved` are positions among that graph's inputs and outputs.
+
+    Backward takes the forward pass's sizes, and then those that it `decided`, each an axis of one of its outputs.
     """
 
     def __init__(self, graph: Graph, wanted: Mask) -> None:
         self._wanted = wanted
         self._backwards: dict[Mask, Backward] = {}
         self.forward = graph
+        self.decided: dict[str, tuple[int, int]] = {}
+        shown = [*graph.outputs, *(blob for op in graph.ops if op._schema.decides for blob in op.outputs)]
+        sized = [shown[position] for position, _ in _decided_axes(graph, shown).values()]
         try:
             read = self._read()
-            while hidden := [blob for blob in read if blob not in self._tensors()]:
+            while hidden := [blob for blob in dict.fromkeys([*read, *sized]) if blob not in self._tensors()]:
                 outputs = [*self.forward.outputs, *hidden]
                 self.forward = Graph(graph.net, graph.ops, graph.inputs, outputs, graph.names, graph.inert)
                 read = self._read()
+            self.decided = _decided_axes(graph, self.forward.outputs)
         except GradientError:  # not yet an error: backward may never run, or not for the output at fault
             self.forward, read = graph, list(graph.reads().intersection(graph.inputs))
         kept = set(read)
@@ -121,11 +129,12 @@ class Recording:
         read = Graph(net, net._ops, [copier[blob] for blob in computed], found, forward.names).reads()
         return [blob for blob in dict.fromkeys(computed) if copier[blob] in read]
 
-    def _derive(self, seeded: Mask) -> tuple[Copier, list[Any], list[Blob | None]]:
+    def _derive(self, seeded: Mask) -> tuple[Copier[Net], list[Any], list[Blob | None]]:
         copier = self.forward.copied()
         net, seeds = copier.target, []
         for blob, given in zip(self.forward.outputs, seeded):
-            seeds.append(net.input(net._fresh_name("seed"), blob.shape, blob.dtype) if given else None)
+            # It is no input of the net, since an input cannot have a size that an op decides.
+            seeds.append(net._new_blob(net._fresh_name("seed"), blob.type) if given else None)
         ys = [copier[blob] for blob, given in zip(self.forward.outputs, seeded) if given]
         reached = Graph(net, net._ops, (), ys, ()).reads()
         xs = [copier[blob] for blob, wanted in zip(self.forward.inputs, self._wanted) if wanted]
@@ -139,7 +148,7 @@ class Recording:
         if seeded not in self._backwards:
             inert = self.forward.inert
             copier, seeds, gradients = self._derive(tuple(given and i not in inert for i, given in enumerate(seeded)))
-            net, names = copier.target, self.forward.names
+            net, names = copier.target, (*self.forward.names, *self.decided)
             known = [*(copier[self._tensors()[position]] for position in self.saved), *seeds]
             outputs = [blob for blob in dict.fromkeys(gradients) if blob is not None and blob not in known]
             read = Graph(net, net._ops, [blob for blob in known if blob is not None], outputs, names).reads()

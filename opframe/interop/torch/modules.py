@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from opframe.errors import GraphError, ShapeError
-from opframe.graph.binding import bind_sizes, check_input_names
+from opframe.graph.binding import bind_sizes, check_input_names, unbound_names
 from opframe.graph.net import Net
 from opframe.graph.rewriting import Copier
-from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name
+from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name, untraced
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.retracing import note_traced
-from opframe.interop.torch.tensors import check_tensor, common_device, is_autocast, signature
+from opframe.interop.torch.tensors import are_real, check_tensor, common_device, is_autocast, signature, types_of
 from opframe.runtime.caching import PlanCache
+from opframe.schema.size import Dim
 from opframe.schema.tensor import TensorType
 
 _Route = tuple[Graph, tuple[Any, ...], torch.device]  # with its symbolic sizes' values, and where it runs
@@ -30,7 +31,7 @@ def _dispatched(name: str, training: bool, inputs: Sequence[Tensor]) -> list[Ten
 
 
 library.define("net(str model, bool training, Tensor[] inputs) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
-library.impl("net", _dispatched, "CompositeImplicitAutograd")
+library.impl("net", untraced(_dispatched), "CompositeImplicitAutograd")
 
 
 def torch_module(net: Net) -> nn.Module:
@@ -56,6 +57,7 @@ class _Model:
         self.params = [name for name in net.params if name not in self._keys]
         self.updated = [blob.name for blob in net._updates if blob not in keys]
         self._declared = {name: net._blobs[name].type for name in (*net.inputs, *self.params)}
+        self._names = tuple(sorted(unbound_names(net)))
         self._graphs = Graphs(self._build)
         self._routes: PlanCache[_Route] = PlanCache(MOST_GRAPHS)
         self.rename()
@@ -91,9 +93,13 @@ class _Model:
         for name, tensor in zip(self._declared, tensors):
             check_tensor(tensor, self._label(name))
         place = common_device(dict(zip(map(self._label, self._declared), tensors)), f"the net {self.net.name!r}")
+        if are_real(tensors, place) and (sizes := self._sizes(types_of(tensors)[0])).keys() == set(self._names):
+            graph = self._graphs.for_types(tuple(self._declared.values()), self._names, training)
+            return graph, tuple(sizes[name] for name in self._names), place
         return *self._graphs.for_tensors(tensors, training), place
 
-    def _build(self, types: Sequence[Any], names: Sequence[str], training: bool) -> Graph:
+    def _sizes(self, types: Sequence[Any]) -> dict[str, Dim]:
+        """The values that tensors of these types give to the net's symbolic sizes."""
         given = dict(zip(self._declared, types))
         for name, declared in self._declared.items():
             if given[name].dtype != declared.dtype or (name in self.params and given[name].shape != declared.shape):
@@ -101,8 +107,12 @@ class _Model:
                     f"{self._label(name)} is {declared} in the net, but its tensor is {given[name]}; "
                     "a net's types are fixed when it is built, so a module cannot be converted"
                 )
+        return bind_sizes(self.net._inputs, {name: given[name].shape for name in self.net.inputs})
+
+    def _build(self, types: Sequence[Any], names: Sequence[str], training: bool) -> Graph:
         net = self.net if training else self.net.for_inference()
-        copier = Copier(net, bind_sizes(self.net._inputs, {name: given[name].shape for name in self.net.inputs}))
+        given = dict(zip(self._declared, types))
+        copier = Copier(net, None if given == self._declared else self._sizes(types))
         given |= {name: TensorType((), "int64") for name in self._keys if name in net._blobs}
         inputs = {name: copier.target.input(name, tensor.shape, tensor.dtype) for name, tensor in given.items()}
         copier.counterparts.update({net._blobs[name]: blob for name, blob in inputs.items() if name in net._blobs})

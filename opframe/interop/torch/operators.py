@@ -1,5 +1,6 @@
 """`torch_op`: any op as a function of torch tensors."""
 
+import contextlib
 import functools
 import numbers
 import operator
@@ -13,16 +14,25 @@ from torch._library.custom_ops import CustomOpDef
 from opframe.errors import SchemaError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.rewriting import placeholder
-from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name
+from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name, untraced
+from opframe.interop.torch.generalizing import ChangingAxes
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.retracing import note_traced
-from opframe.interop.torch.tensors import TORCH_DTYPES, check_tensor, common_device, is_autocast, signature
+from opframe.interop.torch.tensors import (
+    TORCH_DTYPES,
+    are_real,
+    check_tensor,
+    common_device,
+    is_autocast,
+    signature,
+    types_of,
+)
 from opframe.ops.describing import docstring
 from opframe.runtime.caching import PlanCache
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import call_error, complete_attributes, complete_inputs
-from opframe.schema.size import names_in
+from opframe.schema.size import names_in, substitute
 from opframe.schema.tensor import DTYPES, TensorType, channels_first_axes, channels_last_axes
 
 _functions: dict[tuple[OpSchema, str], "TorchOp"] = {}
@@ -48,7 +58,9 @@ def _function(schema: OpSchema, attrs: Mapping[str, Any]) -> "TorchOp":
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
     try:
         complete = complete_attributes(schema, given)
-        if unknown := list(names_in(tuple(complete.values()))):
+        if decided := [name for name in schema.decides if given.get(name) is not None]:
+            raise ShapeError(f"decides {decided[0]} itself, but is given {decided[0]} = {given[decided[0]]}")
+        if unknown := [name for name in names_in(tuple(complete.values())) if name not in schema.decides]:
             raise ShapeError(f"needs numbers as sizes inside PyTorch, but is given the name {unknown[0]}")
     except ShapeError as error:
         raise call_error(schema, str(error), (), {}) from None
@@ -72,7 +84,7 @@ class TorchOp(CustomOpDef):
 
     def __init__(self, schema: OpSchema, attrs: Mapping[str, Any]) -> None:
         self._op, self._attrs, self.__doc__ = schema, attrs, docstring(schema)
-        self._graphs = Graphs(self._build)
+        self._graphs, self._axes = Graphs(self._build), ChangingAxes()
         self._routes: PlanCache[_Route] = PlanCache(MOST_GRAPHS)
         self._returns_tuple, self._is_variadic = schema.returns_tuple, schema.inputs[-1].variadic
         self._namespace = "opframe"
@@ -86,7 +98,7 @@ class TorchOp(CustomOpDef):
         """Become a new operator, which `torch.compile` has not seen."""
         self._name = unique_name(self._op.name)
         library.define(self._name + self._schema, tags=(torch.Tag.pt2_compliant_tag,))
-        library.impl(self._name, self._dispatched, "CompositeImplicitAutograd")
+        library.impl(self._name, untraced(self._dispatched), "CompositeImplicitAutograd")
         self._opoverload = getattr(torch.ops.opframe, self._name).default
 
     def __repr__(self) -> str:
@@ -178,7 +190,7 @@ class TorchOp(CustomOpDef):
             # An input like any other, so backward sees the same key.
             conversions[key] = [lambda _: torch.randint(2**62, (), device=place)]
             inputs[key] = torch.empty((), dtype=torch.int64, device="meta")
-        (graph, fed), sizes = self._graphs.for_tensors(inputs, bool(moved and schema.ordered))
+        (graph, fed), sizes = self._graph_for(inputs, place, bool(moved and schema.ordered))
         back = [
             (position, channels_first_axes(blob.ndim))
             for position, (operand, blob) in enumerate(schema.by_output(graph.outputs))
@@ -186,6 +198,22 @@ class TorchOp(CustomOpDef):
         ]
         as_given = fed == list(range(len(given))) and not any(conversions.values())
         return _Route(graph, sizes, place, None if as_given else [(i, conversions[i]) for i in fed], back)
+
+    def _graph_for(self, inputs: Sequence[Any], place: torch.device, as_nhwc: bool) -> tuple[Any, tuple[Any, ...]]:
+        """What `_build` gives, with symbolic sizes where the op means the same with them, and their values."""
+        rules = self._op.rules
+        # A plugin's Python rule may treat a name otherwise than a number, and nothing would tell.
+        takes_names = self._op.is_built_in or not (rules.gradient or rules.composition)
+        if takes_names and are_real(inputs, place):
+            exact = self._build(types := types_of(inputs)[0], (), as_nhwc)[0]  # whose errors have the true sizes
+            general, sizes = self._axes.generalized(types, as_nhwc)
+            with contextlib.suppress(Exception):  # some rule needs numbers
+                graph, _ = built = self._graphs.for_types(general, tuple(sizes), as_nhwc)
+                if sizes:
+                    graph.recording(tuple(blob.dtype.kind == "f" for blob in graph.inputs))
+                if [substitute(y.shape, sizes) for y in graph.outputs] == [y.shape for y in exact.outputs]:
+                    return built, tuple(sizes.values())
+        return self._graphs.for_tensors(inputs, as_nhwc)
 
     def _build(self, types: Sequence[TensorType | None], names: Sequence[str], as_nhwc: bool) -> Any:
         """The graph, and the positions of the inputs whose values it reads."""

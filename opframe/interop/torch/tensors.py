@@ -58,6 +58,11 @@ def signature(tensors: Sequence[Tensor | None]) -> tuple[Any, ...] | None:
     return None if torch._C._len_torch_dispatch_stack() else tuple(key)
 
 
+def are_real(tensors: Sequence[Tensor | None], place: torch.device) -> bool:
+    """Whether a plan will run on them. A plan checks its sizes, which tracing and the meta device do not."""
+    return place.type != "meta" and signature(tensors) is not None
+
+
 def common_device(tensors: Mapping[str, Tensor], owner: str) -> torch.device:
     """As in PyTorch, a scalar on the CPU goes with tensors on any device."""
     placed = {tensor.device: name for name, tensor in tensors.items() if tensor.ndim or tensor.device != CPU}
