@@ -21,8 +21,13 @@ def bench_model(model: Path, init: Path | None, given: dict[str, Any]) -> None:
     net, rng = with_known_sizes(model, init, given, None), np.random.default_rng(0)
     feeds = {name: value_for(blob, given.get(name), rng).astype(blob.dtype) for name, blob in net.inputs.items()}
     run, threads = of.compile(net), of.get_num_threads()
-    steps = profile(run, feeds, _RUNS)
     whole = min(timeit.repeat(lambda: run(feeds), number=1, repeat=_RUNS))
+    try:
+        steps = profile(run, feeds, _RUNS)
+    except of.GraphError as error:  # it has run, so it only lacks fixed steps
+        say(f"{whole * 1e3:.3f} ms a run on {threads} threads.")
+        say(f"Here only the whole run is timed: {error}.")
+        return
     peak = importlib.import_module(f"{KERNEL_PACKAGE}.cpu.peak").fma_peak(threads)
     total = sum(step.seconds for step in steps)
 

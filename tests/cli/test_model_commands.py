@@ -176,3 +176,21 @@ def test_outputs_unpack_inside_their_folder_and_none_is_lost(opframe):
     opframe("run", "net.safetensors", "-o", "x.npz")
     with np.load("x.npz") as written:
         assert dict(written) == {member: index for index, member in enumerate(members.values())}
+
+
+def test_the_commands_take_control_flow_and_decided_sizes(opframe):
+    net = of.Net("dynamic")
+    xs, count = net.input("xs", ("L", 2)), net.input("count", (), "int64")
+    total, _ = ops.Scan(lambda h, x: (h + x, None), np.zeros(2, "float32"), xs)
+    net.output("y", ops.Expand(total, shape=(of.as_size(count), 2)))
+    net.save(MODEL)
+    np.savez("feeds.npz", xs=np.ones((5, 2), "float32"), count=3)
+    text = opframe("shapes", MODEL, "--input", "xs=5x2")
+    assert "body:" in text and f"float32[{net.outputs['y'].shape[0]}, 2]" in text
+    assert "Scan" in [op["type"] for op in json.loads(opframe("shapes", MODEL, "--json"))["ops"]]
+    assert "subgraph cluster" in opframe("draw", MODEL)
+    opframe("run", MODEL, "--input", "feeds.npz", "-o", "y.npy")
+    assert np.load("y.npy").tolist() == [[5, 5]] * 3
+    for given in ([], ["--input", "feeds.npz"]):
+        text = opframe("bench", MODEL, *given)
+        assert "ms a run" in text and "only the whole run is timed" in text
