@@ -87,6 +87,9 @@ class _Check:
             raise GradientError("gradcheck needs a float input, and a function that gives float blobs")
         net._updates.clear()  # every run must see the same params and random keys
         self.ops = needed_ops(net._ops, self.outputs)
+        if not all(isinstance(size, int) for blob in self.outputs for size in blob.shape):
+            self.compiled = Compiled(net, device, optimize=False, check_finite=False)
+            self.outputs = [*map(_held_to_size, self.outputs, self._fetch(self.outputs, self.feeds))]
         self.upstream = [self._weights(blob.shape).astype(blob.dtype) for blob in self.outputs]
         self.gradients = dict(zip(self.floats, grad(self.outputs, list(self.floats.values()), seed=self.upstream)))
         self.compiled = Compiled(net, device, optimize=False, check_finite=False)
@@ -176,6 +179,12 @@ class _Check:
         except GradientError:
             pass  # it has no float input or output, or lacks a gradient that the whole did not need
         return None
+
+
+def _held_to_size(blob: Blob, value: Array) -> Any:
+    """Padded or cropped to the value's shape, so that a step which changes a size that data decide is only a jump."""
+    ends = [wanted - size for wanted, size in zip(value.shape, blob.shape)]
+    return blob.net._add("Pad", [blob], pads=[0] * blob.ndim + ends) if blob.ndim else blob
 
 
 def _index(flat: int, shape: Any) -> tuple[int, ...]:

@@ -35,7 +35,7 @@ def test_an_op_lacks_nothing(name):
     # So is differentiating through a quantized tensor, where `none` would give zeros in silence.
     ends = [schema.types.get(o.dtype) or [DTYPES.get(o.dtype, FLOAT)] for o in (schema.inputs[0], schema.outputs[0])]
     is_integer = any(all(dtype.kind in "iu" for dtype in dtypes) for dtypes in ends)
-    is_written = schema.gradient is not None or rules.gradient or rules.composition or rules.pointwise
+    is_written = schema.gradient is not None or rules.gradient or rules.composition or schema.has_loop
     assert is_written or is_backward or is_integer
 
 

@@ -33,6 +33,7 @@ def variants_of(monkeypatch):
     device, found = get_device("cuda"), []
     monkeypatch.setattr(launch.Step, "run", lambda step, *_: found.append(step.variant))
     monkeypatch.setattr(device, "empty", lambda tensor, aligned=False: device._array_at(256, tensor, None))
+    monkeypatch.setattr(device, "to_host", lambda array: np.zeros(array.shape, array.dtype))
     monkeypatch.setattr(device, "range_check", lambda values, tensor: lambda array: None)
 
     def plan(calls):

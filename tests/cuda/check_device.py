@@ -147,3 +147,34 @@ def test_a_users_kernel_gets_device_arrays_a_stream_and_scratch(tmp_path, reques
     assert seen == [compat.handle_of(stream)]
     with pytest.raises(of.DeviceError, match="OnlyOnCpu has no kernel or composition for the device 'cuda'"):
         ops.OnlyOnCpu(result)
+
+
+def test_an_eager_call_gives_the_size_that_the_data_decide():
+    x = cuda.to_device(np.float32([[0, 9, 2, 9], [3, 9, 0, 9]]))
+    assert ops.NonZero(x[:, ::2]).copy_to_host().tolist() == [[0, 1], [1, 0]]
+    assert ops.NonZero(ops.Sub(x, x)).shape == (2, 0)
+    with pytest.raises(of.ShapeError, match="takes no out="):
+        ops.NonZero(x, out=cuda.to_device(np.zeros((2, 8), np.int64)))
+
+
+def test_control_flow_and_decided_sizes_are_as_on_the_cpu():
+    net = of.Net()
+    x, keep, w = net.input("x", ("N", 2)), net.input("keep", ("N",), "bool"), net.param("w", data(2))
+
+    def step(state, row):
+        state = ops.If(ops.Less(ops.Gather(row, 0), 0.0), lambda: state - row, lambda: state * w + row)
+        return state, state * state
+
+    last, squares = ops.Scan(step, w, ops.Compress(x, keep, axis=0))
+    net.output("squares", squares)
+    net.output("slope", of.grad(ops.ReduceSum(last), x))
+    net.output(
+        "doubled",
+        ops.Loop(lambda i, s: (s + s, None), w * w + 1, condition=lambda s: ops.Less(ops.ReduceSum(s), 20.0))[0],
+    )
+    on_cpu, on_gpu = of.compile(net), of.compile(net, device="cuda")
+    for chosen in ([1, 0, 1, 1], [0, 0, 0, 0]):
+        feeds = {"x": np.float32([[1, 2], [3, 4], [-5, 6], [7, 8]]), "keep": np.array(chosen, bool)}
+        found = on_gpu(feeds)
+        for name, wanted in on_cpu(feeds).items():
+            np.testing.assert_allclose(found[name].copy_to_host(), wanted, 1e-5, strict=True)
