@@ -4,6 +4,7 @@ Each side first runs at a few shapes. Then every shape is new to both, and they 
 from new compiled nets and sessions, and the best round's total counts.
 """
 
+import itertools
 import tempfile
 import time
 import warnings
@@ -64,7 +65,7 @@ class Detector(nn.Module):
             return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU())
 
         self.stem = nn.Sequential(layer(3, widths[0], 2), nn.MaxPool2d(3, 2, 1))
-        self.downs = nn.ModuleList(layer(a, b, 2) for a, b in zip(widths, widths[1:]))
+        self.downs = nn.ModuleList(layer(a, b, 2) for a, b in itertools.pairwise(widths))
         self.blocks = nn.ModuleList(nn.Sequential(layer(n, n), nn.Conv2d(n, n, 3, 1, 1)) for n in widths[1:])
         self.sides = nn.ModuleList(nn.Conv2d(n, features, 1) for n in widths[1:])
         self.head = nn.Sequential(layer(features, features), nn.Conv2d(features, 24, 3, 1, 1))

@@ -30,7 +30,11 @@ class Estimates:
         self.sizes = sizes
         self._known: dict[Dim, int] = {}
         self._extents: dict[Node, int] = {}
-        self.most_elements = _LARGEST_SMALL_TENSOR * sum(self.elements(tensor) for tensor in tensors)
+        self._tensors = list(tensors)
+
+    @functools.cached_property
+    def most_elements(self) -> int:
+        return _LARGEST_SMALL_TENSOR * sum(self.elements(tensor) for tensor in self._tensors)
 
     def __call__(self, dim: Dim) -> int:
         if dim not in self._known:

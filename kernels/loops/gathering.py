@@ -71,7 +71,7 @@ def _with_reductions_stored(term: Node, shifted: Sequence[Node], estimate: Estim
 
     A sum for each `y` would otherwise become a sum for each `p - i`, which is one for each pair of `p` and `i`.
     """
-    domain, reducing = frozenset(term.bound), set()
+    domain, reducing = frozenset(term.bound), set[Node]()
     for step in nodes.walk(term.args[:1], nodes.is_tensor):
         if not nodes.is_tensor(step) and (step.op == "Reduce" or not reducing.isdisjoint(step.args)):
             reducing.add(step)

@@ -53,14 +53,14 @@ class _Deciding:
         op, net, bound = self._op, Net(self._op.type), self._op._typed.bound(sizes, exactly=True)
         labels = [None if blob is None else blob.name for blob in op.inputs]
         typed = at_bounds(op._schema, infer(op._schema, bound.inputs, bound.attrs, labels, op.origin))
-        blobs = [tensor and net.input(str(k), tensor.shape, tensor.dtype) for k, tensor in enumerate(typed.inputs)]
+        blobs = [net.input(str(k), x.shape, x.dtype) if x else None for k, x in enumerate(typed.inputs)]
         names = [f"{op.type}_{k}" for k in range(len(op.outputs))]
         net._outputs.update(zip(names, net._append(op._schema, typed, blobs, names, op.origin).outputs))
         plan = self._compiler(net, {})({})
         return plan, [*map(int, plan.feed_names)], [typed.attrs[name] for name in op._schema.decides]
 
     def __call__(self, arrays: Sequence[Any], sizes: Sizes) -> Sequence[Any]:
-        op, returned = self._op, []
+        op, returned = self._op, list[Any]()
         key = tuple(sizes[name] for name in self._names)
         plan, fed, bounds = self._plans.get_or_build(key, lambda: self._plan(dict(zip(self._names, key))))
         feeds = [arrays[position] for position in fed]
@@ -93,6 +93,7 @@ class _Body:
     def __init__(self, op: Op, body: Body, compiler: Compiler, updated: Container[Blob]) -> None:
         self._body, self._values, copier = body, op.attrs["sizes"], Copier(body.net)
         inputs = list(body.net._inputs.values())
+        self._op, self._shapes = op, tuple(blob.shape for blob in inputs)
         stepped = op.attrs.get("states", 0) + op.attrs.get("sequences", 0) + (op._key == "Loop")
         for inner, outer in zip(inputs[stepped:][::-1], op.inputs[::-1]):
             if isinstance(outer._held, Param) and outer not in updated:
@@ -111,17 +112,27 @@ class _Body:
     def at(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]]:
         """A function of the arrays for all the body's inputs."""
         known = dict(zip(self._body.names, substitute(self._values, sizes)))
+        plan: Any = None
+        fed: list[int] = []
 
-        def planned() -> Callable[[Sequence[Any]], list[Any]]:
-            plan = self._plan({name: known[name] for name in self._names})
-            run, fed = plan.run, [self.positions[name] for name in plan.feed_names]
-            return lambda operands: run([operands[position] for position in fed])
+        def run(operands: Sequence[Any]) -> list[Any]:
+            nonlocal plan, fed
+            if plan is None or self._changing:
+                known.update((name, operands[k].shape[axis]) for k, axis, name in self._changing)
+                self._check(operands, known)
+                plan = self._plan({name: known[name] for name in self._names})
+                fed = [self.positions[name] for name in plan.feed_names]
+            results: list[Any] = plan.run([operands[position] for position in fed])
+            return results
 
-        def replanning(operands: Sequence[Any]) -> list[Any]:
-            known.update((name, operands[k].shape[axis]) for k, axis, name in self._changing)
-            return planned()(operands)
+        return run
 
-        return replanning if self._changing else planned()
+    def _check(self, operands: Sequence[Any], sizes: Sizes) -> None:
+        """Inference refuses only sizes that are proved to differ, and a plan trusts the shapes of its feeds."""
+        wanted, given = substitute(self._shapes, sizes), tuple([x.shape for x in operands])
+        if wanted != given:
+            op = self._op
+            raise ShapeError(f"{op.type}'s body takes the shapes {wanted}, but has {given}\n  added at {op.origin}")
 
 
 class _Iterating:
@@ -163,7 +174,7 @@ class _Iterating:
             operands[0] = device.adopt(np.array(len(steps)), "")
             results = step(operands)
             goes_on, operands[states] = device.to_host(results[0]), results[states]
-            steps.append(results[states.stop :] or ())
+            steps.append(results[states.stop :])
         return operands[states], steps
 
     def _stacked(self, blob: Blob, rows: Sequence[Any], sizes: Sizes) -> Any:

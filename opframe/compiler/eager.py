@@ -53,7 +53,7 @@ class Prepared:
         if names := sorted(set(names_in(tuple(self.typed.attrs.values()))).difference(schema.decides)):
             raise ShapeError(f"{schema.name} on arrays needs plain sizes, but is given the symbolic size {names[0]}")
         self.device, net = get_device(device_name), Net(schema.name)
-        blobs = [tensor and net.input(str(k), tensor.shape, tensor.dtype) for k, tensor in enumerate(self.typed.inputs)]
+        blobs = [net.input(str(k), x.shape, x.dtype) if x else None for k, x in enumerate(self.typed.inputs)]
         names = [net._fresh_name(schema.name) for _ in self.typed.outputs]
         net._outputs.update(zip(names, net._append(schema, self.typed, blobs, names, origin).outputs))
         strides = {str(k): found for k, x in enumerate(inputs) if x is not None and (found := element_strides(x))}

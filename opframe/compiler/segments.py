@@ -45,7 +45,7 @@ class Segmented:
         self._spent = [[blob for blob in set(part.reads) if last_reader.get(blob) is part] for part in self.parts]
 
     def _parts(self) -> list[_Part]:
-        known_in: dict[Blob | str, int] = {}
+        known_in: dict[object, int] = {}  # by blob, and by the name of a size
         plain, dynamic = defaultdict[int, list[Op]](list), defaultdict[int, list[Op]](list)
         for op in self.net._ops:
             number = max((known_in.get(need, 0) for need in (*data_inputs(op), *names_needed_by(op))), default=0)

@@ -24,12 +24,12 @@ SCHEMAS["Loop"].rules.backward = loop_gradients
 
 
 @reference("Range")
-def _range(start: Array, step: Array, *, length: int) -> Array:
+def _range(start: Array, step: Array, *, length: int) -> Any:
     return start + np.arange(length).astype(start.dtype) * step
 
 
 @indexed("Range")
-def _range_rule(start: Tensor, step: Tensor, *, length: Dim) -> Tensor:
+def _range_rule(start: Tensor, step: Tensor, *, length: Dim) -> Any:
     (i,) = indices(length)
     return (start[()] + i.astype(start.dtype) * step[()]).tensor(i)
 

@@ -60,7 +60,7 @@ class Typed:
         geometry = self.window and Window(
             *(substitute(getattr(self.window, one.name), sizes) for one in fields(Window))
         )
-        return Typed(inputs, outputs, attrs, known, geometry)
+        return Typed(inputs, outputs, attrs, known, geometry)  # type: ignore[arg-type]
 
     @property
     def keywords(self) -> dict[str, Any]:
