@@ -160,11 +160,11 @@ def _schemas_of(nodes: list[object]) -> dict[tuple[str, bool], OpSchema]:
         for name, is_plugin in used
         if (schema := catalog.find_plugin(name) if is_plugin else catalog.built_in.get(name) or SCHEMAS.get(name))
     }
-    if missing := ", ".join(name for name, is_plugin in used if is_plugin and (name, True) not in found):
+    if missing := ", ".join(name or "''" for name, is_plugin in used if is_plugin and (name, True) not in found):
         advice = "Import the plugin that defines them first, or give it with --plugin"
         problem = f"it uses plugin ops that are not declared: {missing:.2000}. {advice}"
         raise FormatError("\n  ".join([problem, *installed.failures]))
-    if missing := ", ".join(name for name, is_plugin in used if (name, is_plugin) not in found):
+    if missing := ", ".join(name or "''" for name, is_plugin in used if (name, is_plugin) not in found):
         raise FormatError(f"it uses built-in ops that this opframe lacks: {missing:.2000}; upgrade opframe")
     return found
 

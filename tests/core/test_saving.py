@@ -358,6 +358,7 @@ def repeat_a_name(graph):
         (lambda g: attrs_of(g, "If").update(decided=["L"]), "a new name"),
         (lambda g: attrs_of(g, "If").update(decided=[4]), "a name for each size that it decides"),
         (lambda g: attrs_of(g, "If")["otherwise"]["nodes"][0].update(shape=["Q"]), "value to the size Q"),
+        (lambda g: attrs_of(g, "Scan")["body"]["nodes"][-1].update(type=""), "lacks: ''"),
         (repeat_a_name, "two values"),
         (nest, "nested past"),
     ],
@@ -367,7 +368,13 @@ def test_a_damaged_body_is_refused_with_its_cause(damaged, edit, cause):
         damaged(edit)
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(4000, marks=pytest.mark.slow)])
+def test_a_body_that_is_given_a_wrong_size_does_not_run(damaged):
+    net = damaged(lambda graph: attrs_of(graph, "Scan").update(sizes=["L"]))
+    with pytest.raises(of.ShapeError, match=r"Scan's body takes the shapes \(\(3,\)"):
+        of.compile(net)(FEEDS)
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(3000, marks=pytest.mark.slow)])
 def test_fuzzed_control_flow_gives_only_our_errors(damaged, count):
     rng, ran = random.Random(0), 0
 

@@ -149,3 +149,10 @@ def test_a_module_with_control_flow(ours, theirs, compiled):
         module = torch.compile(module, backend="aot_eager")
     for xs in (normal(4, 3).abs(), -normal(2, 3).abs(), normal(1, 3)):
         assert_same(module, theirs, xs, normal(3), orders=1 if compiled else 2)
+
+
+def test_the_built_in_ops_that_decide_a_size():
+    for x in (normal(5), normal(7), normal(3), normal(0)):
+        assert torch_op("NonZero")(x > 0).tolist() == (x > 0).nonzero().T.tolist()
+        assert_same(lambda x: torch_op("Compress")(x, x > 0), lambda x: x[x > 0], x, orders=2)
+        assert_same(lambda x: torch_op("Unique")(x)[0], lambda x: x.sort().values, x)
