@@ -14,6 +14,7 @@ import numpy as np
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
+from opframe.schema.size import ceil_div
 
 from .copying import runs, tiles
 from .copying.runs import LINE, VECTOR, add_each, clear_run, copy_run, line_aligned, run_adder, stream_run
@@ -29,7 +30,7 @@ BAND_BYTES = 32 << 10
 _STAGE_ROOM = STAGE_BYTES + FLUSH_BYTES + 3 * LINE
 
 
-class Walk(NamedTuple):
+class ColumnWalk(NamedTuple):
     """Segments come in the order (image, major, shift, minor), where an NCHW image is one channel.
 
     Sample i of a segment is the pixel `shift * spacing + i * step - pad` of the image's row
@@ -49,7 +50,7 @@ class Walk(NamedTuple):
     pixel: int  # elements in a pixel
 
 
-def _walk(call: Call, image: Any, scale: int) -> tuple[int, Walk]:
+def _walk(call: Call, image: Any, scale: int) -> tuple[int, ColumnWalk]:
     """The number of images, and the walk with `scale` elements to each of the array's."""
     window = call.window
     taps, outputs = list(zip(window.kernel, window.dilation)), list(zip(window.output, window.stride))
@@ -64,7 +65,7 @@ def _walk(call: Call, image: Any, scale: int) -> tuple[int, Walk]:
         rows = np.where((above >= 0) & (at >= 0) & (at < size), above * size + at, -1)
         rows = rows.reshape(rows.shape[0] * major[0], -1)
     (shifts, spacing), (samples, step) = slow[-1], fast[-1]
-    return images, Walk(
+    return images, ColumnWalk(
         majors=rows.shape[0],
         shifts=shifts,
         minors=rows.shape[1],
@@ -80,7 +81,7 @@ def _walk(call: Call, image: Any, scale: int) -> tuple[int, Walk]:
 
 
 @inlined
-def _inside(walk: Walk, shift: int) -> tuple[int, int, int]:
+def _inside(walk: ColumnWalk, shift: int) -> tuple[int, int, int]:
     """How many samples lie before the row and how many in it, and the pixel of the first in it."""
     first = shift * walk.spacing - walk.pad
     low, high = 0, walk.samples
@@ -92,7 +93,7 @@ def _inside(walk: Walk, shift: int) -> tuple[int, int, int]:
 
 
 @inlined
-def _pieces(walk: Walk, count: int) -> tuple[int, int]:
+def _pieces(walk: ColumnWalk, count: int) -> tuple[int, int]:
     """The number and the length of the contiguous pieces that `count` samples make in the image."""
     return (1, count * walk.pixel) if walk.step == 1 else (count, walk.pixel)
 
@@ -111,7 +112,7 @@ class _Rows(NamedTuple):
 
 
 @inlined
-def _sample_pixels(source: Any, target: Any, batch: _Rows, walk: Walk) -> None:
+def _sample_pixels(source: Any, target: Any, batch: _Rows, walk: ColumnWalk) -> None:
     for minor in range(batch.number):
         if batch.rows[minor] >= 0:
             read, written = source + batch.rows[minor] * batch.row_bytes, target + minor * batch.segment
@@ -124,10 +125,10 @@ def _sample_pixels(source: Any, target: Any, batch: _Rows, walk: Walk) -> None:
 def _sampler(width: int, step: int, lanes: int) -> Callable[..., None]:
     """Samples with the widest vector that fits. A `step` of 0 stands for the walk's, with one lane."""
     narrower = _sampler(width, step, lanes // 2) if lanes > 1 else _sample_nothing
-    move, moved = (tiles.mover(tiles.Tile(tiles.gather, width, lanes, 1, step if lanes > 1 else 1)), lanes * width)
+    move, moved = (tiles.mover(tiles.CopyTile(tiles.gather, width, lanes, 1, step if lanes > 1 else 1)), lanes * width)
 
     @inlined
-    def sample(source: Any, target: Any, batch: _Rows, walk: Walk) -> None:
+    def sample(source: Any, target: Any, batch: _Rows, walk: ColumnWalk) -> None:
         last, scale = batch.inside * walk.pixel - moved, step if step else walk.step
         if last < 0:
             narrower(source, target, batch, walk)
@@ -145,7 +146,7 @@ def _sampler(width: int, step: int, lanes: int) -> Callable[..., None]:
 
 
 @inlined
-def _sample_nothing(source: Any, target: Any, batch: _Rows, walk: Walk) -> None:
+def _sample_nothing(source: Any, target: Any, batch: _Rows, walk: ColumnWalk) -> None:
     pass
 
 
@@ -166,7 +167,7 @@ def _drain(stage: Any, filled: int, target: Any, skipped: int) -> int:
 @functools.cache
 def _unfolder(sample: Callable[..., None], streamed: bool) -> Task:
     @outlined
-    def fill(source: Any, target: Any, batch: _Rows, walk: Walk, low: int, shifts: int) -> None:
+    def fill(source: Any, target: Any, batch: _Rows, walk: ColumnWalk, low: int, shifts: int) -> None:
         padded = batch.inside < walk.samples
         for minor in range(batch.number):
             padded |= batch.rows[minor] < 0
@@ -184,7 +185,7 @@ def _unfolder(sample: Callable[..., None], streamed: bool) -> Task:
             sample(read, target + (shift * size + low * walk.pixel), batch, walk)
 
     @task
-    def unfold(begin: int, end: int, x: Any, col: Any, walk: Walk, lead: int, pace: int) -> None:
+    def unfold(begin: int, end: int, x: Any, col: Any, walk: ColumnWalk, lead: int, pace: int) -> None:
         """An item is all the minors of one shift. A segment prefetches `pace` bytes, `lead` bytes ahead."""
         segment, row_bytes = walk.samples * walk.pixel, walk.width * walk.pixel
         most_minors = max(FLUSH_BYTES // segment, 1)
@@ -245,7 +246,7 @@ def plan_im2col(call: Call) -> Program:
     items = images * walk.majors * walk.shifts
     # The furthest that a major reads is where the image is first wanted from memory.
     lead = (int(walk.rows[0].max()) + 2) * walk.width * walk.pixel
-    pace = -(-x.nbytes // (items * walk.minors)) if x.nbytes <= col.nbytes and lead <= host.L2_BYTES else 0
+    pace = ceil_div(x.nbytes, items * walk.minors) if x.nbytes <= col.nbytes and lead <= host.L2_BYTES else 0
     arrays = Buffer(0, np.uint8), Buffer(1, np.uint8)
     step = Step(_unfolder(sample, streamed), items, *arrays, walk, lead, pace, bytes=2 * col.nbytes)
     return Program([step], call.threads)
@@ -259,10 +260,10 @@ def _folder(lanes: int, spread: int) -> Task:
     add = run_adder(lanes, spread) if spread else add_each
 
     @task
-    def fold(begin: int, end: int, col: Any, x: Any, walk: Walk, band: int, width: int, streamed: int) -> None:
+    def fold(begin: int, end: int, col: Any, x: Any, walk: ColumnWalk, band: int, width: int, streamed: int) -> None:
         """An item is `band` rows of an image. Terms are added in the columns' order, whatever the band."""
         segment, row_size = walk.samples * walk.pixel, walk.width * walk.pixel
-        bands = -(-walk.height // band)
+        bands = ceil_div(walk.height, band)
         stage = pointer_to(line_aligned(local(np.uint8, _STAGE_ROOM)), x)
         for item in range(begin, end):
             image, top = item // bands, item % bands * band
@@ -305,10 +306,10 @@ def plan_col2im(call: Call) -> Program:
     row_bytes = walk.width * walk.pixel * x.dtype.itemsize
     # Every band scans the table of rows, so a tall image takes few bands; but each thread needs some.
     bands = max(min(-(-walk.height * row_bytes // BAND_BYTES), 64), -(-4 * call.threads // images))
-    band = -(-walk.height // bands)
+    band = ceil_div(walk.height, bands)
     streamed = col.nbytes >= runs.STREAM_BYTES and band * row_bytes <= STAGE_BYTES and 4 * x.nbytes >= runs.STREAM_BYTES
     spread = 1 if walk.step == 1 or walk.pixel > 1 else 2 if walk.step == 2 else 0
     arrays = Buffer(0, x.dtype), Buffer(len(call.inputs), x.dtype)
-    fold, items = _folder(host.lanes(x.dtype), spread), images * -(-walk.height // band)
+    fold, items = _folder(host.lanes(x.dtype), spread), images * ceil_div(walk.height, band)
     step = Step(fold, items, *arrays, walk, band, x.dtype.itemsize, int(streamed), bytes=2 * col.nbytes)
     return Program([step], call.threads)

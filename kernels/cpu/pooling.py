@@ -17,7 +17,18 @@ from .native.frontend import inlined
 from .native.simd import absolute, at_least, convert, iota, load, local, select, splat, store, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
-from .window_walk import Reach, Reduction, Tile, backward, forward, mean_taps, plan_walk, tile_for, walk_task, walker
+from .window_walk import (
+    Reach,
+    Reduction,
+    WindowTile,
+    backward,
+    forward,
+    mean_taps,
+    plan_walk,
+    tile_for,
+    walk_task,
+    walker,
+)
 
 
 class Arrays(NamedTuple):
@@ -77,7 +88,7 @@ def _float_maximum(lanes: int) -> Reduction:
 
 
 @functools.cache
-def _add_to_winners(tile: Tile) -> Reduction:
+def _add_to_winners(tile: WindowTile) -> Reduction:
     """A total is the best value, the offset of its pixel, and dY."""
     lanes, vectors = tile
 
@@ -113,7 +124,7 @@ def _add_to_winners(tile: Tile) -> Reduction:
 
 
 @functools.cache
-def _max_gradient_task(tile: Tile) -> Task:
+def _max_gradient_task(tile: WindowTile) -> Task:
     """An item clears a band of one image and visits its windows in order, so bands do not change a sum."""
     visit, lanes = walker(_add_to_winners(tile), tile), tile.lanes
 

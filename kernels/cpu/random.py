@@ -7,6 +7,7 @@ import numpy as np
 
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.registry import planner
+from opframe.schema.size import ceil_div
 
 from .native import host
 from .native.frontend import inlined
@@ -42,4 +43,4 @@ def _uniform(begin: int, end: int, key: Any, y: Any, seed: int, size: int) -> No
 def plan_random_uniform(call: Call) -> Launch:
     size, seed = math.prod(call.outputs[0].shape), np.uint64(call.attrs["seed"] % 2**64)
     arguments = Buffer(0, np.uint64), Buffer(1, np.float32), seed, size
-    return Program([Step(_uniform, -(-size // LANES), *arguments, flops=24 * size)], call.threads)
+    return Program([Step(_uniform, ceil_div(size, LANES), *arguments, flops=24 * size)], call.threads)

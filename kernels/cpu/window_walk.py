@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from opframe.runtime.call import Call
+from opframe.schema.size import ceil_div
 from opframe.schema.tensor import c_strides
 from opframe.schema.window import Window
 
@@ -66,7 +67,7 @@ def _axes(w: Window) -> list[tuple[int, ...]]:
     return list(zip(w.size, w.kernel, w.stride, w.dilation, w.pad_begin, w.output))
 
 
-class Tile(NamedTuple):
+class WindowTile(NamedTuple):
     """The channels that are reduced together. A vector that would pass the last one is moved back."""
 
     lanes: int
@@ -74,15 +75,15 @@ class Tile(NamedTuple):
 
     def covering(self, channels: int) -> int:
         """How many vectors the tiles of a pixel have."""
-        return -(-channels // (self.lanes * self.vectors)) * self.vectors
+        return ceil_div(channels, self.lanes * self.vectors) * self.vectors
 
 
-def tile_for(channels: int, dtype: npt.DTypeLike) -> Tile:
+def tile_for(channels: int, dtype: npt.DTypeLike) -> WindowTile:
     lanes = min(host.lanes(dtype), 1 << (channels.bit_length() - 1))
-    return Tile(lanes, 2 if channels <= 2 * lanes else 4)
+    return WindowTile(lanes, 2 if channels <= 2 * lanes else 4)
 
 
-class Walk(NamedTuple):
+class WindowWalk(NamedTuple):
     """Reaches as a task sees them, with sources as offsets in elements."""
 
     channels: int
@@ -100,7 +101,7 @@ def plan_walk(
     channels: int,
     kernel: Sequence[int] = (),
     scales: Sequence[npt.NDArray[np.float64]] = (),
-) -> Walk:
+) -> WindowWalk:
     """Taps are counted only with a `kernel`. A pixel's scale is the product of those on its axes."""
     shape = [*(reach.sources for reach in reaches), channels]
     tap_strides = c_strides(kernel) or [0] * len(reaches)
@@ -113,7 +114,7 @@ def plan_walk(
     words = 2 * math.prod(int(reach.counts.max(initial=1)) for reach in reaches[:-1]) + 2 * host.CACHE_LINE // 8
     lines = Buffer(call.workspace(call.threads * words, np.int64), np.int64, per_thread=words)
     table = np.concatenate(scales) if scales else np.ones(targets)
-    return Walk(channels, math.prod(shape), len(axes), np.array(axes), np.concatenate(rows), table, lines)
+    return WindowWalk(channels, math.prod(shape), len(axes), np.array(axes), np.concatenate(rows), table, lines)
 
 
 def mean_taps(reaches: Sequence[Reach]) -> float:
@@ -166,7 +167,7 @@ def _nothing(totals: Any, data: Any, places: Any, source: int) -> None:
 
 
 @functools.cache
-def walker(reduction: Reduction, tile: Tile) -> Callable[..., None]:
+def walker(reduction: Reduction, tile: WindowTile) -> Callable[..., None]:
     """`visit(begin, end, walk, data)`, which reduces into those target pixels of the whole batch."""
     (start, fold, finish, revisit), (lanes, vectors) = reduction, tile
     revisits, revisit = revisit is not None, revisit or _nothing
@@ -218,7 +219,7 @@ def walker(reduction: Reduction, tile: Tile) -> Callable[..., None]:
 
 
 @functools.cache
-def walk_task(reduction: Reduction, tile: Tile) -> Task:
+def walk_task(reduction: Reduction, tile: WindowTile) -> Task:
     """A task of `(walk, data)` whose items are the target pixels."""
     visit = walker(reduction, tile)
 

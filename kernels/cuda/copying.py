@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from opframe.schema.size import ceil_div
 from opframe.schema.tensor import DType
 
-from .indexing import Access, Axis, Source, Steps, Walk, merged, plus, walk_of, widened
+from .indexing import Access, IndexSpace, MergedAxis, Source, Steps, merged, plus, walk_of, widened
 from .language import (
     BUSY_BLOCKS,
     IN_FLIGHT,
@@ -25,7 +26,7 @@ from .language import (
     thread,
     where,
 )
-from .launch import Buffer, Extent, Program, Step
+from .launch import Buffer, Extent, GridStep, Program
 
 COALESCED_BYTES = THREADS // 2  # a run this long uses whole cache lines by itself
 _SECTOR_BYTES = THREADS // 8 or 1
@@ -40,7 +41,7 @@ def strided(slot: int, dtype: DType, strides: Sequence[int], offset: int = 0) ->
     return Access(bits(slot, dtype, offset), dict(enumerate(strides)))
 
 
-def _copy(source: Source, target: Any, points: Walk, repeats: Walk, *, run: int, filler: bytes) -> None:
+def _copy(source: Source, target: Any, points: IndexSpace, repeats: IndexSpace, *, run: int, filler: bytes) -> None:
     for batch in batches(points.total, IN_FLIGHT):
         starts = [(points.at(point), ok) for point, ok in batch]
         for repeat in loop(0, repeats.total):
@@ -54,7 +55,15 @@ def _copy(source: Source, target: Any, points: Walk, repeats: Walk, *, run: int,
 
 
 def _transpose(
-    source: Any, target: Any, tiles: Walk, edges: Any, reads: Walk, writes: Walk, *, run: int, each: int
+    source: Any,
+    target: Any,
+    tiles: IndexSpace,
+    edges: Any,
+    reads: IndexSpace,
+    writes: IndexSpace,
+    *,
+    run: int,
+    each: int,
 ) -> None:
     """A block reads a box in the source's order, and writes it in the target's."""
     tile = shared("tile", THREADS * each * 3 // 2, np.dtype(f"V{run * source.dtype.itemsize}"))
@@ -80,7 +89,7 @@ def _runs(sizes: Sequence[int], order: Sequence[int], volume: int, sector: int) 
     for axis in order:
         size, room, grain = sizes[axis], volume // math.prod(edges), sector if axis == order[0] else 1
         goals = [goal for bit in range(volume.bit_length()) for goal in (2 << bit, 3 << bit)]
-        shares = {-(-size // -(-size // goal)) for goal in goals}
+        shares = {ceil_div(size, ceil_div(size, goal)) for goal in goals}
         for edge in sorted({min(share + -share % grain, size) for share in shares}):
             if edge <= room:
                 yield (*edges[:axis], edge, *edges[axis + 1 :])
@@ -99,18 +108,20 @@ def _box(sizes: Sequence[int], orders: Sequence[Sequence[int]], volume: int, wid
             cut = next((place for place, axis in enumerate(order) if edges[axis] < sizes[axis]), len(order))
             length = math.prod(edges[axis] for axis in order[: cut + 1])
             waste += sector / length * (2 if length % sector else 1.3 if length % (4 * sector) else 1)  # 4 in a line
-        return waste * math.prod(-(-size // edge) * edge / size for size, edge in zip(sizes, edges))
+        return waste * math.prod(ceil_div(size, edge) * edge / size for size, edge in zip(sizes, edges))
 
     pairs = itertools.product(*(_runs(sizes, order, volume, sector) for order in orders))
     boxes = {tuple(map(max, *pair)) for pair in pairs}
     return min(sorted(box for box in boxes if math.prod(box) <= volume), key=cost)
 
 
-def _transposition(source: Buffer, target: Buffer, axes: Sequence[Axis], reading: list[int], run: int) -> Step:
+def _transposition(
+    source: Buffer, target: Buffer, axes: Sequence[MergedAxis], reading: list[int], run: int
+) -> GridStep:
     width, writing = run * source.dtype.itemsize, list(reversed(range(len(axes))))
     most = 2 * IN_FLIGHT + 1 if width < 8 else IN_FLIGHT  # nine a thread make a box of 48 by 48
     edges = _box([axis.size for axis in axes], (reading, writing), THREADS * most, width)
-    each = -(-math.prod(edges) // THREADS)
+    each = ceil_div(math.prod(edges), THREADS)
     # The tile is in the source's order. An odd pitch where the target runs spreads its reads over the banks.
     across = next(axis for axis in writing if axis != reading[0])
     pitches, pitch = {}, 1
@@ -118,25 +129,27 @@ def _transposition(source: Buffer, target: Buffer, axes: Sequence[Axis], reading
         pitches[axis] = pitch = pitch | 1 if axis == across else pitch
         pitch *= edges[axis]
 
-    def within(order: list[int], side: int) -> Walk:
-        return walk_of([Axis(edges[a], (axes[a].steps[side], (pitches[a],))) for a in order[::-1] if edges[a] > 1])
+    def within(order: list[int], side: int) -> IndexSpace:
+        return walk_of(
+            [MergedAxis(edges[a], (axes[a].steps[side], (pitches[a],))) for a in order[::-1] if edges[a] > 1]
+        )
 
-    counts = [Axis(-(-axis.size // edge), axis.steps) for axis, edge in zip(axes, edges)]
+    counts = [MergedAxis(ceil_div(axis.size, edge), axis.steps) for axis, edge in zip(axes, edges)]
     tiles = walk_of(counts)._replace(extent=walk_of(axes).extent)
     corners = [(edges[axis], axes[axis].size - edges[axis]) for axis in writing]
     # Few blocks, so that each spreads the cost of its offsets over many boxes.
     grid = min(tiles.total, 4 * BUSY_BLOCKS)
-    return Step(
+    return GridStep(
         _transpose, grid, source, target, tiles, corners, within(reading, 0), within(writing, 1), run=run, each=each
     )
 
 
 def copy_step(
     sizes: Steps, source: Access, target: Access, alignment: int, filler: bytes = b"", repeated: Iterable[Hashable] = ()
-) -> Step:
+) -> GridStep:
     """Where the source's limits miss, the target gets `filler`, or 0. One thread goes along all `repeated` axes."""
     inside, width = list(repeated), source.buffer.dtype.itemsize
-    names = sorted((name for name in sizes if name not in inside), key=lambda name: -target.pace(name))
+    names = sorted((name for name in sizes if name not in inside), key=lambda name: -target.stride_along(name))
     accesses = source, target
     repeats = merged(sizes, inside, accesses)
     axes, run = widened(merged(sizes, names, accesses), accesses, alignment // width, repeats)
@@ -149,7 +162,7 @@ def copy_step(
         return _transposition(source.buffer, target.buffer, axes, reading, run)
     points = walk_of(axes, accesses)
     grid = total and blocks_for(points.total, IN_FLIGHT)
-    return Step(_copy, grid, source.source, target.buffer, points, walk_of(repeats), run=run, filler=filler)
+    return GridStep(_copy, grid, source.source, target.buffer, points, walk_of(repeats), run=run, filler=filler)
 
 
 def _clear(target: Any, count: Any, extent: None, *, run: int) -> None:
@@ -159,9 +172,9 @@ def _clear(target: Any, count: Any, extent: None, *, run: int) -> None:
             target.store_run(item * run, run, zero, ok)
 
 
-def clear_step(slot: int, dtype: DType, size: int, alignment: int) -> Step:
+def clear_step(slot: int, dtype: DType, size: int, alignment: int) -> GridStep:
     run = math.gcd(size, max(alignment // dtype.itemsize, 1))
-    return Step(_clear, blocks_for(size // run, IN_FLIGHT), bits(slot, dtype), size // run, Extent(size), run=run)
+    return GridStep(_clear, blocks_for(size // run, IN_FLIGHT), bits(slot, dtype), size // run, Extent(size), run=run)
 
 
 @functools.lru_cache(maxsize=128)

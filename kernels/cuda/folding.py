@@ -3,14 +3,16 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .indexing import Access, Source, Steps, Walk, merged, plus, walk_of, widened
+from .indexing import Access, IndexSpace, Source, Steps, merged, plus, walk_of, widened
 from .language import IN_FLIGHT, batches, blocks_for, constant, loop, registers
-from .launch import Step
+from .launch import GridStep
 
 _MOST_LANES = 4
 
 
-def _fold(source: Source, target: Any, weights: Any, bias: Any, points: Walk, terms: Walk, *, run: int) -> None:
+def _fold(
+    source: Source, target: Any, weights: Any, bias: Any, points: IndexSpace, terms: IndexSpace, *, run: int
+) -> None:
     each, zero = max(IN_FLIGHT // run, 1), constant(0, target.dtype)
     for batch in batches(points.total, each):
         starts = [(points.at(point), ok) for point, ok in batch]
@@ -41,11 +43,11 @@ def fold_step(
     alignment: int,
     weights: Access | None = None,
     bias: Access | None = None,
-) -> Step:
+) -> GridStep:
     """`target = bias + sum(source * weights)`. A bias needs weights."""
     accesses = [access for access in (source, target, weights, bias) if access]
     terms, most = merged(sizes, summed, accesses), min(alignment // target.buffer.dtype.itemsize, _MOST_LANES)
     axes, run = widened(merged(sizes, kept, accesses), accesses, most, terms)
     points = walk_of(axes, accesses)
     arrays = source.source, target.buffer, weights and weights.buffer, bias and bias.buffer
-    return Step(_fold, blocks_for(points.total, max(IN_FLIGHT // run, 1)), *arrays, points, walk_of(terms), run=run)
+    return GridStep(_fold, blocks_for(points.total, max(IN_FLIGHT // run, 1)), *arrays, points, walk_of(terms), run=run)

@@ -9,13 +9,13 @@ from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 
 from .copying import bits
-from .indexing import Access, Walk, merged, packed, walk_of, widened
+from .indexing import Access, IndexSpace, merged, packed, walk_of, widened
 from .language import Pointer, Scalar, blocks_for, convert, index, items, where
-from .launch import Buffer, Extent, Program, Step
+from .launch import Buffer, Extent, GridStep, Program
 
 
 def _gather(
-    x: Pointer, y: Pointer, indices: Pointer, points: Walk, size: Scalar, row: Scalar, extent: None, *, run: int
+    x: Pointer, y: Pointer, indices: Pointer, points: IndexSpace, size: Scalar, row: Scalar, extent: None, *, run: int
 ) -> None:
     """An index out of range gives zeros."""
     for item in items(points.total):
@@ -33,10 +33,12 @@ def plan_gather(call: Call) -> Program:
     x, y, picks = bits(0, dtype), bits(2, dtype), Buffer(1, indices.dtype)
     accesses = [Access(x, {"outer": size * row, "row": 1}), Access(y, packed(sizes, sizes)), Access(picks, {"pick": 1})]
 
-    def steps(alignment: int) -> list[Step]:
+    def steps(alignment: int) -> list[GridStep]:
         most = math.gcd(max(alignment // dtype.itemsize, 1), row)
         axes, run = widened(merged(sizes, sizes, accesses), accesses, most, broadcasts=True)
         points = walk_of(axes)
-        return [Step(_gather, blocks_for(points.total), x, y, picks, points, size, row, Extent(size * row), run=run)]
+        return [
+            GridStep(_gather, blocks_for(points.total), x, y, picks, points, size, row, Extent(size * row), run=run)
+        ]
 
     return Program(steps)

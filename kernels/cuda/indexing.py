@@ -94,7 +94,7 @@ class Access(NamedTuple):
     def along(self, axis: Hashable) -> tuple[int, ...]:
         return self.steps.get(axis, 0), *(steps.get(axis, 0) for steps, _ in self.limits)
 
-    def pace(self, axis: Hashable) -> int:
+    def stride_along(self, axis: Hashable) -> int:
         """How far in memory one step along the axis goes."""
         return abs(self.steps.get(axis, 0) + sum(steps.get(axis, 0) * limit.pitch for steps, limit in self.limits))
 
@@ -107,7 +107,7 @@ def packed(sizes: Steps, axes: Iterable[Hashable]) -> dict[Hashable, int]:
     return steps
 
 
-class Axis(NamedTuple):
+class MergedAxis(NamedTuple):
     size: int
     steps: tuple[tuple[int, ...], ...]  # by array, what it adds to the place
 
@@ -115,21 +115,25 @@ class Axis(NamedTuple):
         return tuple(tuple(step * factor for step in steps) for steps in self.steps)
 
 
-def merged(sizes: Steps, axes: Iterable[Hashable], accesses: Sequence[Access]) -> list[Axis]:
+def merged(sizes: Steps, axes: Iterable[Hashable], accesses: Sequence[Access]) -> list[MergedAxis]:
     """Outermost first, and as few as will do, but at least one."""
-    result: list[Axis] = []
+    result: list[MergedAxis] = []
     for name in axes:
-        axis = Axis(sizes[name], tuple(access.along(name) for access in accesses))
+        axis = MergedAxis(sizes[name], tuple(access.along(name) for access in accesses))
         if result and result[-1].steps == axis.times(axis.size):
-            result[-1] = Axis(result[-1].size * axis.size, axis.steps)
+            result[-1] = MergedAxis(result[-1].size * axis.size, axis.steps)
         elif axis.size != 1:
             result.append(axis)
-    return result or [Axis(1, tuple(access.along(None) for access in accesses))]
+    return result or [MergedAxis(1, tuple(access.along(None) for access in accesses))]
 
 
 def widened(
-    axes: Sequence[Axis], accesses: Sequence[Access], most: int, others: Sequence[Axis] = (), broadcasts: bool = False
-) -> tuple[list[Axis], int]:
+    axes: Sequence[MergedAxis],
+    accesses: Sequence[Access],
+    most: int,
+    others: Sequence[MergedAxis] = (),
+    broadcasts: bool = False,
+) -> tuple[list[MergedAxis], int]:
     """The axes with the innermost in runs of up to `most` elements that are aligned in every array, and their length.
 
     `others` are further axes that the kernel moves along. With `broadcasts`, an array may stand still within a run.
@@ -142,10 +146,10 @@ def widened(
         if step:
             strides = [axis.steps[position][0] for axis in (*outer, *others)]
             count = math.gcd(count, access.buffer.offset, *strides, *(limit.pitch for _, limit in access.limits))
-    return [*outer, Axis(inner.size // count, inner.times(count))], count
+    return [*outer, MergedAxis(inner.size // count, inner.times(count))], count
 
 
-class Walk(NamedTuple):
+class IndexSpace(NamedTuple):
     """The points of some axes, numbered in C order."""
 
     total: Any
@@ -169,16 +173,18 @@ class Walk(NamedTuple):
         return places
 
 
-def walk_of(axes: Sequence[Axis], accesses: Sequence[Access] = ()) -> Walk:
+def walk_of(axes: Sequence[MergedAxis], accesses: Sequence[Access] = ()) -> IndexSpace:
     total = math.prod(axis.size for axis in axes)
     moves = zip(*([axis.size * abs(step) for steps in axis.steps for step in steps] for axis in axes))
     limited = [sum(abs(limit.origin) + limit.size * abs(limit.pitch) for _, limit in a.limits) for a in accesses]
     extent = Extent(max(map(sum, moves), default=0) + max(limited, default=0))
     inner_first = axes[::-1]
-    return Walk(total, tuple(divisor(a.size) for a in inner_first[:-1]), tuple(a.steps for a in inner_first), extent)
+    return IndexSpace(
+        total, tuple(divisor(a.size) for a in inner_first[:-1]), tuple(a.steps for a in inner_first), extent
+    )
 
 
-def walk(sizes: Steps, axes: Iterable[Hashable], *accesses: Access) -> Walk:
+def walk(sizes: Steps, axes: Iterable[Hashable], *accesses: Access) -> IndexSpace:
     return walk_of(merged(sizes, axes, accesses), accesses)
 
 

@@ -29,6 +29,8 @@ same bits in every kernel.
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from opframe.schema.size import ceil_div
+
 from .compat import SIMULATED
 
 if SIMULATED and not TYPE_CHECKING:
@@ -66,4 +68,4 @@ def items(count: Any) -> Iterator[Any]:
 
 
 def blocks_for(count: int, size: int = 1) -> int:
-    return -(-count // (THREADS * size))
+    return ceil_div(count, THREADS * size)

@@ -118,7 +118,7 @@ def _kernel(variant: Variant) -> Any:
     return _compiled[key]
 
 
-class Step:
+class GridStep:
     """One launch of `function(*arguments, **options)`, on at most `blocks` blocks; none skips it.
 
     In `arguments`, which may nest in tuples, a `Buffer` becomes a pointer, an `int` an index, and a NumPy
@@ -186,7 +186,7 @@ def _simulate(body: Callable[[], None], blocks: int) -> None:
 class Program:
     """What a CUDA planner returns: steps, or a function that gives them for arrays aligned to so many bytes."""
 
-    def __init__(self, steps: Sequence[Step] | Callable[[int], Sequence[Step]]) -> None:
+    def __init__(self, steps: Sequence[GridStep] | Callable[[int], Sequence[GridStep]]) -> None:
         self.steps = functools.cache(steps if callable(steps) else lambda alignment: steps)
 
     def __call__(self, *arrays: Any) -> None:

@@ -30,9 +30,9 @@ def plan_matmul(call: Call) -> Program | None:
 
     left, right = operand(0, "row", "depth"), operand(1, "depth", "column")
     # A batch axis that only one operand has makes its matrix taller or wider.
-    rows = [axis for axis in batch if not right.pace(axis)]
-    columns = [axis for axis in batch if right.pace(axis) and not left.pace(axis)]
-    common = [axis for axis in batch if right.pace(axis) and left.pace(axis)]
+    rows = [axis for axis in batch if not right.stride_along(axis)]
+    columns = [axis for axis in batch if right.stride_along(axis) and not left.stride_along(axis)]
+    common = [axis for axis in batch if right.stride_along(axis) and left.stride_along(axis)]
     product = Product(sizes, common, [*rows, "row"], [*columns, "column"], ["depth"], left, right)
     return Program(product.steps(call, result))
 

@@ -12,7 +12,7 @@ from opframe.schema.tensor import c_strides
 from ..rules.views import VIEWS
 from .copying import bits, clear_step, copy_step, strided
 from .indexing import Access, Limit, divisor
-from .launch import Program, Step
+from .launch import GridStep, Program
 
 
 def _copy_into_output(call: Call, shape: Sequence[int], source: Access, filler: bytes = b"") -> Program:
@@ -34,7 +34,7 @@ def plan_concat(call: Call) -> Program:
     axis, (y,) = call.attrs["axis"], call.outputs
     layout = c_strides(y.shape)
 
-    def steps(alignment: int) -> list[Step]:
+    def steps(alignment: int) -> list[GridStep]:
         copies, start = [], 0
         for slot, (x, strides) in enumerate(zip(call.inputs, call.strides)):
             target = strided(len(call.inputs), y.dtype, layout, start * layout[axis])

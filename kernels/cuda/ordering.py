@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opframe.runtime.call import Call, Launch
+from opframe.schema.size import ceil_div
 from opframe.schema.tensor import ArrayType
 
 from .device import DEVICE
 from .language import THREADS, Pointer, Scalar, blocks_for, convert, equal, index, items, loop, registers, where
-from .launch import Buffer, Extent, Program, Step, Variable
+from .launch import Buffer, Extent, GridStep, Program, Variable
 
 INT64 = np.dtype(np.int64)
 _CHUNK = max(THREADS // 16, 2)  # elements that a thread sums in turn
@@ -80,12 +81,14 @@ def _merge(x: Pointer, source: Pointer, target: Pointer, grid: Grid, width: Scal
         target.store(grid.at(outer, merged, lane), convert(own, INT64), ok)
 
 
-def sorting(call: Call, x: Buffer, size: int, grid: Grid, width: int, descending: bool) -> tuple[list[Step], Buffer]:
+def sorting(
+    call: Call, x: Buffer, size: int, grid: Grid, width: int, descending: bool
+) -> tuple[list[GridStep], Buffer]:
     """Steps that leave, in the buffer, the indices that sort the `size` points along the grid's length, stably."""
     order, spare, blocks = integers(call, size), integers(call, size), blocks_for(grid.total)
-    steps, way = [Step(_number, blocks, order, grid)], Variable(-1 if descending else 1)
+    steps, way = [GridStep(_number, blocks, order, grid)], Variable(-1 if descending else 1)
     for bits in range(grid.length_bits):
-        steps.append(Step(_merge, blocks, x, order, spare, grid, Variable(width), Variable(bits), way))
+        steps.append(GridStep(_merge, blocks, x, order, spare, grid, Variable(width), Variable(bits), way))
         order, spare = spare, order
     return steps, order
 
@@ -105,16 +108,16 @@ def _spread_sums(terms: Pointer, sums: Pointer, count: Scalar, chunks: Scalar, e
             total = total + term
 
 
-def summing(call: Call, terms: Buffer, count: int) -> list[Step]:
+def summing(call: Call, terms: Buffer, count: int) -> list[GridStep]:
     """Steps that replace each of `count` terms by the sum of those before it."""
-    chunks = -(-count // _CHUNK)
+    chunks = ceil_div(count, _CHUNK)
     sums = integers(call, chunks)
     arguments = blocks_for(chunks), terms, sums, Variable(count), Variable(chunks), Extent(count)
-    upwards = [Step(_sum_chunks, *arguments), *summing(call, sums, chunks)] if chunks > 1 else []
-    return [*upwards, Step(_spread_sums, *arguments)]
+    upwards = [GridStep(_sum_chunks, *arguments), *summing(call, sums, chunks)] if chunks > 1 else []
+    return [*upwards, GridStep(_spread_sums, *arguments)]
 
 
-def counting(steps: list[Step], sums: Buffer, position: int) -> Launch:
+def counting(steps: list[GridStep], sums: Buffer, position: int) -> Launch:
     """A launch that runs the steps, waits for them, and returns one of the sums."""
     program = Program(steps)
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from opframe.loops import nodes
 from opframe.loops.loop import BoundLoop, Loop
 from opframe.runtime.call import Call
-from opframe.schema.size import symbol
+from opframe.schema.size import ceil_div, symbol
 from opframe.schema.tensor import DType
 
-from .indexing import Access, Divisor, Place, Source, Steps, Walk, divisor, plus, walk
+from .indexing import Access, Divisor, IndexSpace, Place, Source, Steps, divisor, plus, walk
 from .language import (
     BUSY_BLOCKS,
     THREADS,
@@ -32,7 +32,7 @@ from .language import (
     thread,
     where,
 )
-from .launch import WIDEST, Buffer, Extent, Step
+from .launch import WIDEST, Buffer, Extent, GridStep
 from .loops.planning import loop_steps
 
 SIDE = math.isqrt(THREADS)  # a block's threads form a square
@@ -40,7 +40,7 @@ _PADDING = 4  # keeps a tile's rows aligned, and its columns in different banks
 _SHORTEST_PART = 8  # in steps
 
 
-class Tile(NamedTuple):
+class ProductTile(NamedTuple):
     """One operand's share of a block's work."""
 
     name: str
@@ -95,12 +95,12 @@ class Jobs(NamedTuple):
 def _multiply(
     operands: tuple[Source, Source],
     output: Any,
-    batch: Walk,
-    sides: tuple[Walk, Walk],
-    depth: Walk,
+    batch: IndexSpace,
+    sides: tuple[IndexSpace, IndexSpace],
+    depth: IndexSpace,
     jobs: Jobs,
     *,
-    tiles: tuple[Tile, Tile],
+    tiles: tuple[ProductTile, ProductTile],
     dtype: DType,
 ) -> None:
     def fetch(at: Any) -> list[Any]:
@@ -151,8 +151,8 @@ def _multiply(
 def _register_tile(items: int, rows: int, columns: int, dtype: DType) -> list[int]:
     """The largest that the matrix fills and that still leaves work for every multiprocessor."""
     sizes, most = (rows, columns), 8 if dtype.itemsize <= 4 else 4
-    each = [min(max(1 << (-(-size // SIDE) - 1).bit_length(), 2), most) for size in sizes]
-    while max(each) > 4 and items * math.prod(-(-n // (SIDE * e)) for n, e in zip(sizes, each)) < BUSY_BLOCKS // 4:
+    each = [min(max(1 << (ceil_div(size, SIDE) - 1).bit_length(), 2), most) for size in sizes]
+    while max(each) > 4 and items * math.prod(ceil_div(n, SIDE * e) for n, e in zip(sizes, each)) < BUSY_BLOCKS // 4:
         each[each.index(max(each))] = 4
     return each
 
@@ -172,9 +172,9 @@ class Product(NamedTuple):
         return math.prod(self.sizes[axis] for axis in axes)
 
     def _pace(self, access: Access, axes: Sequence[Hashable]) -> float:
-        return next((access.pace(axis) for axis in reversed(axes) if self.sizes[axis] > 1), math.inf)
+        return next((access.stride_along(axis) for axis in reversed(axes) if self.sizes[axis] > 1), math.inf)
 
-    def step(self, output: Any, accesses: Sequence[Access], dtype: DType, parts: int = 1) -> Step:
+    def step(self, output: Any, accesses: Sequence[Access], dtype: DType, parts: int = 1) -> GridStep:
         """Sums in `dtype`. `accesses` give the places that `output` gets; the first is the result's own."""
         if self._pace(accesses[0], self.rows) < self._pace(accesses[0], self.columns):  # threads store along columns
             swapped = self._replace(rows=self.columns, columns=self.rows, left=self.right, right=self.left)
@@ -184,20 +184,22 @@ class Product(NamedTuple):
         each = _register_tile(batch.total * parts, rows.total, columns.total, dtype)
         step = max(SIDE // 2 if max(each) == 8 else SIDE, 4)
         tiles = tuple(
-            Tile(name, lines, step, self._pace(access, self.depth) < self._pace(access, axes))
+            ProductTile(name, lines, step, self._pace(access, self.depth) < self._pace(access, axes))
             for name, lines, access, axes in zip(("left", "right"), each, (self.left, self.right), groups[1:])
         )
-        counts = -(-columns.total // tiles[1].lines), -(-rows.total // tiles[0].lines), parts
+        counts = ceil_div(columns.total, tiles[1].lines), ceil_div(rows.total, tiles[0].lines), parts
         size, total = batch.total * rows.total * columns.total, batch.total * math.prod(counts)
-        length = -(-depth.total // (parts * step)) * step
+        length = ceil_div(depth.total, parts * step) * step
         jobs = Jobs(total, tuple(map(divisor, counts)), length, size * (parts > 1), Extent(size * (parts - 1)))
         operands = self.left.source, self.right.source
-        return Step(_multiply, total, operands, output, batch, (rows, columns), depth, jobs, tiles=tiles, dtype=dtype)
+        return GridStep(
+            _multiply, total, operands, output, batch, (rows, columns), depth, jobs, tiles=tiles, dtype=dtype
+        )
 
-    def steps(self, call: Call, result: Access, bias: Access | None = None) -> list[Step]:
+    def steps(self, call: Call, result: Access, bias: Access | None = None) -> list[GridStep]:
         """Into a contiguous result. A deep product of few tiles is cut into parts, which a reduction joins."""
         dtype, (items, rows, columns, depth) = result.buffer.dtype, map(self.length, self[1:5])
-        tiles = items * -(-rows // (4 * SIDE)) * -(-columns // (4 * SIDE))
+        tiles = items * ceil_div(rows, 4 * SIDE) * ceil_div(columns, 4 * SIDE)
         parts = min(max(BUSY_BLOCKS // 2, 2) // max(tiles, 1), depth // (_SHORTEST_PART * SIDE))
         if bias or parts < 2 or not tiles:
             return [self.step(Output(result.buffer, bias and bias.buffer), [result, *filter(None, [bias])], dtype)]

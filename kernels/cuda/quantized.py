@@ -13,9 +13,9 @@ from opframe.schema.tensor import c_strides
 
 from ..rules.quantizing import conversion, requantization, slots_of
 from .convolution import Convolution
-from .indexing import Access, Source, Steps, Walk, merged, packed, plus, walk_of
+from .indexing import Access, IndexSpace, Source, Steps, merged, packed, plus, walk_of
 from .language import blocks_for, constant, convert, evaluate, items, loop, registers
-from .launch import Buffer, Program, Step
+from .launch import Buffer, GridStep, Program
 from .loops.planning import loop_program
 
 
@@ -26,7 +26,14 @@ def plan_conversion(call: Call) -> Program:
 
 
 def _integer_sums(
-    left: Source, right: Any, y: Any, others: Sequence[Any], points: Walk, terms: Walk, *, formula: Formula | None
+    left: Source,
+    right: Any,
+    y: Any,
+    others: Sequence[Any],
+    points: IndexSpace,
+    terms: IndexSpace,
+    *,
+    formula: Formula | None,
 ) -> None:
     """`others` are the two zero points, the bias, and then what `formula` takes after the sum."""
     for item in items(points.total):
@@ -62,7 +69,7 @@ def _program(
     terms = walk_of(merged(sizes, summed, [left, right]))
     formula = requantization(y.buffer.dtype) if slots.scales else None
     arguments = left.source, right.buffer, y.buffer, others, points, terms
-    return Program([Step(_integer_sums, blocks_for(points.total), *arguments, formula=formula)])
+    return Program([GridStep(_integer_sums, blocks_for(points.total), *arguments, formula=formula)])
 
 
 def _buffers(call: Call) -> list[Buffer]:

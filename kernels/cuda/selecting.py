@@ -31,7 +31,7 @@ from .language import (
     thread,
     where,
 )
-from .launch import Buffer, Extent, Program, Step, Variable
+from .launch import Buffer, Extent, GridStep, Program, Variable
 from .ordering import INT64, Grid, compare, counting, grid_of, integers, sorting, summing
 
 
@@ -72,11 +72,11 @@ def plan_non_zero(call: Call) -> Launch:
     word = np.dtype(f"u{dtype.itemsize // parts}")
     mask = np.iinfo(word).max >> (dtype.kind in "fc")
     arguments = Buffer(0, word), marks, Variable(size), Extent(parts * size)
-    steps = [Step(_mark_non_zero, blocks_for(size + 1), *arguments, parts=parts, mask=mask)]
+    steps = [GridStep(_mark_non_zero, blocks_for(size + 1), *arguments, parts=parts, mask=mask)]
     steps += summing(call, marks, size + 1)
     for axis, length in enumerate(shape):
         grid = grid_of(math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :]))
-        steps.append(Step(_list_coordinates, blocks_for(grid.total), marks, Buffer(1, INT64, axis * size), grid))
+        steps.append(GridStep(_list_coordinates, blocks_for(grid.total), marks, Buffer(1, INT64, axis * size), grid))
     return counting(steps, marks, size)
 
 
@@ -126,11 +126,11 @@ def plan_unique_rows(call: Call) -> Launch:
     firsts = None if call.attrs["sorted"] else integers(call, length + 1)
     count, rows = blocks_for(length + 1), Variable(length)
     steps += [
-        Step(_mark_runs, count, x, order, marks, firsts, rows, Variable(width), grid.extent),
+        GridStep(_mark_runs, count, x, order, marks, firsts, rows, Variable(width), grid.extent),
         *summing(call, marks, length + 1),
         *(summing(call, firsts, length + 1) if firsts else []),
-        Step(_list_runs, count, marks, starts, rows, grid.extent),
-        Step(_describe_runs, count, order, marks, starts, firsts, outputs, rows, grid.extent),
+        GridStep(_list_runs, count, marks, starts, rows, grid.extent),
+        GridStep(_describe_runs, count, order, marks, starts, firsts, outputs, rows, grid.extent),
     ]
     return counting(steps, marks, length)
 
@@ -149,7 +149,7 @@ def plan_top_k(call: Call) -> Program:
     grid, best = grid_of(outer, X.shape[axis], inner), grid_of(outer, call.attrs["k"], inner)
     steps, order = sorting(call, x, X.size, grid, 1, call.attrs["largest"])
     outputs = Buffer(1, X.dtype), Buffer(2, INT64)
-    return Program([*steps, Step(_take_best, blocks_for(best.total), x, order, *outputs, grid, best)])
+    return Program([*steps, GridStep(_take_best, blocks_for(best.total), x, order, *outputs, grid, best)])
 
 
 def _spans(boxes: Pointer, box: Scalar, is_centred: bool) -> list[tuple[Scalar, Scalar]]:
@@ -219,9 +219,9 @@ def plan_non_max_suppression(call: Call) -> Launch:
     (steps, order), marks = sorting(call, scores, size, rows, 1, descending=True), integers(call, size + 1)
     teams, is_centred = grid.total >> grid.inner_bits, call.attrs["center_point_box"]
     steps += [
-        Step(_mark_scores, blocks_for(rows.total), scores, least, order, marks, rows, Variable(size)),
-        Step(_suppress, teams, boxes, most, overlap, order, marks, grid, is_centred=is_centred),
+        GridStep(_mark_scores, blocks_for(rows.total), scores, least, order, marks, rows, Variable(size)),
+        GridStep(_suppress, teams, boxes, most, overlap, order, marks, grid, is_centred=is_centred),
         *summing(call, marks, size + 1),
-        Step(_list_boxes, blocks_for(grid.total), marks, order, Buffer(5, INT64), grid),
+        GridStep(_list_boxes, blocks_for(grid.total), marks, order, Buffer(5, INT64), grid),
     ]
     return counting(steps, marks, size)

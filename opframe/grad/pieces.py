@@ -14,7 +14,7 @@ from opframe.grad.makers import zeros_like
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
 from opframe.schema.indexing import slice_ranges
-from opframe.schema.size import Dim, maximum
+from opframe.schema.size import Dim, ceil_div, maximum
 from opframe.schema.tensor import Array, Shape, with_size
 
 _LONGEST_TABLE = 2**16  # of the indices that are listed for a slice which may turn out shorter
@@ -82,7 +82,7 @@ def _longest(length: Dim, reach: Dim, step: int) -> int | None:
     """`reach` is the slice's end less its start, which bounds the length whatever the signs of the two."""
     if isinstance(length, int):
         return length
-    if isinstance(reach, int) and 0 < (most := -(-reach // step)) <= _LONGEST_TABLE:
+    if isinstance(reach, int) and 0 < (most := ceil_div(reach, step)) <= _LONGEST_TABLE:
         return most
     return None
 

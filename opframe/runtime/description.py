@@ -2,10 +2,10 @@
 
 from opframe.runtime.fused import FusedSchema
 from opframe.runtime.memory import Layout
-from opframe.runtime.schedule import Schedule, Sizes, Step
+from opframe.runtime.schedule import Instruction, Schedule, Sizes
 
 
-def step_label(step: Step) -> str:
+def step_label(step: Instruction) -> str:
     op = step.op
     notes = [op.attrs["order"]] if op._schema.ordered else []
     notes += ["into its Concat"] if step.is_placed else []

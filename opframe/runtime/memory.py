@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from opframe.runtime.devices import Device
-from opframe.runtime.schedule import Allocation, Step
+from opframe.runtime.schedule import Allocation, Instruction
+from opframe.schema.size import ceil_div
 from opframe.schema.tensor import ArrayType
 
 _GRANULE = 256  # what CUDA's allocator aligns to, and a multiple of a cache line
@@ -33,7 +34,7 @@ class Layout:
     most_alive: int  # no placement can need less
 
 
-def lay_out(steps: Sequence[Step], rooms: Mapping[Allocation, int]) -> Layout:
+def lay_out(steps: Sequence[Instruction], rooms: Mapping[Allocation, int]) -> Layout:
     """`rooms` has the bytes of each allocation that goes in the arena."""
     if not any(rooms.values()):
         return Layout(dict.fromkeys(rooms, 0), 0, 0)
@@ -57,10 +58,10 @@ def side_by_side(tensors: Sequence[ArrayType]) -> tuple[Places, int]:
 
 
 def room_for(size: int) -> int:
-    return -(-size // _GRANULE) * _GRANULE
+    return ceil_div(size, _GRANULE) * _GRANULE
 
 
-def _lives(steps: Sequence[Step], rooms: Mapping[Allocation, int]) -> dict[Allocation, _Life]:
+def _lives(steps: Sequence[Instruction], rooms: Mapping[Allocation, int]) -> dict[Allocation, _Life]:
     last_use = {tensor.allocation: time for time, step in enumerate(steps) for tensor in step.arrays if tensor}
     lives: dict[Allocation, _Life] = {}
     for time, step in enumerate(steps):
@@ -79,7 +80,7 @@ def _lives(steps: Sequence[Step], rooms: Mapping[Allocation, int]) -> dict[Alloc
     return lives
 
 
-def _overwritable(old: Allocation, new: Allocation, step: Step) -> bool:
+def _overwritable(old: Allocation, new: Allocation, step: Instruction) -> bool:
     """Each element must be read only where it is written, also when the step sees the allocation twice."""
     uses = [tensor.type for tensor in step.arrays if tensor and tensor.allocation is old]
     return all(use.shape == new.type.shape and use.dtype.itemsize == new.type.dtype.itemsize for use in uses)

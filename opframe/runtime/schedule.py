@@ -59,7 +59,7 @@ class View(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class Instruction:
     launch_at: Callable[[Sizes, Sequence[Planned]], Launch]  # from a plan's sizes and its kernels, by request
     arrays: list[View | None]  # a kernel's inputs, outputs and packed arrays
     writes: list[Allocation]
@@ -90,8 +90,8 @@ def packings_of(kernels: Sequence[Planned]) -> Hashable:
 
 class Schedule:
     def __init__(self, lowered: Lowered, kernels: Sequence[Planned], device: Device, check_finite: bool) -> None:
-        self.steps: list[Step] = []
-        self.folding: list[Step] = []  # these run again only when a param changes
+        self.steps: list[Instruction] = []
+        self.folding: list[Instruction] = []  # these run again only when a param changes
         self._lowered, self._device, self._check_finite = lowered, device, check_finite
         self._views: dict[Blob, View] = {}
         self._small: dict[tuple[ArrayType, bytes], View] = {}
@@ -172,7 +172,9 @@ class Schedule:
             bool(planned.kernel and planned.kernel.in_place),
             functools.partial(_kernel_launch, number),
         )
-        steps.append(Step(launch_at, arrays, writes, op, "kernel", computation, number, in_place, op in lowered.placed))
+        steps.append(
+            Instruction(launch_at, arrays, writes, op, "kernel", computation, number, in_place, op in lowered.placed)
+        )
         if self._check_finite:
             self._add_finite_checks(op, outputs)
 
@@ -187,7 +189,9 @@ class Schedule:
             once = all(op.inputs[k] is None or op.inputs[k] in self._lowered.constant for k in packing.sources)
             view = self._packed[key] = _whole(tensor, "folded" if once else "temporary")
             launch_at = functools.partial(_packing_launch, number, turn)
-            step = Step(launch_at, [*sources, view], [view.allocation], op, "pack", (identity, turn, packing.layout))
+            step = Instruction(
+                launch_at, [*sources, view], [view.allocation], op, "pack", (identity, turn, packing.layout)
+            )
             (self.folding if once else self.steps).append(step)
         return self._packed[key]
 
@@ -203,7 +207,7 @@ class Schedule:
             tensor = ArrayType(substitute(blob.shape, sizes), blob.dtype)
             return device.range_check(value_range(op.type, operand, known, op.origin), tensor)
 
-        step = Step(launch_at, [self._contiguous(blob)], [], op, "check")
+        step = Instruction(launch_at, [self._contiguous(blob)], [], op, "check")
         (self.folding if blob in self._lowered.constant and not op._typed.names else self.steps).append(step)
 
     def _add_finite_checks(self, op: Op, outputs: list[View | None]) -> None:
@@ -218,7 +222,7 @@ class Schedule:
                     raise NonFiniteError(f"{op.type} produced {problem}{causes}\n  added at {op.origin}")
 
         arrays: list[View | None] = [*(view for _, view in watched), *map(self._view, inputs)]
-        self.steps.append(Step(lambda *_: check, arrays, [], op, "check"))
+        self.steps.append(Instruction(lambda *_: check, arrays, [], op, "check"))
 
     def _result(self, blob: Blob) -> View:
         """The caller owns each result, so one that shares memory with anything lasting is a copy."""
@@ -242,7 +246,7 @@ class Schedule:
 
         if 0 not in blob.shape:
             op = Op(schema, typed, (blob,), (blob,), "")
-            self.steps.append(Step(launch_at, [source, copy], [copy.allocation], op, "copy"))
+            self.steps.append(Instruction(launch_at, [source, copy], [copy.allocation], op, "copy"))
         return copy
 
 

@@ -9,7 +9,7 @@ from opframe.graph.state import Param, Stored
 from opframe.runtime.caching import generation
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import Device
-from opframe.runtime.schedule import Allocation, Step, goes_by_value
+from opframe.runtime.schedule import Allocation, Instruction, goes_by_value
 from opframe.runtime.threads import new_lock
 
 
@@ -32,7 +32,7 @@ class Constants:
     def __init__(
         self,
         allocations: Sequence[Allocation],
-        folding: Sequence[tuple[Step, Launch]],
+        folding: Sequence[tuple[Instruction, Launch]],
         device: Device,
         cache: WeightCache,
     ) -> None:

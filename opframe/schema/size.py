@@ -172,7 +172,7 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     if divisor < 0:
         return _floor_divide(-dividend, -divisor)
     # What stays under the division has coefficients in [0, divisor) and a constant in (-divisor, 0].
-    whole = {f: c // divisor if f else -(-c // divisor) for f, c in dividend._terms.items()}
+    whole = {f: c // divisor if f else ceil_div(c, divisor) for f, c in dividend._terms.items()}
     outside = _from_terms(whole)
     inside = dividend - outside * divisor
     if not isinstance(inside, Size):
@@ -229,6 +229,10 @@ def _extreme(kind: str, smaller: bool, left: Dim, right: Dim) -> Dim:
             return whole if atom.kind == kind else part
     operands = tuple(sorted((left, right), key=str))
     return _from_atom(_Atom(f"{kind}({operands[0]}, {operands[1]})", kind, operands))
+
+
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    return -(-dividend // divisor)
 
 
 def minimum(left: Dim, right: Dim) -> Dim:

@@ -31,7 +31,7 @@ def _ptxas():
 def variants_of(monkeypatch):
     """The kernels that calls would launch. The arrays have no memory, so they can be of any size."""
     device, found = get_device("cuda"), []
-    monkeypatch.setattr(launch.Step, "run", lambda step, *_: found.append(step.variant))
+    monkeypatch.setattr(launch.GridStep, "run", lambda step, *_: found.append(step.variant))
     monkeypatch.setattr(device, "empty", lambda tensor, aligned=False: device._array_at(256, tensor, None))
     monkeypatch.setattr(device, "to_host", lambda array: np.zeros(array.shape, array.dtype))
     monkeypatch.setattr(device, "range_check", lambda values, tensor: lambda array: None)
@@ -100,7 +100,7 @@ def launched(monkeypatch):
 
     def variants(call):
         found = []
-        monkeypatch.setattr(launch.Step, "run", lambda step, *_: found.append(step.variant))
+        monkeypatch.setattr(launch.GridStep, "run", lambda step, *_: found.append(step.variant))
         monkeypatch.setattr(Check, "require", lambda *_: None)
         call.results()
         return list({repr(variant): variant for variant in found}.values())

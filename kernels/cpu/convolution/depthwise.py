@@ -20,7 +20,7 @@ from ..native.frontend import inlined
 from ..native.simd import at_least, at_most, call_native, fma, load, store, zeros
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
-from ..window_walk import Reach, Reduction, Tile, backward, forward, plan_walk, tile_for, walker
+from ..window_walk import Reach, Reduction, WindowTile, backward, forward, plan_walk, tile_for, walker
 from .depthwise_rows import plan_rows, row_convolver, row_spreader, slides
 
 
@@ -83,7 +83,7 @@ def _rows_task(convolve: Callable[..., None]) -> Task:
 
 
 @functools.cache
-def _walking_task(tile: Tile) -> Task:
+def _walking_task(tile: WindowTile) -> Task:
     lanes = tile.lanes
     bias_at, put = _ends(lanes)
 
@@ -118,7 +118,7 @@ def is_depthwise(call: Call, weights: Any) -> bool:
     return bool(weights.shape[0] == call.attrs["group"] and weights.shape[-1] == 1)
 
 
-def _operands(call: Call, tile: Tile, flip: bool) -> Operands:
+def _operands(call: Call, tile: WindowTile, flip: bool) -> Operands:
     """Of Conv, or with `flip` of its input gradient."""
     weights, epilogue = call.inputs[1], call.epilogue
     channels, taps, dtype = weights.shape[0], math.prod(call.window.kernel), weights.dtype
@@ -157,7 +157,7 @@ def _by_rows(call: Call, data: Operands, window: Window, convolve: Callable[...,
     return Program([step], call.threads)
 
 
-def _by_pixels(call: Call, data: Operands, reaches: list[Reach], tile: Tile) -> Program:
+def _by_pixels(call: Call, data: Operands, reaches: list[Reach], tile: WindowTile) -> Program:
     (output,) = call.outputs
     channels, pixels = output.shape[-1], math.prod(output.shape[:-1])
     walk = plan_walk(call, reaches, channels, call.window.kernel)

@@ -17,7 +17,7 @@ from ..native.frontend import inlined
 from ..native.simd import fma, lane, load, store, zeros
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
-from ..window_walk import Reduction, Tile, forward, plan_walk, tile_for, walker
+from ..window_walk import Reduction, WindowTile, forward, plan_walk, tile_for, walker
 from .depthwise import is_depthwise, work
 from .depthwise_rows import plan_rows, row_correlator, slides
 
@@ -45,7 +45,7 @@ def _by_rows(side: int, stride: int, lanes: int) -> Callable[..., None]:
 
 
 @functools.cache
-def _by_pixels(tile: Tile) -> Callable[..., None]:
+def _by_pixels(tile: WindowTile) -> Callable[..., None]:
     lanes = tile.lanes
 
     @inlined

@@ -15,6 +15,7 @@ import numpy as np
 
 from opframe.runtime.call import Call, Epilogue
 from opframe.runtime.registry import planner, takes_placement
+from opframe.schema.size import ceil_div
 
 from ..loops.epilogues import rule_table
 from ..native import host
@@ -60,11 +61,11 @@ class Layer(NamedTuple):
     filters: int
 
     def tiles(self, side: int) -> int:
-        return self.batch * math.prod(-(-size // side) for size in self.output)
+        return self.batch * math.prod(ceil_div(size, side) for size in self.output)
 
     def tilings(self, side: int) -> tuple[Tiling, Tiling]:
         """Of the input and of the output."""
-        down, across = (-(-size // side) for size in self.output)
+        down, across = (ceil_div(size, side) for size in self.output)
         (height, width), (top, left), (rows, columns) = self.size, self.pad, self.output
         return Tiling(height, width, self.channels, down, across, top, left), Tiling(
             rows, columns, self.filters, down, across
@@ -93,7 +94,7 @@ def _forward_layer(call: Call, batch: int, weights_shape: tuple[int, ...]) -> La
 
 def _plane_pitch(elements: int) -> int:
     """An odd number of cache lines, so that the planes fall in different sets of the caches."""
-    return (-(-elements // LINE) | 1) * LINE
+    return (ceil_div(elements, LINE) | 1) * LINE
 
 
 @task
@@ -137,7 +138,7 @@ def _convolve(begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: 
     for item in range(begin, end):
         column_block, tile_block = divmod(item, p.tile_blocks)
         tile_height = p.panels[HEIGHT]
-        units = -(-p.tiles // tile_height)
+        units = ceil_div(p.tiles, tile_height)
         first = share(units, p.tile_blocks, tile_block) * tile_height
         last = min(share(units, p.tile_blocks, tile_block + 1) * tile_height, p.tiles)
         invoke(
@@ -223,13 +224,13 @@ def _blocks(layer: Layer, side: int, panels: np.ndarray, threads: int) -> tuple[
     """Blocks of tiles, each of which reads all filters, and of panels, each of which transforms all tiles."""
     height, tiles = int(panels[0, HEIGHT]), layer.tiles(side)
     fitting = PLANES_BYTES // ((side + 2) ** 2 * layer.channels * FLOAT.itemsize)
-    units = -(-tiles // height)
-    fewest = -(-units // (min(max(fitting, LEAST_TILES), MOST_TILES) // height))
+    units = ceil_div(tiles, height)
+    fewest = ceil_div(units, min(max(fitting, LEAST_TILES), MOST_TILES) // height)
 
     def duration(blocks: tuple[int, int]) -> float:
-        rows, columns = tiles / blocks[0], layer.filters * -(-len(panels) // blocks[1]) / len(panels)
+        rows, columns = tiles / blocks[0], layer.filters * ceil_div(len(panels), blocks[1]) / len(panels)
         item = (max(rows, FETCH_COST) + REFETCH_COST) * columns + rows * TRANSFORM_COST
-        return item * (-(-math.prod(blocks) // threads) + 0.1)  # small items also even out uneven threads
+        return item * (ceil_div(math.prod(blocks), threads) + 0.1)  # small items also even out uneven threads
 
     tile_blocks = range(fewest, min(fewest + threads, units) + 1)
     return min(itertools.product(tile_blocks, range(1, min(threads, len(panels)) + 1)), key=duration)
@@ -243,7 +244,7 @@ def _plan_correlation(call: Call, layer: Layer, side: int, product: Product, off
     panels, points, tiles = product.panels, (side + 2) ** 2, layer.tiles(side)
     tile_blocks, column_blocks = _blocks(layer, side, panels, call.threads)
     height, widest = int(panels[0, HEIGHT]), int(panels[:, WIDTH].max())
-    rows = np.arange(-(-tiles // (height * tile_blocks)) * height)
+    rows = np.arange(ceil_div(tiles, height * tile_blocks) * height)
     input_pitch, sum_pitch = _plane_pitch(len(rows) * layer.channels), _plane_pitch(len(rows) * widest)
     source, target = layer.tilings(side)
     plan = Plan(
@@ -314,7 +315,7 @@ def _plan_adjoint(call: Call, layer: Layer) -> Program:
     final_routine = transforms.filter_gradient_routine(lanes)
     tiles, channels, filters = layer.tiles(side), layer.channels, layer.filters
     most = max(CHUNK_BYTES // (points * (channels + filters) * FLOAT.itemsize), LEAST_CHUNK)
-    chunk = -(-tiles // -(-tiles // most))
+    chunk = ceil_div(tiles, ceil_div(tiles, most))
     tilings, zeros = layer.tilings(side)[::-1], np.zeros(max(channels, filters), FLOAT)
 
     def planes_for(count: int, width: int) -> Planes:

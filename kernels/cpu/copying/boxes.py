@@ -14,12 +14,12 @@ from ..native.frontend import inlined
 from ..native.simd import address_of, fence, load, local, pointer_to, prefetch, stream
 from ..native.tasks import Task, task
 from .runs import LINE, copy_run, line_aligned
-from .tiles import Tile, mover
+from .tiles import CopyTile, mover
 
 STAGE_BYTES = 256 << 10
 
 
-class Axis(NamedTuple):
+class CopyAxis(NamedTuple):
     size: int
     source: int  # strides, in bytes
     target: int
@@ -33,8 +33,8 @@ class Grid(NamedTuple):
 
 
 class Box(NamedTuple):
-    across: Axis
-    down: Axis
+    across: CopyAxis
+    down: CopyAxis
     planes: int
     plane_sources: Any
     plane_targets: Any
@@ -86,11 +86,11 @@ def _prefetch_nothing(ahead: Any, lines: int) -> None:
     pass
 
 
-def _plane_copier(tile: Tile | None, look_ahead: Callable[..., None]) -> Callable[..., None]:
+def _plane_copier(tile: CopyTile | None, look_ahead: Callable[..., None]) -> Callable[..., None]:
     """It prefetches a line for every two that it moves, which leaves half of the next box to the flush."""
 
     @inlined
-    def copy_rows(source: Any, target: Any, across: Axis, down: Axis, ahead: Any) -> None:
+    def copy_rows(source: Any, target: Any, across: CopyAxis, down: CopyAxis, ahead: Any) -> None:
         for row in range(down.size):
             copy_run(source + row * down.source, target + row * down.target, across.size)
             look_ahead(ahead, across.size // (2 * LINE))
@@ -102,7 +102,7 @@ def _plane_copier(tile: Tile | None, look_ahead: Callable[..., None]) -> Callabl
     lines = (tile.across * tile.down * tile.width + LINE) // (2 * LINE)
 
     @inlined
-    def copy_tiles(source: Any, target: Any, across: Axis, down: Axis, ahead: Any) -> None:
+    def copy_tiles(source: Any, target: Any, across: CopyAxis, down: CopyAxis, ahead: Any) -> None:
         inner, outer = (down, across) if downward else (across, down)
         j = 0
         while j < outer.size:
@@ -120,7 +120,7 @@ def _plane_copier(tile: Tile | None, look_ahead: Callable[..., None]) -> Callabl
 
 
 @functools.cache
-def box_copier(tile: Tile | None) -> Task:
+def box_copier(tile: CopyTile | None) -> Task:
     copy_plane = _plane_copier(tile, _prefetch_nothing)
 
     @task
@@ -148,7 +148,7 @@ def _flush(stage: Any, pitch: int, target: Any, writes: Runs, ahead: Any) -> Non
 
 
 @functools.cache
-def box_streamer(tile: Tile | None) -> Task:
+def box_streamer(tile: CopyTile | None) -> Task:
     """Builds each box in the cache, its runs `pitch` apart, and streams it out while prefetching the next."""
     copy_plane = _plane_copier(tile, _prefetch_lines)
     room = STAGE_BYTES + LINE

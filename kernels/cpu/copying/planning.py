@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from opframe.runtime.call import Round, planning_round
+from opframe.schema.size import ceil_div
 
 from ..native import host
 from ..native.tasks import Buffer, Step
 from . import runs, tiles
-from .boxes import STAGE_BYTES, Axis, Box, Grid, Runs, box_copier, box_streamer
+from .boxes import STAGE_BYTES, Box, CopyAxis, Grid, Runs, box_copier, box_streamer
 from .runs import LINE, VECTOR, as_bytes
-from .tiles import LANE_BYTES, Tile
+from .tiles import LANE_BYTES, CopyTile
 
 CACHED_BOX_BYTES = 16 << 10
 STREAMED_BOX_BYTES = min(max(host.L2_BYTES * 5 // 64, 40 << 10), 80 << 10)
@@ -43,7 +44,7 @@ def _plan(
 ) -> list[Step]:
     if 0 in shape:
         return []
-    given = [Axis(int(size), int(a) * width, int(b) * width) for size, a, b in zip(shape, froms, tos)]
+    given = [CopyAxis(int(size), int(a) * width, int(b) * width) for size, a, b in zip(shape, froms, tos)]
     unit, simple = _simplified(width, given)
     tile, axes = _choose_tile(unit, simple)
     if (this_round := planning_round.get()) is Round.FIRST:
@@ -73,10 +74,10 @@ def _plan(
     return [Step(box_copier(tile), count, source, target, grid, _stacked(box), bytes=cost)]
 
 
-def _grid(axes: Sequence[Axis], box: Sequence[Axis]) -> tuple[int, Grid]:
+def _grid(axes: Sequence[CopyAxis], box: Sequence[CopyAxis]) -> tuple[int, Grid]:
     """The number of boxes and their places, in the source's order: reads gain more from it than writes."""
     rows = [
-        (-(-size // extent), extent, size - extent, source, target)
+        (ceil_div(size, extent), extent, size - extent, source, target)
         for (size, source, target), (extent, _, _) in zip(axes, box)
         if extent < size
     ]
@@ -84,18 +85,18 @@ def _grid(axes: Sequence[Axis], box: Sequence[Axis]) -> tuple[int, Grid]:
     return math.prod(row[0] for row in rows), Grid(len(rows), np.array(rows, np.int64))
 
 
-def _stacked(box: Sequence[Axis]) -> Box:
+def _stacked(box: Sequence[CopyAxis]) -> Box:
     sources = _offsets([(axis.size, axis.source) for axis in box[2:]])
     return Box(box[0], box[1], sources.size, sources, _offsets([(axis.size, axis.target) for axis in box[2:]]))
 
 
-def _simplified(width: int, given: Sequence[Axis]) -> tuple[int, list[Axis]]:
+def _simplified(width: int, given: Sequence[CopyAxis]) -> tuple[int, list[CopyAxis]]:
     """The bytes contiguous on both sides, and the fewest axes around them, the target's fastest first."""
-    axes = [Axis(width, 1, 1)]
+    axes = [CopyAxis(width, 1, 1)]
     for axis in sorted((axis for axis in given if axis.size > 1), key=lambda axis: abs(axis.target)):
         size, source, target = axes[-1]
         if axis.source == size * source and axis.target == size * target:
-            axes[-1] = Axis(size * axis.size, source, target)
+            axes[-1] = CopyAxis(size * axis.size, source, target)
         else:
             axes.append(axis)
     return axes[0].size, axes[1:]
@@ -105,12 +106,12 @@ def _lanes(size: int, most: int) -> int:
     return min(1 << size.bit_length() - 1, most)
 
 
-def _choose_tile(unit: int, axes: list[Axis]) -> tuple[Tile | None, list[Axis]]:
+def _choose_tile(unit: int, axes: list[CopyAxis]) -> tuple[CopyTile | None, list[CopyAxis]]:
     """The tile, or none for plain runs of bytes, and the axes with the plane's two in front."""
-    spare = Axis(1, 0, 0)
+    spare = CopyAxis(1, 0, 0)
     repeated = bool(axes) and axes[0].source == 0 and axes[0].target == unit
     if not axes or unit not in (1, 2, 4, 8, 16) or (unit == 16 and not repeated):
-        return None, [Axis(unit, 1, 1), *(axes or [spare])]
+        return None, [CopyAxis(unit, 1, 1), *(axes or [spare])]
     first, *others = axes
     lanes = VECTOR // unit
     if first.target == unit:
@@ -119,18 +120,18 @@ def _choose_tile(unit: int, axes: list[Axis]) -> tuple[Tile | None, list[Axis]]:
             others.remove(partner)
             return _transposing_tile(unit, partner, first), [partner, first, *others]
         if first.source in (-unit, 0, 2 * unit) and first.size >= lanes:
-            return Tile(tiles.gather, unit, lanes, 1, first.source // unit), [first, *(others or [spare])]
+            return CopyTile(tiles.gather, unit, lanes, 1, first.source // unit), [first, *(others or [spare])]
     if others and first.size < min(others[0].size, 4):  # the longer loop goes inside
         first, others[0] = others[0], first
-    return Tile(tiles.gather, unit, 1, 1), [first, *(others or [spare])]
+    return CopyTile(tiles.gather, unit, 1, 1), [first, *(others or [spare])]
 
 
-def _spare_tiles(unit: int) -> list[Tile]:
+def _spare_tiles(unit: int) -> list[CopyTile]:
     """What serves at any sizes: the largest transposing tile, and single elements."""
-    return [_transposing_tile(unit, *[Axis(VECTOR, 0, 0)] * 2), Tile(tiles.gather, unit, 1, 1)]
+    return [_transposing_tile(unit, *[CopyAxis(VECTOR, 0, 0)] * 2), CopyTile(tiles.gather, unit, 1, 1)]
 
 
-def _loaded_tile(unit: int, tile: Tile | None, axes: list[Axis]) -> tuple[Tile | None, list[Axis]]:
+def _loaded_tile(unit: int, tile: CopyTile | None, axes: list[CopyAxis]) -> tuple[CopyTile | None, list[CopyAxis]]:
     """One that needs no compiling, in place of the best one."""
     if tile is None:
         return tile, axes
@@ -143,21 +144,21 @@ def _loaded_tile(unit: int, tile: Tile | None, axes: list[Axis]) -> tuple[Tile |
     for spare in [square] * fits + [single]:
         if box_copier(spare).is_loaded:
             return spare, axes
-    return None, [Axis(unit, 1, 1), *axes]
+    return None, [CopyAxis(unit, 1, 1), *axes]
 
 
-def _transposing_tile(width: int, across: Axis, down: Axis) -> Tile:
+def _transposing_tile(width: int, across: CopyAxis, down: CopyAxis) -> CopyTile:
     lanes, side = VECTOR // width, LANE_BYTES // width
     few = min(max(side, 4), MOST_INTERLEAVED)
     if down.size <= few and across.size >= max(side, down.size) and across.target == down.size * width:
-        return Tile(tiles.interleave, width, _lanes(across.size, lanes), down.size)
+        return CopyTile(tiles.interleave, width, _lanes(across.size, lanes), down.size)
     if across.size <= few and down.size >= max(side, across.size) and down.source == across.size * width:
-        return Tile(tiles.deinterleave, width, across.size, _lanes(down.size, lanes), downward=True)
+        return CopyTile(tiles.deinterleave, width, across.size, _lanes(down.size, lanes), downward=True)
     square = _lanes(min(across.size, down.size), max(side, min(lanes, 8)))
-    return Tile(tiles.transpose, width, square, square if square < side else _lanes(down.size, lanes))
+    return CopyTile(tiles.transpose, width, square, square if square < side else _lanes(down.size, lanes))
 
 
-def _box(axes: Sequence[Axis], tile: Tile | None, width: int, budget: int, write_bias: int) -> list[Axis]:
+def _box(axes: Sequence[CopyAxis], tile: CopyTile | None, width: int, budget: int, write_bias: int) -> list[CopyAxis]:
     """Doubles the box along whichever side of the copy has the shorter runs, until it fills the budget."""
     sizes = [axis.size for axis in axes]
     if width * math.prod(sizes) <= budget and math.prod(sizes[2:]) <= MOST_PLANES:
@@ -183,8 +184,8 @@ def _box(axes: Sequence[Axis], tile: Tile | None, width: int, budget: int, write
     for i, size in enumerate(sizes):
         # Boxes of even size overlap least.
         grain = least[i] if tile or i else min(LINE, extents[i])
-        extents[i] = min(-(-size // (-(-size // extents[i]) * grain)) * grain, size)
-    return [Axis(extent, axis.source, axis.target) for extent, axis in zip(extents, axes)]
+        extents[i] = min(ceil_div(size, ceil_div(size, extents[i]) * grain) * grain, size)
+    return [CopyAxis(extent, axis.source, axis.target) for extent, axis in zip(extents, axes)]
 
 
 def _offsets(axes: Sequence[tuple[int, int]]) -> Any:
@@ -209,14 +210,14 @@ def _runs(width: int, axes: Sequence[tuple[int, int]]) -> Runs:
     return Runs(starts.size if length >= LINE else 0, length, starts)
 
 
-def _staged(box: Sequence[Axis], run: int) -> tuple[int, list[Axis]]:
+def _staged(box: Sequence[CopyAxis], run: int) -> tuple[int, list[CopyAxis]]:
     """The box with the stage as its target. Runs lie an odd number of lines apart, to use every cache set."""
-    pitch = (-(-run // LINE) | 1) * LINE
+    pitch = (ceil_div(run, LINE) | 1) * LINE
     staged, stride = list(box), pitch
     for i in sorted(range(len(box)), key=lambda i: abs(box[i].target)):
         size, source, target = box[i]
         if not 0 <= target < run:
-            staged[i] = Axis(size, source, stride)
+            staged[i] = CopyAxis(size, source, stride)
             stride *= size
     assert stride <= STAGE_BYTES
     return pitch, staged

@@ -15,7 +15,7 @@ from ..native.simd import I64, Emitter, indices, primitive
 LANE_BYTES = 16  # x86 shuffles are cheap only within such a part of a register
 
 
-class Tile(NamedTuple):
+class CopyTile(NamedTuple):
     emit: Callable[..., None]
     width: int
     across: int
@@ -54,7 +54,7 @@ class _Memory:
         return vectors[0]
 
 
-def transpose(tile: Tile, memory: _Memory, source: Any, target: Any, from_pitch: Any, to_pitch: Any) -> None:
+def transpose(tile: CopyTile, memory: _Memory, source: Any, target: Any, from_pitch: Any, to_pitch: Any) -> None:
     """`down` source rows of `across` elements become `across` target rows.
 
     The loads put a square into each part of the registers, so no shuffle has to cross parts.
@@ -73,14 +73,14 @@ def transpose(tile: Tile, memory: _Memory, source: Any, target: Any, from_pitch:
             memory.store(vector, target, column + row, to_pitch)
 
 
-def interleave(tile: Tile, memory: _Memory, source: Any, target: Any, from_pitch: Any, _: Any) -> None:
+def interleave(tile: CopyTile, memory: _Memory, source: Any, target: Any, from_pitch: Any, _: Any) -> None:
     """A transpose whose few target columns lie end to end."""
     rows = memory.joined([memory.load(source, tile.across, 0, row, from_pitch) for row in range(tile.down)])
     order = [row * tile.across + column for column in range(tile.across) for row in range(tile.down)]
     memory.store(memory.pick(rows, rows, order), target)
 
 
-def deinterleave(tile: Tile, memory: _Memory, source: Any, target: Any, _: Any, to_pitch: Any) -> None:
+def deinterleave(tile: CopyTile, memory: _Memory, source: Any, target: Any, _: Any, to_pitch: Any) -> None:
     """A transpose whose short source rows lie end to end."""
     count = tile.across * tile.down
     rows = memory.load(source, count)
@@ -88,7 +88,7 @@ def deinterleave(tile: Tile, memory: _Memory, source: Any, target: Any, _: Any, 
         memory.store(memory.pick(rows, rows, range(column, count, tile.across)), target, column, to_pitch)
 
 
-def gather(tile: Tile, memory: _Memory, source: Any, target: Any, *_: Any) -> None:
+def gather(tile: CopyTile, memory: _Memory, source: Any, target: Any, *_: Any) -> None:
     """One target row from source elements `step` apart, for a step of -1 to 2."""
     lanes = tile.across
     if tile.step == 2:  # the second load overlaps the first, to end on the last element wanted
@@ -101,7 +101,7 @@ def gather(tile: Tile, memory: _Memory, source: Any, target: Any, *_: Any) -> No
     memory.store(vector, target)
 
 
-def mover(tile: Tile) -> Callable[..., None]:
+def mover(tile: CopyTile) -> Callable[..., None]:
     @primitive
     def move(source: Any, target: Any, from_pitch: Any, to_pitch: Any) -> tuple[Any, Emitter]:
         return types.void, lambda e, *values: tile.emit(tile, _Memory(e.builder, tile.width), *values)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opframe.loops.nodes import Node
+from opframe.schema.size import ceil_div
 
 from ...loops.costs import Estimates
 from ..native import host
@@ -79,7 +80,7 @@ def blocking(kernel: Kernel, estimate: Estimates, cycles: float) -> Blocking:
     most_parts = max(1, min(2 * _FEW_BLOCKS, int(cycles / (12 * copied + _BLOCK_CYCLES))))
 
     def count(index: Node) -> int:
-        return -(-extents[index] // blocks[index])
+        return ceil_div(extents[index], blocks[index])
 
     def table_bytes(having: Node | None = None) -> int:
         tables = [table for table in kernel.tables if having is None or having in table.indices]
@@ -97,8 +98,8 @@ def blocking(kernel: Kernel, estimate: Estimates, cycles: float) -> Blocking:
         if factor > 1:
             granule = _granule(kernel, index)
             longest = max(int(blocks[index] / factor), shortest, 1)
-            even = -(-extents[index] // -(-extents[index] // longest))
-            blocks[index] = min(-(-even // granule) * granule, blocks[index])
+            even = ceil_div(extents[index], ceil_div(extents[index], longest))
+            blocks[index] = min(ceil_div(even, granule) * granule, blocks[index])
 
     for index in kernel.indices:
         cut(index, table_bytes(index) / TABLE_BYTES)

@@ -14,7 +14,7 @@ from llvmlite import ir
 from opframe.loops import nodes, places
 from opframe.loops.nodes import Node
 from opframe.loops.primitives import identity_of
-from opframe.schema.size import Dim, Size, constant_term
+from opframe.schema.size import Dim, Size, ceil_div, constant_term
 
 from ...loops.costs import strides_of
 from ...loops.loads import loads_in
@@ -279,7 +279,7 @@ class NestWriter:
         step = (self.wide or self.last_lanes) if index is self.nest.vector else 1
         if isinstance(index.extent, int) and index.extent <= spill.most * step:
             yield start, stop
-            spill.after(self.size(-(-index.extent // step)))
+            spill.after(self.size(ceil_div(index.extent, step)))
             return
         with self.levels.loop(None, start, stop, spill.most * step) as level:
             end = (level.values[0] + spill.most * step).at_most(stop)

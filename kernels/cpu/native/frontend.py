@@ -19,6 +19,8 @@ from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 
+from opframe.schema.size import ceil_div
+
 F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = __name__.partition(".")[0]
 
@@ -84,6 +86,9 @@ def _callable_from_kernels(function: F, inline: bool) -> F:
 def inlined(function: F) -> F:
     """A helper for tasks, called by position and always inlined. It stays callable from Python."""
     return _callable_from_kernels(function, inline=True)
+
+
+inlined(ceil_div)
 
 
 def outlined(function: F) -> F:

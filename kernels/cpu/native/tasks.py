@@ -26,6 +26,8 @@ from numba import from_dtype, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from opframe.schema.size import ceil_div
+
 from . import cache, frontend
 from .simd import I64
 
@@ -138,7 +140,7 @@ class Step:
         self.entry, self.words = task.address(self.kinds), array.array("q", words)
         nanoseconds = bytes / _BYTES_A_NANOSECOND + flops / _FLOPS_A_NANOSECOND
         chunks = 1 if nanoseconds < _SERIAL_NANOSECONDS else min(nanoseconds / _CHUNK_NANOSECONDS, _MOST_CHUNKS)
-        self.chunk = max(1, -(-count // max(int(chunks), 1)))
+        self.chunk = max(1, ceil_div(count, max(int(chunks), 1)))
 
     def assembly(self) -> str:
         """The machine code of the task, to read while tuning."""

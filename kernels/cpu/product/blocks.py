@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe.schema.size import ceil_div
+
 from ..native.frontend import inlined
 from ..native.simd import call_native, load, load_first, local, pointer_to, store, store_first
 from ..native.tasks import task
@@ -44,7 +46,7 @@ def pack_block(source: Any, right: Right, rows: Any, depth: int, begin: int, end
 def pack_panels(begin: int, end: int, source: Any, packed: Any, right: Right, tall: int, wide: int) -> None:
     """An item is `tall` rows of `wide` panels."""
     rows = local(np.int64, DEPTH_ROOM)
-    down, across = -(-right.depth // tall), -(-right.panel_count // wide)
+    down, across = ceil_div(right.depth, tall), ceil_div(right.panel_count, wide)
     for item in range(begin, end):
         top, first, entry = item % down * tall, item // down % across * wide, item // (down * across)
         depth = min(tall, right.depth - top)
@@ -151,7 +153,7 @@ def multiply_blocks(
     right_rows = local(np.int64, DEPTH_ROOM)
     nothing = pointer_to(0, c)
     strip_pitch = cut.block_length * STAGED_ROWS + STAGED_LANES
-    tiles = -(-result.row_count // cut.height)
+    tiles = ceil_div(result.row_count, cut.height)
     listed, row_pitch = -1, innermost_stride(result.rows)
     for item in range(begin, end):
         part, entry, row_block, column_block = _locate(item, cut)

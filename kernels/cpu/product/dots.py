@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opframe.runtime.call import Call
+from opframe.schema.size import ceil_div
 
 from ..native.frontend import inlined
 from ..native.simd import call_native, fma, load, load_first, local, opaque, sum_lanes, zeros
@@ -56,7 +57,7 @@ def _dot_task(lanes: int) -> Task:
         rows, depth, width = sizes
         columns, dots = local(b, WIDE), local(y[0], SUMS)
         for item in range(begin, end):
-            entry, first = divmod(item * WIDE, -(-width // WIDE) * WIDE)
+            entry, first = divmod(item * WIDE, ceil_div(width, WIDE) * WIDE)
             left, right = a + offset_at(lefts, entry), b + offset_at(rights, entry)
             for c in range(WIDE):
                 columns[c] = opaque(right + min(first + c, width - 1) * depth)
@@ -92,7 +93,7 @@ def dot_steps(
     arrays, finish = finishing(product, (left, right, result), bias, call.epilogue)
     step = Step(
         _dot_task(lanes),
-        batch * -(-width // WIDE),
+        batch * ceil_div(width, WIDE),
         arrays,
         grid(along(product.batch, "left")),
         grid(along(product.batch, "right")),

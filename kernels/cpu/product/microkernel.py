@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe.schema.size import ceil_div
+
 from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import (
@@ -107,10 +109,10 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
     """The routine for panels of `vectors` vectors; 0 stands for a part of one."""
     masked, vectors = vectors == 0, max(vectors, 1)
     lanes, tall = registers.lanes(dtype), registers.height(vectors)
-    short = min(-(-CHAINS_IN_FLIGHT // vectors), tall)
+    short = min(ceil_div(CHAINS_IN_FLIGHT, vectors), tall)
     sum_count, width = tall * vectors, vectors * lanes
     line = host.CACHE_LINE // dtype.itemsize
-    lines = -(-width // line)
+    lines = ceil_div(width, line)
 
     @inlined
     def column_of(vector: int, columns: int) -> int:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe.schema.size import ceil_div
+
 from ..native.frontend import inlined
 from ..native.host import CACHE_LINE
 from ..native.simd import load, load_first, local, opaque, prefetch, shuffler, store, zeros
@@ -24,7 +26,7 @@ def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int) -> np.
     lanes, usual = registers.lanes(dtype), registers.usual_vectors
     # Every width is compiled now, so that no other size compiles anything.
     routines = np.array([strip_routine(registers, dtype, v) for v in range(registers.most_vectors + 1)])
-    full, rest = divmod(-(-columns // lanes), usual)
+    full, rest = divmod(ceil_div(columns, lanes), usual)
     tail = [rest] if rest else []
     if rest == 1 and full:
         full, tail = full - 1, [usual + 1] if usual < registers.most_vectors else [usual - 1, 2]

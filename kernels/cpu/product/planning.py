@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from opframe.runtime.call import Call, Epilogue, Round, planning_round
+from opframe.schema.size import ceil_div
 
 from ..loops.epilogues import rule_table
 from ..native import host
@@ -64,7 +65,7 @@ def count(axes: Sequence[Axis]) -> int:
 
 def _even_share(total: int, most: int) -> int:
     """The size of the fewest equal shares of `total` that are no larger than `most`."""
-    return -(-total // max(-(-total // most), 1))
+    return ceil_div(total, max(ceil_div(total, most), 1))
 
 
 _panels = lru_cache(maxsize=256)(panel_table)
@@ -177,14 +178,14 @@ def long_product_steps(call: Call, product: Product, left: Buffer, right: Buffer
     parts = 1 << wanted.bit_length() - 1
     partial = Buffer(call.workspace(parts * size, dtype), dtype) if parts > 1 else result
     multiply = multiply_step(call, product, (left, right, partial), packed=False, parts=parts)
-    items = -(-size // blocks.SUM_LANES) if parts > 1 else 0
+    items = ceil_div(size, blocks.SUM_LANES) if parts > 1 else 0
     return [multiply, Step(blocks.sum_parts, items, partial, result, parts, size, bytes=parts * size * dtype.itemsize)]
 
 
 def pack_step(product: Product, source: Buffer, packed: Buffer) -> Step:
     right = product.right(along(product.matrices, "right"))
     tall, wide = (64, 16) if right.column_step == 1 else (blocks.MOST_DEPTH, 1)
-    items = count(product.matrices) * -(-right.depth // tall) * -(-right.panel_count // wide)
+    items = count(product.matrices) * ceil_div(right.depth, tall) * ceil_div(right.panel_count, wide)
     moved = 3 * product.packed_size * product.dtype.itemsize
     return Step(blocks.pack_panels, items, source, packed, right, tall, wide, bytes=moved)
 
@@ -209,7 +210,7 @@ def _depth_block(product: Product, packed: bool, parts: int = 1) -> tuple[int, i
     starts, length, _ = depth_runs(product)
     row_bytes = microkernel.REGISTERS.usual_vectors * microkernel.REGISTERS.bytes
     most = min(max((PANEL_BYTES if packed else OWN_PANEL_BYTES) // row_bytes, 128), blocks.MOST_DEPTH)
-    length = max(-(-length // parts), 1)
+    length = max(ceil_div(length, parts), 1)
     if length > most:
         return 1, _even_share(length, most)
     return _even_share(len(starts), most // length), length
@@ -274,9 +275,9 @@ def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int)
     batch, rows, depth = count(product.batch), count(product.rows), count(product.depth)
     panels, width = len(product.panels), product.width
     height = int(product.panels[0, HEIGHT])
-    tiles = -(-rows // height)
+    tiles = ceil_div(rows, height)
     block_runs, block_length = _depth_block(product, packed, parts)
-    row_blocks, column_blocks = -(-tiles // (_most_rows(product, packed) // height)), 1
+    row_blocks, column_blocks = ceil_div(tiles, _most_rows(product, packed) // height), 1
     if block_runs * block_length * parts < depth:
         column_blocks = min(-(-rows * width * itemsize // (row_blocks * RESULT_BYTES)), panels)
 
@@ -293,7 +294,7 @@ def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int)
         column_blocks,
         int(_rows_outermost(product)),
         height,
-        -(-depth_runs(product)[1] // parts),
+        ceil_div(depth_runs(product)[1], parts),
         block_runs,
         block_length,
         int(packed),
@@ -344,7 +345,7 @@ def multiply_step(
         size += -size % host.CACHE_LINE
         return Buffer(call.workspace(call.threads * size, dtype), dtype, per_thread=size) if size else result
 
-    strips = -(-(count(product.rows) // cut.row_blocks + 2 * cut.height) // STAGED_ROWS)
+    strips = ceil_div(count(product.rows) // cut.row_blocks + 2 * cut.height, STAGED_ROWS)
     strip_size = cut.block_length * STAGED_ROWS + STAGED_LANES
     widest = min(blocks.PANELS_AT_ONCE * _widths(microkernel.REGISTERS, dtype, product.columns.size)[1], product.width)
     matrices = along(product.batch, "right")

@@ -14,7 +14,7 @@ from ..native.frontend import inlined
 from ..native.simd import convert, load, pointer_to
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
-from ..window_walk import Reduction, Tile, forward, plan_walk, tile_for, walker
+from ..window_walk import Reduction, WindowTile, forward, plan_walk, tile_for, walker
 from .microkernel import dot_of, pair_instruction
 from .terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
 
@@ -38,7 +38,7 @@ def _pack_taps(begin: int, end: int, w: Bytes, packed: Any, channels: int, taps:
 
 
 @functools.cache
-def _walking_task(tile: Tile, signed: bool) -> Task:
+def _walking_task(tile: WindowTile, signed: bool) -> Task:
     lanes, element = tile.lanes, np.int8 if signed else np.uint8
     dot, (bias_at, multipliers_at, put) = dot_of(2, pair_instruction(lanes)), finisher(lanes)
 

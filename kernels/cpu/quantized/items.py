@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opframe.runtime.call import Call
+from opframe.schema.size import ceil_div
 
 from ..native import host
 from ..native.frontend import inlined
@@ -30,10 +31,10 @@ class Cut(NamedTuple):
 def plan_cut(call: Call, shape: tuple[int, int, int], tile: tuple[int, int], words: int, most_rows: int) -> Cut:
     """`shape` is the result's batch, rows and columns, and `words` what is staged for a row."""
     (batch, rows, columns), (height, width), threads = shape, tile, call.threads
-    tiles, panels = -(-rows // height), -(-columns // width)
+    tiles, panels = ceil_div(rows, height), ceil_div(columns, width)
     most_tiles = min(max(STAGED_BYTES // max(words * WORD * height, 1), 1), most_rows // height)
     # Cutting the rows fetches the panels again, and cutting the columns stages the rows again.
-    fewest, tallness = (-(-tiles // most_tiles), 1), 2 * rows / columns
+    fewest, tallness = (ceil_div(tiles, most_tiles), 1), 2 * rows / columns
     row_blocks, column_blocks = finer_blocks(fewest, (tiles, panels), tallness, batch, threads, ITEMS_A_THREAD)
     items = batch * row_blocks * column_blocks
     return Cut(batch, rows, panels, height, row_blocks, column_blocks, int(rows > columns), items)
@@ -42,8 +43,8 @@ def plan_cut(call: Call, shape: tuple[int, int, int], tile: tuple[int, int], wor
 def plan_staging(call: Call, cut: Cut, words: int) -> tuple[Buffer, int]:
     """A thread's scratch for the rows of an item, and their pitch, which has room for a vector past the words."""
     line = host.CACHE_LINE // WORD
-    pitch = (-(-words // line) + 1 | 1) * line  # an odd number of lines spreads the rows over the cache
-    room = -(-cut.rows // (cut.height * cut.row_blocks)) * cut.height * pitch
+    pitch = (ceil_div(words, line) + 1 | 1) * line  # an odd number of lines spreads the rows over the cache
+    room = ceil_div(cut.rows, cut.height * cut.row_blocks) * cut.height * pitch
     return Buffer(call.workspace(call.threads * room, np.int32), np.int32, per_thread=room), pitch
 
 
@@ -55,7 +56,7 @@ def locate(item: int, cut: Cut) -> tuple[int, int, int, int, int]:
     else:
         rest, row_block = divmod(item, cut.row_blocks)
     entry, column_block = divmod(rest, cut.column_blocks)
-    tiles = -(-cut.rows // cut.height)
+    tiles = ceil_div(cut.rows, cut.height)
     top = share(tiles, cut.row_blocks, row_block) * cut.height
     rows = min(share(tiles, cut.row_blocks, row_block + 1) * cut.height, cut.rows) - top
     first = share(cut.panels, cut.column_blocks, column_block)

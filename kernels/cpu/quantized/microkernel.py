@@ -12,6 +12,8 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from opframe.schema.size import ceil_div
+
 from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import (
@@ -56,7 +58,7 @@ class Method(NamedTuple):
         """The width of panel that takes the fewest multiplications and loads."""
 
         def cost(vectors: int) -> float:
-            return -(-columns // (vectors * self.lanes)) * (vectors + 0.5)
+            return ceil_div(columns, vectors * self.lanes) * (vectors + 0.5)
 
         return min(range(4 if self.registers.number >= 32 else 2, 0, -1), key=cost)
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opframe.runtime.call import Call
+from opframe.schema.size import ceil_div
 
 from ...rules.quantizing import slots_of
 from ..native import host
@@ -69,7 +70,7 @@ def _pack_task(per_word: int) -> Task:
     def pack_integers(begin: int, end: int, w: Bytes, packed: Any, grids: tuple[Any, ...], sizes: Any) -> None:
         """An item is a panel."""
         width, columns, column_step, depth, depth_step = sizes
-        panels, words = -(-columns // width), -(-depth // per_word)
+        panels, words = ceil_div(columns, width), ceil_div(depth, per_word)
         for item in range(begin, end):
             matrix, first = item // panels, item % panels * width
             source, channel = w.data + offset_at(grids[0], matrix), offset_at(grids[1], matrix)
@@ -190,7 +191,7 @@ def _multiply_task(method: Method, vectors: int) -> Task:
 def _packed_right(call: Call, product: Product, method: Method, vectors: int) -> Right:
     slots, width, columns = slots_of(call), vectors * method.lanes, product.columns
     ((depth, depth_step),) = merged(along(product.depth, "right"))
-    words, panels = -(-depth // method.per_word), -(-columns.size // width)
+    words, panels = ceil_div(depth, method.per_word), ceil_div(columns.size, width)
     size, matrices = panels * (HEADER_ROWS + words) * width, count(product.matrices)
     sizes = (width, columns.size, columns.right, depth, depth_step)
     grids = grid(along(product.matrices, "right")), grid(along(product.matrices, "bias"))
@@ -204,7 +205,7 @@ def _packed_right(call: Call, product: Product, method: Method, vectors: int) ->
         strides.append((axis.size, size if axis.right else 0))
         size *= axis.size if axis.right else 1
     blocks = max(-(-words * width * WORD // BLOCK_BYTES), 1)
-    block_words = max(-(-words // (blocks * UNROLL)), 1) * UNROLL
+    block_words = max(ceil_div(words, blocks * UNROLL), 1) * UNROLL
     return Right(Buffer(packed, np.int32), grid(strides[::-1]), words, block_words, strip_step(method, vectors).entry)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opframe.runtime.call import Call
+from opframe.schema.size import ceil_div
 
 from ...rules.quantizing import slots_of
 from ..convolution.padding import padded_images
@@ -177,10 +178,10 @@ def suits_winograd(call: Call, weights: Any) -> bool:
 def winograd_steps(call: Call, padding: Buffer | None) -> list[Step]:
     method, slots, window = microkernel.METHOD, slots_of(call), call.window
     shape, (batch, height, width, filters) = call.inputs[slots.x].shape, call.outputs[0].shape
-    channels, words, vectors = shape[-1], -(-shape[-1] // 2), method.vectors_for(filters)
+    channels, words, vectors = shape[-1], ceil_div(shape[-1], 2), method.vectors_for(filters)
     ends = [end + size % 2 for end, size in zip(window.pad_end, window.output)]
     images = padded_images(call, Buffer(slots.x, np.uint8), shape, window.pad_begin, ends, padding)
-    down, across, line = -(-height // 2), -(-width // 2), images.strides[0]
+    down, across, line = ceil_div(height, 2), ceil_div(width, 2), images.strides[0]
     tile = method.height(vectors), vectors * method.lanes
     cut = plan_cut(call, (1, batch * down * across, filters), tile, POINTS * words, MOST_TILES)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
+from opframe.schema.size import ceil_div
 from opframe.schema.tensor import c_strides
 
 from ..copying.planning import copy_steps, fill_steps
@@ -159,7 +160,7 @@ def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geome
 def _work(variant: Variant, g: Geometry, batch: int, itemsize: int) -> tuple[int, int]:
     """The blocks of a batch, and the bytes that a job moves over them."""
     each = LOCATE_BYTES + variant.taps * g.channels * itemsize
-    return batch * -(-g.points // variant.block), batch * g.points * each
+    return batch * ceil_div(g.points, variant.block), batch * g.points * each
 
 
 class _Parts:
@@ -222,7 +223,7 @@ def plan_grid_sample_gradient(call: Call) -> Program:
             steps += [*before, Step(gradient, blocks, dy, x, points, parts.in_place(4, part), geometry, bytes=moved)]
         if for_image is not None and geometry.channels:
             # Every band locates all the points again, so there are only as many as keep the threads busy.
-            bands = 1 if len(part) >= 2 * call.threads else -(-call.threads // len(part))
+            bands = 1 if len(part) >= 2 * call.threads else ceil_div(call.threads, len(part))
             gradient, (dx, after) = _image_gradient_task(variant, jobs.scatter), parts.images(3, part)
             moved += len(part) * geometry.channels * geometry.pixels * itemsize
             steps += [Step(gradient, len(part) * bands, dy, points, dx, geometry, bands, bytes=moved), *after]

@@ -12,14 +12,14 @@ from opframe.loops.loop import BoundLoop, Loop, Sizes
 from opframe.loops.nodes import Node
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.registry import INDEXED, POINTWISE, planner
-from opframe.schema.size import Dim, names_in, symbol
+from opframe.schema.size import Dim, ceil_div, names_in, symbol
 from opframe.schema.tensor import c_strides
 
 from ...loops.checking import with_checks
 from ...loops.costs import Estimates
 from ...loops.stages import Stage, role_of
 from ..language import BUSY_BLOCKS, IN_FLIGHT, MOST_BLOCKS, THREADS, blocks_for
-from ..launch import WIDEST, Buffer, Extent, Program, Step, Variable
+from ..launch import WIDEST, Buffer, Extent, GridStep, Program, Variable
 from .kernels import Kernel, is_serial
 from .lowering import lowered
 from .running import run_points, run_rows
@@ -104,7 +104,7 @@ def _launches(job: _Job, scheduled: Scheduled, estimate: Estimates, room: int) -
         return
     elif reduction.free == frozenset(stage.indices):
         name, terms = f"parts {len(estimate.sizes)}", estimate.points(reduction.bound)
-        estimate = estimate.with_sizes({name: parts, f"terms of {name}": -(-terms // parts)})
+        estimate = estimate.with_sizes({name: parts, f"terms of {name}": ceil_div(terms, parts)})
         first, rest = _cut(job, scheduled, reduction, name)
         yield launch._replace(kernel=first, estimate=estimate, blocks=launch.blocks * parts)
     else:
@@ -169,7 +169,7 @@ def _reach(kernel: Kernel, estimate: Estimates, walked: int) -> int:
     return max(map(abs, [*counts, *ends, *map(estimate, kernel.dims)]))
 
 
-def _step(launch: _Launch, buffers: Sequence[Buffer], walked: int, alignment: int) -> Step:
+def _step(launch: _Launch, buffers: Sequence[Buffer], walked: int, alignment: int) -> GridStep:
     kernel, estimate = launch.kernel, launch.estimate
     sizes = [Variable(nodes.size(estimate(dim)).number) for dim in kernel.sizes]
     divisors = [any_divisor(estimate(dim)) for dim in kernel.divisors]
@@ -180,10 +180,12 @@ def _step(launch: _Launch, buffers: Sequence[Buffer], walked: int, alignment: in
     count, extent = math.prod(extents), Extent(_reach(kernel, estimate, max(walked, launch.table_starts()[-1])))
     common = arguments, Variable(count), [*map(any_divisor, extents[1:])], extent
     if not kernel.is_flat:
-        return Step(run_rows, launch.blocks, *common, Team.of(launch.team_size, launch.is_adjacent), kernel=kernel)
+        return GridStep(run_rows, launch.blocks, *common, Team.of(launch.team_size, launch.is_adjacent), kernel=kernel)
     reads = len(kernel.loads) - len(kernel.nests[0].statements)
     each = max(IN_FLIGHT // max(lanes // 2, 1) // max(reads, 1), 1) if len(kernel.steps) < _LONGEST_UNROLLED else 1
-    return Step(run_points, blocks_for(count, each), *common, kernel=kernel, each=each, lanes=lanes, vectors=vectors)
+    return GridStep(
+        run_points, blocks_for(count, each), *common, kernel=kernel, each=each, lanes=lanes, vectors=vectors
+    )
 
 
 def loop_steps(
@@ -192,7 +194,7 @@ def loop_steps(
     inputs: Sequence[int],
     outputs: Mapping[int, int],
     strides: Sequence[tuple[int, ...]] = (),
-) -> Callable[[int], list[Step]]:
+) -> Callable[[int], list[GridStep]]:
     """The steps, for arrays that are aligned to so many bytes.
 
     `inputs` are the slots of the loop's inputs, and `outputs` those of the outputs that are wanted, by position.
