@@ -100,7 +100,7 @@ def _depending_on(index: Node, value: Node) -> list[Node]:
 
 
 def _unrolled(reduced: Node) -> Node | None:
-    """With its short fixed indices spelled out, so that what they leave constant can move out of other loops."""
+    """With its short fixed indices unrolled, so that what they leave constant can move out of other loops."""
     body, left, (combine, in_order) = reduced.args[0], list(reduced.bound), reduced.attr
     room = _MOST_UNROLLED_TERMS
     for index in reversed(reduced.bound):

@@ -136,7 +136,7 @@ class _Sweep:
                 self.partials_of(op.inputs[position]).add(partial, is_new=partial._op in made)
 
     def _expand(self, op: Op, upstream: Sequence[Blob | None], positions: Sequence[int], depth: int) -> list[Op]:
-        """Spell the op out again, and seed what stands for its outputs."""
+        """Decompose the op, and seed what stands for its outputs."""
         first = len(self.net._ops)
         if depth >= DEEPEST_COMPOSITION:
             raise GradientError(f"{op.type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels")

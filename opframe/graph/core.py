@@ -39,7 +39,7 @@ class NetCore:
         self._outputs: dict[str, Blob] = {}
         self._updates: dict[Blob, Blob] = {}
         self._gradients: dict[Blob, Blob] = {}  # each gradient that of.grad gave for a param, to that param
-        self._checks: list[tuple[Blob, Op, int]] = []  # in a plan: an input of an op that has been spelled out
+        self._checks: list[tuple[Blob, Op, int]] = []  # in a plan: an input of an op that has been decomposed
         self.blobs: Mapping[str, Blob] = Named("blob", self._blobs)
         self.inputs: Mapping[str, Blob] = Named("input", self._inputs)
         self.outputs: Mapping[str, Blob] = Named("output", self._outputs)

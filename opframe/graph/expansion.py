@@ -1,4 +1,4 @@
-"""Spelling an op out as others: its composition, or itself in the other order."""
+"""Decomposing an op into others: its composition, or itself in the other order."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -51,7 +51,7 @@ def tracing(trace: Trace, op: str = "") -> Iterator[None]:
 def refuse_oversized(roots: Sequence[Node]) -> None:
     if (count := sum(1 for _ in nodes.walk(roots))) > MOST_NODES:
         raise SchemaError(
-            f"its rule has {count} operations, past the limit of {MOST_NODES}; Python's loops are spelled out, "
+            f"its rule has {count} operations, past the limit of {MOST_NODES}; Python's loops are unrolled, "
             "so loop with of.indices"
         )
 

@@ -66,7 +66,7 @@ def indexed(op: str) -> Callable[[F], F]:
 
 
 def composition(op: str) -> Callable[[F], F]:
-    """Register `f(*blobs, **attrs)`, which spells the op out as others where it lacks a kernel or a gradient.
+    """Register `f(*blobs, **attrs)`, which decomposes the op into others where it lacks a kernel or a gradient.
 
     It also gives the shapes of the outputs, if neither the schema nor a shape rule does.
     """

@@ -60,7 +60,7 @@ def spatial_bn_train_ops(
 def spatial_bn_train_gradient(op: Op, dY: Any, dmean: Any, dvar: Any, wanted: Any) -> dict[str, Any]:
     """Three passes over the data, where differentiating the composition would take six.
 
-    The moments are spelled out as in the composition, so that a plan computes them once.
+    The moments are written as in the composition, so that a plan computes them once.
     """
     X, scale = op.inputs[:2]
     order, momentum = op.attrs["order"], op.attrs["momentum"]

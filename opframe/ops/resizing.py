@@ -1,4 +1,4 @@
-"""Resize and its gradient: tables of taps along each axis, spelled out as Gather and sums."""
+"""Resize and its gradient: tables of taps along each axis, decomposed into Gather and sums."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -189,7 +189,7 @@ class NestWriter:
         scalars = sorted((t for t in position.terms if t not in varying), key=lambda term: level.home(term.free).depth)
         pointers = self._pointers(access.attr.array, position.offset - shift, [(t, position.terms[t]) for t in scalars])
         steps = [self.size(0)]
-        if self.nest.tiled in position.terms:
+        if self.nest.tiled and self.nest.tiled in position.terms:
             steps = self._tile_steps(level.bindings[self.nest.tiled], position.terms[self.nest.tiled], itemsize)
         offsets = self.values(nodes.folded("Add", varying)) if varying else [None]  # each has a stride of 1
         stride = None
