@@ -109,7 +109,8 @@ def top_k_types(X: TensorType, *, k: Dim, axis: int) -> list[TensorType]:
 def _ranking(X: Array, axis: int, largest: bool) -> Array:
     if not largest:
         return np.argsort(X, axis, kind="stable")
-    return X.shape[axis] - 1 - np.flip(np.argsort(np.flip(X, axis), axis, kind="stable"), axis)
+    from_the_end = np.argsort(np.flip(X, axis), axis, kind="stable")  # so that ties come out in order once flipped
+    return np.asarray(X.shape[axis] - 1 - np.flip(from_the_end, axis))
 
 
 @reference("TopK")
