@@ -73,7 +73,7 @@ def test_a_sample_of_the_node_tests():
 def test_every_node_test():
     cases = [case for case in cases_of() if not is_excused(case)]
     assert not (failures := "\n".join(filter(None, map(failure_of, cases)))), failures
-    assert sum("expanded" not in case.name for case in cases) > 500
+    assert sum("expanded" not in case.name for case in cases) > 560
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ def _truth(condition: Blob) -> bool | None:
     return bool(condition._held.on_host().all()) if isinstance(condition._held, Stored) else None
 
 
-def _condition(node: Node, blob: Blob) -> Blob:
+def _condition(node: Node, blob: Blob) -> Any:
     if blob.dtype != bool:
         raise ShapeError(f"{node.type} needs a condition of bool, but is given {blob}")
     return one_value(node, blob)

@@ -45,7 +45,7 @@ class Names:
         if twice := [name for name, count in counts.items() if count > 1]:
             raise FormatError(f"it defines {listed(twice)} more than once")
         self.defined = set(counts)
-        self.free = sorted(self.read - {"", *self.defined})
+        self.free: list[str] = sorted(self.read - {"", *self.defined})
 
 
 @dataclass

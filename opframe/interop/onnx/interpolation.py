@@ -29,7 +29,7 @@ def resized_at_run_time(node: Node, X: Blob, given: Mapping[str, Any], factors: 
         counts = f"{len(factors or lengths)}, and {len(box or ())} in roi"
         raise ShapeError(f"Resize needs values for {len(axes)} axes, but has {counts}")
     policy = "stretch" if factors else attrs.get("keep_aspect_ratio_policy", "stretch")
-    boxes = list(zip(box, box[len(axes) :])) if box else [(0, 1)] * len(axes)
+    boxes: list[Any] = list(zip(box, box[len(axes) :])) if box else [(0, 1)] * len(axes)
     changes = [
         (axis, value, ends)
         for axis, value, ends in zip(axes, factors or lengths, boxes)

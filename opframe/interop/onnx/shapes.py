@@ -60,6 +60,7 @@ def size_of(node: Node, X: Blob) -> Any:
 def range_of(node: Node, *bounds: Blob) -> Any:
     start, limit, step = items = [element(node, bound) for bound in bounds]
     dtype = bounds[0].dtype
+    count: Any
     if isinstance(step, int | float) and step == 0:
         raise FormatError("Range needs a step other than 0")
     if is_known(items) and isinstance(step, int) and dtype.kind != "f":
