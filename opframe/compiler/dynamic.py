@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -102,7 +102,7 @@ class _Body:
                 copier.counterparts[inner] = copier.target._constant(outer.type, outer._held, inner.name)
         for inner_op in body.net._ops:
             copier.copy(inner_op)
-        net = copier.finish()
+        net = cast(Net, copier.finish())
         self._plan, self._names = compiler(net, {}), sorted(unbound_names(net))
         self.positions = {blob.name: position for position, blob in enumerate(inputs)}
         # The axes of states whose sizes change from step to step.

@@ -44,7 +44,8 @@ def _append(
     net: Net, op: str, inputs: Sequence[Blob], traces: Mapping[str, _Trace], own_names: Sequence[str] = (), **attrs: Any
 ) -> tuple[Blob, ...]:
     read = [blob for one in traces.values() for blob in (*(x for op in one.ops for x in op.inputs), *one.results)]
-    captured: list[Blob] = [x for x in dict.fromkeys(read) if x is not None and net._blobs.get(x.name) is x]
+    present = [blob for blob in read if isinstance(blob, Blob)]
+    captured = [blob for blob in dict.fromkeys(present) if net._blobs.get(blob.name) is blob]
     nets = {}
     for role, trace in traces.items():
         copier = Copier(net)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 from opframe.errors import GradientError, GraphError, ShapeError
@@ -43,7 +44,7 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # its modes are on a stack of 
 
 def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break an operator runs eagerly, and Dynamo would compile the Python frames of its kernel."""
-    return torch._disable_dynamo(functools.partial(kernel))  # it sets an attribute, which a method cannot take
+    return _disable_dynamo(functools.partial(kernel))  # it sets an attribute, which a method cannot take
 
 
 def unique_name(stem: str) -> str:
