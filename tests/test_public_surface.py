@@ -48,6 +48,7 @@ def surface():
         yield from members_of(kind)
     for name in sorted(catalog.built_in):
         yield f"ops.{call_text(catalog.get(name))} -> {', '.join(y.name for y in catalog.get(name).outputs)}"
+    yield from (f"ops.{name}{call_of(getattr(of.ops, name))}" for name in ("If", "Loop", "Scan"))
     fields = {"op": loader._OP_FIELDS, "input": loader._INPUT_FIELDS, "output": loader._OUTPUT_FIELDS}
     fields |= {"attribute": loader._ATTRIBUTE_FIELDS, "attribute type": [*SCALAR_KINDS, *LIST_KINDS]}
     for owner, names in fields.items():

@@ -10,7 +10,7 @@ from opframe.errors import GraphError, ShapeError
 from opframe.graph.binding import unbound_names
 from opframe.graph.control import COUNT, DEEPEST_NESTING, SCHEMAS, Body, output_types
 from opframe.graph.net import Net
-from opframe.graph.nodes import Blob, Op, caller_location
+from opframe.graph.nodes import Blob, Op, caller_location, names_of
 from opframe.graph.rewriting import Copier, Inliner, needed_ops
 from opframe.schema.inference import call_error
 from opframe.schema.size import Dim, symbol
@@ -46,7 +46,9 @@ def _append(
     read = [blob for one in traces.values() for blob in (*(x for op in one.ops for x in op.inputs), *one.results)]
     present = [blob for blob in read if isinstance(blob, Blob)]
     captured = [blob for blob in dict.fromkeys(present) if net._blobs.get(blob.name) is blob]
-    nets = {}
+    # A constant that holds sizes is copied into the body, since some of them may be the body's own.
+    sizes = [blob for blob in captured if isinstance(blob._held, tuple)]
+    captured, nets = [blob for blob in captured if blob not in sizes], {}
     for role, trace in traces.items():
         copier = Copier(net)
         nets[role] = body = copier.target
@@ -58,6 +60,9 @@ def _append(
         body._reserved = ()
     names = tuple(sorted(set[str]().union(*map(unbound_names, nets.values())).difference(own_names)))
     attrs |= {role: Body(body, names) for role, body in nets.items()} | {"sizes": tuple(map(symbol, names))}
+    for blob in sizes:
+        if not set(names_of(blob)).issubset(names):
+            del net._blobs[blob.name]
     inputs, decided = [*inputs, *captured], list[Dim]()
     if any(attrs[role].depth > DEEPEST_NESTING for role in nets):
         raise GraphError(f"{op}: bodies are nested past the limit of {DEEPEST_NESTING} levels")

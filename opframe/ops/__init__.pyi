@@ -42,6 +42,12 @@ def Reshape(X: Any, /, *, shape: _Size | Sequence[_Size], allowzero: bool = Fals
 def Expand(X: Any, /, *, shape: _Size | Sequence[_Size], out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Broadcast `X` against `shape`, by NumPy's rule."""
 
+def Range(start: Any, step: Any, /, *, length: _Size, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The numbers `start + i * step`, for each `i` below `length`."""
+
+def AsSize(X: Any, /, *, K: _Size | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """An empty tensor whose last size is the value of `X`. `of.as_size` gives that size."""
+
 def Concat(*Xs: Any, axis: int, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Join tensors along an axis."""
 
@@ -65,6 +71,24 @@ def Gather(X: Any, indices: Any, /, *, axis: int = 0, out: Any = None, name: _Na
 
 def GatherGradient(dY: Any, indices: Any, like: Any, /, *, axis: int = 0, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Zeros in the shape of `like`, with `dY` added where Gather would read."""
+
+def NonZero(X: Any, /, *, K: _Size | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The coordinates of the elements that are not 0, one in each column, in row-major order."""
+
+def Compress(X: Any, condition: Any, /, *, axis: int | None = None, K: _Size | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The slices along an axis where `condition` holds. Those past its end are dropped."""
+
+def Unique(X: Any, /, *, axis: int | None = None, sorted: bool = True, K: _Size | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> tuple[Any, Any, Any, Any]:
+    """The distinct slices along an axis. NaNs are equal to each other, and sort last."""
+
+def UniqueRows(X: Any, /, *, sorted: bool = True, K: _Size | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> tuple[Any, Any, Any]:
+    """Unique's last three outputs for the rows of a matrix. NaNs are equal to each other, and sort last."""
+
+def TopK(X: Any, /, *, k: _Size, axis: int = -1, largest: bool = True, out: Any = None, name: _Name = None, stream: Any = None) -> tuple[Any, Any]:
+    """The `k` largest or smallest along an axis, best first. Ties go to the lower index, and NaN counts as largest."""
+
+def NonMaxSuppression(boxes: Any, scores: Any, most: Any = None, iou_threshold: Any = None, score_threshold: Any = None, /, *, center_point_box: bool = False, K: _Size | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """For each image and class, keep boxes by falling score, except those that overlap a kept one too much."""
 
 def Im2Col(X: Any, /, *, kernel: _Size | Sequence[_Size] | None = None, stride: int | Sequence[int] = 1, dilation: int | Sequence[int] = 1, pad: int | Sequence[int] = 0, order: Literal['NCHW', 'NHWC'] | str = 'NCHW', kernels: int | Sequence[int] = ..., kernel_h: int = ..., kernel_w: int = ..., strides: int | Sequence[int] = ..., stride_h: int = ..., stride_w: int = ..., dilations: int | Sequence[int] = ..., dilation_h: int = ..., dilation_w: int = ..., pads: int | Sequence[int] = ..., pad_t: int = ..., pad_l: int = ..., pad_b: int = ..., pad_r: int = ..., out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Every window of `X` as a column. A column is `(C, *k)` in NCHW and `(*k, C)` in NHWC. Padding reads 0."""

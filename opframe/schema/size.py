@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from opframe.errors import ShapeError
 
@@ -90,6 +90,7 @@ class Size:
 
 
 Dim: TypeAlias = int | Size
+D = TypeVar("D", bound=Dim)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -231,8 +232,8 @@ def _extreme(kind: str, smaller: bool, left: Dim, right: Dim) -> Dim:
     return _from_atom(_Atom(f"{kind}({operands[0]}, {operands[1]})", kind, operands))
 
 
-def ceil_div(dividend: Any, divisor: Any) -> Any:
-    return -(-dividend // divisor)
+def ceil_div(dividend: D, divisor: D | int) -> D:
+    return -(-dividend // divisor)  # type: ignore[return-value]
 
 
 def minimum(left: Dim, right: Dim) -> Dim:

@@ -121,9 +121,11 @@ def test_a_loop_stops_on_its_condition_or_its_count():
 def test_a_state_may_grow_but_then_has_no_gradient():
     net = of.Net()
     x = net.input("x", (1,))
-    grown, _ = ops.Loop(lambda i, s: (ops.Concat(s, s + 1, axis=0), None), x, count=net.input("count", (), "int64"))
+    grown, _ = ops.Loop(
+        lambda i, s: (ops.Concat(s, s + s.shape[0], axis=0), None), x, count=net.input("count", (), "int64")
+    )
     net.output("y", grown)
-    assert of.compile(net)({"x": [0], "count": 2})["y"].tolist() == [0, 1, 1, 2]
+    assert of.compile(net)({"x": [0], "count": 2})["y"].tolist() == [0, 1, 2, 3]
     with pytest.raises(of.GradientError, match="state changes its shape"):
         of.grad(ops.ReduceSum(grown), x)
 

@@ -172,7 +172,10 @@ def test_bounds_on_values_hold_for_a_composition_too():
 
 def test_a_pointwise_rule_says_what_it_cannot_do():
     with declared("Odd: {types: {T: float}, inputs: {X: T}, outputs: {Y: T}}"):
-        for rule, message in [(lambda X: X if X > 0 else 0, "np.where"), (lambda X: np.nextafter(X, X), "np.nextafter")]:
+        for rule, message in [
+            (lambda X: X if X > 0 else 0, "np.where"),
+            (lambda X: np.nextafter(X, X), "np.nextafter"),
+        ]:
             of.elementwise("Odd")(rule)
             with pytest.raises(of.SchemaError, match=message):
                 ops.Odd(np.ones(1))
