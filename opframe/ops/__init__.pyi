@@ -9,6 +9,9 @@ from typing import Any, Literal, TypeAlias
 from numpy.typing import DTypeLike
 
 from opframe.errors import SchemaError
+from opframe.ops.control import If as If
+from opframe.ops.control import Loop as Loop
+from opframe.ops.control import Scan as Scan
 from opframe.schema.size import Size
 
 _Size: TypeAlias = int | str | Size
