@@ -58,7 +58,9 @@ class Function:
         self.net, self.options, self._arenas, self._weights = net, options, arenas, weights or WeightCache()
         self.plans: PlanCache[Plan | SegmentedPlan] = PlanCache(MOST_PLANS)
         self._variants: PlanCache[_Variant] = PlanCache(MOST_VARIANTS)
-        self._fixed: set[str] = set()  # the names that some op needs as numbers
+        # The names that some op needs as numbers. One that a Reshape drops can have only one value anyway.
+        views = [op for op in net._ops if op._schema.view and op._typed.names]
+        self._fixed = {name for op in views for name in op._typed.names.difference(names_in(op.outputs[0].shape))}
         doubtful = [op for op in net._ops if op._typed.names and (op._typed.is_open or not op._schema.is_built_in)]
         self._is_dynamic = any(map(is_dynamic, net._ops))
         doubtful = [] if self._is_dynamic else doubtful  # each segment checks its own

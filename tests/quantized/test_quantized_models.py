@@ -14,7 +14,7 @@ STEP = 0.04  # of the nets' outputs
 
 def plan_of(run):
     """The ops of the kernels that run each time."""
-    (plan,) = run._plans.values()
+    plan = run._latest
     return [step.op for step in plan.schedule.steps if step.role == "kernel"]
 
 
