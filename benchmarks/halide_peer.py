@@ -29,6 +29,10 @@ def _type(dtype):
     return {"f": hl.Float(32), "i": hl.Int(32), "b": hl.Bool()}[dtype.kind]
 
 
+def _expression(value):
+    return value if isinstance(value, hl.Expr) else hl.Expr(value)
+
+
 class _Translation:
     """Each tensor, reduction and scan becomes a Func. Halide lists the fastest axis first."""
 
@@ -72,7 +76,7 @@ class _Translation:
     def places(self, access, tensor, done):
         places, inside = [], hl.cast(hl.Bool(), hl.Expr(1))
         for place, guard, dim in zip(access.places, access.attr, tensor.shape):
-            at, last = hl.Expr(done[place]), self.size(dim) - 1
+            at, last = _expression(done[place]), self.size(dim) - 1
             places.append(hl.clamp(at, 0, last) if guard else at)
             inside = inside & (at >= 0) & (at <= last) if guard else inside
         return self.arguments(places), inside
@@ -101,7 +105,7 @@ class _Translation:
             self.expression(reduced.args[0], at | self.domain(reduced.bound)),
             self.arguments(list(at.values())),
         )
-        func[own] = _PRIMITIVES[reduced.attr.combine](hl.Expr(func[own]), value)
+        func[own] = _PRIMITIVES[reduced.attr.combine](_expression(func[own]), value)
 
     def _scatter(self, scatter, func):
         (term,), combine = scatter.args, scatter.attr[1]
@@ -111,7 +115,7 @@ class _Translation:
         at = direct | self.domain([index for index in term.bound if index not in direct])
         places, inside = self.places(term, scatter, {place: self.expression(place, at) for place in term.places})
         places = tuple(direct.get(place, clamped) for place, clamped in zip(term.places[::-1], places))
-        old, value = hl.Expr(func[places]), self.expression(term.args[0], at)
+        old, value = _expression(func[places]), self.expression(term.args[0], at)
         func[places] = hl.select(
             inside, old | value if scatter.dtype == bool else _PRIMITIVES[combine](old, value), old
         )
@@ -123,7 +127,7 @@ class _Translation:
         func[self.arguments(list(at.values()))] = self.expression(start, at)
         at |= self.domain([t])
         earlier = func[self.arguments([place - 1 if index is t else place for index, place in at.items()])]
-        func[self.arguments(list(at.values()))] = self.expression(step, at | {state: hl.Expr(earlier)})
+        func[self.arguments(list(at.values()))] = self.expression(step, at | {state: _expression(earlier)})
 
 
 def compiled(op, arrays, attrs, autoscheduler, threads):
