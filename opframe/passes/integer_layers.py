@@ -15,7 +15,7 @@ from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
 from opframe.loops.primitives import compute
 from opframe.passes.conversions import Conversion, conversion_of
-from opframe.passes.integer_sums import LARGEST_SUM, Sums, reach
+from opframe.passes.integer_sums import LARGEST_SUM, USUAL_DEPTH, Sums, reach
 from opframe.passes.premises import NeedsSizes, Premises, decide
 from opframe.passes.queries import constant_value
 from opframe.passes.transposes import transposed, view_as
@@ -141,7 +141,9 @@ class _Hoister:
         if x is None or w is None:
             return None
         if isinstance(depth, Size):  # whether the sums can overflow depends on it
-            raise NeedsSizes(names_in(depth))
+            if self.premises.class_of(USUAL_DEPTH - depth) < 2:
+                raise NeedsSizes(names_in(depth), is_lasting=False)
+            depth = USUAL_DEPTH
         bias = None if b is None else _integer_bias(b, x, w)
         if (bias is None) != (b is None):
             return None

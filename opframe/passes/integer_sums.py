@@ -9,6 +9,7 @@ from opframe.passes.conversions import Conversion
 from opframe.passes.premises import Evaluator
 
 LARGEST_SUM = 2**31 - 1
+USUAL_DEPTH = 2**14  # a symbolic depth below this is taken to be this, where no sum of products of bytes overflows
 
 
 def reach(conversion: Conversion) -> int:

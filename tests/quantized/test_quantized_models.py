@@ -175,3 +175,16 @@ def test_the_trained_resnet18_gives_onnx_runtimes_top_class(tmp_path):
         assert actual.argmax() == expected.argmax()
         assert relative_error(actual, expected) < 0.01
     assert [op.type for op in plan_of(run)].count("QLinearConv") == 21
+
+
+def test_a_product_over_a_changing_depth_is_optimised_once_and_never_overflows():
+    net = of.Net()
+    x = rounded(net.input("x", (2, "L")), np.float32(1), np.uint8(0))
+    net.output("y", rounded(ops.MatMul(x, x, transpose_b=True), np.float32(2**24), np.uint8(0)))
+    run, templates = of.compile(net), []
+    for depth in (1000, 3000, 40_000):
+        y = run({"x": np.full((2, depth), 255, "float32")})["y"]
+        assert (y == round(depth * 255**2 / 2**24) * 2**24).all()
+        assert ("QLinearMatMul" in str(run)) == (depth * 255**2 < 2**31)
+        templates.append(run._latest.schedule)
+    assert templates[0] is templates[1]
