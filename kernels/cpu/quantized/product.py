@@ -188,25 +188,30 @@ def _multiply_task(method: Method, vectors: int) -> Task:
     return multiply_integers
 
 
-def _packed_right(call: Call, product: Product, method: Method, vectors: int) -> Right:
+def _packed_right(call: Call, product: Product, method: Method, vectors: int) -> tuple[list[Step], Right]:
+    """Weights are packed once. Any other operand is packed by a step of each run, as its size may change."""
     slots, width, columns = slots_of(call), vectors * method.lanes, product.columns
     ((depth, depth_step),) = merged(along(product.depth, "right"))
     words, panels = ceil_div(depth, method.per_word), ceil_div(columns.size, width)
     size, matrices = panels * (HEADER_ROWS + words) * width, count(product.matrices)
     sizes = (width, columns.size, columns.right, depth, depth_step)
     grids = grid(along(product.matrices, "right")), grid(along(product.matrices, "bias"))
-    weights = bytes_of(call, slots.w, slots.w_zero_point, at=(0, 1))
-    arguments = weights, Buffer(2, np.int32), grids, sizes
+    is_kept = call._is_worth_packing(slots.w)
+    packed = 2 if is_kept else call.workspace(matrices * size, np.int32)
+    weights = bytes_of(call, slots.w, slots.w_zero_point, at=(0, 1) if is_kept else None)
+    arguments = weights, Buffer(packed, np.int32), grids, sizes
     pack = Step(_pack_task(method.per_word), matrices * panels, *arguments, bytes=16 * WORD * matrices * size)
-    sources, layout = (slots.w, slots.w_zero_point), (method, sizes)
-    packed = call.packed(sources, matrices * size, np.int32, Program([pack], call.threads), layout)
+    if is_kept:
+        sources, layout = (slots.w, slots.w_zero_point), (method, sizes)
+        packed = call.packed(sources, matrices * size, np.int32, Program([pack], call.threads), layout)
     strides = []
     for axis in reversed(product.batch):
         strides.append((axis.size, size if axis.right else 0))
         size *= axis.size if axis.right else 1
-    blocks = max(-(-words * width * WORD // BLOCK_BYTES), 1)
+    blocks = max(ceil_div(words * width * WORD, BLOCK_BYTES), 1)
     block_words = max(ceil_div(words, blocks * UNROLL), 1) * UNROLL
-    return Right(Buffer(packed, np.int32), grid(strides[::-1]), words, block_words, strip_step(method, vectors).entry)
+    right = Right(Buffer(packed, np.int32), grid(strides[::-1]), words, block_words, strip_step(method, vectors).entry)
+    return [] if is_kept else [pack], right
 
 
 def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[Step]:
@@ -215,7 +220,8 @@ def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[
         return []
     method, slots, columns = microkernel.METHOD, slots_of(call), product.columns.size
     vectors = method.vectors_for(columns)
-    right, ((rows, row_pitch),) = _packed_right(call, product, method, vectors), merged(along(product.rows, "result"))
+    packing, right = _packed_right(call, product, method, vectors)
+    ((rows, row_pitch),) = merged(along(product.rows, "result"))
     tile = method.height(vectors), vectors * method.lanes
     cut = plan_cut(call, (count(product.batch), rows, columns), tile, right.words, MOST_ROWS)
     runs, length, step = depth_runs(product)
@@ -228,4 +234,4 @@ def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[
     output = plan_output(call, columns * count([axis for axis in product.batch if axis.bias]))
     outputs = cut.batch * rows * columns
     work = {"flops": 2 * outputs * right.words, "bytes": 2 * outputs}
-    return [Step(_multiply_task(method, vectors), cut.items, left, right, result, output, cut, **work)]
+    return [*packing, Step(_multiply_task(method, vectors), cut.items, left, right, result, output, cut, **work)]
