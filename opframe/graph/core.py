@@ -169,6 +169,8 @@ class NetCore:
     def _check_own(self, blob: Any, what: str) -> Blob:
         if not isinstance(blob, Blob):
             raise GraphError(f"{what} must be a blob, but is {blob!r:.80}")
+        if blob.net is self and blob.name not in self._blobs:
+            raise GraphError(f"{what}, {blob.name!r}, was made inside a body or a failed call; a body must return it")
         if self._blobs.get(blob.name) is not blob:
             raise GraphError(f"{what}, {blob.name!r}, belongs to the net {blob.net.name!r} and not to this one")
         return blob

@@ -188,3 +188,10 @@ def test_a_size_that_does_not_fit_inside_a_body_names_its_line_and_changes_nothi
     with pytest.raises(of.ShapeError, match=r"(?s)Reshape.*\[5\].*test_control_flow.py"):
         of.compile(net)({"xs": np.ones((2, 5), "float32")})
     assert net.params["steps"] == 0
+
+
+def test_a_blob_of_a_body_cannot_be_used_outside_it():
+    x, inner = of.Net().input("x", ()), []
+    ops.If(x > 0, lambda: inner.append(x * 2) or x, lambda: x)
+    with pytest.raises(of.GraphError, match="made inside a body"):
+        inner[0] + 1
