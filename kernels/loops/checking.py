@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from opframe.errors import ShapeError
+from opframe.loops import nodes
 from opframe.loops.loop import BoundLoop, extremes_of
 from opframe.loops.primitives import INT64
 from opframe.runtime.call import Call, Launch
@@ -27,7 +28,8 @@ def with_checks(call: Call, plan: Callable[[Call, BoundLoop], Launch]) -> Launch
     Kernels are safe without that: they read 0 outside a tensor, and write nothing there.
     """
     loop, sizes = call._loop.loop, call._loop.known_sizes
-    if any(tensor and tensor.dtype.kind == "c" for tensor in (*call.inputs, *call.outputs)):
+    has_complex = any(tensor and tensor.dtype.kind == "c" for tensor in (*call.inputs, *call.outputs))
+    if has_complex and any(step.dtype.kind == "c" for step in nodes.walk(loop.outputs)):  # else it lends only a shape
         return None
     with _naming(call.op):
         loop.check_sizes(sizes)

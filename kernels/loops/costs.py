@@ -5,9 +5,10 @@ import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from opframe.errors import ShapeError
 from opframe.loops import nodes, places
 from opframe.loops.nodes import Node
-from opframe.schema.size import Dim, substitute
+from opframe.schema.size import Dim, names_in, substitute
 from opframe.schema.tensor import c_strides
 
 # In simple instructions, for float32. Whatever is not listed costs 1.
@@ -38,7 +39,10 @@ class Estimates:
 
     def __call__(self, dim: Dim) -> int:
         if dim not in self._known:
-            self._known[dim] = substitute(dim, self.sizes)
+            try:
+                self._known[dim] = substitute(dim, self.sizes)
+            except ShapeError:  # typical sizes need not broadcast or divide, as those of a real call do
+                self._known[dim] = max(self.sizes[name] for name in names_in(dim))
         return self._known[dim]
 
     def with_sizes(self, more: Mapping[str, int]) -> "Estimates":

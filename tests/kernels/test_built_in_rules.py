@@ -136,6 +136,7 @@ def test_points_on_pixels_edges_and_halves(rng, mode, padding, aligned):
 
 
 MOVES = {
+    "Expand": lambda x: ops.Expand(x, shape=(3, 1, 1, 1)),
     "Pad": lambda x: ops.Pad(x, pads=(0, 1, -1, 0, 0, 2), value=3),
     "reflecting Pad": lambda x: ops.Pad(x, pads=(0, 0, 7, 0, -1, 2), mode="reflect"),
     "ChannelShuffle": lambda x: ops.ChannelShuffle(x, group=2),
