@@ -157,7 +157,7 @@ class _Iterating:
                 f"Scan needs sequences of the length {length}, but has {shapes}\n  added at {self._op.origin}"
             )
         rows = [(k, x, row := ArrayType(x.shape[1:], x.dtype), row.nbytes) for k, x in stacked]
-        step: Any = length and self._body.at(sizes)
+        step = self._body.at(sizes)
         for t in range(length)[::direction]:
             for position, sequence, row, size in rows:
                 operands[position] = view(sequence, row, t * size)
@@ -169,7 +169,7 @@ class _Iterating:
     def _loop(self, arrays: list[Any], sizes: Sizes) -> tuple[list[Any], list[list[Any]]]:
         device, states, steps = self._device, slice(1, 1 + self._count), list[list[Any]]()
         most, goes_on, operands = int(device.to_host(arrays[0])), device.to_host(arrays[1]), arrays[1:]
-        step: Any = goes_on and most > 0 and self._body.at(sizes)
+        step = self._body.at(sizes)
         while goes_on and len(steps) < most:
             operands[0] = device.adopt(np.array(len(steps)), "")
             results = step(operands)
