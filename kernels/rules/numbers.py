@@ -1,12 +1,9 @@
 """Lifting the numbers out of a loop, so that one kernel serves every size and every value of an attribute."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from opframe.loops import rewriting
-from opframe.loops.loop import Formula, operands_of
 from opframe.loops.nodes import Node
 from opframe.loops.primitives import INT64
 
@@ -27,15 +24,3 @@ def lifted_numbers(steps: Sequence[Node]) -> list[Node]:
         for step in constants
         if step not in kept and np.isfinite(step.number) and step.number.item() not in (0, 1, -1)
     ]
-
-
-@functools.lru_cache(maxsize=4096)
-def lift_numbers(formula: Formula) -> tuple[Formula, tuple[np.generic, ...]]:
-    """The formula with those constants as further operands, and their values.
-
-    `x * 0.3 + 1` becomes `x * a + 1`, with `(0.3,)`.
-    """
-    numbers = lifted_numbers(formula.steps)
-    dtypes = (*formula.operand_dtypes, *(number.dtype for number in numbers))
-    results = rewriting.replace(formula.results, dict(zip(numbers, operands_of(dtypes)[len(formula.operand_dtypes) :])))
-    return Formula(tuple(results), dtypes), tuple(number.number for number in numbers)
