@@ -144,7 +144,8 @@ def product_steps(
     dtype, size = product.dtype, product.packed_size
     steps = []
     if packed := size > 0 and call._is_worth_packing(right.slot):
-        pack = _packing(replace(product, batch=tuple(product.matrices), rows=()), right.offset, call.threads)
+        weights = replace(product, batch=tuple(product.matrices), rows=())
+        pack = _packing(microkernel.REGISTERS, weights, right.offset, call.threads)
         layout = (
             right.offset,
             product.columns,
@@ -163,7 +164,8 @@ def product_steps(
 
 
 @lru_cache(maxsize=256)
-def _packing(product: Product, offset: int, threads: int) -> Program:
+def _packing(registers: Any, product: Product, offset: int, threads: int) -> Program:
+    """`registers` is part of the key, since they decide the widths of the panels."""
     return Program([pack_step(product, Buffer(0, product.dtype, offset), Buffer(1, product.dtype))], threads)
 
 
