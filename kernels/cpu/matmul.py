@@ -1,13 +1,15 @@
 """MatMul and FC."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opframe.runtime.call import Call
+from opframe.runtime.call import Call, Launch, size_class
 from opframe.runtime.registry import planner
+from opframe.schema.size import Size, names_in
 from opframe.schema.tensor import DType, c_strides
 
 from .native.tasks import Buffer, Step, task
@@ -49,7 +51,21 @@ def _describe(call: Call) -> Product | None:
     return matrix_product(a.dtype, a.shape, b.shape, **call.attrs) if min(a.ndim, b.ndim) > 1 else None
 
 
-def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None) -> Program:
+def _for_class(call: Call, product: Product) -> Product:
+    """Where only the rows of a layer vary, one blocking serves a class of sizes, and the steps take the true count."""
+    if call._symbolic is None:
+        return product
+    left, right = (tensor.shape for tensor in call._symbolic.inputs[:2])
+    if len(right) != 2 or call.attrs.get("transpose_a") or any(names_in((left[-1], right))):
+        return product
+    most = math.prod(
+        size_class(own) if isinstance(dim, Size) else own for dim, own in zip(left[:-1], call.inputs[0].shape)
+    )
+    return replace(product, rows=(product.rows[-1]._replace(size=most),), true_rows=math.prod(left[:-1]))
+
+
+def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None) -> Launch:
+    product = _for_class(call, product)
     methods = [
         partial(
             product_steps, product=product, left=left, right=right, result=result, bias=bias, epilogue=call.epilogue
@@ -62,11 +78,12 @@ def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buf
             MOST_CONSTANT_DOT_ROWS if call.constant[1] else MOST_DOT_ROWS
         )
         methods.insert(0 if few else 1, dots)
-    return Program(first_of(call, methods), call.threads)
+    program = Program(first_of(call, methods), call.threads)
+    return program if product.true_rows is None else call._serving_class(program.at)
 
 
 @planner("MatMul", device="cpu", dtypes="float", epilogue=True)
-def plan_matmul(call: Call) -> Program | None:
+def plan_matmul(call: Call) -> Launch | None:
     if (product := _describe(call)) is None:
         return None
     a, b, y = (Buffer(slot, product.dtype) for slot in range(3))
@@ -74,7 +91,7 @@ def plan_matmul(call: Call) -> Program | None:
 
 
 @planner("FC", device="cpu", dtypes="float", epilogue=True)
-def plan_fc(call: Call) -> Program:
+def plan_fc(call: Call) -> Launch:
     features, weights, bias = call.inputs
     columns, depth = weights.shape
     rows = Axis(math.prod(features.shape[:-1]), left=depth, result=columns)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner, takes_placement
 from opframe.schema.indexing import sliced_view
+from opframe.schema.size import Size
 from opframe.schema.tensor import c_strides, with_size
 
 from ..rules.views import VIEWS
@@ -12,13 +13,23 @@ from .copying.planning import copy_steps, fill_steps
 from .native.tasks import Buffer, Step
 from .native.threads import Program
 
+_LONG_ROW_BYTES = 128
+
 
 def _output(call: Call) -> Buffer:
     return Buffer(len(call.inputs), call.outputs[0].dtype)
 
 
-def plan_view(call: Call) -> Program:
+def _copies_long_rows(call: Call, strides: Sequence[int]) -> bool:
+    y = call._symbolic.outputs[0]
+    is_long = y.ndim > 0 and (isinstance(y.shape[-1], Size) or y.shape[-1] * y.dtype.itemsize >= _LONG_ROW_BYTES)
+    return is_long and strides[-1] == 1 and y.dtype.name in ("float32", "float64", "int32", "int64")
+
+
+def plan_view(call: Call) -> Program | None:
     shape, strides, offset = VIEWS[call.op](call)
+    if call._symbolic and call.op in ("Transpose", "Slice") and _copies_long_rows(call, strides):
+        return None  # the op's rule does that as well, and need not be planned for each size
     steps = copy_steps(Buffer(0, call.inputs[0].dtype, offset), _output(call), shape, strides, c_strides(shape))
     return Program(steps, call.threads)
 

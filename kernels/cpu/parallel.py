@@ -76,9 +76,11 @@ def _launcher(given: types.BaseTuple, task: Signature) -> CPUDispatcher:
         contents = cgutils.pack_struct(builder, [address, I64(0), I64(0), arguments])
         frame = cgutils.alloca_once_value(builder, contents)
         entry = _chunk_function(context, builder.module, contents.type, given, task)
-        row = [builder.ptrtoint(entry, I64), builder.ptrtoint(frame, I64), count, chunk]
-        # The table of a program with one step.
-        table = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, [I64(1), thread_count, *row]))
+        # The table of a program with one step, whose words are the frame.
+        table = cgutils.alloca_once(builder, ir.ArrayType(I64, threads.HEADER_WORDS + threads.ROW_WORDS))
+        row = builder.ptrtoint(cgutils.gep_inbounds(builder, table, 0, threads.HEADER_WORDS), I64)
+        step = [builder.ptrtoint(entry, I64), builder.sub(builder.ptrtoint(frame, I64), row), count, chunk]
+        builder.store(cgutils.pack_array(builder, [I64(1), thread_count, *step]), table)
         enter = builder.inttoptr(door, _ENTRY.as_pointer())
         builder.call(enter, [door_words, I64(0), builder.ptrtoint(table, I64), I64(0), I64(0)])
         failed, exception = (builder.load(cgutils.gep_inbounds(builder, frame, 0, k)) for k in (_FAILED, _EXCEPTION))

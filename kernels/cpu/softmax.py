@@ -147,13 +147,15 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
     return softmax_rows
 
 
-def _rows_step(call: Call, y: int, logarithm: bool, size: int, scoring: tuple[int, int] | None = None) -> Step:
-    """From the first input to the slot `y`, along rows of `size`. `scoring` is the slots of int64 labels and losses."""
-    dtype, elements = call.inputs[0].dtype, call.inputs[0].size
+def _rows_step(call: Call, y: int, logarithm: bool, axis: int, scoring: tuple[int, int] | None = None) -> Step:
+    """From the first input to the slot `y`, along `axis`. `scoring` is the slots of int64 labels and losses."""
+    dtype, elements, size = call.inputs[0].dtype, call.inputs[0].size, call.inputs[0].shape[axis]
+    shape = (call if scoring or not call._symbolic else call._symbolic).inputs[0].shape
     labels, losses = scoring or (0, 0)
-    arguments = (Buffer(0, dtype), Buffer(y, dtype), size, Buffer(labels, np.int64), Buffer(losses, dtype))
+    arguments = (Buffer(0, dtype), Buffer(y, dtype), shape[axis], Buffer(labels, np.int64), Buffer(losses, dtype))
     flops = (elements + 16 * elements // size) * (24 if dtype == np.float32 else 400)
-    return Step(_rows_task(dtype, logarithm), elements // size, *arguments, int(scoring is not None), flops=flops)
+    task, rows = _rows_task(dtype, logarithm), math.prod(shape[:axis])
+    return Step(task, rows, *arguments, int(scoring is not None), flops=flops, typical_count=elements // size)
 
 
 @planner("Softmax")
@@ -163,7 +165,7 @@ def plan_softmax(call: Call) -> Launch | None:
     (x,), axis = call.inputs, call.attrs["axis"]
     if math.prod(x.shape[axis:]) != x.shape[axis]:
         return None
-    return Program([_rows_step(call, 1, call.op == "LogSoftmax", x.shape[axis])], call.threads)
+    return call._serving_class(Program([_rows_step(call, 1, call.op == "LogSoftmax", axis)], call.threads).at)
 
 
 @planner("SoftmaxWithLoss")
@@ -176,7 +178,7 @@ def plan_softmax_with_loss(call: Call) -> Launch:
             steps += formula_steps(
                 call, trace(np.positive, [labels.dtype], np.int64), [Operand(1, labels.shape)], wide_labels
             )
-        steps.append(_rows_step(call, 2, False, logits.shape[1], (wide_labels, losses)))
+        steps.append(_rows_step(call, 2, False, 1, (wide_labels, losses)))
     mean = catalog.by_key("ReduceMean")
     typed = infer(mean, [TensorType(labels.shape, logits.dtype)], {})
     return Program(steps + loop_steps(call, loop_of(mean, typed), [losses], {0: 3}), call.threads)

@@ -10,7 +10,7 @@ import numpy as np
 
 from opframe.errors import DeviceError, ShapeError
 from opframe.runtime.call import Launch
-from opframe.runtime.devices import Device, in_turn, out_of_memory
+from opframe.runtime.devices import Device, Order, Run, in_turn, out_of_memory
 from opframe.schema.tensor import Array, ArrayType, DType, c_strides
 from opframe.schema.values import ValueRange
 
@@ -152,16 +152,14 @@ class Cuda(Device):
 
         return check
 
-    def sequence(self, launches: Sequence[tuple[Launch, Sequence[int]]]) -> Callable[[list[Any]], None]:
-        launch_all = in_turn(launches)
-
-        def run(arrays: list[Any]) -> None:
+    def sequence(self, order: Order, natives: Sequence[bool]) -> Callable[[Sequence[Launch]], Run]:
+        def run(launches: Sequence[Launch], arrays: list[Any]) -> None:
             # A param may have been written by a run on another stream.
             for stream in {array.stream for array in arrays if array is not None}:
                 streams.join(stream)
-            launch_all(arrays)
+            in_turn(order, launches, arrays)
 
-        return run
+        return lambda launches: functools.partial(run, launches)
 
 
 DEVICE = Cuda()

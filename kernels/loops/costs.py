@@ -25,10 +25,15 @@ def weight(step: Node) -> float:
 
 
 class Estimates:
-    """The sizes that a schedule is made for. It must be right for all others too."""
+    """The sizes that a schedule is made for. It must be right for all others too.
 
-    def __init__(self, sizes: Mapping[str, int], tensors: Iterable[Node] = ()) -> None:
-        self.sizes = sizes
+    Steps for a class of sizes also have the `true_sizes`, in terms of the net's symbolic ones.
+    """
+
+    def __init__(
+        self, sizes: Mapping[str, int], tensors: Iterable[Node] = (), true_sizes: Mapping[str, Dim] | None = None
+    ) -> None:
+        self.sizes, self.true_sizes = sizes, true_sizes
         self._known: dict[Dim, int] = {}
         self._extents: dict[Node, int] = {}
         self._tensors = list(tensors)
@@ -46,7 +51,10 @@ class Estimates:
         return self._known[dim]
 
     def with_sizes(self, more: Mapping[str, int]) -> "Estimates":
-        return Estimates({**self.sizes, **more})
+        return Estimates({**self.sizes, **more}, true_sizes=self.true_sizes and {**self.true_sizes, **more})
+
+    def true(self, dim: Dim) -> Dim:
+        return substitute(dim, self.true_sizes) if self.true_sizes else self(dim)
 
     def extent(self, index: Node) -> int:
         return self._extents.get(index) or self._extents.setdefault(index, max(self(index.extent), 1))

@@ -71,12 +71,11 @@ class _Deciding:
             result = launch(*own)
             returned.extend(as_tuple(result) if decides else ())
 
-        launches = [
-            (functools.partial(watched, step.role == "kernel" and step.op._key == op._key, launch), slots)
-            for step, (launch, slots) in zip(plan.schedule.steps, plan.launches)
-        ]
-        results = plan.run(feeds, runner=self._device.sequence(launches))
-        if not any(step.op._key == op._key for step in plan.schedule.steps):  # a composition of plain ops
+        deciding = [step.role == "kernel" and step.op._key == op._key for step in plan.schedule.steps]
+        launches = [functools.partial(watched, flag, launch) for flag, (launch, _) in zip(deciding, plan.launches)]
+        order = [(number, slots) for number, (_, slots) in enumerate(plan.launches)]
+        results = plan.run(feeds, runner=self._device.sequence(order, [False] * len(order))(launches))
+        if not any(deciding):  # a composition of plain ops
             return results
         are_counts = len(returned) == len(bounds) and all(isinstance(one, numbers.Integral) for one in returned)
         if not are_counts or not all(0 <= count <= bound for count, bound in zip(returned, bounds)):

@@ -1,7 +1,7 @@
 """A net as a function of its sizes, and the one cache of plans.
 
-What does not depend on the sizes is done once for a whole class of them. A new shape then only has its distinct
-kernels planned, which takes a small part of the time of the passes.
+What does not depend on the sizes is done once for a whole class of them. A new shape then costs in
+proportion to its distinct kernels, and not to its steps.
 
     net --passes, lowering--> variant --schedule--> template --sizes--> plan
 """
@@ -24,7 +24,7 @@ from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan, Template
 from opframe.runtime.registry import Kernel
 from opframe.runtime.schedule import Lowered, Sizes, packings_of
-from opframe.runtime.selection import Planned, plan_request
+from opframe.runtime.selection import Planned, Replanner
 from opframe.runtime.threads import get_num_threads
 from opframe.runtime.weights import WeightCache
 from opframe.schema.inference import infer
@@ -47,7 +47,8 @@ class _Variant(NamedTuple):
 
     lowered: Lowered | Segmented
     premises: Premises
-    kernels: list[Planned]  # at the sizes that it was made for; one with no symbolic size serves every plan
+    kernels: list[Planned]  # at the sizes that it was made for
+    planners: list[Replanner]
     templates: PlanCache[Template]
 
 
@@ -77,10 +78,7 @@ class Function:
         self._check(known := Memo(sizes))
         for variant in reversed(list(self._variants.values())):
             if variant.premises.hold(known):
-                requests = zip(
-                    variant.lowered.requests if isinstance(variant.lowered, Lowered) else (), variant.kernels
-                )
-                kernels = [plan_request(request, known) if request.typed.names else same for request, same in requests]
+                kernels = [planner.at(known) for planner in variant.planners]
                 if None not in kernels:
                     return self._instance(variant, kernels, known)  # type: ignore[arg-type]
         with needing_memory(lambda: f"to plan {self.net.name!r}"):  # compositions and passes make tables too
@@ -151,14 +149,15 @@ class Function:
                 premises.fix(fixed)
                 return self._segmented(split.net, premises)
             premises.fix(fixed)
-            return _Variant(lowered, premises, kernels, PlanCache(MOST_TEMPLATES))
+            planners = [Replanner(*pair, sizes) for pair in zip(lowered.requests, kernels)]
+            return _Variant(lowered, premises, kernels, planners, PlanCache(MOST_TEMPLATES))
 
     def _segmented(self, net: Net, premises: Premises) -> _Variant:
         def planner(part: Net, strides: Mapping[str, tuple[int, ...]]) -> Callable[[Sizes], Plan | SegmentedPlan]:
             return Function(part, self.options._replace(strides=strides), self._arenas, self._weights).plan
 
         segmented = Segmented(net, self.options.device, self.options.strides, planner)
-        return _Variant(segmented, premises, [], PlanCache(MOST_TEMPLATES))
+        return _Variant(segmented, premises, [], [], PlanCache(MOST_TEMPLATES))
 
     def _instance(self, variant: _Variant, kernels: list[Planned], sizes: Sizes) -> Plan | SegmentedPlan:
         device, check_finite, lowered = self.options.device, self.options.check_finite, variant.lowered

@@ -11,12 +11,20 @@ import numpy as np
 import numpy.typing as npt
 
 from opframe.loops.loop import BoundLoop, Formula
+from opframe.schema.size import Dim, ceil_div
 from opframe.schema.tensor import ArrayType
 from opframe.schema.window import Window
 
 # launch(*inputs, *outputs, *extras); an absent input or an unwanted output is None.
 # Only the launch of an op that decides sizes returns something: those sizes.
 Launch = Callable[..., Any]
+Resize = Callable[[Mapping[str, int]], Launch | None]  # from the values of a net's symbolic sizes
+
+
+def size_class(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on. What is planned for it can serve all sizes that give it."""
+    unit = 1 << max(size.bit_length() - 2, 0)
+    return size if size < 4 else ceil_div(size, unit) * unit
 
 
 class Round(enum.Enum):
@@ -85,8 +93,12 @@ class Call:
     # The rest is for built-in planners, and may change.
     # For the planners of every op that has a rule.
     _loop: BoundLoop = None  # type: ignore[assignment]
-    _varying: frozenset[str] = frozenset()  # those of the loop's sizes that are symbolic in the net
+    _loop_sizes: Mapping[str, Dim] | None = None  # as they are in the net, if some are symbolic there
     _is_users_rule: bool = False  # an indexed one, or its gradient
+    # For a planner that can serve a class of sizes: the call as it is in the net, if that has symbolic sizes.
+    _symbolic: Any = None
+    _sizes: Mapping[str, int] = field(default_factory=dict)
+    _resize: Resize | None = None
     # For a planner marked `takes_placement`.
     _placement: Placement | None = None
     _already_placed: Sequence[bool] = ()
@@ -98,6 +110,12 @@ class Call:
     def _output_rows(self) -> Placement:
         """Where the rows of the first output, along its last axis, lie in the array that the launch gets."""
         return self._placement or Placement(0, self.outputs[0].shape[-1])
+
+    def _serving_class(self, resize: Resize) -> Launch:
+        """The launch for this call. `resize` will be asked first for other sizes of its class, with the same extras."""
+        self._resize, launch = resize, resize(self._sizes)
+        assert launch is not None
+        return launch
 
     def _is_worth_packing(self, slot: int) -> bool:
         """Whether the launch's array at `slot` is an input whose `packed` form would serve more than this launch."""

@@ -21,6 +21,9 @@ KERNEL_PACKAGE = "opframe_kernels"
 ALIGNMENT = 64
 WORTH_ALIGNING = 1 << 23  # aligning takes microseconds, more than it saves a kernel on data that fits the caches
 
+Order = Sequence[tuple[int, Sequence[int]]]  # for each step, the number of its launch and the slots of its arrays
+Run = Callable[[list[Any]], None]
+
 
 class Device:
     """Its arrays have `shape`, `dtype` and `strides` (in bytes), as NumPy's do."""
@@ -100,24 +103,29 @@ class Device:
         """What `ctx.parallel` does."""
         raise DeviceError(f"ctx.parallel runs on the CPU's threads, but this kernel is for the device {self.name!r}")
 
-    def sequence(self, launches: Sequence[tuple[Launch, Sequence[int]]]) -> Callable[[list[Any]], None]:
-        """One function of a plan's arrays that runs each launch on the arrays at its slots."""
-        return in_turn(launches)
+    def is_native(self, launch: Launch) -> bool:
+        """Whether the launch reads nothing of its arrays but their addresses."""
+        return False
+
+    def sequence(self, order: Order, natives: Sequence[bool]) -> Callable[[Sequence[Launch]], Run]:
+        """What makes one function of a plan's arrays from its distinct launches, for each plan with this order."""
+        return lambda launches: functools.partial(in_turn, order, launches)
 
 
-def in_turn(launches: Sequence[tuple[Launch, Sequence[int] | None]]) -> Callable[[list[Any]], None]:
-    def run(arrays: list[Any]) -> None:
-        for launch, slots in launches:
-            launch(*(arrays if slots is None else [arrays[slot] for slot in slots]))
+def in_turn(order: Order, launches: Sequence[Launch], arrays: list[Any]) -> None:
+    for number, slots in order:
+        launches[number](*[arrays[slot] for slot in slots])
 
-    return run
+
+@functools.cache
+def _most_bytes(device: str) -> int:
+    return 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if device == "cpu" else 1 << 42
 
 
 def refuse_impossible(device: str, tensors: Iterable[Any]) -> None:
     """Before a planner or a composition makes tables for a tensor that is far beyond any memory here."""
-    most = 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if device == "cpu" else 1 << 42
     for tensor in tensors:
-        if (array := ArrayType(tensor.shape, tensor.dtype)).nbytes > most:
+        if (array := ArrayType(tensor.shape, tensor.dtype)).nbytes > _most_bytes(device):
             raise out_of_memory(device, array)
 
 

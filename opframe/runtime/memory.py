@@ -1,7 +1,6 @@
 """Placing temporary tensors in one arena, by when they are alive."""
 
 import bisect
-import itertools
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -49,12 +48,6 @@ def lay_out(steps: Sequence[Instruction], rooms: Mapping[Allocation, int]) -> La
         changes[life.last + 1] -= life.size
     most_alive = max(np.cumsum(np.array(changes, object)))
     return Layout({allocation: best.get(life, 0) for allocation, life in lives.items()}, min(ends), most_alive)
-
-
-def side_by_side(tensors: Sequence[ArrayType]) -> tuple[Places, int]:
-    """The places of tensors that are all alive at once, and their size together."""
-    offsets = [0, *itertools.accumulate(room_for(tensor.nbytes) for tensor in tensors)]
-    return list(zip(tensors, offsets)), offsets[-1]
 
 
 def room_for(size: int) -> int:
@@ -143,11 +136,11 @@ class Arena:
         self.memory = device.empty(ArrayType((size,), np.dtype(np.uint8)), aligned=True)
         self._views: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
-    def views(self, plan: Any, places: Places) -> list[Any]:
-        """The arrays at `places`, which are made once for each plan."""
-        if (arrays := self._views.get(plan)) is None:
+    def views(self, owner: object, places: Places) -> list[Any]:
+        """The arrays at `places`, which are made once for each owner."""
+        if (arrays := self._views.get(owner)) is None:
             distinct = {place: self._device.view(self.memory, *place) for place in set(places)}
-            arrays = self._views[plan] = [distinct[place] for place in places]
+            arrays = self._views[owner] = [distinct[place] for place in places]
         return arrays
 
 

@@ -1,26 +1,35 @@
 """The one executor. A plan is a schedule at the sizes of a run: its launches, and the arrays that they use."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opframe.graph.state import Param, sizes_array
+from opframe.runtime.caching import PlanCache
+from opframe.runtime.call import Launch
 from opframe.runtime.description import describe
 from opframe.runtime.devices import Device, refuse_impossible
-from opframe.runtime.memory import Arenas, Layout, lay_out, room_for, side_by_side
+from opframe.runtime.memory import Arenas, Layout, Places, lay_out, room_for
 from opframe.runtime.schedule import Allocation, Lowered, Schedule, Sizes, View
 from opframe.runtime.selection import Planned
 from opframe.runtime.weights import Constants, WeightCache
 from opframe.schema.size import substitute
-from opframe.schema.tensor import ArrayType
+from opframe.schema.tensor import LARGEST_SIZE, ArrayType
 
 _HEADROOM = 1.25  # an arena that had to grow once will have to again
+_MOST_WIRINGS = 16
+_NOTHING = ArrayType((0,), np.dtype(np.uint8))
 
 
 class Template:
     """All of a plan that does not depend on its sizes.
 
     The arrays of a run are, in order: feeds, constants, results, those that hold sizes, views of all these, None,
-    and the temporaries. A step names each of its arrays by its position there, its *slot*.
+    and the places in the arena. A step names each of its arrays by its position there, its *slot*.
     """
 
     def __init__(
@@ -59,28 +68,79 @@ class Template:
         self.result_types = [numbers[view.allocation.type] for view in results]
         others = [view for view in views if view.allocation.kind != "temporary" and view not in slots]
         self.views = [(slots[View(view.allocation, view.allocation.type)], numbers[view.type]) for view in others]
-        temporaries = [view for view in views if view.allocation.kind == "temporary"]
-        self.temporaries = [(view.allocation, numbers[view.type]) for view in temporaries]
-        slots.update((view, slot) for slot, view in enumerate([*others, None, *temporaries], len(slots)))
-        self.slots, self.slot_count = [[slots[view] for view in step.arrays] for step in steps], len(slots)
-        self.result_slots = [slots[view] for view in results]
+        slots.update((view, slot) for slot, view in enumerate([*others, None], len(slots)))
+        self.slots, self.numbers, self.result_slots = slots, numbers, [slots[view] for view in results]
+        self.launchers = list(dict.fromkeys(step.launch_at for step in steps))
+        self.wirings: PlanCache[Wiring] = PlanCache(_MOST_WIRINGS)
         # What each allocation in the arena needs is at this position among the types and then the workspaces.
         self._needs = {one: numbers[one.type] for one in of_kind("temporary")}
         self._needs |= {step.writes[-1]: len(self.types) + step.request for step in steps if step.request is not None}
-        self._in_arena = set(self._needs.values())
+        self.in_arena = set(self._needs.values())
         self._latest: tuple[list[int], Layout] | None = None
 
-    def layout_for(self, needs: Sequence[int]) -> Layout:
-        """Laying the arena out takes milliseconds, so the latest layout serves for as long as everything fits."""
+    def layout_for(self, needs: Sequence[int]) -> tuple[list[int], Layout]:
+        """The rooms and their layout. Making one takes milliseconds, so the latest serves while everything fits."""
         if (latest := self._latest) is None:
             rooms = list(needs)
-        elif all(needs[k] <= latest[0][k] for k in self._in_arena):
-            return latest[1]
+        elif all(needs[k] <= latest[0][k] for k in self.in_arena):
+            return latest
         else:
-            rooms = [room if need <= room else room_for(int(need * _HEADROOM)) for need, room in zip(needs, latest[0])]
+            rooms = _grown(latest[0], needs)
         layout = lay_out(self.schedule.steps, {allocation: rooms[k] for allocation, k in self._needs.items()})
         self._latest = rooms, layout
-        return layout
+        return rooms, layout
+
+
+def _grown(rooms: Sequence[int], needs: Sequence[int]) -> list[int]:
+    return [room if need <= room else room_for(int(need * _HEADROOM)) for need, room in zip(needs, rooms)]
+
+
+class Wiring:
+    """The slots of every step, and where the arena has their arrays. It serves all plans whose tensors fit.
+
+    `needs` has the bytes of the template's types, and then of each workspace of each kernel. A native launch needs only
+    an array's address, so its `addresses` serve at any sizes. Each plan makes its own arrays at the `shaped` places.
+    """
+
+    def __init__(
+        self, template: Template, kernels: Sequence[Planned], natives: Sequence[bool], needs: Sequence[int]
+    ) -> None:
+        types, rooms = len(template.types), iter(enumerate(needs[len(template.types) :], len(template.types)))
+        pieces = [[next(rooms) for extra in planned.extras if not extra.packing] for planned in kernels]
+        granted, self.layout = template.layout_for([*needs[:types], *(sum(room for _, room in own) for own in pieces)])
+        in_arena = template.in_arena
+        self.rooms = [
+            *(room if k in in_arena else LARGEST_SIZE for k, room in enumerate(granted[:types])),
+            *needs[types:],
+        ]
+        numbers = {launcher: number for number, launcher in enumerate(template.launchers)}
+        # A step's array is a slot, or else the number of a type and an offset in the arena.
+        steps: list[tuple[int, list[int | tuple[int, int]]]] = []
+        offsets = self.layout.offsets  # an empty tensor that no step writes has none
+        for step in template.schedule.steps:
+            arrays: list[int | tuple[int, int]] = [
+                (template.numbers[x.type], offsets.get(x.allocation, 0))
+                if x and x not in template.slots
+                else template.slots[x]
+                for x in step.arrays
+            ]
+            if step.request is not None and (own := pieces[step.request]):
+                extras = kernels[step.request].extras
+                starts = itertools.accumulate((room for _, room in own), initial=offsets[step.writes[-1]])
+                count = len(arrays) - len(extras) + len(own)
+                packed, unpacked = iter(arrays[count:]), zip((number for number, _ in own), starts)
+                arrays[count:] = [next(packed) if extra.packing else next(unpacked) for extra in extras]
+            steps.append((numbers[step.launch_at], arrays))
+        places = [(natives[number], x) for number, arrays in steps for x in arrays if isinstance(x, tuple)]
+        addresses = dict.fromkeys(offset for is_native, (_, offset) in places if is_native)
+        self.addresses: Places = [(_NOTHING, offset) for offset in addresses]
+        self.shaped = list(dict.fromkeys(place for is_native, place in places if not is_native))
+        slots = {place: slot for slot, place in enumerate([*addresses, *self.shaped], len(template.slots))}
+        self.order = [
+            (number, [x if isinstance(x, int) else slots[x[1] if natives[number] else x] for x in arrays])
+            for number, arrays in steps
+        ]
+        self.sequence = template.device.sequence(self.order, natives)
 
 
 class Plan:
@@ -98,32 +158,13 @@ class Plan:
         self.device = device = template.device
         self.feed_names, self.schedule = template.feed_names, template.schedule
         self.output_names, self.updated = template.output_names, template.updated
-        types = (
-            [ArrayType(substitute(shape, sizes), dtype) for shape, dtype in template.types] if sizes else template.types
-        )
+        types = [ArrayType(substitute(shape, sizes), dtype) for shape, dtype in template.types]
         refuse_impossible(device.name, types)
-        workspaces = [
-            side_by_side([extra.type for extra in planned.extras if not extra.packing]) for planned in kernels
-        ]
-        self.layout = template.layout_for(
-            [*(room_for(tensor.nbytes) for tensor in types), *(room for _, room in workspaces)]
-        )
-        offsets = self.layout.offsets
-        # An empty tensor that no step writes has no offset.
-        self._places = [(types[number], offsets.get(allocation, 0)) for allocation, number in template.temporaries]
-        self.launches = []
-        for step, slots in zip(self.schedule.steps, template.slots):
-            if step.request is not None and (pieces := workspaces[step.request][0]):
-                extras, first = (
-                    kernels[step.request].extras,
-                    template.slot_count + len(self._places) - len(template.temporaries),
-                )
-                count = len(slots) - len(extras) + len(pieces)
-                packed, unpacked = iter(slots[count:]), iter(range(first, first + len(pieces)))
-                slots = [*slots[:count], *(next(packed if extra.packing else unpacked) for extra in extras)]
-                self._places += [(tensor, offsets[step.writes[-1]] + offset) for tensor, offset in pieces]
-            self.launches.append((step.launch_at(sizes, kernels), slots))
-        self._run = device.sequence(self.launches)
+        types += [extra.type for planned in kernels for extra in planned.extras if not extra.packing]
+        self._launches = [launch_at(sizes, kernels) for launch_at in template.launchers]
+        self._wiring = wiring = self._wiring_for(kernels, [room_for(tensor.nbytes) for tensor in types])
+        self.layout, self._run = wiring.layout, wiring.sequence(self._launches)
+        self._places = [(types[number], offset) for number, offset in wiring.shaped]
         self.result_types = [types[number] for number in template.result_types]
         self._allocators = [device.allocator(tensor) for tensor in self.result_types]
         self._views = [(slot, types[number]) for slot, number in template.views]
@@ -131,6 +172,24 @@ class Plan:
             device.adopt(sizes_array(substitute(blob._held, sizes), blob.type, blob.name), "")
             for blob in template.size_constants
         ]
+
+    def _wiring_for(self, kernels: Sequence[Planned], needs: list[int]) -> Wiring:
+        template, natives = self.template, tuple(map(self.device.is_native, self._launches))
+        key = natives, *[tuple([not extra.packing for extra in planned.extras]) for planned in kernels]
+        if (wiring := template.wirings.get(key)) is not None:
+            if all(map(operator.le, needs, wiring.rooms)):
+                return wiring
+            count = len(template.types)
+            needs[count:] = _grown(wiring.rooms[count:], needs[count:])
+            template.wirings.pop(key, None)
+        wiring = Wiring(template, kernels, natives, needs)
+        template.wirings.get_or_build(key, lambda: wiring)  # another thread's may be too small for this plan
+        return wiring
+
+    @functools.cached_property
+    def launches(self) -> list[tuple[Launch, Sequence[int]]]:
+        """Each step's launch, with the slots of its arrays."""
+        return [(self._launches[number], slots) for number, slots in self._wiring.order]
 
     def __str__(self) -> str:
         return describe(self.schedule, self.sizes, self.device.name, self.layout, self.template.constants.folded_bytes)
@@ -174,9 +233,11 @@ class Plan:
         for slot, tensor in self._views:
             arrays.append(device.view(arrays[slot], tensor))
         arrays.append(None)
-        arena = self._arenas.take(device, self.layout.size) if self._places else None
+        wiring = self._wiring
+        arena = self._arenas.take(device, self.layout.size) if wiring.addresses or self._places else None
         if arena is not None:
-            arrays += arena.views(self, self._places)
+            arrays += arena.views(wiring, wiring.addresses)
+            arrays += arena.views(self, self._places) if self._places else ()
         (runner or self._run)(arrays)
         if arena is not None:
             self._arenas.give_back(device, arena)

@@ -1,6 +1,5 @@
 """A lowered net as a list of steps on allocations. Its sizes may be symbolic, so one schedule serves many plans."""
 
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +59,7 @@ class View(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Instruction:
-    launch_at: Callable[[Sizes, Sequence[Planned]], Launch]  # from a plan's sizes and its kernels, by request
+    launch_at: Callable[[Sizes, Sequence[Planned]], Launch]  # equal for steps that share their launch
     arrays: list[View | None]  # a kernel's inputs, outputs and packed arrays
     writes: list[Allocation]
     op: Op
@@ -168,10 +167,7 @@ class Schedule:
             writes.append(Allocation(ArrayType((), np.dtype(np.uint8)), "workspace", number))
         own = len(inputs) - planned.trailing
         arrays = [*inputs[:own], *outputs, *inputs[own:], *extras]
-        in_place, launch_at = (
-            bool(planned.kernel and planned.kernel.in_place),
-            functools.partial(_kernel_launch, number),
-        )
+        in_place, launch_at = bool(planned.kernel and planned.kernel.in_place), _KernelLaunch(number)
         steps.append(
             Instruction(launch_at, arrays, writes, op, "kernel", computation, number, in_place, op in lowered.placed)
         )
@@ -188,7 +184,7 @@ class Schedule:
         if key not in self._packed:
             once = all(op.inputs[k] is None or op.inputs[k] in self._lowered.constant for k in packing.sources)
             view = self._packed[key] = _whole(tensor, "folded" if once else "temporary")
-            launch_at = functools.partial(_packing_launch, number, turn)
+            launch_at = _PackingLaunch(number, turn)
             step = Instruction(
                 launch_at, [*sources, view], [view.allocation], op, "pack", (identity, turn, packing.layout)
             )
@@ -250,12 +246,21 @@ class Schedule:
         return copy
 
 
-def _kernel_launch(number: int, _: Sizes, kernels: Sequence[Planned]) -> Launch:
-    return kernels[number].launch
+@dataclass(frozen=True)
+class _KernelLaunch:
+    request: int
+
+    def __call__(self, _: Sizes, kernels: Sequence[Planned]) -> Launch:
+        return kernels[self.request].launch
 
 
-def _packing_launch(number: int, turn: int, _: Sizes, kernels: Sequence[Planned]) -> Launch:
-    return [extra.packing.launch for extra in kernels[number].extras if extra.packing][turn]
+@dataclass(frozen=True)
+class _PackingLaunch:
+    request: int
+    turn: int
+
+    def __call__(self, _: Sizes, kernels: Sequence[Planned]) -> Launch:
+        return [extra.packing.launch for extra in kernels[self.request].extras if extra.packing][self.turn]
 
 
 def _first_non_finite(blob: Blob, array: Any) -> str | None:

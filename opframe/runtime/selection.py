@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from opframe.errors import SchemaError
 from opframe.loops.rules import loop_of
-from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement, Round, planning_round
+from opframe.runtime.caching import PlanCache
+from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement, Resize, Round, planning_round, size_class
 from opframe.runtime.devices import needing_memory
 from opframe.runtime.filling import must_fill
 from opframe.runtime.fused import FusedSchema, host_of
@@ -14,7 +15,10 @@ from opframe.runtime.registry import Kernel, kernels_for
 from opframe.runtime.threads import get_num_threads
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed, summary
+from opframe.schema.size import Size, substitute
 from opframe.schema.tensor import ArrayType, c_strides
+
+_MOST_CLASSES = 32
 
 
 class Planned(NamedTuple):
@@ -22,6 +26,7 @@ class Planned(NamedTuple):
     kernel: Kernel | None = None  # None for a reference
     extras: Sequence[Extra] = ()
     trailing: int = 0  # how many of the op's last inputs the launch takes after the outputs
+    resize: Resize | None = None
 
 
 class Request(NamedTuple):
@@ -40,6 +45,7 @@ class Request(NamedTuple):
     by_reference: bool = False  # whether the reference may run it, if no kernel does
     round: Round = Round.FIRST
     symbolic: Typed | None = None  # what `typed` was, before its sizes were bound
+    sizes: Mapping[str, int] | None = None  # what they were bound to
 
 
 def array_type(tensor: Any) -> Any:
@@ -60,7 +66,8 @@ def candidates(schema: OpSchema, typed: Typed, device: str, order: str | None = 
 
 def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned | None:
     """The first kernel that takes the call."""
-    for kernel in candidates(request.schema, request.typed, request.device) if kernels is None else kernels:
+    kernels = candidates(request.schema, request.typed, request.device) if kernels is None else kernels
+    for kernel in kernels:
         if (call := _call_for(kernel, request)) is None:
             continue
         # A launch with nothing to fill is skipped, so no planner need think of it.
@@ -75,7 +82,9 @@ def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned
                 launch = must_fill(launch, call, host_of(request.schema), kernel.name)
             if (request.placement or request.already_placed) and not kernel.takes_placement:
                 return None
-            return Planned(launch, kernel, call._extras, len(request.typed.inputs) - len(call.inputs))
+            # A plugin's planner is asked about every size.
+            resize = call._resize if all(other.is_built_in for other in kernels) else None
+            return Planned(launch, kernel, call._extras, len(request.typed.inputs) - len(call.inputs), resize)
     return None
 
 
@@ -83,12 +92,39 @@ def plan_request(request: Request, sizes: Mapping[str, int], kernels: Sequence[K
     """At the values of its symbolic sizes, so that a planner sees plain integers."""
     token = planning_round.set(request.round if request.typed.names else Round.ONLY)
     if request.typed.names:
-        request = request._replace(typed=request.typed.bound(sizes), symbolic=request.typed)
+        request = request._replace(typed=request.typed.bound(sizes), symbolic=request.typed, sizes=sizes)
     try:
         planned = select(request, kernels)
     finally:
         planning_round.reset(token)
     return Planned(reference_launch(request.schema, request.typed)) if not planned and request.by_reference else planned
+
+
+class Replanner:
+    """One request of a net at any sizes. A planner that can serve a class of sizes is asked once for each."""
+
+    def __init__(self, request: Request, first: Planned, sizes: Mapping[str, int]) -> None:
+        self._request, self._first = request, first
+        shapes = [tensor.shape for tensor in (*request.typed.inputs, *request.typed.outputs) if tensor]
+        shapes += [value if isinstance(value, tuple) else (value,) for value in request.typed.attrs.values()]
+        self._dims = tuple({dim for shape in shapes for dim in shape if isinstance(dim, Size)})
+        self._by_class: PlanCache[Planned] = PlanCache(_MOST_CLASSES)
+        if first.resize:
+            self._by_class[self._class_of(sizes)] = first
+
+    def _class_of(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(map(size_class, substitute(self._dims, sizes)))
+
+    def at(self, sizes: Mapping[str, int]) -> Planned | None:
+        if not self._dims:
+            return self._first
+        known = self._by_class.get(key := self._class_of(sizes))
+        if known and known.resize and (launch := known.resize(sizes)):
+            return Planned(launch, *known[1:])
+        planned = plan_request(self._request, sizes)
+        if planned and planned.resize:
+            self._by_class.get_or_build(key, lambda: planned)
+        return planned
 
 
 def _nothing(*arrays: Any) -> None:
@@ -110,10 +146,8 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     call._reused = request.reused[: len(inputs)]
     given = request.strides if kernel.strides and request.strides else [None] * len(inputs)
     call.strides = [strides or (c_strides(tensor.shape) if tensor else ()) for tensor, strides in zip(inputs, given)]
-    call.epilogue = epilogue
+    call.epilogue, call._symbolic, call._sizes = epilogue, request.symbolic, request.sizes or {}
     if kernel.is_generic:
         call._loop, call._is_users_rule = loop_of(schema, typed), not (schema.is_built_in or schema.is_pointwise)
-        if request.symbolic:
-            sizes = loop_of(schema, request.symbolic).sizes
-            call._varying = frozenset(name for name, size in sizes.items() if not isinstance(size, int))
+        call._loop_sizes = loop_of(schema, request.symbolic).sizes if request.symbolic else None
     return call

@@ -1,7 +1,7 @@
 """Cutting a kernel's indices into blocks, and sharing the blocks among threads.
 
-This is done for each call's sizes, and the code takes the result as arguments. Nothing here knows the number of
-threads, so no sum's order depends on it.
+This is done for each call's sizes or their class, and the code takes the result as arguments. Nothing here
+knows the number of threads, so no sum's order depends on it.
 """
 
 import math
@@ -50,7 +50,6 @@ class Kernel(NamedTuple):
 
 class Blocking(NamedTuple):
     blocks: dict[Node, int]
-    counts: dict[Node, int]
     parts: int
     items: int  # what threads take: each block of the indices that are not shared, in each part
     table_bytes: int
@@ -125,4 +124,4 @@ def blocking(kernel: Kernel, estimate: Estimates, cycles: float) -> Blocking:
                     inside = math.prod(blocks.get(i) or estimate.extent(i) for i in nest.folded[position + 1 :])
                     cut(index, blocks[index] * inside / (2 * _SHORTEST_FOLD))
     parts, owned = share_out(wanted)
-    return Blocking(blocks, {index: count(index) for index in kernel.indices}, parts, parts * owned, table_bytes())
+    return Blocking(blocks, parts, parts * owned, table_bytes())

@@ -53,7 +53,7 @@ def bits_of(constant: Node) -> int:
     return int.from_bytes(constant.attr, "little")
 
 
-def word_of(argument: Node, size_of: Callable[[Dim], int]) -> int:
+def word_of(argument: Node, size_of: Callable[[Dim], Dim]) -> Dim:
     return size_of(argument.attr) if argument.op == "Size" else bits_of(argument)
 
 
@@ -73,11 +73,17 @@ class KernelTask(Task):
         self.arguments = arguments_of(self.roots, self.indices)
         self.widths = sorted({nest.statements[0].value.dtype.itemsize for nest in kernel.nests if nest.is_transpose})
 
-    def words(self, blocking: Blocking, size_of: Callable[[Dim], int], part_bytes: Mapping[Node, int]) -> list[int]:
+    def words(
+        self,
+        blocking: Blocking,
+        counts: Mapping[Node, Dim],
+        size_of: Callable[[Dim], Dim],
+        part_bytes: Mapping[Node, Dim],
+    ) -> list[Dim]:
         kernel = self.kernel
         return [
             *(word_of(argument, size_of) for argument in self.arguments),
-            *(word for index in kernel.indices for word in (blocking.blocks[index], blocking.counts[index])),
+            *(word for index in kernel.indices for word in (blocking.blocks[index], counts[index])),
             blocking.parts,
             *(part_bytes[array] for array in kernel.accumulated),
             *map(transposing.routine_address, self.widths),

@@ -1,20 +1,22 @@
 """The steps that run a loop at the sizes of one call, and the planner of every op that has a rule."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from opframe.errors import ShapeError
 from opframe.loops import nodes
 from opframe.loops.loop import BoundLoop, Formula, Loop, Sizes
 from opframe.loops.nodes import Node
 from opframe.loops.rules import broadcast
-from opframe.runtime.call import Call, Launch, Round, planning_round
+from opframe.runtime.call import Call, Launch, Round, planning_round, size_class
 from opframe.runtime.registry import INDEXED, POINTWISE, planner
-from opframe.schema.size import symbol
-from opframe.schema.tensor import DType
+from opframe.schema.size import Dim, Size, ceil_div, substitute, symbol
+from opframe.schema.tensor import LARGEST_SIZE, DType
 
 from ...loops.checking import with_checks
 from ...loops.costs import Estimates
@@ -66,8 +68,8 @@ class _Job(NamedTuple):
     wanted: tuple[int, ...]  # the positions of the outputs to compute
     is_users_rule: bool
 
-    def estimates(self, sizes: Sizes | _SizeItems) -> Estimates:
-        return Estimates(dict(sizes), [*filter(None, self.loop.inputs), *self.loop.outputs])
+    def estimates(self, sizes: Sizes | _SizeItems, true_sizes: Mapping[str, Dim] | None = None) -> Estimates:
+        return Estimates(dict(sizes), [*filter(None, self.loop.inputs), *self.loop.outputs], true_sizes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -128,15 +130,11 @@ def _settled(job: _Job, sizes: _SizeItems) -> list[_Task]:
     return _choose(job, job.estimates(sizes), may_stream=False)
 
 
-def _tasks_for(job: _Job, estimate: Estimates, varying: frozenset[str]) -> list[_Task]:
+def _settled_tasks(job: _Job, estimate: Estimates, in_net: Mapping[str, Dim]) -> list[_Task] | None:
     """Sizes that change from run to run count as typical ones, so that a new shape needs no new code."""
-    if varying:
-        tasks = _settled(
-            job, tuple([(k, _TYPICAL_SIZE if k in varying else size) for k, size in estimate.sizes.items()])
-        )
-        if sum([task.cycles(estimate) for task in tasks]) < _WORTH_A_STALL:
-            return tasks
-    return _choose(job, estimate)
+    typical = [(k, _TYPICAL_SIZE if isinstance(in_net.get(k), Size) else size) for k, size in estimate.sizes.items()]
+    tasks = _settled(job, tuple(typical))
+    return tasks if sum([task.cycles(estimate) for task in tasks]) < _WORTH_A_STALL else None
 
 
 @functools.cache
@@ -157,6 +155,12 @@ class _Steps:
         self.call, self.inputs, self.outputs = call, inputs, outputs
         self.temporaries: dict[Node, int] = {}
         self.scratch: tuple[int, int] = 0, 0  # the slot of the tables, and the bytes that each thread has there
+        self.limits: dict[Dim, int] = {}  # the most that some true sizes may be, for the steps to serve them
+
+    def _note_limits(self, dims: Iterable[Dim], estimate: Estimates) -> None:
+        for dim in dims if estimate.true_sizes else ():
+            true = estimate.true(dim)
+            self.limits[true] = min(estimate(dim), self.limits.get(true, LARGEST_SIZE))
 
     def _slot(self, array: Node, estimate: Estimates) -> int:
         if (role := role_of(array)) != "temporary":
@@ -167,7 +171,9 @@ class _Steps:
 
     def _tables(self, arrays: Sequence[Node], estimate: Estimates) -> dict[Node, Buffer]:
         # An odd number of cache lines, so that equal tables fall in different sets of the caches.
-        rooms = [(-(-estimate.elements(a) * a.dtype.itemsize // host.CACHE_LINE) | 1) * host.CACHE_LINE for a in arrays]
+        rooms = [
+            (ceil_div(estimate.elements(a) * a.dtype.itemsize, host.CACHE_LINE) | 1) * host.CACHE_LINE for a in arrays
+        ]
         if sum(rooms) > self.scratch[1]:
             self.scratch = self.call.workspace((self.call.threads, sum(rooms)), np.uint8), sum(rooms)
         slot, per_thread = self.scratch
@@ -175,6 +181,7 @@ class _Steps:
 
     def of(self, planned: _Task, estimate: Estimates, given: Mapping[Node, Buffer] = {}) -> list[Step]:
         kernel, task, cycles = planned.scheduled.kernel, planned.task, planned.cycles(estimate)
+        self._note_limits([index.extent for index in kernel.indices], estimate)
         if any(estimate(index.extent) == 0 for index in kernel.indices):
             return []
         blocks = blocking(kernel, estimate, cycles)
@@ -182,20 +189,33 @@ class _Steps:
             estimate = estimate.with_sizes(blocks.sizes(kernel))
         buffers = {**self._tables([array for array in task.arrays if role_of(array) == "table"], estimate), **given}
         buffers |= {a: Buffer(self._slot(a, estimate), a.dtype) for a in task.arrays if a not in buffers}
-        before, after, part_bytes = [], [], dict.fromkeys(kernel.accumulated, 0)
+        self._note_limits([dim for array in task.arrays for dim in array.shape], estimate)
+        part_bytes: dict[Node, Dim] = dict.fromkeys(kernel.accumulated, 0)
+        before, after = [], []
         for array, combine in kernel.accumulated.items() if blocks.parts > 1 else ():
             (clear, join), names = _joining_tasks(array.dtype, combine)
-            elements = math.prod(map(estimate, array.shape))
-            sizes = Estimates({"parts": blocks.parts, "elements": elements})
+            elements, true = math.prod(map(estimate, array.shape)), math.prod(map(estimate.true, array.shape))
+            sizes = Estimates(
+                {"parts": blocks.parts, "elements": elements}, (), {"parts": blocks.parts, "elements": true}
+            )
             copies = Buffer(self.call.workspace((blocks.parts, elements), array.dtype), array.dtype)
             before += self.of(clear, sizes, {names[0]: copies})
             after += self.of(join, sizes, dict(zip(names, (copies, buffers[array]))))
-            buffers[array], part_bytes[array] = copies, elements * array.dtype.itemsize
-        words = task.words(blocks, estimate, part_bytes)
-        step = Step(
-            task, blocks.items, *(buffers[array] for array in task.arrays), *words, flops=cycles * _FLOPS_A_CYCLE
-        )
+            buffers[array], part_bytes[array] = copies, true * array.dtype.itemsize
+        counts = {index: ceil_div(estimate.true(index.extent), block) for index, block in blocks.blocks.items()}
+        items = blocks.parts * math.prod(count for index, count in counts.items() if index not in kernel.shared)
+        arguments = [*(buffers[array] for array in task.arrays), *task.words(blocks, counts, estimate.true, part_bytes)]
+        step = Step(task, items, *arguments, flops=cycles * _FLOPS_A_CYCLE, typical_count=blocks.items)
         return [*before, step, *after]
+
+    def of_all(self, tasks: Sequence[_Task], estimate: Estimates) -> list[Step]:
+        # These are needed at larger sizes, where the compiler should not be.
+        for task in tasks if planning_round.get() is not Round.LATER else ():
+            task.task.address(())
+            for array, combine in task.scheduled.kernel.accumulated.items():
+                for helper in _joining_tasks(array.dtype, combine)[0]:
+                    helper.task.address(())
+        return [step for task in tasks for step in self.of(task, estimate)]
 
 
 def loop_steps(
@@ -203,15 +223,41 @@ def loop_steps(
 ) -> list[Step]:
     """`inputs` are the slots of the loop's inputs, and `outputs` those of the outputs that are wanted, by position."""
     job = _Job(bound.loop, tuple(outputs), is_users_rule)
-    estimate, steps = job.estimates(bound.known_sizes), _Steps(call, inputs, outputs)
-    tasks = _tasks_for(job, estimate, call._varying)
-    # These are needed at larger sizes, where the compiler should not be.
-    for task in tasks if planning_round.get() is not Round.LATER else ():
-        task.task.address(())
-        for array, combine in task.scheduled.kernel.accumulated.items():
-            for helper in _joining_tasks(array.dtype, combine)[0]:
-                helper.task.address(())
-    return [step for task in tasks for step in steps.of(task, estimate)]
+    estimate = job.estimates(bound.known_sizes)
+    tasks = (call._loop_sizes and _settled_tasks(job, estimate, call._loop_sizes)) or _choose(job, estimate)
+    return _Steps(call, inputs, outputs).of_all(tasks, estimate)
+
+
+def _for_class(call: Call, outputs: Mapping[int, int]) -> Launch | None:
+    """Blocks and scratch for the largest sizes of the call's class, in steps that take the true sizes as words."""
+    (loop, own), in_net = call._loop, call._loop_sizes
+    if not in_net or in_net.keys() != own.keys():
+        return None
+    job, trial = _Job(loop, tuple(outputs), call._is_users_rule), dataclasses.replace(call, _extras=[])
+    largest = {
+        k: size_class(size) if isinstance(in_net[k], Size) else size for k, size in call._loop.known_sizes.items()
+    }
+    estimate, steps = job.estimates(largest, in_net), _Steps(trial, range(len(call.inputs)), outputs)
+    if not (tasks := _settled_tasks(job, estimate, in_net)):
+        return None
+    try:
+        program = Program(steps.of_all(tasks, estimate), call.threads)
+    except ShapeError:  # an expression has grown too long
+        return None
+    limits = [(dim, most) for dim, most in steps.limits.items() if isinstance(dim, Size) or dim != most]
+
+    def at(sizes: Sizes) -> Launch | None:
+        try:
+            loop.check_sizes(known := dict(zip(in_net, substitute(tuple(in_net.values()), sizes))))
+            fits = all([0 < substitute(dim, sizes) <= most for dim, most in limits]) and not loop.open_checks(known)
+        except ShapeError:  # planning for these very sizes reports it
+            return None
+        return program.at(sizes) if fits else None
+
+    if at(call._sizes) is None:
+        return None
+    call._extras += trial._extras
+    return call._serving_class(at)
 
 
 class Operand(NamedTuple):
@@ -232,6 +278,8 @@ def plan_loop(call: Call) -> Launch | None:
     def program(own: Call, bound: BoundLoop) -> Launch:
         count = len(own.inputs)
         outputs = {k: count + k for k, tensor in enumerate(own.outputs) if tensor and tensor.size}
+        if own is call and (launch := _for_class(call, outputs)):
+            return launch
         return Program(loop_steps(own, bound, range(count), outputs, call._is_users_rule), own.threads)
 
     return with_checks(call, program)

@@ -26,7 +26,7 @@ from numba import from_dtype, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from opframe.schema.size import ceil_div
+from opframe.schema.size import Dim, Size, ceil_div
 
 from . import cache, frontend
 from .simd import I64
@@ -130,17 +130,22 @@ class Step:
     """A task over `count` independent items. `bytes` and `flops` estimate all of it, to size its chunks.
 
     An argument is a `Buffer`, a constant NumPy table (also seen as a pointer), a number (a NumPy scalar
-    keeps its dtype), or a tuple or named tuple of those.
+    keeps its dtype), or a tuple or named tuple of those. An integer, and the count, may be a symbolic size
+    that `Program.at` works out; `typical_count` is then a number near that count.
     """
 
-    def __init__(self, task: Task, count: int, *arguments: Any, bytes: float = 0, flops: float = 0) -> None:
+    def __init__(
+        self, task: Task, count: Dim, *arguments: Any, bytes: float = 0, flops: float = 0, typical_count: float = 0
+    ) -> None:
         self.task, self.count, self.arguments = task, count, arguments
-        words, self.slots_at = [id(None)], list[int]()
-        self.kinds = _flatten(arguments, words, self.slots_at)
+        words, self.sizes_at = [id(None)], dict[int, Size]()
+        self.kinds = _flatten(arguments, words, self.sizes_at)
         self.entry, self.words = task.address(self.kinds), array.array("q", words)
         nanoseconds = bytes / _BYTES_A_NANOSECOND + flops / _FLOPS_A_NANOSECOND
         chunks = 1 if nanoseconds < _SERIAL_NANOSECONDS else min(nanoseconds / _CHUNK_NANOSECONDS, _MOST_CHUNKS)
-        self.chunk = max(1, ceil_div(count, max(int(chunks), 1)))
+        items = int(typical_count) if isinstance(count, Size) else count
+        self.chunk = max(1, ceil_div(items, max(int(chunks), 1)))
+        self.is_parallel = items > self.chunk
 
     def assembly(self) -> str:
         """The machine code of the task, to read while tuning."""
@@ -156,8 +161,8 @@ def _numba_type(kind: tuple[Any, ...]) -> Any:
     return types.BaseTuple.from_types([_numba_type(item) for item in kind[1]], kind[0])
 
 
-def _flatten(arguments: tuple[Any, ...], words: list[int], slots_at: list[int]) -> tuple[Any, ...]:
-    """Append the arguments' words, and note which are slots. Gives their kinds. Each new shape waits for this."""
+def _flatten(arguments: tuple[Any, ...], words: list[int], sizes_at: dict[int, Size]) -> tuple[Any, ...]:
+    """Append the arguments' words, and note which are symbolic. Gives their kinds. Each new shape waits for this."""
     kinds: list[Any] = []
     for argument in arguments:
         if type(argument) is int and argument < 1 << 63:
@@ -165,14 +170,17 @@ def _flatten(arguments: tuple[Any, ...], words: list[int], slots_at: list[int]) 
             words.append(argument)
         elif type(argument) is Buffer:
             kinds.append(("buffer", dtype := np.dtype(argument.dtype)))
-            slots_at.append(len(words))
             words += argument.slot, argument.offset * dtype.itemsize, argument.per_thread * dtype.itemsize
+        elif type(argument) is Size:
+            kinds.append(_INTEGER)
+            sizes_at[len(words)] = argument
+            words.append(0)
         elif isinstance(argument, np.ndarray):
             assert argument.flags.c_contiguous
             kinds.append(("table", argument.dtype))
             words.append(ctypes.c_int64.from_address(id(argument) + 8 * ARRAY_DATA).value)
         elif isinstance(argument, tuple):
-            kinds.append((type(argument), _flatten(argument, words, slots_at)))
+            kinds.append((type(argument), _flatten(argument, words, sizes_at)))
         else:
             kinds.append(("scalar", np.dtype(type(argument))))
             if isinstance(argument, float | np.floating):

@@ -12,10 +12,9 @@ their cores. There a caller can set `borrowed.team`, and its steps then run on O
 import array
 import ctypes
 import functools
-import itertools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,12 @@ from llvmlite import ir
 from numba import types
 
 from opframe.runtime.threads import MOST_THREADS
+from opframe.schema.size import Size, substitute
 
 from . import host
 from .frontend import inlined, outlined
-from .simd import I64, Emit, Emitter, address_of, call_llvm, call_native, primitive
-from .tasks import Step, task
+from .simd import I64, Emit, Emitter, address_of, call_llvm, call_native, local, primitive
+from .tasks import TUPLE_ITEMS, Step, task
 
 IDLE_SPINS = 4000  # a few hundred µs: bridges Python between two calls, and soon leaves the core to others
 YIELD_SPINS = 255
@@ -42,9 +42,15 @@ OPENMP_PARALLEL, OPENMP_THREAD, MEMBER_ENTRY, MEMBER_WORDS = range(YIELD + 1, YI
 SHARES = 4 * LINE  # a line a thread: the next item of its share, and the share's end
 SLEEPERS = SHARES + MOST_THREADS * LINE  # a line a thread: whether it sleeps, and its lock
 
-# A program's table: two words, then a row a step.
+# A program's table: two words, a row a step, then the steps' words. WORDS counts bytes from the row, so that a copy of
+# the table is a program too.
 STEP_COUNT, THREAD_COUNT, HEADER_WORDS = 0, 1, 2
 ENTRY, WORDS, COUNT, CHUNK, ROW_WORDS = range(5)
+# A chain of programs has CHAIN in place of the count, then the addresses of its links and of the programs' tables.
+# The links are their number, and for each the number of its program, how many arrays that takes, and their slots.
+CHAIN, LINKS, PROGRAMS = -1, 2, 3
+MOST_LINKED_ARRAYS = 256
+_TUPLE_ROOM = TUPLE_ITEMS + MOST_LINKED_ARRAYS
 
 
 @primitive
@@ -100,7 +106,8 @@ def _work(pool: Any, thread: int) -> None:
         while _atomic_load(share) < share[1]:
             begin = _atomic_add(share, row[CHUNK])
             if begin < share[1]:
-                call_native(row[ENTRY], row[WORDS], pool[ARRAYS], begin, min(begin + row[CHUNK], share[1]), thread)
+                end = min(begin + row[CHUNK], share[1])
+                call_native(row[ENTRY], address_of(row) + row[WORDS], pool[ARRAYS], begin, end, thread)
 
 
 @inlined
@@ -150,20 +157,41 @@ def _serve(pool: Any, thread: int) -> None:
             spins = 0
 
 
-@inlined
-def _run_table(pool: Any, table: Any, arrays: int, team: int) -> None:
-    threads = min(table[THREAD_COUNT], team if team else pool[STARTED])
-    owner = threads > 1 and _atomic_swap(pool + TAKEN, 1) == 0
+@outlined
+def _run_steps(pool: Any, table: Any, arrays: int, threads: int, team: int) -> None:
+    threads = min(threads, table[THREAD_COUNT])
     for step in range(table[STEP_COUNT]):
         row = table + (HEADER_WORDS + step * ROW_WORDS)
-        if owner and row[COUNT] > row[CHUNK]:
+        if threads > 1 and row[COUNT] > row[CHUNK]:
             _divide(pool, row, arrays, threads)
             if team:  # always the whole team: OpenMP ends the threads that a smaller one leaves out
                 call_native(pool[OPENMP_PARALLEL], pool[MEMBER_ENTRY], pool[MEMBER_WORDS], team, 0)
             else:
                 _work_with_workers(pool, threads)
         else:
-            call_native(row[ENTRY], row[WORDS], arrays, 0, row[COUNT], 0)
+            call_native(row[ENTRY], address_of(row) + row[WORDS], arrays, 0, row[COUNT], 0)
+
+
+@inlined
+def _run_chain(pool: Any, chain: Any, arrays: int, threads: int, team: int) -> None:
+    """Each program gets its own arrays, laid out as a tuple's items are."""
+    links, programs, own = _words_at(chain[LINKS]), _words_at(chain[PROGRAMS]), local(np.int64, _TUPLE_ROOM)
+    link, items = links + 1, _words_at(arrays) + TUPLE_ITEMS
+    for _ in range(links[0]):
+        for k in range(link[1]):
+            own[TUPLE_ITEMS + k] = items[link[2 + k]]
+        _run_steps(pool, _words_at(programs[link[0]]), address_of(own), threads, team)
+        link += 2 + link[1]
+
+
+@inlined
+def _run_table(pool: Any, table: Any, arrays: int, team: int) -> None:
+    threads = min(table[THREAD_COUNT], team if team else pool[STARTED])
+    owner = threads > 1 and _atomic_swap(pool + TAKEN, 1) == 0
+    if table[STEP_COUNT] == CHAIN:
+        _run_chain(pool, table, arrays, threads if owner else 1, team)
+    else:
+        _run_steps(pool, table, arrays, threads if owner else 1, team)
     if owner:
         _atomic_swap(pool + TAKEN, 0)
 
@@ -251,40 +279,47 @@ def connect_openmp(library: ctypes.CDLL) -> bool:
     return True
 
 
+def run_table(address: int, threads: int, arrays: tuple[Any, ...]) -> None:
+    pool = _pool()
+    if threads > 1 and borrowed.team:
+        pool.door(borrowed.team)(address, id(arrays))
+        return
+    if pool.started < threads:
+        pool.grow(threads)
+    pool.enter(address, id(arrays))
+
+
 class Program:
     """Steps that run in order, each finished before the next starts. Calling it launches a kernel.
 
-    `threads` must be the number that any per-thread scratch was sized for. When the steps of many ops
-    share one program, `slots` says for each step where its own arrays are among those of the call.
+    `threads` must be the number that any per-thread scratch was sized for.
     """
 
-    def __init__(self, steps: Sequence[Step], threads: int, slots: Sequence[Sequence[int]] = ()) -> None:
-        self.steps, self._slots, self._address = tuple(steps), slots, 0
-        self.threads = threads if any(step.count > step.chunk for step in steps) else 1
+    __slots__ = ("_sizes_at", "_steps", "_table", "address", "threads")
 
-    def _assemble(self) -> None:
-        """At the first call, as most programs only lend their steps to that of a whole plan."""
-        words, starts = array.array("q"), []
-        for step, places in itertools.zip_longest(self.steps, self._slots):
-            starts.append(start := len(words))
-            words += step.words
-            for position in step.slots_at if places is not None else ():
-                words[start + position] = places[words[start + position]]
-        first, table = words.buffer_info()[0], array.array("q", [0, self.threads])
-        for step, start in zip(self.steps, starts):
-            if step.count > 0:
-                table.extend((step.entry, first + 8 * start, step.count, step.chunk))
-                table[STEP_COUNT] += 1
-        # Two threads may both get here, and the memory of the first to finish must stay.
-        self._pool, (_, table) = _pool(), vars(self).setdefault("_memory", (words, table))
-        self._address = table.buffer_info()[0]
+    def __init__(self, steps: Sequence[Step], threads: int) -> None:
+        self._steps = steps = [step for step in steps if step.count != 0]  # they keep their tables alive
+        self.threads = threads if any(step.is_parallel for step in steps) else 1
+        self._table = table = array.array("q", [len(steps), self.threads, *[0] * (ROW_WORDS * len(steps))])
+        self._sizes_at: dict[int, Size] = {}
+        for step, row in zip(steps, range(HEADER_WORDS, len(table), ROW_WORDS)):
+            table[row + ENTRY], table[row + WORDS], table[row + CHUNK] = step.entry, 8 * (len(table) - row), step.chunk
+            if isinstance(step.count, Size):
+                self._sizes_at[row + COUNT] = step.count
+            else:
+                table[row + COUNT] = step.count
+            self._sizes_at.update({len(table) + position: size for position, size in step.sizes_at.items()})
+            table += step.words
+        self.address = table.buffer_info()[0]
+
+    def at(self, sizes: Mapping[str, int]) -> "Program":
+        """The same steps, with the values of their symbolic words."""
+        sized = object.__new__(Program)
+        sized._steps, sized.threads, sized._table = self._steps, self.threads, self._table[:]
+        for position, size in self._sizes_at.items():
+            sized._table[position] = substitute(size, sizes)
+        sized.address = sized._table.buffer_info()[0]
+        return sized
 
     def __call__(self, *arrays: Any) -> None:
-        if not self._address:
-            self._assemble()
-        if self.threads > 1 and borrowed.team:
-            self._pool.door(borrowed.team)(self._address, id(arrays))
-            return
-        if self._pool.started < self.threads:
-            self._pool.grow(self.threads)
-        self._pool.enter(self._address, id(arrays))
+        run_table(self.address, self.threads, arrays)

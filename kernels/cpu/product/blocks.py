@@ -69,7 +69,7 @@ class Left(NamedTuple):
 class Result(NamedTuple):
     batch: Any  # a grid
     rows: Any  # a grid
-    row_count: int
+    row_count: Any
     part_pitch: int
 
 
@@ -159,6 +159,8 @@ def multiply_blocks(
         part, entry, row_block, column_block = _locate(item, cut)
         top = share(tiles, cut.row_blocks, row_block) * cut.height
         rows = min(share(tiles, cut.row_blocks, row_block + 1) * cut.height, result.row_count) - top
+        if rows <= 0:  # the blocking was made for the most rows of a class of sizes
+            continue
         first = share(right.panel_count, cut.column_blocks, column_block)
         last = share(right.panel_count, cut.column_blocks, column_block + 1) - 1
         if listed != row_block:

@@ -11,7 +11,6 @@ from opframe.schema.size import ceil_div
 from ..native.frontend import inlined
 from ..native.simd import call_native, fma, load, load_first, local, opaque, sum_lanes, zeros
 from ..native.tasks import Buffer, Step, Task, task
-from . import microkernel
 from .blocks import Finish
 from .grids import grid, offset_at
 from .planning import Product, along, count, finishing
@@ -89,7 +88,7 @@ def dot_steps(
 ) -> list[Step]:
     """For dense matrices: rows and columns are each `depth` adjacent elements."""
     batch, rows, depth, width = (count(product.batch), count(product.rows), count(product.depth), product.columns.size)
-    lanes = microkernel.REGISTERS.lanes(product.dtype)
+    lanes = product.registers.lanes(product.dtype)
     arrays, finish = finishing(product, (left, right, result), bias, call.epilogue)
     step = Step(
         _dot_task(lanes),
@@ -97,7 +96,7 @@ def dot_steps(
         arrays,
         grid(along(product.batch, "left")),
         grid(along(product.batch, "right")),
-        (rows, depth, width),
+        (product.row_count, depth, width),
         finish,
         flops=2 * batch * rows * depth * width,
         bytes=batch * depth * width * np.dtype(product.dtype).itemsize,

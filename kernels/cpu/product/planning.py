@@ -9,14 +9,14 @@ order of every sum follows from the shapes alone; the threads only decide who co
 import math
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from opframe.runtime.call import Call, Epilogue, Round, planning_round
-from opframe.schema.size import ceil_div
+from opframe.schema.size import Dim, ceil_div
 
 from ..loops.epilogues import rule_table
 from ..native import host
@@ -25,7 +25,7 @@ from ..native.threads import Program
 from . import blocks, microkernel
 from .blocks import Cut
 from .grids import grid, merged
-from .microkernel import STAGED_ROWS
+from .microkernel import STAGED_ROWS, Registers
 from .panels import HEIGHT, STAGED_LANES, WIDTH, packing_routine, panel_table, staging_routine
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ _panels = lru_cache(maxsize=256)(panel_table)
 
 
 @lru_cache(maxsize=256)
-def _widths(registers: Any, dtype: np.dtype[Any], columns: int) -> tuple[int, int]:
+def _widths(registers: Registers, dtype: np.dtype[Any], columns: int) -> tuple[int, int]:
     """Of all the panels together, and of the widest."""
     widths = _panels(registers, dtype, columns)[:, WIDTH].tolist()
     return sum(widths), max(widths, default=0)
@@ -87,14 +87,20 @@ class Product:
     rows: tuple[Axis, ...]
     depth: tuple[Axis, ...]
     columns: Axis
+    true_rows: Dim | None = None  # if `rows` are only the most that a class of sizes has
+    registers: Registers = field(default_factory=lambda: microkernel.REGISTERS)
+
+    @property
+    def row_count(self) -> Dim:
+        return count(self.rows) if self.true_rows is None else self.true_rows
 
     @property
     def panels(self) -> np.ndarray:
-        return _panels(microkernel.REGISTERS, self.dtype, self.columns.size)
+        return _panels(self.registers, self.dtype, self.columns.size)
 
     @property
     def width(self) -> int:
-        return _widths(microkernel.REGISTERS, self.dtype, self.columns.size)[0]
+        return _widths(self.registers, self.dtype, self.columns.size)[0]
 
     @property
     def matrices(self) -> list[Axis]:
@@ -118,7 +124,7 @@ class Product:
             self.panels,
             len(self.panels),
             self.width,
-            packing_routine(microkernel.REGISTERS, self.dtype),
+            packing_routine(self.registers, self.dtype),
         )
 
 
@@ -144,8 +150,8 @@ def product_steps(
     dtype, size = product.dtype, product.packed_size
     steps = []
     if packed := size > 0 and call._is_worth_packing(right.slot):
-        weights = replace(product, batch=tuple(product.matrices), rows=())
-        pack = _packing(microkernel.REGISTERS, weights, right.offset, call.threads)
+        weights = replace(product, batch=tuple(product.matrices), rows=(), true_rows=None)
+        pack = _packing(weights, right.offset, call.threads)
         layout = (
             right.offset,
             product.columns,
@@ -164,8 +170,7 @@ def product_steps(
 
 
 @lru_cache(maxsize=256)
-def _packing(registers: Any, product: Product, offset: int, threads: int) -> Program:
-    """`registers` is part of the key, since they decide the widths of the panels."""
+def _packing(product: Product, offset: int, threads: int) -> Program:
     return Program([pack_step(product, Buffer(0, product.dtype, offset), Buffer(1, product.dtype))], threads)
 
 
@@ -210,7 +215,7 @@ def depth_runs(product: Product) -> tuple[np.ndarray, int, int]:
 def _depth_block(product: Product, packed: bool, parts: int = 1) -> tuple[int, int]:
     """Some whole runs, or a piece of one: how many, and how long."""
     starts, length, _ = depth_runs(product)
-    row_bytes = microkernel.REGISTERS.usual_vectors * microkernel.REGISTERS.bytes
+    row_bytes = product.registers.usual_vectors * product.registers.bytes
     most = min(max((PANEL_BYTES if packed else OWN_PANEL_BYTES) // row_bytes, 128), blocks.MOST_DEPTH)
     length = max(ceil_div(length, parts), 1)
     if length > most:
@@ -281,7 +286,7 @@ def _cut(product: Product, threads: int, packed: bool, staged: bool, parts: int)
     block_runs, block_length = _depth_block(product, packed, parts)
     row_blocks, column_blocks = ceil_div(tiles, _most_rows(product, packed) // height), 1
     if block_runs * block_length * parts < depth:
-        column_blocks = min(-(-rows * width * itemsize // (row_blocks * RESULT_BYTES)), panels)
+        column_blocks = min(ceil_div(rows * width * itemsize, row_blocks * RESULT_BYTES), panels)
 
     # Cutting the rows packs or fetches the right operand again, and cutting the columns the left one.
     row_weight = (1 if packed else 3) / (3 if staged else 1)
@@ -349,7 +354,7 @@ def multiply_step(
 
     strips = ceil_div(count(product.rows) // cut.row_blocks + 2 * cut.height, STAGED_ROWS)
     strip_size = cut.block_length * STAGED_ROWS + STAGED_LANES
-    widest = min(blocks.PANELS_AT_ONCE * _widths(microkernel.REGISTERS, dtype, product.columns.size)[1], product.width)
+    widest = min(blocks.PANELS_AT_ONCE * _widths(product.registers, dtype, product.columns.size)[1], product.width)
     matrices = along(product.batch, "right")
     if packed:
         sizes = [axis.size if axis.right else 1 for axis in product.batch]
@@ -373,7 +378,7 @@ def multiply_step(
         ),
         product.right(matrices),
         blocks.Result(
-            grid(along(product.batch, "result")), grid(along(product.rows, "result")), count(product.rows), outputs
+            grid(along(product.batch, "result")), grid(along(product.rows, "result")), product.row_count, outputs
         ),
         finish,
         cut,
