@@ -84,6 +84,46 @@ Expand:
   linear: true
   gradient: {X: "SumTo(dY, X)"}
 
+Tile:
+  doc: Repeat `X` along each axis, as `np.tile` does.
+  types: {T: any}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "T[*(S * repeats)]"}
+  attrs:
+    repeats: {type: sizes, min: 0, of: X, doc: A count for each axis.}
+  require: len(repeats) == len(S)
+  linear: true
+
+Trilu:
+  doc: Keep the upper or the lower triangle of each matrix, and put 0 elsewhere.
+  types: {T: [number, bool]}
+  inputs:
+    X: T[*B, H, W]
+    k: {type: "int64[]", optional: true, domain: {min: -4, max: 4}, doc: How far the diagonal is moved to the right.}
+  outputs: {Y: "T[*B, H, W]"}
+  attrs:
+    upper: {type: bool, default: true}
+  linear: [X]
+
+BitCast:
+  doc: The same bits, as another dtype of the same width.
+  types: {T: [number, bool, float16]}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: to}
+  attrs:
+    to: {type: dtype, choices: [float32, float64, float16, int8, int16, int32, int64, uint8, uint16, uint32, uint64]}
+  gradient: none
+
+Assert:
+  doc: "`X`, but a run is refused unless `condition` holds everywhere."
+  types: {T: any}
+  inputs:
+    X: T[*S]
+    condition: {type: "bool[*C]", values: {min: 1}}
+  outputs: {Y: "T[*S]"}
+  linear: [X]
+  gradient: {X: dY}
+
 Range:
   doc: The numbers `start + i * step`, for each `i` below `length`.
   types: {T: number}
@@ -203,7 +243,58 @@ GatherGradient:
   linear: [dY]
   gradient: {dY: "Gather(ddX, indices)"}
 
-# ---- Selecting. All but TopK decide a size, K, from their data. ----
+# ---- Gathering and scattering. Negative indices count from the end. ----
+
+GatherElements:
+  doc: Pick one element along an axis for each of `indices`, as `np.take_along_axis` and PyTorch's `gather` do.
+  types: {T: any, I: [int64, int32]}
+  inputs:
+    X: T[*S]
+    indices: &elements
+      type: I[*O]
+      values: {min: "-S[axis]", below: "S[axis]"}
+      doc: On the other axes it may be smaller than `X`.
+  outputs: {Y: "T[*O]"}
+  attrs:
+    axis: {type: axis, default: 0}
+  linear: [X]
+
+GatherND:
+  doc: Pick the slice of `X` that each row of `indices` is the coordinates of.
+  types: {T: any, I: [int64, int32]}
+  inputs: {X: T, indices: I}
+  outputs: {Y: T}
+  attrs:
+    batch_dims: {type: int, default: 0, min: 0, doc: The number of leading axes that both inputs share.}
+  linear: [X]
+
+ScatterElements:
+  doc: A copy of `X` with each of `updates` put where GatherElements would read it.
+  types: {T: [number, bool], I: [int64, int32]}
+  inputs:
+    X: T[*S]
+    indices: *elements
+    updates: T[*O]
+  outputs: {Y: "T[*S]"}
+  attrs:
+    axis: {type: axis, default: 0}
+    reduction: &scatter_reduction
+      type: str
+      default: none
+      choices: [none, add, mul, max, min, mean]
+      doc: >-
+        How an element of `X` and its updates combine. With `none` the last update wins. A mean of integers rounds
+        down. `mul` compares every update with every place along the axis.
+
+ScatterND:
+  doc: A copy of `X` with each slice of `updates` put where GatherND would read it.
+  types: {T: [number, bool], I: [int64, int32]}
+  inputs: {X: "T[*S]", indices: I, updates: T}
+  outputs: {Y: "T[*S]"}
+  attrs:
+    reduction: *scatter_reduction
+
+# ---- Selecting. All but TopK and Sort decide a size, K, from their data. ----
 
 NonZero:
   doc: The coordinates of the elements that are not 0, one in each column, in row-major order.
@@ -257,6 +348,15 @@ TopK:
     axis: {type: axis, default: -1}
     largest: {type: bool, default: true}
   require: k <= S[axis]
+
+Sort:
+  doc: The elements in order along an axis, and where each was. Ties keep their order, and NaN counts as largest.
+  types: {T: number}
+  inputs: {X: "T[*S]"}
+  outputs: {values: "T[*S]", indices: "int64[*S]"}
+  attrs:
+    axis: {type: axis, default: -1}
+    descending: {type: bool, default: false}
 
 NonMaxSuppression:
   doc: For each image and class, keep boxes by falling score, except those that overlap a kept one too much.
@@ -618,6 +718,15 @@ FC:
   flops: 2 * prod(B) * M * K
   affine: {weights: W, bias: b}
 
+Einsum:
+  doc: Sums of products in Einstein's notation, as `np.einsum` has it. It runs as matrix products, smallest result first.
+  types: {T: [float, int32, int64]}
+  inputs:
+    Xs: {type: T, variadic: true}
+  outputs: {Y: T}
+  attrs:
+    equation: {type: str, doc: "Such as `bij,bjk->bik`, with `...` for axes that broadcast."}
+
 # ---- Reductions ----
 
 ReduceSum:
@@ -649,6 +758,60 @@ ReduceMax:
   outputs: {Y: T}
   attrs: *reduction
   flops: prod(X)
+  any_axis_order: true
+
+ReduceMin:
+  doc: The smallest value over `axes`. NaN wins, and that of nothing is the highest value. Ties share the gradient.
+  types: {T: [number, bool]}
+  inputs: {X: T}
+  outputs: {Y: T}
+  attrs: *reduction
+  flops: prod(X)
+  any_axis_order: true
+
+ReduceProd:
+  doc: The product over `axes`.
+  types: {T: number}
+  inputs:
+    X: &near_one {type: "T[*S]", domain: {min: 0.9, max: 1.1}}
+  outputs: {Y: T}
+  attrs: *reduction
+  flops: prod(X)
+  any_axis_order: true
+
+ArgMax:
+  <<: &arg_extreme
+    types: {T: number}
+    inputs: {X: "T[*S]"}
+    outputs: {Y: int64}
+    attrs:
+      axis: {type: axis, default: 0}
+      keepdims: {type: bool, default: true, doc: Keep the axis at size 1.}
+      select_last_index: {type: bool, default: false, doc: Ties go to the last index instead of the first.}
+    require: S[axis] >= 1
+    gradient: none
+  doc: The index of the largest value along an axis, or of a NaN.
+
+ArgMin: {<<: *arg_extreme, doc: "The index of the smallest value along an axis, or of a NaN."}
+
+CumSum:
+  doc: The running sum along an axis, also known as a prefix sum.
+  types: {T: number}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "T[*S]"}
+  attrs: &running
+    axis: {type: axis, default: 0}
+    exclusive: {type: bool, default: false, doc: Leave each element out of its own result.}
+    reverse: {type: bool, default: false, doc: Run from the end.}
+  linear: true
+  any_axis_order: true
+
+CumProd:
+  doc: The running product along an axis.
+  types: {T: number}
+  inputs: {X: *near_one}
+  outputs: {Y: "T[*S]"}
+  attrs: *running
   any_axis_order: true
 
 SumTo:
@@ -754,6 +917,16 @@ LayerNormalization:
     epsilon: *epsilon
   flops: 7 * prod(S)
 
+RMSNormalization:
+  doc: Divide `X` by its root mean square over all axes from `axis` on; then scale it, with broadcasting.
+  types: {T: float}
+  inputs: {X: "T[*S]", scale: T}
+  outputs: {Y: "T[*S]"}
+  attrs:
+    axis: {type: axis, default: -1}
+    epsilon: *epsilon
+  flops: 4 * prod(S)
+
 InstanceNormalization:
   doc: Bring each channel of each sample to mean 0 and variance 1; then scale and shift it.
   types: {T: float}
@@ -844,6 +1017,13 @@ Pow:
     A: dC * B * Pow(Where(And(Equal(B, 0), Not(Less(1e-30, Abs(A)))), 1, A), B - 1)
     B: dC * C * Log(Where(Or(Equal(C, 0), And(Equal(A, 0), Equal(B, 0))), 1, A))
 
+Mod:
+  <<: *binary
+  doc: The remainder of `A / B`, with the sign of `B`. Integers give 0 for a divisor of 0.
+  inputs: {A: T, B: *positive}
+  attrs:
+    fmod: {type: bool, default: false, doc: "Give it the sign of `A` instead, as C does."}
+
 Max:
   <<: *binary
   doc: The larger of `A` and `B`; NaN wins. At a tie the gradient goes to `A`.
@@ -884,8 +1064,19 @@ Log1p: {<<: *unary, doc: "`log(1 + X)`, accurate near 0.", inputs: {X: *positive
 Sqrt: {<<: *unary, doc: The square root., inputs: {X: *positive}, gradient: {X: dY / (2 * Y)}}
 Sin: {<<: *unary, doc: The sine., gradient: {X: dY * Cos(X)}}
 Cos: {<<: *unary, doc: The cosine., gradient: {X: -dY * Sin(X)}}
+Tan: {<<: *unary, doc: The tangent., inputs: {X: &within_one {type: T, domain: {min: -0.9, max: 0.9}}}}
+Asin: {<<: *unary, doc: The inverse sine., inputs: {X: *within_one}}
+Acos: {<<: *unary, doc: The inverse cosine., inputs: {X: *within_one}}
+Atan: {<<: *unary, doc: The inverse tangent.}
+Sinh: {<<: *unary, doc: The hyperbolic sine.}
+Cosh: {<<: *unary, doc: The hyperbolic cosine.}
+Asinh: {<<: *unary, doc: The inverse hyperbolic sine.}
+Acosh: {<<: *unary, doc: The inverse hyperbolic cosine., inputs: {X: {type: T, domain: {min: 1.2, max: 5}}}}
+Atanh: {<<: *unary, doc: The inverse hyperbolic tangent., inputs: {X: *within_one}}
 Erf: {<<: *unary, doc: The error function., gradient: {X: dY * 1.1283791670955126 * Exp(-X * X)}}
 Floor: {<<: *unary, doc: Round down., gradient: none}
+Ceil: {<<: *unary, doc: Round up., gradient: none}
+Sign: {<<: *unary_number, doc: "-1, 0 or 1. NaN stays NaN.", gradient: none}
 Round: {<<: *unary, doc: "Round to the nearest integer, and halves to even.", gradient: none}
 
 Less:
@@ -896,7 +1087,33 @@ LessOrEqual: {<<: *comparison, doc: "`A <= B`."}
 Equal: {<<: *comparison, doc: "`A == B`."}
 And: {doc: Both conditions., inputs: {A: bool, B: bool}, outputs: {C: bool}, gradient: none}
 Or: {doc: Either condition., inputs: {A: bool, B: bool}, outputs: {C: bool}, gradient: none}
+Xor: {doc: Exactly one of two conditions., inputs: {A: bool, B: bool}, outputs: {C: bool}, gradient: none}
 Not: {doc: The opposite condition., inputs: {X: bool}, outputs: {Y: bool}, gradient: none}
+
+IsNaN:
+  <<: &float_test {types: {T: float}, inputs: {X: T}, outputs: {Y: bool}, gradient: none}
+  doc: Whether `X` is not a number.
+
+IsInf:
+  <<: *float_test
+  doc: Whether `X` is infinite.
+  attrs:
+    detect_negative: {type: bool, default: true}
+    detect_positive: {type: bool, default: true}
+
+BitwiseAnd:
+  <<: &bitwise {types: {T: int}, inputs: {A: T, B: T}, outputs: {C: T}, gradient: none}
+  doc: "`A & B`."
+
+BitwiseOr: {<<: *bitwise, doc: The bits that `A` or `B` has.}
+BitwiseXor: {<<: *bitwise, doc: "`A ^ B`."}
+BitwiseNot: {doc: "`~X`.", types: {T: int}, inputs: {X: T}, outputs: {Y: T}, gradient: none}
+
+BitShift:
+  <<: *bitwise
+  doc: "`A << B` or `A >> B`. A negative count, or one of the dtype's width or more, moves every bit out."
+  attrs:
+    direction: {type: str, choices: [LEFT, RIGHT]}
 
 Where:
   doc: "`A` where `condition` holds, and `B` elsewhere."

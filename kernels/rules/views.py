@@ -46,6 +46,7 @@ def _shuffle(call: Call) -> View:
 
 VIEWS: dict[str, Callable[[Call], View]] = {
     "Identity": _identity,
+    "BitCast": _identity,
     "Transpose": _transpose,
     "Expand": _expand,
     "Slice": _slice,

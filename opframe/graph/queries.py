@@ -5,14 +5,16 @@ import math
 from opframe.graph.control import bodies_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs, decided_names
-from opframe.schema.size import Size
+from opframe.schema.size import TYPICAL_SIZE, Dim, Size
 
-_TYPICAL_SIZE = 96
+
+def typical_size(size: Dim) -> int:
+    """For choices that affect only speed. A symbolic size counts as a typical one, whatever it is in this run."""
+    return TYPICAL_SIZE if isinstance(size, Size) else size
 
 
 def typical_elements(blob: Blob) -> int:
-    """For choices that affect only speed. A symbolic size counts as a typical one, whatever it is in this run."""
-    return math.prod(_TYPICAL_SIZE if isinstance(size, Size) else size for size in blob.shape)
+    return math.prod(map(typical_size, blob.shape))
 
 
 def constant_blobs(net: Net, through_ops: bool = True) -> set[Blob]:

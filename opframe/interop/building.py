@@ -55,11 +55,15 @@ def is_plugin_op(name: str) -> bool:
     return schema is not None and not schema.is_built_in
 
 
+def unsupported(source: str, missing: Collection[str]) -> FormatError:
+    names = ", ".join(sorted(name if name.isprintable() else repr(name) for name in map(str, missing)))
+    advice = "A plugin can supply an op: declare one of that name before loading. See docs/importing.md."
+    return FormatError(f"{source} uses ops that opframe does not support: {names}\n  {advice}")
+
+
 def refuse_unsupported(source: str, missing: Collection[str]) -> None:
     if missing:
-        names = ", ".join(sorted(name if name.isprintable() else repr(name) for name in map(str, missing)))
-        advice = "A plugin can supply an op: declare one of that name before loading. See docs/importing.md."
-        raise FormatError(f"{source} uses ops that opframe does not support: {names}\n  {advice}")
+        raise unsupported(source, missing)
 
 
 def dependency_order(reads: Sequence[Sequence[str]], writes: Sequence[Sequence[str]]) -> Sequence[int]:

@@ -45,6 +45,18 @@ def Reshape(X: Any, /, *, shape: _Size | Sequence[_Size], allowzero: bool = Fals
 def Expand(X: Any, /, *, shape: _Size | Sequence[_Size], out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Broadcast `X` against `shape`, by NumPy's rule."""
 
+def Tile(X: Any, /, *, repeats: _Size | Sequence[_Size], out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Repeat `X` along each axis, as `np.tile` does."""
+
+def Trilu(X: Any, k: Any = None, /, *, upper: bool = True, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Keep the upper or the lower triangle of each matrix, and put 0 elsewhere."""
+
+def BitCast(X: Any, /, *, to: DTypeLike, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The same bits, as another dtype of the same width."""
+
+def Assert(X: Any, condition: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`X`, but a run is refused unless `condition` holds everywhere."""
+
 def Range(start: Any, step: Any, /, *, length: _Size, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The numbers `start + i * step`, for each `i` below `length`."""
 
@@ -75,6 +87,18 @@ def Gather(X: Any, indices: Any, /, *, axis: int = 0, out: Any = None, name: _Na
 def GatherGradient(dY: Any, indices: Any, like: Any, /, *, axis: int = 0, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Zeros in the shape of `like`, with `dY` added where Gather would read."""
 
+def GatherElements(X: Any, indices: Any, /, *, axis: int = 0, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Pick one element along an axis for each of `indices`, as `np.take_along_axis` and PyTorch's `gather` do."""
+
+def GatherND(X: Any, indices: Any, /, *, batch_dims: int = 0, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Pick the slice of `X` that each row of `indices` is the coordinates of."""
+
+def ScatterElements(X: Any, indices: Any, updates: Any, /, *, axis: int = 0, reduction: Literal['none', 'add', 'mul', 'max', 'min', 'mean'] | str = 'none', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """A copy of `X` with each of `updates` put where GatherElements would read it."""
+
+def ScatterND(X: Any, indices: Any, updates: Any, /, *, reduction: Literal['none', 'add', 'mul', 'max', 'min', 'mean'] | str = 'none', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """A copy of `X` with each slice of `updates` put where GatherND would read it."""
+
 def NonZero(X: Any, /, *, K: _Size | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The coordinates of the elements that are not 0, one in each column, in row-major order."""
 
@@ -89,6 +113,9 @@ def UniqueRows(X: Any, /, *, sorted: bool = True, K: _Size | None = None, out: A
 
 def TopK(X: Any, /, *, k: _Size, axis: int = -1, largest: bool = True, out: Any = None, name: _Name = None, stream: Any = None) -> tuple[Any, Any]:
     """The `k` largest or smallest along an axis, best first. Ties go to the lower index, and NaN counts as largest."""
+
+def Sort(X: Any, /, *, axis: int = -1, descending: bool = False, out: Any = None, name: _Name = None, stream: Any = None) -> tuple[Any, Any]:
+    """The elements in order along an axis, and where each was. Ties keep their order, and NaN counts as largest."""
 
 def NonMaxSuppression(boxes: Any, scores: Any, most: Any = None, iou_threshold: Any = None, score_threshold: Any = None, /, *, center_point_box: bool = False, K: _Size | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """For each image and class, keep boxes by falling score, except those that overlap a kept one too much."""
@@ -159,6 +186,9 @@ def MatMul(A: Any, B: Any, /, *, transpose_a: bool = False, transpose_b: bool = 
 def FC(X: Any, W: Any, b: Any = None, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """A fully connected layer on the last axis, `X @ W.T + b`."""
 
+def Einsum(*Xs: Any, equation: str, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Sums of products in Einstein's notation, as `np.einsum` has it. It runs as matrix products, smallest result first."""
+
 def ReduceSum(X: Any, /, *, axes: int | Sequence[int] | None = None, keepdims: bool = True, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The sum over `axes`."""
 
@@ -167,6 +197,24 @@ def ReduceMean(X: Any, /, *, axes: int | Sequence[int] | None = None, keepdims: 
 
 def ReduceMax(X: Any, /, *, axes: int | Sequence[int] | None = None, keepdims: bool = True, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The largest value over `axes`. NaN wins, and that of nothing is the lowest value. Ties share the gradient."""
+
+def ReduceMin(X: Any, /, *, axes: int | Sequence[int] | None = None, keepdims: bool = True, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The smallest value over `axes`. NaN wins, and that of nothing is the highest value. Ties share the gradient."""
+
+def ReduceProd(X: Any, /, *, axes: int | Sequence[int] | None = None, keepdims: bool = True, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The product over `axes`."""
+
+def ArgMax(X: Any, /, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The index of the largest value along an axis, or of a NaN."""
+
+def ArgMin(X: Any, /, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The index of the smallest value along an axis, or of a NaN."""
+
+def CumSum(X: Any, /, *, axis: int = 0, exclusive: bool = False, reverse: bool = False, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The running sum along an axis, also known as a prefix sum."""
+
+def CumProd(X: Any, /, *, axis: int = 0, exclusive: bool = False, reverse: bool = False, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The running product along an axis."""
 
 def SumTo(X: Any, like: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Undo a broadcast, by summing `X` down to the shape of `like`."""
@@ -195,6 +243,9 @@ def SpatialBNTrain(X: Any, scale: Any, bias: Any, mean: Any, var: Any, /, *, eps
 def LayerNormalization(X: Any, scale: Any, bias: Any = None, /, *, axis: int = -1, epsilon: float = 1e-05, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Bring `X` to mean 0 and variance 1 over all axes from `axis` on; then scale and shift it, with broadcasting."""
 
+def RMSNormalization(X: Any, scale: Any, /, *, axis: int = -1, epsilon: float = 1e-05, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Divide `X` by its root mean square over all axes from `axis` on; then scale it, with broadcasting."""
+
 def InstanceNormalization(X: Any, scale: Any, bias: Any, /, *, epsilon: float = 1e-05, order: Literal['NCHW', 'NHWC'] | str = 'NCHW', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Bring each channel of each sample to mean 0 and variance 1; then scale and shift it."""
 
@@ -221,6 +272,9 @@ def Div(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any =
 
 def Pow(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """`A ** B`."""
+
+def Mod(A: Any, B: Any, /, *, fmod: bool = False, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The remainder of `A / B`, with the sign of `B`. Integers give 0 for a divisor of 0."""
 
 def Max(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The larger of `A` and `B`; NaN wins. At a tie the gradient goes to `A`."""
@@ -258,11 +312,44 @@ def Sin(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -
 def Cos(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The cosine."""
 
+def Tan(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The tangent."""
+
+def Asin(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The inverse sine."""
+
+def Acos(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The inverse cosine."""
+
+def Atan(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The inverse tangent."""
+
+def Sinh(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The hyperbolic sine."""
+
+def Cosh(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The hyperbolic cosine."""
+
+def Asinh(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The inverse hyperbolic sine."""
+
+def Acosh(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The inverse hyperbolic cosine."""
+
+def Atanh(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The inverse hyperbolic tangent."""
+
 def Erf(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The error function."""
 
 def Floor(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Round down."""
+
+def Ceil(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Round up."""
+
+def Sign(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """-1, 0 or 1. NaN stays NaN."""
 
 def Round(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Round to the nearest integer, and halves to even."""
@@ -282,8 +369,32 @@ def And(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any =
 def Or(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Either condition."""
 
+def Xor(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Exactly one of two conditions."""
+
 def Not(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """The opposite condition."""
+
+def IsNaN(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Whether `X` is not a number."""
+
+def IsInf(X: Any, /, *, detect_negative: bool = True, detect_positive: bool = True, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """Whether `X` is infinite."""
+
+def BitwiseAnd(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`A & B`."""
+
+def BitwiseOr(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The bits that `A` or `B` has."""
+
+def BitwiseXor(A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`A ^ B`."""
+
+def BitwiseNot(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`~X`."""
+
+def BitShift(A: Any, B: Any, /, *, direction: Literal['LEFT', 'RIGHT'] | str, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`A << B` or `A >> B`. A negative count, or one of the dtype's width or more, moves every bit out."""
 
 def Where(condition: Any, A: Any, B: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """`A` where `condition` holds, and `B` elsewhere."""

@@ -14,6 +14,7 @@ from opframe.graph.state import Stored, host_array
 from opframe.graph.tracing import append_if, append_loop, append_scan
 from opframe.loops.tensors import Tensor, indices
 from opframe.ops.definitions import indexed, reference
+from opframe.ops.shorthands import arange
 from opframe.schema.declaration import as_tuple
 from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import Array, DType, TensorType
@@ -169,7 +170,7 @@ def Loop(
         if condition is None:
             if isinstance(count, Blob):
                 count = as_size(net._add("Max", [_as_scalar(net, count, "Loop's count", "int64"), 0]))
-            numbers = net._add("Range", [np.int64(0), np.int64(1)], length=count)
+            numbers = arange(net, count)
 
             def counted(*operands: Blob) -> list[Blob]:
                 return stepper.flat(step(operands[-1], stepper.state(operands)))

@@ -13,7 +13,7 @@ from opframe.loops.values import Value
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, narrowed, random_shape
-from opframe.ops.shorthands import reshaped
+from opframe.ops.shorthands import reshaped, where
 from opframe.schema.size import differ
 from opframe.schema.tensor import (
     Array,
@@ -165,6 +165,56 @@ def expand_rule(X: Tensor, *, shape: tuple[Any, ...]) -> Any:
 def expand_case(rng: np.random.Generator) -> Call:
     shape = random_shape(rng)
     return [narrowed(rng, shape)], {"shape": shape if rng.random() < 0.7 else narrowed(rng, shape)}
+
+
+@reference("Tile")
+def tile(X: Array, *, repeats: tuple[int, ...]) -> Array:
+    return np.tile(X, repeats)
+
+
+@composition("Tile")
+def tile_ops(X: Blob, *, repeats: Shape) -> Any:
+    pairs = list(zip(repeats, X.shape))
+    spaced = reshaped(X, [size for count, own in pairs for size in (1, own)[count == 1 :]])
+    copies = ops.Expand(spaced, shape=[size for count, own in pairs for size in (count, own)[count == 1 :]])
+    return reshaped(copies, [count * own for count, own in pairs])
+
+
+@cases("Tile")
+def tile_case(rng: np.random.Generator) -> Call:
+    shape = random_shape(rng, 0, 3)
+    return [shape], {"repeats": rng.choice([1, 1, 2, 2, 3, 0], len(shape))}
+
+
+@indexed("Trilu")
+def trilu_rule(X: Tensor, k: Tensor | None, *, upper: bool) -> Tensor:
+    *batch, row, column = indices(*X.shape)
+    diagonal, offset = column - row, 0 if k is None else k[()]
+    is_kept = diagonal >= offset if upper else diagonal <= offset
+    return where(is_kept, X[*batch, row, column], X.dtype.type(0)).tensor(*batch, row, column)
+
+
+@shape_rule("BitCast")
+def bit_cast_type(X: TensorType, *, to: str) -> TensorType:
+    if X.dtype.itemsize != np.dtype(to).itemsize:
+        raise ShapeError(f"needs dtypes of one width, but is given {X.dtype} and to = {to}")
+    return TensorType(X.shape, to)
+
+
+@reference("BitCast")
+def bit_cast(X: Array, *, to: str) -> Array:
+    return X.view(to)
+
+
+@reference("Assert")
+def assertion(X: Array, condition: Array) -> Array:
+    return X.copy()
+
+
+@composition("Assert")
+def assertion_ops(X: Blob, condition: Blob) -> Any:
+    """The schema's bounds on `condition` do the work."""
+    return ops.Identity(X)
 
 
 # The axes of an image cut into blocks: batch, channel, row, row in the block, column, column in the block.

@@ -126,7 +126,8 @@ def _standardised_ops(X: Blob, axes: Any, epsilon: float) -> Any:
 
 
 @shape_rule("LayerNormalization")
-def layer_normalization_type(X: TensorType, scale: TensorType, bias: TensorType | None) -> TensorType:
+@shape_rule("RMSNormalization")
+def layer_normalization_type(X: TensorType, scale: TensorType, bias: TensorType | None = None) -> TensorType:
     for name, tensor in (("scale", scale), ("bias", bias)):
         if tensor and shapes_differ(broadcast_shapes(X.shape, tensor.shape), X.shape):
             raise ShapeError(f"needs {name} to broadcast to the shape of X, but they are {tensor.shape} and {X.shape}")
@@ -150,6 +151,24 @@ def layer_normalization_cases(rng: Any) -> Any:
     shape = (*rng.integers(1, 4, rng.integers(0, 3)).tolist(), int(rng.integers(3, 20)))
     axis = int(rng.integers(-len(shape), len(shape)))
     return [shape, shape[axis:], shape[axis:] if rng.integers(2) else None], {"axis": axis}
+
+
+@reference("RMSNormalization")
+def rms_normalization(X: Array, scale: Array, *, axis: int, epsilon: float) -> Any:
+    wide, count = X.astype(np.float64), math.prod(X.shape[axis:])
+    mean_square = (wide * wide).sum(tuple(range(axis, X.ndim)), keepdims=True) / count
+    return (wide / np.sqrt(mean_square + epsilon) * scale).astype(X.dtype)
+
+
+@composition("RMSNormalization")
+def rms_normalization_ops(X: Blob, scale: Blob, *, axis: int, epsilon: float) -> Any:
+    return X * (1 / ops.Sqrt(ops.ReduceMean(X * X, axes=range(axis, X.ndim)) + epsilon)) * scale
+
+
+@cases("RMSNormalization")
+def rms_normalization_cases(rng: Any) -> Any:
+    inputs, attrs = layer_normalization_cases(rng)
+    return inputs[:2], attrs
 
 
 @reference("InstanceNormalization")

@@ -39,6 +39,34 @@ for _name, _function in {
     elementwise(_name)(_binary(_function))
 
 
+for _name, _function in {
+    "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos, "Atan": np.arctan, "Sinh": np.sinh, "Cosh": np.cosh,
+    "Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh, "Ceil": np.ceil, "Sign": np.sign, "IsNaN": np.isnan,
+    "BitwiseNot": np.invert,
+}.items():  # fmt: skip
+    elementwise(_name)(_unary(_function))
+
+for _name, _function in {
+    "Xor": np.logical_xor, "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor,
+}.items():  # fmt: skip
+    elementwise(_name)(_binary(_function))
+
+
+@elementwise("Mod")
+def remainder(A: Any, B: Any, *, fmod: bool) -> Any:
+    return np.fmod(A, B) if fmod else np.remainder(A, B)
+
+
+@elementwise("BitShift")
+def bit_shift(A: Any, B: Any, *, direction: str) -> Any:
+    return A << B if direction == "LEFT" else A >> B
+
+
+@elementwise("IsInf")
+def is_infinite(X: Any, *, detect_negative: bool, detect_positive: bool) -> Any:
+    return (np.isneginf(X) & detect_negative) | (np.isposinf(X) & detect_positive)
+
+
 @elementwise("Where")
 def where(condition: Any, A: Any, B: Any) -> Any:
     return np.where(condition, A, B)

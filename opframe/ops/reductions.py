@@ -9,19 +9,22 @@ import numpy as np
 from opframe.errors import ShapeError
 from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
-from opframe.loops.tensors import Tensor, indices
-from opframe.loops.values import Value
+from opframe.loops.primitives import identity_of
+from opframe.loops.tensors import Tensor, indices, scan
+from opframe.loops.values import Value, as_node
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
 from opframe.ops.random_shapes import Call, narrowed, random_shape
 from opframe.ops.shorthands import non_channel_axes, reshaped, where
 from opframe.schema.size import differ
-from opframe.schema.tensor import Array, TensorType
+from opframe.schema.tensor import Array, TensorType, with_size
 
 
 @shape_rule("ReduceSum")
 @shape_rule("ReduceMean")
 @shape_rule("ReduceMax")
+@shape_rule("ReduceMin")
+@shape_rule("ReduceProd")
 def reduced_type(X: TensorType, *, axes: tuple[int, ...], keepdims: bool) -> TensorType:
     kept = [1 if axis in axes else size for axis, size in enumerate(X.shape) if keepdims or axis not in axes]
     return TensorType(kept, X.dtype)
@@ -48,7 +51,76 @@ def reduce_max_rule(X: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Tens
     return _reduced(X, axes, keepdims, Value.max)
 
 
-def _wide(X: Array) -> Any:
+@indexed("ReduceMin")
+def reduce_min_rule(X: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return _reduced(X, axes, keepdims, Value.min)
+
+
+@indexed("ReduceProd")
+def reduce_prod_rule(X: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return _reduced(X, axes, keepdims, lambda value, at: value.astype(_wide(X)).prod(at))
+
+
+@shape_rule("ArgMax")
+@shape_rule("ArgMin")
+def arg_extreme_type(X: TensorType, *, axis: int, keepdims: bool) -> TensorType:
+    return TensorType(reduced_type(X, axes=(axis,), keepdims=keepdims).shape, "int64")
+
+
+def _arg_extreme_rule(extreme: Callable[..., Value]) -> Callable[..., Tensor]:
+    def rule(X: Tensor, *, axis: int, keepdims: bool, select_last_index: bool) -> Tensor:
+        def index_of(value: Value, at: list[Value]) -> Value:
+            is_best = (value == extreme(value, at)) | (value != value)
+            if select_last_index:
+                return where(is_best, at[0], 0).max(at[0])
+            return where(is_best, at[0], X.shape[axis] - 1).min(at[0])
+
+        return _reduced(X, (axis,), keepdims, index_of)
+
+    return rule
+
+
+def _arg_extreme_reference(first: Callable[..., Array]) -> Callable[..., Any]:
+    def rule(X: Array, *, axis: int, keepdims: bool, select_last_index: bool) -> Any:
+        found = first(np.flip(X, axis) if select_last_index else X, axis, keepdims=keepdims)
+        return X.shape[axis] - 1 - found if select_last_index else found
+
+    return rule
+
+
+for _name, _extreme, _first in (("ArgMax", Value.max, np.argmax), ("ArgMin", Value.min, np.argmin)):
+    indexed(_name)(_arg_extreme_rule(_extreme))
+    reference(_name)(_arg_extreme_reference(_first))
+
+
+def _running_rule(combine: np.ufunc) -> Callable[..., Tensor]:
+    def rule(X: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Any:
+        at, neutral = indices(*X.shape), combine.identity
+        earlier = with_size(at, axis, at[axis] + (1 if reverse else -1))
+        term = (X.padded(neutral)[earlier] if exclusive else X[at]).astype(_wide(X))
+        return scan(
+            lambda so_far: combine(so_far, term), at[axis], Value(as_node(neutral, term.dtype)), reverse
+        ).tensor(*at)
+
+    return rule
+
+
+def _running_reference(combine: np.ufunc) -> Callable[..., Any]:
+    def rule(X: Array, *, axis: int, exclusive: bool, reverse: bool) -> Any:
+        terms = np.moveaxis(X, axis, 0)[:: -1 if reverse else 1]
+        start = np.full((int(exclusive), *terms.shape[1:]), combine.identity, X.dtype)
+        results = combine.accumulate(np.concatenate([start, terms])[: len(terms)], dtype=_wide(X))
+        return np.moveaxis(results[:: -1 if reverse else 1], 0, axis).astype(X.dtype)
+
+    return rule
+
+
+for _name, _combine in (("CumSum", np.add), ("CumProd", np.multiply)):
+    indexed(_name)(_running_rule(_combine))
+    reference(_name)(_running_reference(_combine))
+
+
+def _wide(X: Array | Tensor) -> Any:
     return np.float64 if X.dtype.kind == "f" else X.dtype
 
 
@@ -64,8 +136,17 @@ def reduce_mean(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
 
 @reference("ReduceMax")
 def reduce_max(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
-    lowest = -np.inf if X.dtype.kind == "f" else False if X.dtype.kind == "b" else np.iinfo(X.dtype).min
-    return X.max(axes, keepdims=keepdims, initial=lowest)
+    return X.max(axes, keepdims=keepdims, initial=identity_of("Max", X.dtype))
+
+
+@reference("ReduceMin")
+def reduce_min(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
+    return X.min(axes, keepdims=keepdims, initial=identity_of("Min", X.dtype))
+
+
+@reference("ReduceProd")
+def reduce_prod(X: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
+    return X.prod(axes, _wide(X), keepdims=keepdims).astype(X.dtype)
 
 
 def _with_kept_axes(op: Op, reduced: Blob) -> Any:
@@ -83,13 +164,14 @@ def reduce_mean_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
 
 
 @gradient("ReduceMax")
-def reduce_max_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
+@gradient("ReduceMin")
+def reduce_extreme_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
     (X,) = op.inputs
-    largest = _with_kept_axes(op, op.outputs[0])
-    winners = ops.Cast(ops.Equal(X, largest), to=X.dtype)
+    best = _with_kept_axes(op, op.outputs[0])
+    winners = ops.Cast(ops.Equal(X, best), to=X.dtype)
     share = _with_kept_axes(op, dY) / ops.ReduceSum(winners, axes=op.attrs["axes"])
-    # The losers get 0 even of an infinite dY. Where the largest is NaN, none wins or loses, and all get NaN.
-    return {"X": ops.Where(ops.Less(X, largest), 0, winners * share)}
+    # The losers get 0 even of an infinite dY. Where the best is NaN, none wins or loses, and all get NaN.
+    return {"X": ops.Where(best > X if op._key == "ReduceMax" else best < X, 0, winners * share)}
 
 
 def _summed_axes(shape: Any, like: Any) -> tuple[int, ...]:

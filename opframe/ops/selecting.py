@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from opframe.errors import ShapeError
-from opframe.grad.makers import gradient
+from opframe.grad.makers import gradient, zeros_like
 from opframe.graph.nodes import Blob, Op
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.random_shapes import Call, random_axis, random_shape
+from opframe.ops.shorthands import reshaped
 from opframe.schema.size import Dim, at_least
 from opframe.schema.tensor import Array, Shape, TensorType, with_size
 
@@ -18,10 +19,6 @@ from opframe.schema.tensor import Array, Shape, TensorType, with_size
 def _along(shape: Shape, axis: int | None) -> tuple[Shape, int]:
     """Without an axis, an op works along the flattened tensor."""
     return ((math.prod(shape),), 0) if axis is None else (shape, axis)
-
-
-def _reshaped(X: Blob, *shape: Dim) -> Any:
-    return ops.Reshape(X, shape=shape, allowzero=True)
 
 
 @reference("NonZero")
@@ -46,7 +43,7 @@ def compress(X: Array, condition: Array, *, axis: int | None) -> Array:
 def compress_ops(X: Blob, condition: Blob, *, axis: int | None) -> Any:
     shape, axis = _along(X.shape, axis)
     kept = ops.NonZero(condition)
-    return ops.Gather(_reshaped(X, *shape), _reshaped(kept, kept.shape[1]), axis=axis)
+    return ops.Gather(reshaped(X, shape), reshaped(kept, kept.shape[1:]), axis=axis)
 
 
 @cases("Compress")
@@ -87,8 +84,8 @@ def unique(X: Array, *, axis: int | None, sorted: bool) -> tuple[Array, ...]:
 @composition("Unique")
 def unique_ops(X: Blob, *, axis: int | None, sorted: bool) -> tuple[Any, ...]:
     shape, axis = _along(X.shape, axis)
-    X, others = _reshaped(X, *shape), with_size(tuple(range(len(shape))), axis)
-    rows = _reshaped(ops.Transpose(X, axes=(axis, *others)), shape[axis], math.prod(with_size(shape, axis)))
+    X, others = reshaped(X, shape), with_size(tuple(range(len(shape))), axis)
+    rows = reshaped(ops.Transpose(X, axes=(axis, *others)), (shape[axis], math.prod(with_size(shape, axis))))
     indices, inverse, counts = ops.UniqueRows(rows, sorted=sorted)
     return ops.Gather(X, indices, axis=axis), indices, inverse, counts
 
@@ -98,7 +95,7 @@ def unique_gradient(op: Op, dY: Blob, *others: Blob | None, wanted: Any) -> dict
     """It goes to the first occurrence."""
     (X,) = op.inputs
     shape, axis = _along(X.shape, op.attrs["axis"])
-    return {"X": _reshaped(ops.GatherGradient(dY, op.outputs[1], _reshaped(X, *shape), axis=axis), *X.shape)}
+    return {"X": reshaped(ops.GatherGradient(dY, op.outputs[1], reshaped(X, shape), axis=axis), X.shape)}
 
 
 @shape_rule("TopK")
@@ -121,13 +118,18 @@ def top_k(X: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
 
 @gradient("TopK")
 def top_k_gradient(op: Op, dvalues: Blob, dindices: None, wanted: Any) -> dict[str, Blob]:
-    (X,), axis = op.inputs, op.attrs["axis"]
-    outer, length, inner = math.prod(X.shape[:axis]), X.shape[axis], math.prod(X.shape[axis + 1 :])
-    rows, columns = (X.net._add("Range", [np.int64(0), np.int64(1)], length=size) for size in (outer, inner))
-    shape = (outer, op.attrs["k"], inner)
-    places = (_reshaped(rows, outer, 1, 1) * length + _reshaped(op.outputs[1], *shape)) * inner + columns
-    dX = ops.GatherGradient(_reshaped(dvalues, *shape), places, _reshaped(X, outer * length * inner))
-    return {"X": _reshaped(dX, *X.shape)}
+    axis = op.attrs["axis"]
+    return {"X": ops.ScatterElements(zeros_like(op.inputs[0]), op.outputs[1], dvalues, axis=axis, reduction="add")}
+
+
+@reference("Sort")
+def sort(X: Array, *, axis: int, descending: bool) -> tuple[Array, Array]:
+    return top_k(X, k=X.shape[axis], axis=axis, largest=descending)
+
+
+@composition("Sort")
+def sort_ops(X: Blob, *, axis: int, descending: bool) -> Any:
+    return ops.TopK(X, k=X.shape[axis], axis=axis, largest=descending)
 
 
 @cases("TopK")

@@ -10,6 +10,7 @@ from opframe.errors import ShapeError
 
 MOST_TERMS = 1000
 LONGEST_TEXT = 20_000
+TYPICAL_SIZE = 96  # what choices that affect only speed take a symbolic size to be
 
 
 class _Atom(NamedTuple):

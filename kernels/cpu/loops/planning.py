@@ -15,7 +15,7 @@ from opframe.loops.nodes import Node
 from opframe.loops.rules import broadcast
 from opframe.runtime.call import Call, Launch, Round, planning_round, size_class
 from opframe.runtime.registry import INDEXED, POINTWISE, planner
-from opframe.schema.size import Dim, Size, ceil_div, substitute, symbol
+from opframe.schema.size import TYPICAL_SIZE, Dim, Size, ceil_div, substitute, symbol
 from opframe.schema.tensor import LARGEST_SIZE, DType
 
 from ...loops.checking import with_checks
@@ -28,7 +28,6 @@ from .blocks import blocking
 from .compiling import KernelTask
 from .scheduling import Scheduled, at_sizes, elapsed, schedule, stage_kernels
 
-_TYPICAL_SIZE = 96  # what the usual schedule takes every symbolic size to be
 # A result that no cache will keep is streamed past them, which saves reading it first.
 STREAM_BYTES = max(host.L3_BYTES, 32 << 20)
 _LONG_ROW = 512
@@ -84,7 +83,7 @@ def _usual_sizes(job: _Job, sizes: Sizes) -> _SizeItems:
     tensors = () if job.is_users_rule else (*job.loop.inputs, *job.loop.outputs)
     rows = [tensor.shape[-1] for tensor in tensors if tensor and len(tensor.shape) > 1]
     return tuple(
-        (name, (size if size <= 4 else 8 if size <= 8 else 16) if name in rows and size <= 16 else _TYPICAL_SIZE)
+        (name, (size if size <= 4 else 8 if size <= 8 else 16) if name in rows and size <= 16 else TYPICAL_SIZE)
         for name, size in sizes.items()
     )
 
@@ -132,7 +131,7 @@ def _settled(job: _Job, sizes: _SizeItems) -> list[_Task]:
 
 def _settled_tasks(job: _Job, estimate: Estimates, in_net: Mapping[str, Dim]) -> list[_Task] | None:
     """Sizes that change from run to run count as typical ones, so that a new shape needs no new code."""
-    typical = [(k, _TYPICAL_SIZE if isinstance(in_net.get(k), Size) else size) for k, size in estimate.sizes.items()]
+    typical = [(k, TYPICAL_SIZE if isinstance(in_net.get(k), Size) else size) for k, size in estimate.sizes.items()]
     tasks = _settled(job, tuple(typical))
     return tasks if sum([task.cycles(estimate) for task in tasks]) < _WORTH_A_STALL else None
 

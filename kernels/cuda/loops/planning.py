@@ -12,7 +12,7 @@ from opframe.loops.loop import BoundLoop, Loop, Sizes
 from opframe.loops.nodes import Node
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.registry import INDEXED, POINTWISE, planner
-from opframe.schema.size import Dim, ceil_div, names_in, symbol
+from opframe.schema.size import TYPICAL_SIZE, Dim, ceil_div, names_in, symbol
 from opframe.schema.tensor import c_strides
 
 from ...loops.checking import with_checks
@@ -28,7 +28,6 @@ from .scopes import Arguments, any_divisor
 from .teams import SHORTEST_SHARE, Team, team_for
 from .vectors import vectors_of
 
-_TYPICAL_SIZE = 96  # what the usual schedule takes every size to be
 SPARE_BYTES = 32 << 20  # that temporaries and tables may take however small the tensors are
 # A reduction is cut if that gives so many parts. One that a whole row then uses must gain more, as it leaves the row.
 _FEWEST_PARTS, _FEWEST_PARTS_OF_A_ROW = 2, max(BUSY_BLOCKS // 64, 2)
@@ -155,7 +154,7 @@ def _apart(job: _Job, stage: Stage, reductions: tuple[Node, ...]) -> list[Schedu
 def _with_parts(job: _Job, stage: Stage) -> Estimates:
     """The job's estimates, and one for each number of parts in the stage."""
     extents = [step.extent for step in nodes.walk(stage.roots) if step.op == "Index"]
-    return job.estimates(dict.fromkeys(names_in(tuple(extents)), _TYPICAL_SIZE) | dict(job.sizes))
+    return job.estimates(dict.fromkeys(names_in(tuple(extents)), TYPICAL_SIZE) | dict(job.sizes))
 
 
 def _reach(kernel: Kernel, estimate: Estimates, walked: int) -> int:
@@ -201,13 +200,13 @@ def loop_steps(
     `strides` are those of the inputs, if any is not contiguous.
     """
     sizes: dict[str, int] = dict(bound.sizes)  # type: ignore[arg-type]
-    typical, strided, walked = dict.fromkeys(sizes, _TYPICAL_SIZE), [], 0
+    typical, strided, walked = dict.fromkeys(sizes, TYPICAL_SIZE), [], 0
     for array, tensor, given in zip(bound.loop.inputs, call.inputs, strides):
         if array and any(n > 1 and a != b for n, a, b in zip(tensor.shape, given, c_strides(tensor.shape))):
             names = [f"stride {axis} of {array.attr[0]}" for axis in range(len(given))]
             strided.append((array, tuple(1 if stride == 1 else symbol(name) for name, stride in zip(names, given))))
             sizes |= zip(names, given)
-            typical |= {name: _TYPICAL_SIZE ** (len(given) - axis) for axis, name in enumerate(names)}
+            typical |= {name: TYPICAL_SIZE ** (len(given) - axis) for axis, name in enumerate(names)}
             walked = max(walked, sum(n * abs(stride) for n, stride in zip(tensor.shape, given)))
     job = _Job(bound.loop, tuple(outputs), tuple(strided), tuple(typical.items()))
     estimate = job.estimates(sizes)

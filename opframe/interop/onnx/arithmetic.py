@@ -1,7 +1,6 @@
-"""Converters for pointwise ops and reductions."""
+"""Converters for pointwise ops."""
 
 import functools
-import math
 import operator
 from typing import Any
 
@@ -16,9 +15,12 @@ from opframe.schema.tensor import DType
 
 
 @converts("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sum", "Exp", "Log", "Sqrt", "Erf", "Sin", "Cos", "Floor", "Round")
-@converts("Less", "LessOrEqual", "Equal", "And", "Or", "Not", "Where")
+@converts("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Expm1", "Log1p", "Ceil", "Sign")
+@converts("Less", "LessOrEqual", "Equal", "And", "Or", "Xor", "Not", "Where", "IsNaN", "IsInf")
+@converts("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift", "ArgMax", "ArgMin", "Einsum")
+@converts("GatherElements", "GatherND", "ScatterElements", "ScatterND")
 @converts("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Sigmoid", "Tanh", "Softplus", "HardSigmoid", "HardSwish")
-@converts("Swish", "Identity", "Concat", "Gather", "MatMul", "LRN", "GlobalAveragePool", "GlobalMaxPool")
+@converts("Swish", "Concat", "Gather", "MatMul", "LRN", "GlobalAveragePool", "GlobalMaxPool")
 @converts("InstanceNormalization", "DepthToSpace", "SpaceToDepth")
 def same_op(node: Node, *inputs: Blob) -> Any:
     return node.add(node.type, *inputs, **node.attrs)
@@ -36,6 +38,11 @@ def extreme(node: Node, *inputs: Blob) -> Any:
     return functools.reduce(functools.partial(node.add, node.type), inputs)
 
 
+@converts("Mean")
+def mean(node: Node, *inputs: Blob) -> Any:
+    return node.add("Sum", *inputs) / len(inputs)
+
+
 @converts("Reciprocal")
 def reciprocal(node: Node, X: Blob) -> Any:
     return 1 / X
@@ -44,6 +51,13 @@ def reciprocal(node: Node, X: Blob) -> Any:
 @converts("Cast")
 def cast(node: Node, X: Blob) -> Any:
     return node.cast(X, dtype_of(node.attrs["to"]))
+
+
+@converts("BitCast")
+def bit_cast(node: Node, X: Blob) -> Any:
+    if (dtype := dtype_of(node.attrs["to"])).kind != "b":
+        return node.add("BitCast", X, to=dtype)
+    return node.cast(node.add("BitCast", X, to=np.uint8), bool)
 
 
 @converts("CastLike")
@@ -79,18 +93,11 @@ def _fits(node: Node, blob: Blob, dtype: DType) -> bool:
 
 @converts("Mod")
 def modulo(node: Node, A: Blob, B: Blob) -> Any:
-    """Exporters use it on axes and sizes."""
-    if A.dtype.kind == "f":
-        raise FormatError(f"Mod is supported on integers only, but is given {A.type}")
-    if not node.attrs.get("fmod") and A in node.values.known and B in node.values.known:
+    if not node.attrs.get("fmod") and A.dtype.kind != "f" and A in node.values.known and B in node.values.known:
         dividend, divisor = node.values.known[A], node.values.known[B]
         if dividend.dtype == object and divisor.dtype != object and (divisor > 0).all():
             return node.constant(dividend % divisor.astype(object), A.dtype)
-    rest = A - A / B * B
-    if node.attrs.get("fmod"):
-        return rest
-    crossed = node.add("Where", B < 0, rest > 0, rest < 0)
-    return node.add("Where", crossed, rest + B, rest)
+    return node.add("Mod", A, B, **node.attrs)
 
 
 @converts("Clip")
@@ -99,14 +106,3 @@ def clip(node: Node, X: Blob, low: Blob | None = None, high: Blob | None = None)
         return node.add("Clip", X, node.setting(low), node.setting(high))
     largest = float(min(np.finfo(np.float32).max, np.finfo(X.dtype).max))  # the default of a float32 attribute
     return node.add("Clip", X, node.attrs.get("min", -largest), node.attrs.get("max", largest))
-
-
-@converts("ReduceSum", "ReduceMean", "ReduceMax")
-def reduce(node: Node, X: Blob, axes: Blob | None = None) -> Any:
-    chosen = node.numbers(axes, "axes")
-    if not chosen and node.attrs.get("noop_with_empty_axes"):
-        return X
-    if node.type != "ReduceMean" or X.dtype.kind == "f":
-        return node.add(node.type, X, axes=chosen, **node.pick("keepdims"))
-    total = node.add("ReduceSum", node.cast(X, np.int64), axes=chosen, **node.pick("keepdims"))
-    return node.cast(total / math.prod(X.shape[axis] for axis in total._op.attrs["axes"]), X.dtype)

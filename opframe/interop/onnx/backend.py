@@ -1,5 +1,6 @@
 """ONNX's backend interface."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from opframe.errors import DeviceError, Error, GraphError
 from opframe.graph.binding import check_input_names
 from opframe.graph.state import host_array
 from opframe.interop.onnx.conversion import NeedsValues
-from opframe.interop.onnx.reading import NEWEST_OPSET, import_model, unsupported_ops
+from opframe.interop.onnx.coverage import NEWEST_OPSET, unsupported_ops
+from opframe.interop.onnx.folding import MOST_FOLDED
+from opframe.interop.onnx.reading import import_model
 from opframe.runtime.devices import get_device
 from opframe.schema.tensor import Array
 
@@ -21,8 +24,13 @@ def _device_name(device: str) -> str:
     return device.lower().removesuffix(":0")
 
 
+def _list_of(sequence: str, results: Mapping[str, Array]) -> list[Array]:
+    names = itertools.takewhile(results.__contains__, (f"{sequence}.{k}" for k in itertools.count()))
+    return [results[name] for name in names]
+
+
 class _Prepared(base.BackendRep):
-    """A model is imported once, unless a feed replaces a weight or decides an attribute, such as a reduction's axes."""
+    """A model is imported once, unless a feed replaces a weight or decides what cannot wait for a run."""
 
     def __init__(self, model: onnx.ModelProto, device: str) -> None:
         self._model, self._device = model, device
@@ -36,14 +44,19 @@ class _Prepared(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a dict by name, or a list in the model's order."""
-        feeds = self._by_name(inputs)
+        feeds = dict(self._by_name(inputs))
+        for value in self._model.graph.input:
+            if value.type.HasField("sequence_type"):
+                feeds.update({f"{value.name}.{k}": item for k, item in enumerate(feeds.pop(value.name))})
         if self._for_any_feeds is not None and self._weights.isdisjoint(feeds):
             results = self._for_any_feeds(feeds)
         else:
             run, fixed = self._specialised({name: host_array(feeds[name], f"the input {name!r}") for name in feeds})
             results = run({name: value for name, value in feeds.items() if name not in fixed})
         names = [value.name for value in self._model.graph.output]
-        return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
+        return base.namedtupledict("Outputs", names)(
+            *(results[name] if name in results else _list_of(name, results) for name in names)
+        )
 
     def _by_name(self, inputs: Any) -> Mapping[str, Any]:
         required = [name for name in self._declared if name not in self._weights]
@@ -66,9 +79,11 @@ class _Prepared(base.BackendRep):
             try:
                 net = import_model(self._model, arrays, {}, constants={n: arrays[n] for n in fixed if n in arrays})
             except NeedsValues as error:
-                if not error.inputs:
+                # An error that names no input is about a size, which some short list of integers must have decided.
+                lists = [name for name, a in arrays.items() if a.dtype.kind == "i" and a.size <= MOST_FOLDED]
+                if not (more := [name for name in error.inputs or lists if name not in fixed]):
                     raise
-                fixed = [*fixed, *error.inputs]
+                fixed = [*fixed, *more]
             else:
                 key, run, fixed = self._latest = (key_of(fixed), compile(net, device=self._device), fixed)
         return run, fixed

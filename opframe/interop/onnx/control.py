@@ -9,11 +9,13 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Stored
 from opframe.graph.tracing import append_if, append_loop, append_scan
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.shapes import resolved_axes
+from opframe.interop.onnx.axes import resolved_axes
+from opframe.interop.onnx.conversion import NeedsValues, Node, Operand, TensorList, converts
 from opframe.interop.onnx.sizes import as_sizes, element, one_value
+from opframe.ops.shorthands import moved, with_axes
 from opframe.schema.size import maximum
 
+MOST_UNROLLED = 4096
 _ENDLESS = np.iinfo(np.int64).max
 
 
@@ -28,8 +30,8 @@ def _condition(node: Node, blob: Blob) -> Any:
     return one_value(node, blob)
 
 
-def _results(node: Node, role: str, operands: Sequence[Blob], least: int) -> list[Blob]:
-    results: list[Blob] = node.attrs[role](operands)
+def _results(node: Node, role: str, operands: Sequence[Operand], least: int) -> list[Any]:
+    results: list[Operand] = node.attrs[role](operands)
     if len(results) < least:
         raise FormatError(f"{node.type} needs {least} results of its {role}, but it gives {len(results)}")
     return results
@@ -40,30 +42,96 @@ def _named_inputs(node: Node, inputs: Sequence[Blob]) -> None:
         raise FormatError(f"a state or a sequence of {node.type} has no name")
 
 
+def _flattened(operands: Sequence[Operand]) -> list[Blob]:
+    return [blob for operand in operands for blob in (operand.items if isinstance(operand, TensorList) else [operand])]
+
+
+def _shaped_as(example: Sequence[Operand], blobs: Sequence[Blob]) -> tuple[Operand, ...]:
+    """The inverse of `_flattened`."""
+    rest = iter(blobs)
+    return tuple(
+        TensorList(tuple(next(rest) for _ in x.items)) if isinstance(x, TensorList) else next(rest) for x in example
+    )
+
+
 @converts("If")
 def branch(node: Node, condition: Blob) -> Any:
-    def results(role: str) -> list[Blob]:
-        return _results(node, role, (), len(node.outputs))
+    given: dict[bool, list[Operand]] = {}
+    unfit: dict[bool, ShapeError] = {}
+
+    def results(truth: bool) -> list[Blob]:
+        try:
+            given[truth] = _results(node, "then_branch" if truth else "else_branch", (), len(node.outputs))
+        except ShapeError as error:
+            unfit[truth] = error
+            raise
+        return _flattened(given[truth])
+
+    def layouts(truth: bool) -> list[object]:
+        return [[x.ndim for x in y.items] if isinstance(y, TensorList) else y.ndim for y in given[truth]]
 
     flag = _condition(node, condition)
     if (truth := _truth(condition)) is not None:  # the other branch need not even fit the shapes
-        return tuple(node.add("Identity", blob) for blob in results("then_branch" if truth else "else_branch"))
-    return append_if(flag, lambda: results("then_branch"), lambda: results("else_branch"))
+        copies = [node.add("Identity", blob) for blob in results(truth)]
+        return _shaped_as(given[truth], copies)
+    try:
+        outputs = append_if(flag, lambda: results(True), lambda: results(False))
+        if layouts(True) != layouts(False):
+            raise FormatError("the branches of If give sequences of different lengths")
+        return _shaped_as(given[True], outputs)
+    except ShapeError as error:
+        if unfit:
+            truth, reason = True not in unfit, "its other branch does not fit the shapes"
+        elif layouts(True) == layouts(False):
+            raise
+        elif not node.values.is_fed(condition):
+            # This is how PyTorch writes a squeeze of a dynamic size, which its author expects to be 1.
+            truth, reason = not (condition._op and condition._op._key == "Not"), "its branches give different ranks"
+        else:
+            raise NeedsValues(f"{error}\n  so its condition is needed at import; give its source in params=") from None
+    net, blobs = node.values.net, results(truth)
+    with net._added_at(f"{net._origin}, an If that is read only for the condition {truth}, since {reason}"):
+        holds = flag if truth else node.add("Not", flag)
+        return _shaped_as(given[truth], [node.add("Assert", blob, holds) for blob in blobs])
 
 
 class _NeverStops(Exception):
     """The body always asks for another step."""
 
 
-@converts("Loop")
-def loop(node: Node, count: Any = None, condition: Any = None, *states: Blob) -> Any:
+def _unrolled(node: Node, count: Blob | None, condition: Blob | None, states: Sequence[Operand]) -> Any:
+    """A loop that carries a sequence. Each of its steps is read as a part of the net."""
+    most, steps = _ENDLESS if count is None else node.scalar(count, 0), list[list[Blob]]()
+    holds = node.constant(np.ones([1] * (condition.ndim if condition is not None else 0), bool), bool)
+    while len(steps) < most and node.scalar(condition, True):
+        if len(steps) == MOST_UNROLLED:
+            raise FormatError(f"a Loop that carries a sequence runs past the limit of {MOST_UNROLLED} steps")
+        condition, *rest = _results(node, "body", (node.constant(len(steps)), holds, *states), 1 + len(states))
+        states, stacked = rest[: len(states)], rest[len(states) :]
+        steps.append([with_axes(blob, before=1) for blob in _tensors(node, stacked)])
+    if not steps and len(node.outputs) > len(states):
+        raise NeedsValues("a Loop that carries a sequence and runs no step gives no shapes for what it stacks")
+    return *states, *(node.add("Concat", *rows, axis=0) for rows in zip(*steps))
+
+
+def _tensors(node: Node, operands: Sequence[Any]) -> list[Blob]:
+    if any(isinstance(operand, TensorList) for operand in operands):
+        raise FormatError(f"{node.type} has a sequence where it needs a tensor")
+    return list(operands)
+
+
+@converts("Loop", sequences=True)
+def loop(node: Node, count: Any = None, condition: Any = None, *states: Any) -> Any:
     _named_inputs(node, states)
+    _tensors(node, [count, condition])
+    if any(isinstance(state, TensorList) for state in states):
+        return _unrolled(node, count, condition, states)
     # A step runs only while the condition holds, so its body sees a constant.
     holds = node.constant(np.ones([1] * (condition.ndim if condition is not None else 0), bool), bool)
     starts = _condition(node, holds if condition is None else condition)
 
     def results(number: Blob, current: Sequence[Blob]) -> list[Blob]:
-        return _results(node, "body", (number, holds, *current), 1 + len(states))
+        return _tensors(node, _results(node, "body", (number, holds, *current), 1 + len(states)))
 
     def step(number: Blob, *current: Blob) -> list[Blob]:
         goes_on, *rest = results(number, current)
@@ -80,15 +148,12 @@ def loop(node: Node, count: Any = None, condition: Any = None, *states: Blob) ->
     except _NeverStops:  # it is a Scan then, which has a gradient
         steps = element(node, count) if condition is None or _truth(condition) else node.add("Where", starts, most, 0)
     (length,) = as_sizes(node, [node.add("Max", steps, 0) if isinstance(steps, Blob) else maximum(steps, 0)])
-    numbers = node.add("Range", np.int64(0), np.int64(1), length=length)
+    numbers = node.arange(length)
     return append_scan(node.values.net, counted_step, states, [numbers], length)
 
 
-def _moved(node: Node, X: Blob, source: int, target: int) -> Any:
-    axes = list(range(X.ndim))
-    (source,), (target,) = resolved_axes([source], X.ndim), resolved_axes([target], X.ndim)
-    axes.insert(target, axes.pop(source))
-    return X if source == target else node.add("Transpose", X, axes=axes)
+def _moved(X: Blob, source: int, target: int) -> Any:
+    return moved(X, *resolved_axes([source], X.ndim), *resolved_axes([target], X.ndim))
 
 
 def _flipped(node: Node, X: Blob, flips: bool) -> Any:
@@ -111,13 +176,13 @@ def scan(node: Node, *inputs: Blob) -> Any:
     count, layouts = len(inputs) - scanned, _layouts(node, "input", scanned)
     reverse = all(backwards for _, backwards in layouts)
     sequences = [
-        _flipped(node, _moved(node, X, axis, 0), backwards != reverse)
+        _flipped(node, _moved(X, axis, 0), backwards != reverse)
         for X, (axis, backwards) in zip(inputs[count:], layouts)
     ]
 
     def step(*operands: Blob) -> list[Blob]:
-        return _results(node, "body", operands, count)
+        return _tensors(node, _results(node, "body", operands, count))
 
     outputs = append_scan(node.values.net, step, inputs[:count], sequences, sequences[0].shape[0], reverse)
     stacked = zip(outputs[count:], _layouts(node, "output", len(outputs) - count))
-    return *outputs[:count], *(_moved(node, _flipped(node, Y, back != reverse), 0, axis) for Y, (axis, back) in stacked)
+    return *outputs[:count], *(_moved(_flipped(node, Y, back != reverse), 0, axis) for Y, (axis, back) in stacked)

@@ -12,24 +12,37 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param, Stored
 from opframe.interop.building import freeze, listed
 from opframe.interop.onnx.folding import MOST_FOLDED, fold, is_small, simplest
+from opframe.ops.shorthands import arange, cast
 from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import Array, TensorType
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Subgraph = Callable[[Sequence[Blob]], list[Blob]]  # appends a body's nodes on these operands, and gives its results
+
+@dataclass(frozen=True)
+class TensorList:
+    """One of ONNX's sequences. Its length is known at import, so the net only ever sees its tensors."""
+
+    items: tuple[Blob, ...]
+
+
+Operand = Blob | TensorList
+Subgraph = Callable[[Sequence[Operand]], list[Operand]]  # appends a body's nodes on these, and gives its results
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
+TAKE_SEQUENCES: set[str] = set()
 
 
-def converts(*op_types: str) -> Callable[[F], F]:
+def converts(*op_types: str, sequences: bool = False) -> Callable[[F], F]:
     """Register `f(node, *inputs)`, which appends ops and gives the node's outputs. An absent input is `None`.
 
     The node has been checked against ONNX's schema. Outputs that `node.wants` denies may be left off.
+    Only with `sequences` can an input be a `TensorList`.
     """
 
     def register(convert: F) -> F:
         CONVERTERS.update(dict.fromkeys(op_types, convert))
+        TAKE_SEQUENCES.update(op_types if sequences else ())
         return convert
 
     return register
@@ -84,6 +97,9 @@ class Values:
             kept.append(op)
         ops[first:] = kept
 
+    def is_fed(self, blob: Blob) -> bool:
+        return blob in self._fed
+
     def freeze(self, blob: Blob) -> None:
         """Keep training away from the params that this setting or statistic is made of."""
         if blob not in self._fed:
@@ -131,7 +147,15 @@ class Node:
         return self.values.net._add(op, inputs, **attrs)
 
     def cast(self, blob: Blob, dtype: Any) -> Any:
-        return blob if blob.dtype == dtype else self.add("Cast", blob, to=dtype)
+        return cast(blob, dtype)
+
+    def arange(self, length: Dim, dtype: Any = np.int64) -> Any:
+        if isinstance(length, int) and 0 <= length <= MOST_FOLDED:
+            return self.constant(np.arange(length), dtype)
+        return arange(self.values.net, length, dtype)
+
+    def full(self, shape: Sequence[Dim], value: float, dtype: Any) -> Any:
+        return self.add("Expand", np.array(value, dtype), shape=shape)
 
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: self.attrs[name] for name in names if name in self.attrs}

@@ -13,10 +13,12 @@ import numpy as np
 
 from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob, Op
+from opframe.graph.queries import checked_inputs
 from opframe.interop.onnx.scaling import scaled_size
 from opframe.runtime.reference import run_reference
 from opframe.schema.size import Dim, Size, at_least, differ, maximum, minimum
 from opframe.schema.tensor import Array, TensorType
+from opframe.schema.values import value_range
 
 MOST_FOLDED = 64  # elements: a begin and an end for each axis, at the highest rank
 
@@ -58,6 +60,13 @@ def _truncated_quotient(a: Dim, b: Dim) -> Dim:
     return maximum(a, 0) // b - maximum(-a, 0) // b
 
 
+def _remainder(a: Dim, b: Dim) -> Dim:
+    """Where both kinds of remainder agree."""
+    if not (at_least(a, 0) and at_least(b, 1)):
+        raise _Undecided
+    return a % b
+
+
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -68,18 +77,23 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Min": minimum,
     "Abs": lambda a: maximum(a, -a),
     "Floor": lambda a: a,
+    "Ceil": lambda a: a,
+    "Mod": _remainder,
     "Cast": lambda a: a,
     "Equal": lambda a, b: a == b or not _decided(differ(a, b) or None),
     "Less": lambda a, b: not _decided(at_least(a, b)),
     "LessOrEqual": lambda a, b: _decided(at_least(b, a)),
     "Where": lambda condition, a, b: a if _decided(None if isinstance(condition, Size) else bool(condition)) else b,
 }
-_MOVES = {"Identity", "Reshape", "Transpose", "Expand", "Concat", "Split", "Slice", "Gather"}
+_MOVES = {"Identity", "Reshape", "Transpose", "Expand", "Concat", "Split", "Slice", "Gather", "Tile"}
+_REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 
 
 def fold(op: Op, known: Mapping[Blob, Array]) -> list[Array] | None:
     """The values of the op's outputs, if they can be had now."""
-    if not all(is_small(blob.type) for blob in op.outputs) or op._schema.random or op._schema.collective:
+    schema = op._schema
+    is_pure = not (schema.random or schema.collective or schema.decides) and (schema.is_built_in or schema.is_pointwise)
+    if not is_pure or not all(is_small(blob.type) for blob in op.outputs):
         return None
     try:
         if all(blob is None or blob in known for blob in op.inputs):
@@ -96,12 +110,17 @@ def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
     if any(isinstance(item, Size) for items in lists for item in items):
         raise _Undecided
     symbolic = [array is not None and array.dtype == object for array in inputs]
-    if op._key == "Gather":
-        size = inputs[0].shape[op.attrs["axis"]]
-        if symbolic[1] or not np.all((-size <= inputs[1]) & (inputs[1] < size)):
-            raise _Undecided  # the op itself reports a bad index
-    if op._key in _MOVES or (not any(symbolic) and op._schema.is_pointwise):
-        return run_reference(op._schema, op._typed, inputs)
+    checked = checked_inputs(op)
+    if (op._key in _MOVES and not any(symbolic[k] for k in checked)) or not any(symbolic):
+        try:
+            for k in checked:
+                value_range(op.type, op._schema.input_at(k), op._typed.known).check(inputs[k])
+            return run_reference(op._schema, op._typed, inputs)
+        except ShapeError:  # a run reports a bad index, with its node
+            raise _Undecided from None
+    if op._key in _REDUCTIONS and inputs[0].size and op.outputs[0].dtype.kind == "i":
+        combine = np.frompyfunc(_ON_SIZES[_REDUCTIONS[op._key]], 2, 1)
+        return [functools.reduce(lambda x, axis: combine.reduce(x, axis, keepdims=True), op.attrs["axes"], inputs[0])]
     dtype = op.outputs[0].dtype
     inexact = (op._key == "Div" and dtype.kind == "f") or (op._key == "Cast" and dtype.itemsize < 4)
     if op._key not in _ON_SIZES or inexact:

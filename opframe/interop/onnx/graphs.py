@@ -1,7 +1,9 @@
 """The nodes of one ONNX graph, the model's own or a body's, appended to a net."""
 
+import functools
+import itertools
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,20 +15,18 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param
 from opframe.interop import building
 from opframe.interop.building import blamed_on, listed
-from opframe.interop.onnx.conversion import CONVERTERS, Node, Subgraph, Values
+from opframe.interop.onnx.conversion import CONVERTERS, TAKE_SEQUENCES, Node, Subgraph, TensorList, Values
+from opframe.interop.onnx.functions import (
+    DEEPEST_CALLS,
+    MOST_NODES,
+    LocalFunctions,
+    bodies_in,
+    called,
+    standard_function,
+)
+from opframe.interop.onnx.refusals import Refusals
 from opframe.interop.onnx.tensors import array_of
 from opframe.schema.declaration import as_tuple
-
-
-def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH]
-
-
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for body in _bodies(node):
-            yield from all_nodes(body)
 
 
 class Names:
@@ -36,7 +36,7 @@ class Names:
         if graph.sparse_initializer:
             raise FormatError("sparse initializers are not supported")
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
-        self.reads = [[*node.input, *(n for body in _bodies(node) for n in Names(body).free)] for node in graph.node]
+        self.reads = [[*node.input, *(n for body in bodies_in(node) for n in Names(body).free)] for node in graph.node]
         self.writes = [list(node.output) for node in graph.node]
         self.read = {name for names in self.reads for name in names} | {value.name for value in graph.output}
         counts = Counter(tensor.name for tensor in graph.initializer)
@@ -48,44 +48,53 @@ class Names:
         self.free: list[str] = sorted(self.read - {"", *self.defined})
 
 
+@functools.cache
+def _checker_for(opset: int) -> Any:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    return context
+
+
+def _check(proto: onnx.NodeProto, opset: int) -> None:
+    if proto.domain or proto.op_type == "Constant" or bodies_in(proto):
+        # The checker knows one spelling of the domain, would look for a constant's external data itself, and
+        # cannot see the names around a body.
+        given = () if proto.op_type == "Constant" else proto.attribute
+        empty = onnx.GraphProto(name="body")
+        kept = [onnx.AttributeProto(name=a.name, type=a.type, g=empty) if a.type == a.GRAPH else a for a in given]
+        proto = onnx.NodeProto(op_type=proto.op_type, input=proto.input, output=proto.output, attribute=kept)
+    try:
+        onnx.checker.check_node(proto, _checker_for(opset))
+    except onnx.checker.ValidationError as error:
+        problem = str(error).partition("\n")[0]
+        raise FormatError(f"it is not a valid {proto.op_type} of opset {opset}: {problem!r:.300}") from None
+
+
 @dataclass
 class Model:
     """What all the graphs of a model share."""
 
     source: str
     file: Path | None
-    opset: int
     values: Values
+    functions: LocalFunctions
     replacements: dict[str, Any] = field(default_factory=dict)  # from params=, for the weights that nodes make
-
-    def __post_init__(self) -> None:
-        self._checker = onnx.checker.C.CheckerContext()
-        self._checker.ir_version, self._checker.opset_imports = onnx.IR_VERSION, {"": self.opset}
-
-    def check(self, proto: onnx.NodeProto) -> None:
-        if proto.domain or proto.op_type == "Constant" or _bodies(proto):
-            # The checker knows one spelling of the domain, would look for a constant's external data itself, and
-            # cannot see the names around a body.
-            given = () if proto.op_type == "Constant" else proto.attribute
-            empty = onnx.GraphProto(name="body")
-            kept = [onnx.AttributeProto(name=a.name, type=a.type, g=empty) if a.type == a.GRAPH else a for a in given]
-            proto = onnx.NodeProto(op_type=proto.op_type, input=proto.input, output=proto.output, attribute=kept)
-        try:
-            onnx.checker.check_node(proto, self._checker)
-        except onnx.checker.ValidationError as error:
-            problem = str(error).partition("\n")[0]
-            raise FormatError(f"it is not a valid {proto.op_type} of opset {self.opset}: {problem!r:.300}") from None
+    inner_nodes: int = 0  # how many of bodies and functions have been read
+    depth: int = 0  # of the function that is being read
 
 
 class Scope:
     """One reading of a graph. Only the model's own graph names its blobs, since the names of bodies may repeat."""
 
     def __init__(
-        self, model: Model, graph: onnx.GraphProto, outer: Mapping[str, Blob] | None = None, place: str = ""
+        self, model: Model, graph: onnx.GraphProto, opset: int, outer: Mapping[str, Any] | None = None, place: str = ""
     ) -> None:
         self.model, self.graph, self.names, self.net = model, graph, Names(graph), model.values.net
-        self.blobs: ChainMap[str, Blob] = ChainMap({}, outer or {})  # type: ignore[arg-type]
-        self._place, self._is_body = place, outer is not None
+        self.blobs: ChainMap[str, Any] = ChainMap({}, outer or {})  # type: ignore[arg-type]
+        self._opset, self._place, self._is_body = opset, place, outer is not None
+        model.inner_nodes += len(graph.node) * self._is_body
+        if model.inner_nodes > MOST_NODES:
+            raise FormatError(f"its bodies and functions come to more than the limit of {MOST_NODES:,} nodes")
 
     def add_weight(self, name: str, cell: Param) -> None:
         is_taken = self._is_body and (name in self.net._reserved or name in self.net._blobs)
@@ -96,40 +105,77 @@ class Scope:
             blob = building.add_weight(self.net, own, cell)
         self.blobs[name] = self.model.values.source(blob)
 
-    def add_nodes(self) -> list[Blob]:
-        """Gives the graph's outputs."""
+    def add_nodes(self, refusals: Refusals | None = None) -> list[Any]:
+        """Gives the graph's outputs. With `refusals` it goes on past a node that fails, to find every reason."""
         for index in building.dependency_order(self.names.reads, self.names.writes):
-            proto = self.graph.node[index]
+            proto, writes = self.graph.node[index], self.names.writes[index]
             place = self._place + (f", node {proto.name!r}" if proto.name else f", node {index}")
-            with blamed_on(self.model.source, place), self.net._added_at(self.model.source + place):
-                self._add_node(proto, self.names.writes[index], place)
+            if refusals is None:
+                self._add_node(proto, writes, place)
+                continue
+            if not refusals.would_fail(proto) and all(name in self.blobs for name in self.names.reads[index] if name):
+                with refusals.noting(is_guess=any(name in refusals.guessed for name in self.names.reads[index])):
+                    self._add_node(proto, writes, place)
+            refusals.stand_in(self.names.reads[index], writes, self.blobs, self.model.values)
+        if refusals is not None:
+            refusals.raise_any()
         return [self.blobs[value.name] for value in self.graph.output]
 
     def _add_node(self, proto: onnx.NodeProto, writes: list[str], place: str) -> None:
         model, first = self.model, len(self.net._ops)
+        with blamed_on(model.source, place), self.net._added_at(model.source + place):
+            wanted = [bool(name) and name in self.names.read for name in writes]
+            outputs = as_tuple(self._results_of(proto, wanted, place))
+            if any(wanted[len(outputs) :]):
+                raise FormatError(f"{proto.op_type} gives {len(outputs)} outputs here, but the node has {len(writes)}")
+            for name, output in zip(writes, outputs):
+                if not name or output is None:
+                    continue
+                if isinstance(output, Blob) and not self._is_body:
+                    self.blobs[name] = building.named(output, name, self.names.defined)
+                elif not isinstance(output, Param):
+                    self.blobs[name] = output
+                elif name in model.replacements and not self._is_body:
+                    self.add_weight(name, building.given_weight(name, model.replacements.pop(name), output.type))
+                else:
+                    self.add_weight(name, output)
+            model.values.fold_from(first)
+
+    def _results_of(self, proto: onnx.NodeProto, wanted: list[bool], place: str) -> Any:
+        inputs, op = [self.blobs[name] if name else None for name in proto.input], proto.op_type
+        is_plugin = building.is_plugin_op(op)
+        if not is_plugin and (local := self.model.functions.called_by(proto)):
+            return self._call(
+                *called(local, proto, local.attribute_proto, wanted, self._opset), inputs, f"{place}, {op}"
+            )
+        if not is_plugin:
+            _check(proto, self._opset)
+            if op not in CONVERTERS:
+                function, defaults = standard_function(proto, self._opset, inputs)
+                return self._call(*called(function, proto, defaults, wanted, self._opset), inputs, f"{place}, {op}")
+        if (is_plugin or op not in TAKE_SEQUENCES) and any(isinstance(given, TensorList) for given in inputs):
+            raise FormatError(f"{op} takes tensors, but is given a sequence")
         attrs = {attribute.name: self._attribute_value(attribute, place) for attribute in proto.attribute}
-        wanted = [bool(name) and name in self.names.read for name in writes]
-        inputs = [self.blobs[name] if name else None for name in proto.input]
-        if building.is_plugin_op(proto.op_type):
+        if is_plugin:
             while inputs and inputs[-1] is None:  # the plugin need not declare what the node leaves out
                 inputs.pop()
-            result = self.net.add(proto.op_type, inputs, **attrs)
-        else:
-            model.check(proto)
-            reads_initializer = bool(inputs) and proto.input[0] in self.names.initializers
-            node = Node(proto.op_type, model.opset, attrs, model.values, writes, wanted, reads_initializer)
-            result = CONVERTERS[proto.op_type](node, *inputs)
-        outputs = as_tuple(result)
-        if any(wanted[len(outputs) :]):
-            raise FormatError(f"{proto.op_type} gives {len(outputs)} outputs here, but the node has {len(writes)}")
-        for name, output in zip(writes, outputs):
-            if isinstance(output, Blob) and name:
-                self.blobs[name] = output if self._is_body else building.named(output, name, self.names.defined)
-            elif name in model.replacements and not self._is_body:
-                self.add_weight(name, building.given_weight(name, model.replacements.pop(name), output.type))
-            elif name:
-                self.add_weight(name, output)
-        model.values.fold_from(first)
+            return self.net.add(op, inputs, **attrs)
+        reads_initializer = bool(inputs) and proto.input[0] in self.names.initializers
+        node = Node(op, self._opset, attrs, self.model.values, list(proto.output), wanted, reads_initializer)
+        return CONVERTERS[op](node, *inputs)
+
+    def _call(self, graph: onnx.GraphProto, opset: int, wanted: list[bool], inputs: list[Any], place: str) -> Any:
+        """`graph` is a function's body, with only the outputs that are wanted."""
+        body = Scope(self.model, graph, opset, {}, place)
+        body.blobs.update(itertools.zip_longest([value.name for value in graph.input], inputs[: len(graph.input)]))
+        if self.model.depth >= DEEPEST_CALLS:
+            raise FormatError(f"its functions nest past the limit of {DEEPEST_CALLS} levels")
+        self.model.depth += 1
+        try:
+            results = iter(body.add_nodes())
+        finally:
+            self.model.depth -= 1
+        return tuple(next(results) if is_wanted else None for is_wanted in wanted)
 
     def _attribute_value(self, attribute: onnx.AttributeProto, place: str) -> Any:
         if attribute.type == attribute.TENSOR:
@@ -142,8 +188,8 @@ class Scope:
         return value.decode() if isinstance(value, bytes) else tuple(value) if isinstance(value, list) else value
 
     def _subgraph(self, graph: onnx.GraphProto, place: str) -> Subgraph:
-        def append(operands: Sequence[Blob]) -> list[Blob]:
-            body = Scope(self.model, graph, self.blobs, place)
+        def append(operands: Sequence[Any]) -> list[Any]:
+            body = Scope(self.model, graph, self._opset, self.blobs, place)
             weights, names = body.names.initializers, [value.name for value in graph.input]
             if len(operands) > len(names) or not weights.keys() >= set(names[len(operands) :]):
                 raise FormatError(f"its body takes {len(names)} inputs, but is given {len(operands)}")

@@ -1,12 +1,15 @@
-"""Converters for dense layers, normalisation and Dropout."""
+"""Converters for dense layers and normalisation."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
-from opframe.interop.building import dropout_with_mask, over_trailing_axes
+from opframe.interop.building import as_matrix, over_trailing_axes
 from opframe.interop.onnx.conversion import Node, converts
-from opframe.ops.shorthands import reshaped
+from opframe.ops.shorthands import reshaped, with_axes
 from opframe.schema.tensor import broadcast_shapes, shapes_differ
 
 
@@ -24,6 +27,14 @@ def gemm(node: Node, A: Blob, B: Blob, C: Blob | None = None) -> Any:
         raise ShapeError(f"Gemm needs C to broadcast to the product, {Y.type}, but is given {C}")
     Y = Y if alpha == 1 else Y * alpha
     return Y if addend is None else Y + addend
+
+
+@converts("Hardmax")
+def hardmax(node: Node, X: Blob) -> Any:
+    rows, axis = (as_matrix(X, node.attrs.get("axis", 1)), 1) if node.opset < 13 else (X, node.attrs.get("axis", -1))
+    best = node.add("ArgMax", rows, axis=axis)
+    places = with_axes(node.arange(rows.shape[axis]), after=~axis % rows.ndim)
+    return reshaped(node.cast(node.add("Equal", places, best), X.dtype), X.shape)
 
 
 @converts("Softmax", "LogSoftmax")
@@ -60,10 +71,28 @@ def layer_normalization(node: Node, X: Blob, scale: Blob, bias: Blob | None = No
     return Y, node.add("Cast", mean, to="float32"), node.add("Cast", 1 / spread, to="float32")
 
 
-@converts("Dropout")
-def dropout(node: Node, X: Blob, ratio: Blob | None = None, training: Blob | None = None) -> Any:
-    share = (node.scalar(ratio, 0.5) or None) if node.scalar(training, False) else None
-    if not node.wants(1):
-        return X if share is None else node.add("Dropout", X, ratio=share, **node.pick("seed"))
-    Y, mask = dropout_with_mask(X, share, **node.pick("seed"))
-    return Y, mask if node.opset >= 10 else node.add("Cast", mask, to=X.dtype)
+@converts("RMSNormalization")
+def rms_normalization(node: Node, X: Blob, scale: Blob) -> Any:
+    wide = np.promote_types(X.dtype, scale.dtype)
+    return node.cast(
+        node.add(node.type, node.cast(X, wide), node.cast(scale, wide), **node.pick("axis", "epsilon")), scale.dtype
+    )
+
+
+@converts("GroupNormalization")
+def group_normalization(node: Node, X: Blob, scale: Blob, bias: Blob) -> Any:
+    """Before opset 21 there is one scale and one bias for each group."""
+    if X.ndim < 2 or (groups := node.attrs["num_groups"]) < 1:
+        raise ShapeError(f"GroupNormalization needs channels and groups, but has {X.type} and {node.attrs}")
+    grouped = reshaped(X, (X.shape[0], groups, X.shape[1] // groups, math.prod(X.shape[2:])))
+    scale, bias = (reshaped(x, (groups, x.shape[0] // groups, 1)) for x in (scale, bias))
+    return reshaped(node.add("LayerNormalization", grouped, scale, bias, axis=2, **node.pick("epsilon")), X.shape)
+
+
+@converts("LpNormalization")
+def lp_normalization(node: Node, X: Blob) -> Any:
+    if (p := node.attrs.get("p", 2)) not in (1, 2):
+        raise FormatError(f"LpNormalization needs p to be 1 or 2, but p = {p}")
+    total = node.add("ReduceSum", abs(X) if p == 1 else X * X, axes=node.attrs.get("axis", -1))
+    safe = node.add("Where", node.add("Equal", total, 0), 1, total)  # zeros stay zeros
+    return X / (safe if p == 1 else node.add("Sqrt", safe))

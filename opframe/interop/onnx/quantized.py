@@ -4,14 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from opframe.errors import FormatError
+from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Param, Stored
+from opframe.interop.onnx.axes import resolved_axes
 from opframe.interop.onnx.conversion import Node, converts
 from opframe.interop.onnx.tensors import dtype_of
 from opframe.interop.onnx.windows import window_attrs
 from opframe.ops.quantized import is_single
 from opframe.ops.shorthands import reshaped
+from opframe.schema.size import ceil_div
+from opframe.schema.tensor import shapes_differ, with_size
 
 
 def _scale(node: Node, scale: Blob) -> Any:
@@ -21,10 +24,12 @@ def _scale(node: Node, scale: Blob) -> Any:
     return node.cast(scale, np.float32)
 
 
-def _axis(node: Node) -> dict[str, Any]:
-    if node.attrs.get("block_size"):
-        raise FormatError(f"{node.type} in blocks is not supported, but block_size = {node.attrs['block_size']}")
-    return node.pick("axis")
+def _spread(node: Node, x: Blob, by_block: Blob) -> Any:
+    """The scale or the zero point of each element, from those of blocks along the axis."""
+    (axis,), block = resolved_axes([node.attrs.get("axis", 1)], x.ndim), node.attrs["block_size"]
+    if block < 0 or shapes_differ(wanted := with_size(x.shape, axis, ceil_div(x.shape[axis], block)), by_block.shape):
+        raise ShapeError(f"{node.type} needs one value for each block of {block} in {x.type}, but has {by_block.type}")
+    return node.add("Gather", reshaped(by_block, wanted), node.arange(x.shape[axis]) / block, axis=axis)
 
 
 @converts("QuantizeLinear")
@@ -33,19 +38,40 @@ def quantize(node: Node, x: Blob, scale: Blob, zero_point: Any = None) -> Any:
         raise FormatError(f"QuantizeLinear divides in float32, but its precision is {dtype_of(precision)}")
     if zero_point is None and node.attrs.get("output_dtype"):
         zero_point = np.zeros((), dtype_of(node.attrs["output_dtype"]))
-    return node.add(node.type, node.cast(x, np.float32), _scale(node, scale), zero_point, **_axis(node))
+    if node.attrs.get("block_size"):
+        steps = node.add("Round", node.cast(x, np.float32) / _spread(node, x, _scale(node, scale)))
+        if zero_point is None or isinstance(zero_point, np.ndarray):
+            return node.cast(steps, np.uint8 if zero_point is None else zero_point.dtype)
+        return node.cast(steps + _spread(node, x, node.cast(zero_point, np.float32)), zero_point.dtype)
+    return node.add(node.type, node.cast(x, np.float32), _scale(node, scale), zero_point, **node.pick("axis"))
 
 
 @converts("DequantizeLinear")
 def dequantize(node: Node, x: Blob, scale: Blob, zero_point: Blob | None = None) -> Any:
     factor = _scale(node, scale)
     fixed = factor._held.on_host() if isinstance(factor._held, Stored) else None
-    if fixed is not None and np.all((fixed > 0) & (fixed < np.inf)):
-        y = node.add(node.type, x, factor, zero_point, **_axis(node))
+    if node.attrs.get("block_size"):
+        offset = 0 if zero_point is None else _spread(node, x, node.cast(zero_point, np.float32))
+        y = (node.cast(x, np.float32) - offset) * _spread(node, x, factor)
+    elif fixed is not None and np.all((fixed > 0) & (fixed < np.inf)):
+        y = node.add(node.type, x, factor, zero_point, **node.pick("axis"))
     else:  # ONNX allows any scale here, and the op only one that is positive and finite
-        y = node.add(node.type, x, node.add("Expand", np.float32(1), shape=factor.shape), zero_point, **_axis(node))
+        y = node.add(
+            node.type, x, node.add("Expand", np.float32(1), shape=factor.shape), zero_point, **node.pick("axis")
+        )
         y *= reshaped(factor, () if is_single(factor) else (*factor.shape, *[1] * (~y._op.attrs["axis"] % x.ndim)))
     return node.cast(y, dtype_of(node.attrs["output_dtype"]) if node.attrs.get("output_dtype") else scale.dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def quantize_by_range(node: Node, x: Blob) -> Any:
+    """As in ONNX Runtime, a tensor of zeros gets the scale 1."""
+    low = node.add("Min", node.add("ReduceMin", x, keepdims=False), 0)
+    step = (node.add("Max", node.add("ReduceMax", x, keepdims=False), 0) - low) / 255
+    scale = node.add("Where", step > 0, step, 1)
+    zero_point = node.cast(node.add("Round", -low / scale), np.uint8)
+    steps = node.add("Round", x / scale) + node.cast(zero_point, np.float32)
+    return node.cast(steps, np.uint8), scale, zero_point
 
 
 @converts("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")

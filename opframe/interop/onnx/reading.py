@@ -1,5 +1,6 @@
 """An ONNX model into a net: its ops, inputs, weights and outputs."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,14 @@ from opframe.graph.binding import check_input_names, given_type
 from opframe.graph.net import Net
 from opframe.interop import building
 from opframe.interop.building import blamed_on, listed
-from opframe.interop.onnx import arithmetic, control, layers, quantized, sampling, selection, shapes, slicing, windows  # noqa: F401 (converters)
-from opframe.interop.onnx.conversion import CONVERTERS, Values
-from opframe.interop.onnx.graphs import Model, Scope, all_nodes
+from opframe.interop.onnx.conversion import NeedsValues, TensorList, Values
+from opframe.interop.onnx.coverage import unsupported_ops
+from opframe.interop.onnx.functions import LocalFunctions, opset_of
+from opframe.interop.onnx.graphs import Model, Scope
+from opframe.interop.onnx.refusals import Refusals
 from opframe.interop.onnx.tensors import SizeNames, array_of, dtype_of
 from opframe.schema.size import Size, substitute
 from opframe.schema.tensor import Array, TensorType
-
-OLDEST_OPSET, NEWEST_OPSET = 9, 29
-_STANDARD = ("", "ai.onnx")
 
 
 def read_onnx(file: Path, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Net:
@@ -45,37 +45,16 @@ def import_model(
         if not model.graph.output or not model.opset_import:
             lacks = "opset" if model.graph.output else "graph with outputs"
             raise FormatError(f"it has no {lacks}, so it is not an ONNX model, or it is truncated")
-        building.refuse_unsupported(source, unsupported_ops(model))
         reader = _Reader(model, source, file)
         reader.add_sources(inputs, params, constants or {})
         return reader.add_nodes()
 
 
-def _opset(model: onnx.ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
-
-
-def unsupported_ops(model: onnx.ModelProto) -> set[str]:
-    opset, missing = _opset(model), set()
-    for node in {(node.domain, node.op_type): node for node in all_nodes(model.graph)}.values():
-        if building.is_plugin_op(node.op_type):
-            continue
-        if node.domain not in _STANDARD or node.op_type not in CONVERTERS:
-            missing.add(node.op_type if node.domain in _STANDARD else f"{node.op_type} ({node.domain})")
-        elif not _has_known_meaning(node.op_type, opset):
-            missing.add(f"{node.op_type} (at opset {opset}; opsets {OLDEST_OPSET} to {NEWEST_OPSET} are read)")
-    return missing
-
-
-def _has_known_meaning(op_type: str, opset: int) -> bool:
-    """Outside the range of opsets, an op is still read if it has not changed since."""
-
-    def version_at(wanted: int) -> int | None:
-        return onnx.defs.get_schema(op_type, wanted).since_version if onnx.defs.has(op_type, wanted) else None
-
-    if not 0 < opset <= onnx.defs.onnx_opset_version():
-        return False
-    return version_at(opset) == version_at(min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
+def _items_of(sequence: onnx.ValueInfoProto, inputs: Mapping[str, Any]) -> list[onnx.ValueInfoProto]:
+    """The tensors of the input `x` are the inputs `x.0`, `x.1` and so on, as many as have been given shapes."""
+    names = itertools.takewhile(inputs.__contains__, (f"{sequence.name}.{k}" for k in itertools.count()))
+    dtype = sequence.type.sequence_type.elem_type.tensor_type.elem_type
+    return [onnx.helper.make_tensor_value_info(name, dtype, None) for name in names]
 
 
 class _Reader:
@@ -83,14 +62,17 @@ class _Reader:
         self.graph, self.source, self.file = model.graph, source, file
         self.net = Net(model.graph.name or source)
         self.values = Values(self.net)
-        self.scope = Scope(Model(source, file, _opset(model), self.values), self.graph)
+        functions = LocalFunctions(model)
+        self.refusals = Refusals(model, source, unsupported_ops(model))
+        self.scope = Scope(Model(source, file, self.values, functions), self.graph, opset_of(model.opset_import))
         self.initializers = self.scope.names.initializers
         self.net._reserved = self.scope.names.defined
         if missing := self.scope.names.free:
             raise FormatError(f"it reads {listed(missing)}, which no input, weight or node gives")
 
     def add_sources(self, inputs: Mapping[str, Any], params: Mapping[str, Any], fixed: Mapping[str, Array]) -> None:
-        declared = {value.name: value for value in self.graph.input}
+        lists = {v.name: _items_of(v, inputs) for v in self.graph.input if v.type.HasField("sequence_type")}
+        declared = {item.name: item for value in self.graph.input for item in lists.get(value.name, [value])}
         check_input_names(declared, inputs)
         fills = [n.output[0] for n in self.graph.node if n.op_type == "ConstantOfShape" and n.output]
         weights = dict.fromkeys([*self.initializers, *declared, *fills])
@@ -106,13 +88,20 @@ class _Reader:
                 self.scope.add_weight(name, building.given_weight(name, params[name], tensor))
             else:
                 self.scope.blobs[name] = self.values.source(self.net.input(name, tensor.shape, tensor.dtype))
+        for name, items in lists.items():
+            if not items:
+                advice = f"give its tensors in inputs=, as {name + '.0'!r}, {name + '.1'!r} and so on"
+                self.refusals.add(NeedsValues(f"the input {name!r} is a sequence; {advice}"))
+            else:
+                self.scope.blobs[name] = TensorList(tuple(self.scope.blobs[item.name] for item in items))
         for name, proto in self.initializers.items():
             if name in self.net.blobs or name not in self.scope.names.read:
                 continue
             if name in params:
                 tensor = TensorType(proto.dims, dtype_of(proto.data_type))
                 self.scope.add_weight(name, building.given_weight(name, params[name], tensor))
-            else:
+                continue
+            with self.refusals.noting():
                 self.scope.add_weight(name, building.weight(array_of(proto, self.file)))
 
     def _input_types(
@@ -122,12 +111,16 @@ class _Reader:
         for value in fed:
             name = value.name
             if not value.type.HasField("tensor_type"):
-                raise FormatError(
-                    f"the input {name!r} is not a tensor; sequences, maps and optionals are not supported"
-                )
-            shape, dtype = names.shape_of(value), dtype_of(value.type.tensor_type.elem_type)
+                self.refusals.add(FormatError(f"the input {name!r} is not a tensor; maps and optionals are not read"))
+                continue
+            try:
+                shape, dtype = names.shape_of(value), dtype_of(value.type.tensor_type.elem_type)
+            except FormatError as error:
+                self.refusals.add(FormatError(f"the input {name!r}: {error}"))
+                continue
             if shape is None and name not in given:
-                raise FormatError(f"the input {name!r} has no shape in the file; give it one in inputs=")
+                self.refusals.add(NeedsValues(f"the input {name!r} has no shape in the file; give it one in inputs="))
+                continue
             if name not in inputs:
                 types[name] = TensorType(np.shape(given[name]) if shape is None else shape, dtype)
                 continue
@@ -140,7 +133,12 @@ class _Reader:
         return {n: t if n in inputs else TensorType(substitute(t.shape, bound), t.dtype) for n, t in types.items()}
 
     def add_nodes(self) -> Net:
-        outputs = dict(zip((value.name for value in self.graph.output), self.scope.add_nodes()))
+        results, outputs = self.scope.add_nodes(self.refusals), {}
+        for value, result in zip(self.graph.output, results):
+            if isinstance(result, TensorList):
+                outputs.update({f"{value.name}.{k}": blob for k, blob in enumerate(result.items)})
+            else:
+                outputs[value.name] = result
         if unused := self.scope.model.replacements:
             raise GraphError(f"{self.source}: {listed(unused)} is computed by a node, and is not a weight")
         for name, blob in outputs.items():

@@ -8,10 +8,10 @@ import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
+from opframe.interop.onnx.axes import resolved_axes
 from opframe.interop.onnx.conversion import Node, converts
 from opframe.interop.onnx.interpolation import resized_at_run_time
 from opframe.interop.onnx.scaling import scaled_size
-from opframe.interop.onnx.shapes import resolved_axes
 from opframe.interop.onnx.sizes import elements, sizes_of
 from opframe.ops.resizing import as_ratio
 from opframe.ops.shorthands import reshaped

@@ -11,20 +11,15 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Stored
 from opframe.interop.building import as_matrix, filled_weight
+from opframe.interop.onnx.axes import marks_of, resolved_axes, sizes_with_ones, unmarked_sizes
 from opframe.interop.onnx.conversion import NeedsValues, Node, converts
 from opframe.interop.onnx.folding import MOST_FOLDED
 from opframe.interop.onnx.sizes import as_blob, as_sizes, element, elements, is_known, one_value, sizes_of
 from opframe.ops.shorthands import reshaped
-from opframe.schema.attributes import Attribute
 from opframe.schema.size import Size, differ, maximum
 from opframe.schema.tensor import TensorType
 
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
-
-
-def resolved_axes(axes: Any, rank: int) -> Any:
-    attribute = Attribute("axes", "axes")
-    return attribute.resolve_axes(attribute.convert(axes), rank)
 
 
 @converts("Constant")
@@ -88,17 +83,6 @@ def steps_between(node: Node, start: Blob, limit: Blob, step: Blob) -> Any:
     return node.add("Where", node.add("Equal", step, 0), -1, count)
 
 
-@converts("ReduceProd")
-def product_of_sizes(node: Node, X: Blob, axes: Blob | None = None) -> Any:
-    chosen = node.numbers(axes, "axes")
-    if not chosen and node.attrs.get("noop_with_empty_axes"):
-        return X
-    if X.dtype.kind != "i" or X.ndim != 1 or chosen not in (None, (), (0,), (-1,)) or X not in node.values.known:
-        raise FormatError(f"ReduceProd is supported only on a list of up to {MOST_FOLDED} sizes, not on {X}")
-    product = math.prod(node.items(X))
-    return node.constant([product] if node.attrs.get("keepdims", 1) else product, X.dtype)
-
-
 @converts("Reshape")
 def reshape(node: Node, X: Blob, shape: Blob) -> Any:
     items = elements(node, shape)
@@ -131,12 +115,7 @@ def expand(node: Node, X: Blob, shape: Blob) -> Any:
 
 @converts("Tile")
 def tile(node: Node, X: Blob, repeats: Blob) -> Any:
-    if len(counts := sizes_of(node, repeats)) != X.ndim:
-        raise ShapeError(f"Tile needs a count for each axis of {X.type}, but repeats = {counts}")
-    pairs = list(zip(counts, X.shape))
-    spaced = reshaped(X, [size for count, own in pairs for size in (1, own)[count == 1 :]])
-    copies = node.add("Expand", spaced, shape=[size for count, own in pairs for size in (count, own)[count == 1 :]])
-    return reshaped(copies, [count * own for count, own in pairs])
+    return node.add("Tile", X, repeats=sizes_of(node, repeats) or ())
 
 
 @converts("Flatten")
@@ -146,7 +125,9 @@ def flatten(node: Node, X: Blob) -> Any:
 
 @converts("Squeeze")
 def squeeze(node: Node, X: Blob, axes: Blob | None = None) -> Any:
-    chosen = node.numbers(axes, "axes")
+    if axes is not None and not node.knows(axes) and 0 not in axes.shape:
+        return reshaped(X, unmarked_sizes(node, X, *marks_of(node, axes, X.ndim)))
+    chosen = () if axes is not None and 0 in axes.shape else node.numbers(axes, "axes")
     if not chosen and any(isinstance(size, Size) for size in X.shape):
         raise NeedsValues(f"without axes, Squeeze of {X.type} has no fixed rank; fix the sizes in inputs=")
     dropped = resolved_axes(chosen, X.ndim) if chosen else [axis for axis, size in enumerate(X.shape) if size == 1]
@@ -157,6 +138,8 @@ def squeeze(node: Node, X: Blob, axes: Blob | None = None) -> Any:
 
 @converts("Unsqueeze")
 def unsqueeze(node: Node, X: Blob, axes: Blob | None = None) -> Any:
+    if axes is not None and not node.knows(axes):
+        return reshaped(X, sizes_with_ones(node, X, axes))
     chosen, sizes = node.numbers(axes, "axes"), list(X.shape)
     for axis in sorted(resolved_axes(chosen, X.ndim + len(chosen))):
         sizes.insert(axis, 1)

@@ -6,8 +6,9 @@ import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
+from opframe.interop.onnx.axes import resolved_axes
 from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.shapes import resolved_axes, steps_between
+from opframe.interop.onnx.shapes import steps_between
 from opframe.interop.onnx.sizes import as_blob, as_sizes, element, elements, is_known, on_every_axis, sizes_of
 from opframe.schema.size import Size, at_least, maximum, minimum
 

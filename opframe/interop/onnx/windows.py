@@ -1,6 +1,7 @@
 """Converters for the ops that slide a window over an image."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,11 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.onnx.conversion import Node, converts
 from opframe.interop.onnx.sizes import sizes_of
-from opframe.ops.shorthands import reshaped
-from opframe.schema.window import ConvGeometry, per_axis, reached_pad_end
+from opframe.ops.shorthands import reshaped, transposed
+from opframe.schema import catalog
+from opframe.schema.inference import infer
+from opframe.schema.size import Dim, maximum
+from opframe.schema.window import ConvGeometry, Window, per_axis
 
 
 def window_attrs(node: Node) -> dict[str, Any]:
@@ -32,30 +36,30 @@ def max_pool(node: Node, X: Blob) -> Any:
     return (Y, _argmax(node, X, Y)) if node.wants(1) else Y
 
 
-def _counting(node: Node, sizes: Any, axes: Any) -> Any:
+def _counting(node: Node, sizes: Sequence[Dim], axes: Sequence[int]) -> Any:
     """An int64 tensor that counts from 0, with the last of `axes` running fastest."""
-    total, step = node.constant(0), 1
-    for axis in reversed(axes):
-        if sizes[axis] > 2**20:
-            raise FormatError(f"MaxPool gives indices on axes of up to 2**20, but one has {sizes[axis]}")
-        total = total + np.arange(sizes[axis]).reshape([-1 if i == axis else 1 for i in range(len(sizes))]) * step
-        step *= sizes[axis]
-    return total
+    ordered = reshaped(node.arange(math.prod(sizes)), [sizes[axis] for axis in axes])
+    return transposed(ordered, np.argsort(axes).tolist())
 
 
-def _argmax(node: Node, X: Blob, Y: Blob) -> Any:
-    """The flat index in X of the first largest value of each window."""
-    node.require_fixed("its indices", X.shape)
-    window, planes = Y._op._typed.window, math.prod(X.shape[:2])  # type: ignore[union-attr]
-    assert window is not None
-    ends = reached_pad_end(window)
+def _padded_to_windows(node: Node, X: Blob, window: Window) -> tuple[Any, dict[str, Any]]:
+    """With zeros wherever a window reaches past it, and the attributes that slide the windows over that."""
+    axes = zip(window.size, window.output, window.kernel, window.stride, window.dilation, window.pad_begin)
+    ends = [maximum((out - 1) * step + (k - 1) * gap + 1 - size - begin, 0) for size, out, k, step, gap, begin in axes]
     attrs = {"kernel": window.kernel, "stride": window.stride, "dilation": window.dilation}
+    return node.add("Pad", X, pads=(0, 0, *window.pad_begin, 0, 0, *ends)), attrs
+
+
+def _argmax(node: Node, X: Blob, Y: Any) -> Any:
+    """The flat index in X of the first largest value of each window."""
+    count, planes = math.prod(X.shape), math.prod(X.shape[:2])
 
     def taps(image: Blob) -> Any:
-        return node.add("Im2Col", reshaped(image, (planes, 1, *X.shape[2:])), pad=(*window.pad_begin, *ends), **attrs)
+        padded, attrs = _padded_to_windows(node, reshaped(image, (planes, 1, *X.shape[2:])), Y._op._typed.window)
+        columns = node.add("Im2Col", padded, **attrs)
+        return reshaped(columns, (*columns.shape[:2], *Y.shape[2:]))
 
     # Counting down makes the first tap the largest, and leaves 0 to the padding.
-    count, spatial = math.prod(X.shape), range(2, X.ndim)
     values, ranks = taps(X), taps(count - _counting(node, X.shape, range(X.ndim)))
     is_nan = node.add("Not", node.add("Equal", values, values))
     wins = node.add("Or", is_nan, node.add("Equal", values, reshaped(Y, (planes, 1, *Y.shape[2:]))))
@@ -63,7 +67,32 @@ def _argmax(node: Node, X: Blob, Y: Blob) -> Any:
     indices = count - node.add("Max", reshaped(best, Y.shape), 1)
     if not node.attrs.get("storage_order"):
         return indices
-    return node.add("Gather", reshaped(_counting(node, X.shape, (0, 1, *reversed(spatial))), (count,)), indices)
+    return node.add("Gather", reshaped(_counting(node, X.shape, (0, 1, *range(X.ndim - 1, 1, -1))), (count,)), indices)
+
+
+@converts("MaxUnpool")
+def max_unpool(node: Node, X: Blob, indices: Blob, output_shape: Blob | None = None) -> Any:
+    if (shape := sizes_of(node, output_shape)) is None:
+        rank = X.ndim - 2
+        strides, pads = node.attrs.get("strides", (1,) * rank), node.attrs.get("pads", (0,) * 2 * rank)
+        axes = zip(X.shape[2:], node.attrs["kernel_shape"], strides, pads[:rank], pads[rank:], strict=True)
+        shape = (*X.shape[:2], *((size - 1) * step + k - begin - end for size, k, step, begin, end in axes))
+    places, values = (reshaped(x, (math.prod(X.shape),)) for x in (indices, X))
+    return reshaped(node.add("ScatterElements", node.full((math.prod(shape),), 0, X.dtype), places, values), shape)
+
+
+@converts("LpPool", "GlobalLpPool")
+def lp_pool(node: Node, X: Blob) -> Any:
+    if (p := node.attrs.get("p", 2)) < 1:
+        raise FormatError(f"{node.type} needs p >= 1, but p = {p}")
+    powers = abs(X) ** p
+    if node.type == "GlobalLpPool":
+        return node.add("ReduceSum", powers, axes=range(2, X.ndim)) ** (1 / p)
+    pooling = infer(catalog.by_key("AveragePool"), [X.type], window_attrs(node) | node.pick("ceil_mode"))
+    assert pooling.window is not None
+    padded, attrs = _padded_to_windows(node, powers, pooling.window)
+    sums = node.add("AveragePool", padded, **attrs) * math.prod(pooling.window.kernel)
+    return reshaped(sums, pooling.outputs[0].shape) ** (1 / p)
 
 
 @converts("ConvTranspose")
