@@ -90,7 +90,7 @@ class Value:
         return self.like(-0.0) - self
 
     def __invert__(self) -> "Value":
-        return self ^ (True if self.dtype.kind == "b" else ~self.dtype.type(0))
+        return self ^ (True if self.dtype.kind == "b" else np.invert(np.zeros((), self.dtype)).item())
 
     def __abs__(self) -> "Value":
         if self.dtype.kind == "f":

@@ -37,7 +37,7 @@ def gather_elements_type(X: TensorType, indices: TensorType, *, axis: int) -> Te
 
 
 def _element_places(indices: Array, axis: int) -> tuple[Array, ...]:
-    return with_size(np.indices(indices.shape), axis, indices)
+    return with_size([*np.indices(indices.shape)], axis, indices)
 
 
 @reference("GatherElements")
@@ -200,7 +200,7 @@ def scatter_nd_type(X: TensorType, indices: TensorType, updates: TensorType, *, 
 
 
 @reference("ScatterND")
-def scatter_nd(X: Array, indices: Array, updates: Array, *, reduction: str) -> Any:
+def scatter_nd(X: Array, indices: Any, updates: Array, *, reduction: str) -> Any:
     rows, matrix = _rows_of(X.shape, indices).ravel(), X.reshape(_as_rows(X, indices.shape[-1]))  # type: ignore[arg-type]
     return _scattered(matrix, (rows,), updates.reshape(len(rows), matrix.shape[1]), reduction).reshape(X.shape)
 

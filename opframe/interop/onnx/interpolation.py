@@ -8,8 +8,8 @@ import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
+from opframe.interop.onnx.axes import resolved_axes
 from opframe.interop.onnx.conversion import Node
-from opframe.interop.onnx.shapes import resolved_axes
 from opframe.interop.onnx.sizes import as_blob, as_sizes, is_known
 from opframe.ops.shorthands import reshaped
 from opframe.schema import catalog
