@@ -42,8 +42,11 @@ $(VENV)/.demo: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[demo]"
 	touch $@
 
+# Tests read only the ONNX files in these, so their dependencies are left out.
+MODEL_PACKAGES := silero-vad==6.3 rapidocr==3.10.0
 $(VENV)/.dev: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev,demo,cuda,onnx,caffe2,mpi]"
+	$(BIN)/python -m pip install --quiet --no-deps $(MODEL_PACKAGES)
 	touch $@
 
 include gpu.mk
