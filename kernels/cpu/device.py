@@ -4,18 +4,37 @@ import array
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opframe.runtime.call import Launch
-from opframe.runtime.devices import WORTH_ALIGNING, Device, Order, Run
+from opframe.runtime.devices import WORTH_ALIGNING, Device, Move, Order, Repeat, Run
 from opframe.runtime.progress import note_compilation
 from opframe.schema.tensor import ArrayType
 
 from .native import cache
 from .native.threads import CHAIN, MOST_LINKED_ARRAYS, Program, run_table
 from .parallel import run_in_chunks
+
+Words: TypeAlias = "array.array[int]"
+
+
+def _links(order: Order) -> Words:
+    return array.array("q", itertools.chain([len(order)], *((number, len(slots), *slots) for number, slots in order)))
+
+
+class _Programs:
+    """The native ones among a plan's launches. A chain holds only addresses, so this and its links must outlive it."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._launches = launches
+        self._addresses = array.array("q", [one.address if type(one) is Program else 0 for one in launches])
+        self.threads = max([one.threads for one in launches if type(one) is Program], default=1)
+
+    def chain(self, links: Words, times: int = 1, moves: int = 0) -> Words:
+        tables = links.buffer_info()[0], self._addresses.buffer_info()[0]
+        return array.array("q", [CHAIN, self.threads, *tables, times, moves])
 
 
 class Cpu(Device):
@@ -34,34 +53,38 @@ class Cpu(Device):
 
     def sequence(self, order: Order, natives: Sequence[bool]) -> Callable[[Sequence[Launch]], Run]:
         """Neighbouring built-in kernels join into one native chain, which runs without the interpreter."""
-        parts: list[tuple[array.array[int] | None, int, Sequence[int]]] = []
+        parts: list[tuple[Words | None, int, Sequence[int]]] = []
         for is_linked, group in itertools.groupby(order, lambda x: natives[x[0]] and len(x[1]) <= MOST_LINKED_ARRAYS):
-            if is_linked:
-                links = [(number, len(slots), *slots) for number, slots in group]
-                parts.append((array.array("q", itertools.chain([len(links)], *links)), 0, ()))
-            else:
-                parts += [(None, number, slots) for number, slots in group]
+            steps = list(group)
+            parts += [(_links(steps), 0, ())] if is_linked else [(None, *step) for step in steps]
 
-        def of_launches(launches: Sequence[Any]) -> Run:
-            programs = array.array("q", [launch.address if native else 0 for launch, native in zip(launches, natives)])
-            threads = max([launch.threads for launch, native in zip(launches, natives) if native], default=1)
-            chains = [
-                links and array.array("q", [CHAIN, threads, links.buffer_info()[0], programs.buffer_info()[0]])
-                for links, _, _ in parts
-            ]
+        def of_launches(launches: Sequence[Launch]) -> Run:
+            programs = _Programs(launches)
+            chains = [links and programs.chain(links) for links, _, _ in parts]
 
-            # The default keeps alive what the chains hold the address of.
-            def run(arrays: list[Any], _: object = programs) -> None:
+            def run(arrays: list[Any]) -> None:
                 held = tuple(arrays)
                 for chain, (_, number, slots) in zip(chains, parts):
                     if chain:
-                        run_table(chain.buffer_info()[0], threads, held)
+                        run_table(chain.buffer_info()[0], programs.threads, held)
                     else:
                         launches[number](*[arrays[slot] for slot in slots])
 
             return run
 
         return of_launches
+
+    def repetition(self, order: Order, launches: Sequence[Launch]) -> Repeat | None:
+        if not all(map(self.is_native, launches)) or any(len(slots) > MOST_LINKED_ARRAYS for _, slots in order):
+            return None
+        links, programs = _links(order), _Programs(launches)
+
+        def repeat(arrays: list[Any], times: int, moves: Sequence[Move]) -> None:
+            listed = array.array("q", itertools.chain([len(moves)], *moves))
+            chain = programs.chain(links, times, listed.buffer_info()[0])
+            run_table(chain.buffer_info()[0], programs.threads, tuple(arrays))
+
+        return repeat
 
 
 DEVICE = Cpu()

@@ -16,6 +16,8 @@ from opframe.cli.opening import DeviceName, Init, Model, value_for, with_known_s
 from opframe.cli.output import say
 from opframe.cli.plugins import Plugins
 from opframe.grad.differences import MOST_SINGLY, scale_of
+from opframe.graph.control import Body, bodies_of
+from opframe.graph.core import NetCore
 from opframe.graph.printing import costs, total_flops
 from opframe.graph.state import Param, Stored
 from opframe.schema.declaration import as_tuple
@@ -79,12 +81,32 @@ def _replay(
         direction = scale_of(values[blob]) * rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
         with target._added_at(f"the check of {blob.name!r}"):
             copies[blob] += target._add("Gather", [distances, index]) * np.asarray(direction)
+    return _widened_ops(net, copies, target)
+
+
+def _widened_ops(net: NetCore, copies: dict[Any, Any], target: NetCore) -> list[of.Blob]:
+    """`copies` has the counterparts of the net's inputs, params and constants."""
     for op in net.ops:
         dtypes = [name for name, attribute in op._schema.attrs.items() if attribute.kind == "dtype"]
-        widened = {name: "float64" for name in dtypes if op.attrs[name] in ("float16", "float32")}
+        changed: dict[str, Any] = {name: "float64" for name in dtypes if op.attrs[name] in ("float16", "float32")}
+        changed |= {role: _widened_body(body) for role, body in bodies_of(op).items()}
         with target._added_at(op.origin):
-            results = target._add(op._key, [copies[blob] for blob in op.inputs], **{**op.attrs, **widened})
+            results = target._add(op._key, [copies[blob] for blob in op.inputs], **{**op.attrs, **changed})
             for blob, result in zip(op.outputs, as_tuple(results)):
                 narrow = result.dtype in ("float16", "float32")  # from an op with a fixed dtype
                 copies[blob] = target._add("Cast", [result], to="float64") if narrow else result
     return [copies[blob] for blob in net.outputs.values()]
+
+
+def _widened_body(body: Body) -> Body:
+    target = of.Net(body.net.name)
+    copies: dict[Any, Any] = {None: None}
+    for blob in (*body.net.inputs.values(), *(x for x in body.net.blobs.values() if x._held is not None)):
+        tensor, held = of.TensorType(blob.shape, np.float64 if blob.dtype.kind == "f" else blob.dtype), blob._held
+        if held is None:
+            copies[blob] = target.input(blob.name, tensor.shape, tensor.dtype)
+        else:
+            wide: Any = Stored(held.on_host().astype(tensor.dtype)) if isinstance(held, Stored) else held
+            copies[blob] = target._constant(tensor, wide)
+    target._outputs.update(zip(body.net.outputs, _widened_ops(body.net, copies, target)))
+    return Body(target, body.names)

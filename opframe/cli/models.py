@@ -13,11 +13,12 @@ import typer
 
 import opframe as of
 from opframe.cli.inputs import parse_inputs, wrong_input
-from opframe.cli.opening import DeviceName, Init, Model, Shapes, open_model
+from opframe.cli.opening import DeviceName, Init, Model, Shapes, open_model, value_for
 from opframe.cli.output import print_table, say
 from opframe.cli.plugins import Plugins
 from opframe.graph import printing
 from opframe.runtime.devices import get_device
+from opframe.schema.size import names_in
 from opframe.schema.tensor import Array
 
 
@@ -82,7 +83,11 @@ def run(
     model: Model,
     inputs: Annotated[
         list[str] | None,
-        typer.Option("--input", metavar="[NAME=]FILE", help="A .npy file, or a .npz of inputs. May be repeated."),
+        typer.Option(
+            "--input",
+            metavar="[NAME=]FILE|NAME=SHAPE",
+            help="A .npy file, a .npz of inputs, or a shape. May be repeated.",
+        ),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .npz file for the outputs, or a .npy for an only one.")
@@ -91,12 +96,14 @@ def run(
     device: DeviceName = "cpu",
     plugin: Plugins = None,
 ) -> None:
-    """Run a model once, on arrays from files."""
+    """Run a model once. An input that is given as a shape is random, or all ones unless it is a float."""
     suffix = output and _suffix(output, ".npz", ".npy")
-    feeds = parse_inputs(inputs)
-    if shapes_only := [name for name, value in feeds.items() if not isinstance(value, np.ndarray)]:
-        raise wrong_input(f"a run needs the values of {shapes_only[0]!r}, in a .npy or .npz file")
+    feeds, rng = parse_inputs(inputs), np.random.default_rng(0)
     net = open_model(model, init, feeds, plugin)
+    for name in [name for name, value in feeds.items() if not isinstance(value, np.ndarray)]:
+        if any(names_in((blob := net.inputs[name]).shape)):
+            raise wrong_input(f"a run needs numbers for the sizes of {name!r}, but is given {blob.type}")
+        feeds[name] = value_for(blob, None, rng).astype(blob.dtype)
     if suffix == ".npy" and len(net.outputs) != 1:
         raise typer.BadParameter(f"the outputs {list(net.outputs)} need a .npz file", param_hint="--output")
     results = {name: get_device(device).to_host(value) for name, value in of.compile(net, device)(feeds).items()}

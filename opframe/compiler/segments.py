@@ -3,11 +3,12 @@
 Each op goes into the first segment in which its inputs and its sizes are known, so there are as few as can be.
 """
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opframe.compiler.dynamic import Compiler, runner_for
+from opframe.compiler.dynamic import Compiler, captured_weights, runner_for
 from opframe.errors import SchemaError
 from opframe.graph.binding import unbound_names
 from opframe.graph.net import Net
@@ -100,14 +101,12 @@ class Segmented:
         return _Part(run, list(fed.values()), lambda: str(latest[0]))
 
     def _dynamic(self, op: Op) -> _Part:
-        runner, reads, names = (
-            runner_for(op, self.device, self._compiler, self.net._updates),
-            data_inputs(op),
-            decided_names(op),
-        )
+        runner, names = runner_for(op, self.device, self._compiler, self._constant), decided_names(op)
+        held = captured_weights(op, self._constant)
+        given = [None if k in held else blob for k, blob in enumerate(op.inputs)]
 
         def run(arrays: Arrays, sizes: dict[str, int]) -> None:
-            results = runner([arrays.get(blob) for blob in op.inputs], sizes)
+            results = runner([arrays.get(blob) for blob in given], sizes)
             arrays.update(zip(op.outputs, results))
             if names:
                 shapes = [result.shape for result in results]
@@ -116,7 +115,11 @@ class Segmented:
                 if [substitute(blob.shape, sizes) for blob in op.outputs] != shapes:
                     raise SchemaError(f"{op.type} gives the shapes {shapes}, where its schema says {op._typed.outputs}")
 
-        return _Part(run, reads, lambda: f"{op.type}  {op.outputs[0].name!r}  {op.outputs[0].type}")
+        def describe() -> str:
+            inner = [f"  {role}:\n{textwrap.indent(str(plan), '    ')}" for role, plan in runner.plans().items()]
+            return "\n".join([f"{op.type}  {op.outputs[0].name!r}  {op.outputs[0].type}", *inner])
+
+        return _Part(run, [blob for blob in data_inputs(op) if blob in given], describe)
 
     def run(self, feeds: Sequence[Any], given: Sizes) -> list[Any]:
         """The plans each read the params for themselves. If some change meanwhile, it runs again with them locked."""

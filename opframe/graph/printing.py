@@ -1,6 +1,8 @@
 """A net as a table of ops, shapes, parameters and FLOPs."""
 
+import itertools
 import math
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,10 +12,13 @@ from opframe.graph.control import bodies_of
 from opframe.graph.core import NetCore
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Param
+from opframe.schema.growth import roughly
 from opframe.schema.inference import flops
-from opframe.schema.size import Dim
+from opframe.schema.size import Dim, Size
+from opframe.schema.tensor import TensorType
 
 _WIDEST_COLUMN = 64  # a longer cell pushes out its own row only, so the table's length stays linear
+_LONGEST_SIZE, _LONGEST_COUNT, _LEGEND_WIDTH = 24, 40, 100
 
 
 class Cost(NamedTuple):
@@ -56,29 +61,54 @@ def total_parameters(net: NetCore, only_trainable: bool = False) -> int:
 
 
 def table(net: NetCore) -> str:
-    rows = costs(net)
-    lines = [("op", "name", "shape", "parameters", "FLOPs"), *_lines(net, rows)]
+    rows, aliases = costs(net), _Aliases(net)
+    lines = [("op", "name", "shape", "parameters", "FLOPs"), *_lines(net, rows, aliases)]
     parameters, trainable = total_parameters(net), total_parameters(net, only_trainable=True)
     totals = [
         f"{len(rows):,} op{'s' * (len(rows) != 1)}",
         f"{parameters:,} parameters" + (f" ({trainable:,} trainable)" if trainable != parameters else ""),
         f"{_count(total_flops(rows))} FLOPs",
     ]
-    return "\n".join([*_aligned(lines, numeric=(3, 4)), f"{printable(str(net.name))}: {', '.join(totals)}"])
+    summary = f"{printable(str(net.name))}: {', '.join(totals)}"
+    return "\n".join([*_aligned(lines, numeric=(3, 4)), *aliases.legend(), summary])
 
 
-def _lines(net: NetCore, rows: Sequence[Cost]) -> list[tuple[str, ...]]:
-    lines: list[tuple[str, ...]] = [("input", name, str(blob.type), "", "") for name, blob in net.inputs.items()]
+class _Aliases:
+    """Short names for long symbolic sizes, which a legend spells out once."""
+
+    def __init__(self, net: NetCore) -> None:
+        self._names: dict[Size, str] = {}
+        self._free = (name for k in itertools.count(1) if (name := f"S{k}") not in net._size_names)
+
+    def spelt(self, tensor: TensorType) -> str:
+        for size in tensor.shape:
+            if isinstance(size, Size) and len(str(size)) > _LONGEST_SIZE and not str(size).isidentifier():
+                self._names[size] = self._names.get(size) or next(self._free)
+        return f"{tensor.dtype.name}[{', '.join(self._names.get(size) or str(size) for size in tensor.shape)}]"  # type: ignore[arg-type]
+
+    def legend(self) -> list[str]:
+        spelt = (f"{name} = {size}" for size, name in self._names.items())
+        return [line for text in spelt for line in textwrap.wrap(text, _LEGEND_WIDTH, subsequent_indent="    ")]
+
+
+def _lines(net: NetCore, rows: Sequence[Cost], aliases: _Aliases) -> list[tuple[str, ...]]:
+    lines: list[tuple[str, ...]] = [("input", name, aliases.spelt(x.type), "", "") for name, x in net.inputs.items()]
     for op, parameters, work in rows:
         first, *others = op.outputs
         lines.append(
-            (op.type, first.name, str(first.type), _count(parameters or ""), _count("" if work == 0 else work))
+            (
+                op.type,
+                first.name,
+                aliases.spelt(first.type),
+                _count(parameters or ""),
+                _count("" if work == 0 else work),
+            )
         )
-        lines += [("", blob.name, str(blob.type), "", "") for blob in others]
+        lines += [("", blob.name, aliases.spelt(blob.type), "", "") for blob in others]
         for role, body in bodies_of(op).items():
             lines.append((f"  {role}:", "", "", "", ""))
-            lines += [(f"    {kind}", *rest) for kind, *rest in _lines(body.net, costs(body.net))]
-    return lines + [("output", name, str(blob.type), "", "") for name, blob in net.outputs.items()]
+            lines += [(f"    {kind}", *rest) for kind, *rest in _lines(body.net, costs(body.net), aliases)]
+    return lines + [("output", name, aliases.spelt(blob.type), "", "") for name, blob in net.outputs.items()]
 
 
 def _elements(blobs: Iterable[Blob]) -> int:
@@ -87,6 +117,8 @@ def _elements(blobs: Iterable[Blob]) -> int:
 
 
 def _count(value: object) -> str:
+    if isinstance(value, Size) and len(str(value)) > _LONGEST_COUNT:
+        return roughly(value)
     return "?" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 

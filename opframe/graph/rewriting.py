@@ -86,7 +86,8 @@ class Copier(Generic[_Net]):
         held, target = blob._held, self.target
         if isinstance(held, Param):
             return target._add_param(
-                blob.name, held if self.share_params else Param(self._values[held], held.type, held.trainable)
+                self._name_for(blob),
+                held if self.share_params else Param(self._values[held], held.type, held.trainable),
             )
         held = substitute(held, self.sizes or {})
         if isinstance(held, tuple) and not any(isinstance(size, Size) for size in held):
@@ -94,7 +95,7 @@ class Copier(Generic[_Net]):
         if held is not None:
             return target._constant(blob.type, held, self._name_for(blob))
         if blob._op is not None:  # its op was left out, because only its shape is read
-            return target._new_blob(blob.name, blob.type)
+            return target._new_blob(self._name_for(blob), blob.type)
         return target.input(blob.name, substitute(blob.shape, self.sizes or {}), blob.dtype)
 
     def copy(self, op: Op, inputs: Sequence[Blob | None] | None = None) -> tuple[Blob, ...]:

@@ -9,6 +9,7 @@ def step_label(step: Instruction) -> str:
     op = step.op
     notes = [op.attrs["order"]] if op._schema.ordered else []
     notes += ["into its Concat"] if step.is_placed else []
+    notes += ["NumPy reference"] if step.by_reference else []
     notes += [step.role] if step.role != "kernel" else []
     return f"{op.type} ({', '.join(notes)})" if notes else op.type
 

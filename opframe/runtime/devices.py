@@ -7,7 +7,7 @@ import os
 import pkgutil
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,17 @@ WORTH_ALIGNING = 1 << 23  # aligning takes microseconds, more than it saves a ke
 
 Order = Sequence[tuple[int, Sequence[int]]]  # for each step, the number of its launch and the slots of its arrays
 Run = Callable[[list[Any]], None]
+
+
+class Move(NamedTuple):
+    """How an array moves from one run to the next, in bytes. It goes on by `stride`, and to and fro by `swing`."""
+
+    slot: int
+    stride: int
+    swing: int
+
+
+Repeat = Callable[[list[Any], int, Sequence[Move]], None]  # runs so many times; the moving arrays are spoilt after it
 
 
 class Device:
@@ -110,6 +121,10 @@ class Device:
     def sequence(self, order: Order, natives: Sequence[bool]) -> Callable[[Sequence[Launch]], Run]:
         """What makes one function of a plan's arrays from its distinct launches, for each plan with this order."""
         return lambda launches: functools.partial(in_turn, order, launches)
+
+    def repetition(self, order: Order, launches: Sequence[Launch]) -> Repeat | None:
+        """What runs these launches again and again without the interpreter, if the device can."""
+        return None
 
 
 def in_turn(order: Order, launches: Sequence[Launch], arrays: list[Any]) -> None:

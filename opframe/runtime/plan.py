@@ -12,7 +12,7 @@ from opframe.graph.state import Param, sizes_array
 from opframe.runtime.caching import PlanCache
 from opframe.runtime.call import Launch
 from opframe.runtime.description import describe
-from opframe.runtime.devices import Device, refuse_impossible
+from opframe.runtime.devices import Device, Move, Repeat, refuse_impossible
 from opframe.runtime.memory import Arenas, Layout, Places, lay_out, room_for
 from opframe.runtime.schedule import Allocation, Lowered, Schedule, Sizes, View
 from opframe.runtime.selection import Planned
@@ -190,6 +190,21 @@ class Plan:
     def launches(self) -> list[tuple[Launch, Sequence[int]]]:
         """Each step's launch, with the slots of its arrays."""
         return [(self._launches[number], slots) for number, slots in self._wiring.order]
+
+    @functools.cached_property
+    def repetition(self) -> Repeat | None:
+        return self.device.repetition(self._wiring.order, self._launches)
+
+    def repeat(self, feeds: Sequence[Any], outs: Sequence[Any], times: int, moves: Sequence[tuple[int, int]]) -> None:
+        """Run `times` times by `repetition`. `moves` has the stride and the swing of each feed and then each out."""
+        template, repeat = self.template, self.repetition
+        assert repeat is not None
+        first_result = len(feeds) + len(template.constants.allocations)
+        by_slot = dict(zip([*range(len(feeds)), *range(first_result, first_result + len(outs))], moves))
+        first_view = first_result + len(outs) + len(self._size_arrays)
+        by_slot |= {slot: by_slot[base] for slot, (base, _) in enumerate(self._views, first_view) if base in by_slot}
+        moving = [Move(slot, *move) for slot, move in by_slot.items() if any(move)]
+        self.run(feeds, outs, lambda arrays: repeat(arrays, times, moving))
 
     def __str__(self) -> str:
         return describe(self.schedule, self.sizes, self.device.name, self.layout, self.template.constants.folded_bytes)

@@ -68,6 +68,7 @@ class Instruction:
     request: int | None = None  # of a kernel
     in_place: bool = False
     is_placed: bool = False
+    by_reference: bool = False
 
 
 def _whole(tensor: ArrayType, kind: str, source: Any = None) -> View:
@@ -168,9 +169,8 @@ class Schedule:
         own = len(inputs) - planned.trailing
         arrays = [*inputs[:own], *outputs, *inputs[own:], *extras]
         in_place, launch_at = bool(planned.kernel and planned.kernel.in_place), _KernelLaunch(number)
-        steps.append(
-            Instruction(launch_at, arrays, writes, op, "kernel", computation, number, in_place, op in lowered.placed)
-        )
+        facts = in_place, op in lowered.placed, planned.kernel is None
+        steps.append(Instruction(launch_at, arrays, writes, op, "kernel", computation, number, *facts))
         if self._check_finite:
             self._add_finite_checks(op, outputs)
 

@@ -111,7 +111,8 @@ def test_run_refuses_bad_inputs(opframe, weights):
         assert opframe("run", MODEL, "--input", file, status=1).startswith(f"FormatError: cannot read {file}")
     assert "float64" in opframe("run", MODEL, "--input", "wide.npy", status=1)
     assert "not fed its input 'data'" in opframe("run", MODEL, status=1)
-    assert "needs the values" in opframe("run", MODEL, "--input", "data=1x2x2x4", status=2)
+    assert "needs numbers" in opframe("run", MODEL, "--input", "data=Nx2x2x4", status=2)
+    assert "float32[5, 3]" in opframe("run", MODEL, "--input", "data=5x2x2x4")
 
 
 def test_gradcheck_passes_a_right_model(opframe, weights):

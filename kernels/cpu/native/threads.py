@@ -27,7 +27,7 @@ from opframe.schema.size import Size, substitute
 from . import host
 from .frontend import inlined, outlined
 from .simd import I64, Emit, Emitter, address_of, call_llvm, call_native, local, primitive
-from .tasks import TUPLE_ITEMS, Step, task
+from .tasks import ARRAY_DATA, TUPLE_ITEMS, Step, task
 
 IDLE_SPINS = 4000  # a few hundred µs: bridges Python between two calls, and soon leaves the core to others
 YIELD_SPINS = 255
@@ -48,7 +48,8 @@ STEP_COUNT, THREAD_COUNT, HEADER_WORDS = 0, 1, 2
 ENTRY, WORDS, COUNT, CHUNK, ROW_WORDS = range(5)
 # A chain of programs has CHAIN in place of the count, then the addresses of its links and of the programs' tables.
 # The links are their number, and for each the number of its program, how many arrays that takes, and their slots.
-CHAIN, LINKS, PROGRAMS = -1, 2, 3
+# It runs TIMES times. MOVES is the address of the number of arrays that move in between, and of a `Move` for each.
+CHAIN, LINKS, PROGRAMS, TIMES, MOVES = -1, 2, 3, 4, 5
 MOST_LINKED_ARRAYS = 256
 _TUPLE_ROOM = TUPLE_ITEMS + MOST_LINKED_ARRAYS
 
@@ -176,12 +177,17 @@ def _run_steps(pool: Any, table: Any, arrays: int, threads: int, team: int) -> N
 def _run_chain(pool: Any, chain: Any, arrays: int, threads: int, team: int) -> None:
     """Each program gets its own arrays, laid out as a tuple's items are."""
     links, programs, own = _words_at(chain[LINKS]), _words_at(chain[PROGRAMS]), local(np.int64, _TUPLE_ROOM)
-    link, items = links + 1, _words_at(arrays) + TUPLE_ITEMS
-    for _ in range(links[0]):
-        for k in range(link[1]):
-            own[TUPLE_ITEMS + k] = items[link[2 + k]]
-        _run_steps(pool, _words_at(programs[link[0]]), address_of(own), threads, team)
-        link += 2 + link[1]
+    moves, items = _words_at(chain[MOVES]), _words_at(arrays) + TUPLE_ITEMS
+    for turn in range(chain[TIMES]):
+        for k in range(moves[0] if turn else 0):
+            slot, stride, swing = moves[1 + 3 * k], moves[2 + 3 * k], moves[3 + 3 * k]
+            _words_at(items[slot])[ARRAY_DATA] += stride + (swing if turn & 1 else -swing)
+        link = links + 1
+        for _ in range(links[0]):
+            for k in range(link[1]):
+                own[TUPLE_ITEMS + k] = items[link[2 + k]]
+            _run_steps(pool, _words_at(programs[link[0]]), address_of(own), threads, team)
+            link += 2 + link[1]
 
 
 @inlined
