@@ -159,7 +159,8 @@ def _with_cache(model, layers):
         cache = DynamicCache()
         for layer in range(layers):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        result = model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True)
+        positions = (mask.cumsum(1) - 1)[:, -ids.shape[1] :]
+        result = model(input_ids=ids, attention_mask=mask, position_ids=positions, past_key_values=cache)
         return result.logits, *(x for layer in result.past_key_values.layers for x in (layer.keys, layer.values))
 
     axes = {"input_ids": "batch length", "attention_mask": "batch total"}
@@ -212,8 +213,8 @@ def _whisper_decoder(scale):
     config = WhisperConfig(vocab_size=words, d_model=width, encoder_attention_heads=heads, **sizes, **tokens)
 
     def call(model, ids, audio):
-        hidden = model(input_ids=ids, encoder_hidden_states=audio, use_cache=False).last_hidden_state
-        return [hidden @ model.embed_tokens.weight.T]
+        result = model(input_ids=ids, attention_mask=ids > 0, encoder_hidden_states=audio, use_cache=False)
+        return [result.last_hidden_state @ model.embed_tokens.weight.T]
 
     return WhisperDecoder(config), call, {"input_ids": "batch length", "audio": "batch frames"}, ["logits"]
 
