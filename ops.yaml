@@ -718,6 +718,31 @@ FC:
   flops: 2 * prod(B) * M * K
   affine: {weights: W, bias: b}
 
+Attention:
+  doc: >-
+    `Softmax(scale * Q @ K.T + mask) @ V` for each head, in memory that is linear in the lengths. Each of `Q`, `K` and
+    `V` is `[batch, heads, length, features]`, or `[batch, length, heads * features]`, and `Y` is laid out as `Q` is.
+    With fewer heads in `K` and `V`, each serves a group of neighbouring heads of `Q`.
+  types: {T: float, M: [float, bool]}
+  inputs:
+    Q: T
+    K: T
+    V: T
+    mask: {type: M, optional: true, doc: "It broadcasts to `[batch, heads, queries, keys]`. False stands for -inf."}
+  outputs: {Y: T}
+  attrs:
+    scale: {type: float, optional: true, doc: One over the square root of the features of `Q` by default.}
+    is_causal: {type: bool, default: false, doc: Query `i` sees only the keys up to `i + past`.}
+    past: {type: size, default: 0, min: 0, doc: "How many of the keys come from a cache, before those of the queries."}
+    q_num_heads: {type: int, min: 1, optional: true, doc: For a `Q` of rank 3.}
+    kv_num_heads: {type: int, min: 1, optional: true, doc: For a `K` or a `V` of rank 3.}
+    zero_rows:
+      type: str
+      default: masked
+      choices: [masked, undefined, none]
+      doc: Which queries give 0 in place of NaN. `masked` are those that see no key; `undefined` adds those with NaN weights.
+  flops: 2 * K[-2] * (prod(Q) + prod(Y))
+
 Einsum:
   doc: Sums of products in Einstein's notation, as `np.einsum` has it. It runs as matrix products, smallest result first.
   types: {T: [float, int32, int64]}

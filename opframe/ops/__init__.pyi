@@ -186,6 +186,9 @@ def MatMul(A: Any, B: Any, /, *, transpose_a: bool = False, transpose_b: bool = 
 def FC(X: Any, W: Any, b: Any = None, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """A fully connected layer on the last axis, `X @ W.T + b`."""
 
+def Attention(Q: Any, K: Any, V: Any, mask: Any = None, /, *, scale: float | None = None, is_causal: bool = False, past: _Size = 0, q_num_heads: int | None = None, kv_num_heads: int | None = None, zero_rows: Literal['masked', 'undefined', 'none'] | str = 'masked', out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`Softmax(scale * Q @ K.T + mask) @ V` for each head, in memory that is linear in the lengths. Each of `Q`, `K` and `V` is `[batch, heads, length, features]`, or `[batch, length, heads * features]`, and `Y` is laid out as `Q` is. With fewer heads in `K` and `V`, each serves a group of neighbouring heads of `Q`."""
+
 def Einsum(*Xs: Any, equation: str, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Sums of products in Einstein's notation, as `np.einsum` has it. It runs as matrix products, smallest result first."""
 

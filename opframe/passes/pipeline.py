@@ -6,6 +6,7 @@ from collections.abc import Callable
 from opframe.graph.net import Net
 from opframe.graph.rewriting import pruned
 from opframe.passes.affine_folding import fold_affine
+from opframe.passes.attention_recognition import recognise_attention
 from opframe.passes.clamp_fusion import fuse_clamps
 from opframe.passes.constant_products import products_to_layers
 from opframe.passes.conversions import decompose_conversions
@@ -16,6 +17,7 @@ from opframe.passes.loop_fusion import fuse_loops
 from opframe.passes.loop_merging import merge_loops
 from opframe.passes.lowering import decompose_compositions
 from opframe.passes.premises import Premises
+from opframe.passes.row_fusion import fuse_rows
 from opframe.passes.shuffle_absorption import absorb_shuffles
 from opframe.passes.shuffle_recognition import recognise_shuffles
 from opframe.passes.storage_order import choose_order
@@ -35,12 +37,15 @@ def optimize(net: Net, device: str, premises: Premises) -> Net:
         choose_order,  # ...and what the others are made of follows
         merge_transposes,
         merge_duplicates,
+        recognise_attention,
+        merge_transposes,
         products_to_layers,
         functools.partial(fold_affine, premises=premises),
         absorb_shuffles,
         fuse_clamps,
         functools.partial(fuse_loops, premises=premises),
         fuse_epilogues,
+        functools.partial(fuse_rows, premises=premises),
         merge_loops,
     ]
     for rewrite in passes:

@@ -1,10 +1,11 @@
-"""Which elements a slice takes; shape rules and kernels agree through this."""
+"""Which elements a slice takes, and where the heads of attention lie. Shape rules and kernels agree through this."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opframe.errors import ShapeError
 from opframe.schema.size import Dim, at_least, maximum, minimum
+from opframe.schema.tensor import c_strides
 
 _ENDLESS = 2**62  # exporters write "to the end" as the largest integer
 
@@ -53,3 +54,11 @@ def sliced_view(attrs: Mapping[str, Any], shape: Sequence[int], strides: Sequenc
     ranges = slice_ranges(shape, attrs)
     offset = sum(start * stride for (start, _, _), stride in zip(ranges, strides))
     return [step * stride for (_, step, _), stride in zip(ranges, strides)], offset
+
+
+def by_heads(shape: Sequence[Any], heads: Any) -> tuple[tuple[Dim, ...], tuple[Dim, ...]]:
+    """The sizes and strides, as [batch, head, position, feature], of a tensor of Attention. Rank 3 has `heads` last."""
+    if len(shape) == 4:
+        return tuple(shape), c_strides(shape)
+    batch, length, joined = shape
+    return (batch, heads, length, joined // heads), (length * joined, joined // heads, joined, 1)

@@ -1,4 +1,4 @@
-"""ONNX's own node tests, through `Backend`: those of every supported op, and of functions made of them."""
+"""ONNX's own node tests, through `Backend`: all those of the default domain on numbers and sequences."""
 
 import functools
 import importlib
@@ -14,22 +14,25 @@ from onnx.backend.test.case import node as node_cases
 import opframe as of
 from opframe.interop.onnx import Backend
 
-DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in ("f4", "f8", "i4", "i8", "i1", "u1", "?")}
+DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "fdbhiqBHIQ?"}
 
 CANNOT_APPLY = {
-    r"training_dropout(_default)?(_mask)?": "the expected mask comes from NumPy's own random numbers",
+    r"training_dropout(_default)?(_mask)?|bernoulli.*": "the expected values come from NumPy's own random numbers",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "it counts a window's overhang",
     r"logsoftmax_small_log_probability_.*_expanded.*": "the log of a rounded sum, as spelled out, cannot be so exact",
-    r"mod_.*float.*|reduce_prod_.*": "Mod and ReduceProd are read only for arithmetic on sizes",
-    r"(de)?quantizelinear_blocked.*": "scales in blocks are refused",
+    r"dft_inverse(_opset19)?": "where the result is 0, it expects one particular rounding error",
+    r"dequantizepacked_empty": "GGUF's formats with blocks of 256 are not read",
+    r"loop13_seq": "an input cannot be an empty sequence",
 }
 
 
 def applicable(cases):
     def applies(case):
         graph = case.model.graph
-        typed = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)} <= DTYPES
-        return typed and Backend.is_compatible(case.model)
+        kinds = [value.type for value in (*graph.input, *graph.output)]
+        tensors = [kind.sequence_type.elem_type if kind.HasField("sequence_type") else kind for kind in kinds]
+        is_numeric = {kind.tensor_type.elem_type for kind in tensors} <= DTYPES
+        return is_numeric and not any(node.domain or node.op_type == "ImageDecoder" for node in graph.node)
 
     return [case for case in cases if applies(case)]
 
@@ -40,13 +43,17 @@ def is_excused(case):
 
 def failure_of(case):
     def as_array(value):
+        if isinstance(value, list):
+            return [*map(as_array, value)]
         return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
     try:
         prepared = Backend.prepare(case.model)
         for inputs, outputs in case.data_sets:
             for result, expected in zip(prepared.run(list(map(as_array, inputs))), outputs, strict=True):
-                np.testing.assert_allclose(result, as_array(expected), case.rtol, case.atol, strict=True)
+                pairs = zip(result, expected, strict=True) if isinstance(expected, list) else [(result, expected)]
+                for found, wanted in pairs:
+                    np.testing.assert_allclose(found, as_array(wanted), case.rtol, case.atol, strict=True)
     except (AssertionError, of.Error) as error:
         return f"{case.name}: {' '.join(str(error).split())[:200]}"
     return None
@@ -65,6 +72,7 @@ def cases_of(*modules):
 
 def test_a_sample_of_the_node_tests():
     modules = "gemm pad resize slice split squeeze reshape col2im convtranspose flatten spacetodepth reducesum"
+    modules += " lstm gru einsum scatternd cumsum roialign mish"
     cases = [case for case in cases_of(*modules.split()) if not is_excused(case)]
     assert not list(filter(None, map(failure_of, random.Random(0).sample(cases, 30))))
 
@@ -73,7 +81,7 @@ def test_a_sample_of_the_node_tests():
 def test_every_node_test():
     cases = [case for case in cases_of() if not is_excused(case)]
     assert not (failures := "\n".join(filter(None, map(failure_of, cases)))), failures
-    assert sum("expanded" not in case.name for case in cases) > 560
+    assert len(cases) > max(1800, 0.98 * len(cases_of()))
 
 
 @pytest.mark.slow
