@@ -14,10 +14,12 @@ from opframe.schema.tensor import DTYPE_GROUPS, DType
 
 ROOT = Path(__file__).resolve().parents[1]
 
-REFERENCE_HEAD = """\
+GENERATED = "<!-- Generated from ops.yaml by scripts/generate_docs.py. -->"
+
+REFERENCE_HEAD = f"""\
 # Op reference
 
-<!-- Generated from ops.yaml by scripts/generate_docs.py. -->
+{GENERATED}
 
 Call an op as `opframe.ops.Name(*inputs, **attributes)`. On arrays it runs at once, and also takes `out=` and, on
 CUDA, `stream=`. On blobs it appends itself to their net, and also takes `name=`. Shapes are written channels first;
@@ -65,16 +67,17 @@ def families() -> dict[str, list[OpSchema]]:
     return grouped
 
 
-def reference() -> str:
-    grouped = families()
-    index = [
-        f"| {family} | {', '.join(f'[{s.name}](#{s.name.lower()})' for s in schemas)} |"
-        for family, schemas in grouped.items()
-    ]
-    parts = [REFERENCE_HEAD, "\n".join(["| Family | Ops |", "| --- | --- |", *index, ""])]
-    for family, schemas in grouped.items():
-        parts += [f"## {family}\n", *map(_section, schemas)]
-    return "\n".join(parts)
+def reference() -> dict[Path, str]:
+    """A page for each family, and their index. A heading's first sentence is the title, and the rest its remark."""
+    pages, index = {}, []
+    for heading, schemas in families().items():
+        title, _, remark = heading.partition(". ")
+        page = f"ops/{title.lower().replace(' ', '_')}.md"
+        links = ", ".join(f"[{schema.name}]({page}#{schema.name.lower()})" for schema in schemas)
+        index.append(f"| {title} | {links} |")
+        head = [f"# {title}\n", f"{GENERATED}\n", f"{remark} [All families](../ops.md).\n".lstrip()]
+        pages[ROOT / "docs" / page] = "\n".join([*head, *map(_section, schemas)])
+    return pages | {ROOT / "docs/ops.md": "\n".join([REFERENCE_HEAD, "| Family | Ops |", "| --- | --- |", *index, ""])}
 
 
 def _section(schema: OpSchema) -> str:
@@ -87,7 +90,7 @@ def _section(schema: OpSchema) -> str:
     table = [f"| {role} | `{name}` | {text} |".replace("\n", " ") for role, name, text in rows]
     sections = {"Requires": list(map(str, schema.require)), **facts(schema)}
     notes = [f"- {title}: {'; '.join(map(_code, lines))}" for title, lines in sections.items() if lines]
-    head = [f"### {schema.name}", "", f"`{call_text(schema)}`", "", schema.doc, ""]
+    head = [f"## {schema.name}", "", f"`{call_text(schema)}`", "", schema.doc, ""]
     return "\n".join([*head, "| Role | Name | Description |", "| --- | --- | --- |", *table, "", *notes, ""])
 
 
@@ -150,7 +153,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if a file is stale")
     checking = parser.parse_args().check
     stale = []
-    for path, text in {ROOT / "docs/ops.md": reference(), ROOT / "opframe/ops/__init__.pyi": stub()}.items():
+    for path, text in {**reference(), ROOT / "opframe/ops/__init__.pyi": stub()}.items():
         if not path.exists() or path.read_text(encoding="utf-8") != text:
             stale.append(str(path.relative_to(ROOT)))
             if not checking:

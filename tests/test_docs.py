@@ -19,7 +19,7 @@ from opframe.schema import loader
 from opframe.schema.attributes import LIST_KINDS, SCALAR_KINDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # The blocks become the main module, as they would for a reader who pastes them into a script.
 RUNNER = """

@@ -195,3 +195,8 @@ def test_the_commands_take_control_flow_and_decided_sizes(opframe):
     for given in ([], ["--input", "feeds.npz"]):
         text = opframe("bench", MODEL, *given)
         assert "ms a run" in text and "only the whole run is timed" in text
+
+
+def test_run_takes_a_shape(opframe, weights):
+    assert "float32[5, 3]" in opframe("run", MODEL, "--input", "data=5x2x2x4")
+    assert "needs numbers" in opframe("run", MODEL, "--input", "data=Nx2x2x4", status=2)

@@ -85,3 +85,11 @@ def test_resize_and_its_gradient_serve_every_size(rng, optimisations, form, mode
         np.testing.assert_allclose(found["y"], y := ops.Resize(image, scales=(2, 0.7), **attrs), atol=1e-12)
         np.testing.assert_allclose(found["z"], ops.Resize(image, sizes=(image.shape[3], 1), **attrs), atol=1e-12)
         np.testing.assert_allclose(found["dx"], ops.ResizeGradient(y, image, scales=(2, 0.7), **attrs), atol=1e-12)
+
+
+def test_a_step_on_a_numpy_reference_says_so():
+    with declared('Twice: {inputs: {X: "float32[N]"}, outputs: {Y: "float32[N]"}}'):
+        of.reference("Twice")(lambda X: X + X)
+        net = of.Net()
+        net.output("y", ops.Relu(ops.Twice(net.input("x", (3,)))))
+        assert [("Twice" in line) for line in str(of.compile(net)).splitlines() if "NumPy reference" in line] == [True]

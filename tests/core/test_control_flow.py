@@ -195,3 +195,21 @@ def test_a_blob_of_a_body_cannot_be_used_outside_it():
     ops.If(x > 0, lambda: inner.append(x * 2) or x, lambda: x)
     with pytest.raises(of.GraphError, match="made inside a body"):
         inner[0] + 1
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_states_that_swap_places_at_odd_and_even_lengths(reverse):
+    net = of.Net()
+    xs, start = net.input("xs", ("L", 3)), np.zeros(3, "float32")
+    (a, b), ys = ops.Scan(
+        lambda state, x: ((state[1] + x, -state[0]), state[0] * x), (start, start + 1), xs, reverse=reverse
+    )
+    for name, blob in {"a": a, "b": b, "ys": ys}.items():
+        net.output(name, blob)
+    run = of.compile(net)
+    for length in (4, 5, 1, 0, 2, 3):
+        xs = np.arange(3 * length, dtype="float32").reshape(length, 3)
+        a, b, ys = start, start + 1, np.empty_like(xs)
+        for k in range(length)[:: -1 if reverse else 1]:
+            a, b, ys[k] = b + xs[k], -a, a * xs[k]
+        np.testing.assert_equal(run({"xs": xs}), {"a": a, "b": b, "ys": ys})

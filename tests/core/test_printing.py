@@ -106,3 +106,15 @@ def test_without_graphviz(monkeypatch, tmp_path):
     assert conv_net(1)._repr_svg_() is None
     with pytest.raises(of.Error, match="needs Graphviz"):
         conv_net(1).to_svg()
+
+
+def test_long_sizes_get_short_names_and_long_counts_are_rounded():
+    net = of.Net()
+    x, w = net.input("x", ("batch", 4, "height", "width")), net.param("w", np.ones((4, 4, 3, 3), np.float32))
+    for _ in range(4):
+        x = ops.Conv(x, w, stride=2, pad=1)
+        flat = ops.Reshape(x, shape=(0, 4, -1))
+        ops.MatMul(flat, flat, transpose_a=True)
+    text = str(net)
+    assert "float32[batch, S1, S1]" in text and "\nS1 = " in text
+    assert max(map(len, text.splitlines())) <= 140

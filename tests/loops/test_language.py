@@ -235,3 +235,11 @@ def test_the_gradient_of_the_sum(name):
     element, expected = GRADIENTS[name]
     with defined(along(element)) as op:
         np.testing.assert_allclose(gradients(op, X4, IDS)[0], expected, 1e-6)
+
+
+def test_inverting_an_integer_flips_its_bits():
+    def rule(ids):
+        (i,) = of.indices(*ids.shape)
+        return (~ids[i]).tensor(i)
+
+    assert_gives(rule, [IDS], [-3, -1, -3, -4], outputs="{Y: int64}")
