@@ -55,7 +55,7 @@ class Job(NamedTuple):
 
 @functools.cache
 def _product(lanes: int, vectors: int) -> Callable[..., None]:
-    pitch, height = VECTORS * lanes, min((host.VECTOR_REGISTERS - vectors - 1) // vectors, TALLEST)
+    block_width, height = VECTORS * lanes, min((host.VECTOR_REGISTERS - vectors - 1) // vectors, TALLEST)
     sum_count = height * vectors
 
     @outlined
@@ -68,17 +68,17 @@ def _product(lanes: int, vectors: int) -> Callable[..., None]:
                 starts[r] = opaque(left + min(top + r, rows - 1) * row_step)
             for i in range(sum_count):
                 sums[i] = zeros(out, lanes)
-            at, row, end = 0, panel, address_of(panel + depth * pitch)
+            at, row, end = 0, panel, address_of(panel + depth * block_width)
             while address_of(row) != end:
                 for v in range(vectors):
                     weights[v] = load(row + v * lanes, lanes)
                 for r in range(height):
                     for v in range(vectors):
                         sums[r * vectors + v] = fma(starts[r][at], weights[v], sums[r * vectors + v])
-                at, row = opaque(at + step), opaque(row + pitch)
+                at, row = opaque(at + step), opaque(row + block_width)
             for r in range(height):
                 for v in range(vectors):
-                    place, total = out + ((top + r) * pitch + v * lanes), sums[r * vectors + v]
+                    place, total = out + ((top + r) * block_width + v * lanes), sums[r * vectors + v]
                     store(
                         place,
                         fma(load(place, lanes), load(keep + v * lanes, lanes), total) if address_of(keep) else total,
@@ -90,7 +90,7 @@ def _product(lanes: int, vectors: int) -> Callable[..., None]:
 @functools.cache
 def _attention_task(dtype: DType) -> Task:
     lanes = host.lanes(dtype)
-    pitch, lowest, zero, one = VECTORS * lanes, dtype.type(-np.inf), dtype.type(0), dtype.type(1)
+    block_width, lowest, zero, one = VECTORS * lanes, dtype.type(-np.inf), dtype.type(0), dtype.type(1)
     by_one, by_two, by_three = (_product(lanes, vectors) for vectors in (1, 2, 3))
 
     @inlined
@@ -117,20 +117,20 @@ def _attention_task(dtype: DType) -> Task:
                 bias = (zero if flags[at] else lowest) if is_bool else mask[at]
                 if is_shared:
                     for lane in range(0, count, lanes):
-                        store(scores + (j * pitch + lane), load(scores + (j * pitch + lane), lanes) + bias)
+                        store(scores + (j * block_width + lane), load(scores + (j * block_width + lane), lanes) + bias)
                 else:
-                    scores[j * pitch + q] += bias
+                    scores[j * block_width + q] += bias
 
     @inlined
     def weigh(scores: Any, keys: int, largest: Any, total: Any, keep: Any) -> None:
         """Turn one vector of scores into weights. `keep` says how much the earlier ones shrink by a new maximum."""
         best = before = load(largest, lanes)
         for j in range(keys):
-            best = at_least(best, load(scores + j * pitch, lanes))  # a NaN reaches the result through the sum
+            best = at_least(best, load(scores + j * block_width, lanes))  # a NaN reaches the result through the sum
         shift, sums = select(best > lowest, best, zero), zeros(scores, lanes)
         for j in range(keys):
-            weight = exp(load(scores + j * pitch, lanes) - shift)
-            store(scores + j * pitch, weight)
+            weight = exp(load(scores + j * block_width, lanes) - shift)
+            store(scores + j * block_width, weight)
             sums += weight
         factor = exp(before - shift)
         store(largest, best)
@@ -144,22 +144,22 @@ def _attention_task(dtype: DType) -> Task:
         q_array, k_array, v_array, mask, y_array, scores = arrays
         absent = pointer_to(0, scores)
         of_q, of_k, of_v, of_y, of_mask = strides
-        queries = scores + (KEYS_AT_ONCE + TALLEST) * pitch
-        results = queries + job.depth * pitch
-        largest, total, keep = local(zero, pitch), local(zero, pitch), local(zero, pitch)
-        limits, in_mask, in_y = local(np.int32, pitch), local(np.int64, pitch), local(np.int64, pitch)
-        blocks, past = ceil_div(job.group * job.length, pitch), min(job.past, _MOST_KEYS)
+        queries = scores + (KEYS_AT_ONCE + TALLEST) * block_width
+        results = queries + job.depth * block_width
+        largest, total, keep = local(zero, block_width), local(zero, block_width), local(zero, block_width)
+        limits, in_mask, in_y = local(np.int32, block_width), local(np.int64, block_width), local(np.int64, block_width)
+        blocks, past = ceil_div(job.group * job.length, block_width), min(job.past, _MOST_KEYS)
         for item in range(begin, end):
             pair, block = divmod(item, blocks)
             b, shared = divmod(pair, job.shared_heads)
-            count = min(job.group * job.length - block * pitch, pitch)
+            count = min(job.group * job.length - block * block_width, block_width)
             vectors = ceil_div(count, lanes)
             for q in range(vectors * lanes):  # the spare lanes repeat the last query
-                position, member = divmod(block * pitch + min(q, count - 1), job.group)
+                position, member = divmod(block * block_width + min(q, count - 1), job.group)
                 head = shared * job.group + member
                 source = q_array + (b * of_q.batch + head * of_q.head + position * of_q.position)
                 for d in range(job.depth):
-                    queries[d * pitch + q] = source[d] * scale
+                    queries[d * block_width + q] = source[d] * scale
                 in_mask[q] = b * of_mask.batch + head * of_mask.head + position * of_mask.position
                 in_y[q] = b * of_y.batch + head * of_y.head + position * of_y.position
                 limits[q], largest[q], total[q] = max(min(position + past, job.keys - 1), -1), lowest, zero
@@ -178,8 +178,8 @@ def _attention_task(dtype: DType) -> Task:
                     for j in range(max(limits[lane] + 1 - first, 0), keys):
                         is_seen = load(limits + lane, lanes) >= splat(np.int32(first + j), lanes)
                         store(
-                            scores + (j * pitch + lane),
-                            select(is_seen, load(scores + (j * pitch + lane), lanes), lowest),
+                            scores + (j * block_width + lane),
+                            select(is_seen, load(scores + (j * block_width + lane), lanes), lowest),
                         )
                     weigh(scores + lane, keys, largest + lane, total + lane, keep + lane)
                 values = own_v + first * of_v.position
@@ -188,7 +188,7 @@ def _attention_task(dtype: DType) -> Task:
                 is_zero = (job.zero_rows > 0 and total[q] == 0) or (job.zero_rows > 1 and not total[q] > 0)
                 target, factor = y_array + in_y[q], one / total[q]
                 for e in range(job.width):
-                    target[e] = zero if is_zero else results[e * pitch + q] * factor
+                    target[e] = zero if is_zero else results[e * block_width + q] * factor
 
     return attend
 
@@ -218,20 +218,20 @@ def plan_attention(call: Call) -> Launch | None:
     job = Job(shared, all_heads // shared, length, keys, depth, width, past, *options)
     strides = [Strides(*own) for _, own in views(described)]
     strides.append(_mask_strides(described.inputs[3].shape, mask.shape) if mask else Strides(0, 0, 0, 0))
-    pitch = VECTORS * host.lanes(dtype)
-    room = ceil_div((KEYS_AT_ONCE + depth + width + 2 * TALLEST) * pitch, host.CACHE_LINE) * host.CACHE_LINE
+    block_width = VECTORS * host.lanes(dtype)
+    room = ceil_div((KEYS_AT_ONCE + depth + width + 2 * TALLEST) * block_width, host.CACHE_LINE) * host.CACHE_LINE
     scratch = Buffer(call.workspace(call.threads * room, dtype), dtype, per_thread=room)
     with np.errstate(over="ignore"):
         scale = dtype.type(1 / math.sqrt(max(depth, 1)) if attrs["scale"] is None else attrs["scale"])
     step = Step(
         _attention_task(dtype),
-        described.inputs[0].shape[0] * shared * ceil_div(job.group * length, pitch),
+        described.inputs[0].shape[0] * shared * ceil_div(job.group * length, block_width),
         (*(Buffer(slot, dtype) for slot in range(5)), scratch),
         tuple(strides),
         job,
         scale,
-        flops=2 * batch * max(heads_now * length_now, pitch) * size_class(keys_now) * (depth + width + 16),
-        typical_count=batch * shared_now * ceil_div(heads_now // shared_now * length_now, pitch),
+        flops=2 * batch * max(heads_now * length_now, block_width) * size_class(keys_now) * (depth + width + 16),
+        typical_count=batch * shared_now * ceil_div(heads_now // shared_now * length_now, block_width),
     )
     program = Program([step], call.threads)
     return call._serving_class(program.at) if is_symbolic else program

@@ -185,8 +185,8 @@ def _unfolder(sample: Callable[..., None], streamed: bool) -> Task:
             sample(read, target + (shift * size + low * walk.pixel), batch, walk)
 
     @task
-    def unfold(begin: int, end: int, x: Any, col: Any, walk: ColumnWalk, lead: int, pace: int) -> None:
-        """An item is all the minors of one shift. A segment prefetches `pace` bytes, `lead` bytes ahead."""
+    def unfold(begin: int, end: int, x: Any, col: Any, walk: ColumnWalk, lead: int, ahead_stride: int) -> None:
+        """An item is all the minors of one shift. A segment prefetches `ahead_stride` bytes, `lead` bytes ahead."""
         segment, row_bytes = walk.samples * walk.pixel, walk.width * walk.pixel
         most_minors = max(FLUSH_BYTES // segment, 1)
         most_shifts = max(most_minors // walk.minors, 1)
@@ -205,14 +205,14 @@ def _unfolder(sample: Callable[..., None], streamed: bool) -> Task:
                 shifts = min(most_shifts, last_whole + 1 - shift, walk.shifts - shift, end - item)
             pixels, rows = x + image * walk.height * row_bytes, walk.rows + major * walk.minors
             if streamed and (item == begin or major + shift == 0):
-                fetched = wanted = lead + (major * walk.shifts + shift) * walk.minors * pace
+                fetched = wanted = lead + (major * walk.shifts + shift) * walk.minors * ahead_stride
             minor = 0
             while minor < walk.minors:
                 batch = _Rows(min(most_minors, walk.minors - minor), rows + minor, row_bytes, segment, count)
                 fill(pixels + first * walk.pixel, stage + filled, batch, walk, low, shifts)
                 minor += batch.number
                 filled += shifts * batch.number * segment
-                wanted += shifts * batch.number * pace
+                wanted += shifts * batch.number * ahead_stride
                 if streamed and filled >= FLUSH_BYTES // 2:
                     while fetched < wanted:
                         prefetch(pixels + fetched)
@@ -246,9 +246,9 @@ def plan_im2col(call: Call) -> Program:
     items = images * walk.majors * walk.shifts
     # The furthest that a major reads is where the image is first wanted from memory.
     lead = (int(walk.rows[0].max()) + 2) * walk.width * walk.pixel
-    pace = ceil_div(x.nbytes, items * walk.minors) if x.nbytes <= col.nbytes and lead <= host.L2_BYTES else 0
+    ahead_stride = ceil_div(x.nbytes, items * walk.minors) if x.nbytes <= col.nbytes and lead <= host.L2_BYTES else 0
     arrays = Buffer(0, np.uint8), Buffer(1, np.uint8)
-    step = Step(_unfolder(sample, streamed), items, *arrays, walk, lead, pace, bytes=2 * col.nbytes)
+    step = Step(_unfolder(sample, streamed), items, *arrays, walk, lead, ahead_stride, bytes=2 * col.nbytes)
     return Program([step], call.threads)
 
 

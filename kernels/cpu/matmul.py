@@ -14,13 +14,14 @@ from opframe.schema.tensor import DType, c_strides
 
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
+from .product.description import Axis, Product
 from .product.dots import dot_steps
 from .product.grids import grid, offset_at
-from .product.planning import Axis, Product, first_of, product_steps
+from .product.planning import first_of, product_steps
 
 # Up to these rows, reading the weights in place beats packing them, or reading them packed.
 MOST_DOT_ROWS, MOST_CONSTANT_DOT_ROWS = 16, 2
-LEAST_DOT_DEPTH = 64  # every result costs a sum across lanes
+LEAST_DOT_K = 64  # every result costs a sum across lanes
 
 
 Sizes = tuple[int, ...]
@@ -33,17 +34,17 @@ def _batch_strides(shape: Sizes, rank: int) -> list[int]:
 
 def matrix_product(dtype: DType, a: Sizes, b: Sizes, transpose_a: bool = False, transpose_b: bool = False) -> Product:
     """Of contiguous matrices of the shapes `a` and `b`, whose batch axes broadcast."""
-    rows, depth = a[:-3:-1] if transpose_a else a[-2:]
+    rows, k = a[:-3:-1] if transpose_a else a[-2:]
     columns = b[-2 if transpose_b else -1]
     y = (*np.broadcast_shapes(a[:-2], b[:-2]), rows, columns)
-    row_step, left_step = (1, rows) if transpose_a else (depth, 1)
-    right_step, column_step = (1, depth) if transpose_b else (columns, 1)
+    row_step, left_step = (1, rows) if transpose_a else (k, 1)
+    right_step, column_stride = (1, k) if transpose_b else (columns, 1)
     batch = [Axis(*axis) for axis in zip(y[:-2], *(_batch_strides(shape, len(y)) for shape in (a, b, y)))]
     row_axes = [Axis(rows, left=row_step, result=columns)]
     while batch and not batch[-1].right and not transpose_a:
         row_axes.insert(0, batch.pop())
-    depth_axis = Axis(depth, left=left_step, right=right_step)
-    return Product(dtype, tuple(batch), tuple(row_axes), (depth_axis,), Axis(columns, right=column_step))
+    k_axis = Axis(k, left=left_step, right=right_step)
+    return Product(dtype, tuple(batch), tuple(row_axes), (k_axis,), Axis(columns, right=column_stride))
 
 
 def _describe(call: Call) -> Product | None:
@@ -71,8 +72,8 @@ def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buf
             product_steps, product=product, left=left, right=right, result=result, bias=bias, epilogue=call.epilogue
         )
     ]
-    (depth,) = product.depth
-    if depth.left == depth.right == 1 and depth.size >= LEAST_DOT_DEPTH:
+    (k,) = product.k
+    if k.left == k.right == 1 and k.size >= LEAST_DOT_K:
         dots = partial(dot_steps, product=product, left=left, right=right, result=result, bias=bias)
         few = math.prod(axis.size for axis in product.rows) <= (
             MOST_CONSTANT_DOT_ROWS if call.constant[1] else MOST_DOT_ROWS
@@ -93,39 +94,39 @@ def plan_matmul(call: Call) -> Launch | None:
 @planner("FC", device="cpu", dtypes="float", epilogue=True)
 def plan_fc(call: Call) -> Launch:
     features, weights, bias = call.inputs
-    columns, depth = weights.shape
-    rows = Axis(math.prod(features.shape[:-1]), left=depth, result=columns)
-    product = Product(weights.dtype, (), (rows,), (Axis(depth, left=1, right=1),), Axis(columns, right=depth))
+    columns, k = weights.shape
+    rows = Axis(math.prod(features.shape[:-1]), left=k, result=columns)
+    product = Product(weights.dtype, (), (rows,), (Axis(k, left=1, right=1),), Axis(columns, right=k))
     x, w, b, y = (Buffer(slot, weights.dtype) for slot in range(4))
     return _plan(call, product, x, w, y, None if bias is None else b)
 
 
 @task
 def _multiply_integers(
-    begin: int, end: int, a: Any, b: Any, y: Any, lefts: Any, rights: Any, depth: Axis, columns: Axis
+    begin: int, end: int, a: Any, b: Any, y: Any, lefts: Any, rights: Any, k: Axis, columns: Axis
 ) -> None:
     for row in range(begin, end):
         left, right, result = a + offset_at(lefts, row), b + offset_at(rights, row), y + row * columns.size
         for column in range(columns.size):
             result[column] = 0
-        for k in range(depth.size):
+        for i in range(k.size):
             for column in range(columns.size):
-                result[column] += left[k * depth.left] * right[k * depth.right + column * columns.right]
+                result[column] += left[i * k.left] * right[i * k.right + column * columns.right]
 
 
 @planner("MatMul", device="cpu", dtypes=("int32", "int64"))
 def plan_integer_matmul(call: Call) -> Program | None:
     if (product := _describe(call)) is None:
         return None
-    rows, (depth,) = (*product.batch, *product.rows), product.depth
+    rows, (k,) = (*product.batch, *product.rows), product.k
     step = Step(
         _multiply_integers,
         math.prod(axis.size for axis in rows),
         *(Buffer(slot, product.dtype) for slot in range(3)),
         grid((axis.size, axis.left) for axis in rows),
         grid((axis.size, axis.right) for axis in rows),
-        depth,
+        k,
         product.columns,
-        flops=32 * call.outputs[0].size * depth.size,
+        flops=32 * call.outputs[0].size * k.size,
     )
     return Program([step], call.threads)

@@ -74,8 +74,8 @@ def _top_k(
 def plan_top_k(call: Call) -> Launch:
     (X,), axis, k = call.inputs, call.attrs["axis"], call.attrs["k"]
     length, inner = X.shape[axis], math.prod(X.shape[axis + 1 :])
-    rows, pitch = X.size // length, k + 16  # so that no two threads share a cache line
-    heap = Buffer(call.workspace((call.threads, pitch), np.int64), np.int64, per_thread=pitch)
+    rows, row_stride = X.size // length, k + 16  # so that no two threads share a cache line
+    heap = Buffer(call.workspace((call.threads, row_stride), np.int64), np.int64, per_thread=row_stride)
     arguments = Buffer(0, X.dtype), Buffer(1, X.dtype), Buffer(2, np.int64), heap, length, inner, k
     flops = 50 * X.size + 500 * rows * k * length.bit_length()
     return Program([Step(_top_k, rows, *arguments, int(call.attrs["largest"]), flops=flops)], call.threads)

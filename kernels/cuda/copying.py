@@ -122,16 +122,16 @@ def _transposition(
     most = 2 * IN_FLIGHT + 1 if width < 8 else IN_FLIGHT  # nine a thread make a box of 48 by 48
     edges = _box([axis.size for axis in axes], (reading, writing), THREADS * most, width)
     each = ceil_div(math.prod(edges), THREADS)
-    # The tile is in the source's order. An odd pitch where the target runs spreads its reads over the banks.
+    # The tile is in the source's order. An odd stride where the target runs spreads its reads over the banks.
     across = next(axis for axis in writing if axis != reading[0])
-    pitches, pitch = {}, 1
+    strides, row_stride = {}, 1
     for axis in reading:
-        pitches[axis] = pitch = pitch | 1 if axis == across else pitch
-        pitch *= edges[axis]
+        strides[axis] = row_stride = row_stride | 1 if axis == across else row_stride
+        row_stride *= edges[axis]
 
     def within(order: list[int], side: int) -> IndexSpace:
         return walk_of(
-            [MergedAxis(edges[a], (axes[a].steps[side], (pitches[a],))) for a in order[::-1] if edges[a] > 1]
+            [MergedAxis(edges[a], (axes[a].steps[side], (strides[a],))) for a in order[::-1] if edges[a] > 1]
         )
 
     counts = [MergedAxis(ceil_div(axis.size, edge), axis.steps) for axis, edge in zip(axes, edges)]

@@ -43,7 +43,7 @@ class Limit(NamedTuple):
 
     origin: Any
     size: Any
-    pitch: Any
+    row_stride: Any
     period: Divisor = Divisor(1)
     mode: str = "constant"
 
@@ -73,7 +73,7 @@ class Source(NamedTuple):
         offset = place[0]
         for limit, coordinate in zip(self.limits, place[1:]):
             position, hits = limit.position(coordinate)
-            offset, ok = offset + position * limit.pitch, both(ok, hits)
+            offset, ok = offset + position * limit.row_stride, both(ok, hits)
         return offset, ok
 
     def read(self, place: Place, ok: Any = True) -> Any:
@@ -96,7 +96,7 @@ class Access(NamedTuple):
 
     def stride_along(self, axis: Hashable) -> int:
         """How far in memory one step along the axis goes."""
-        return abs(self.steps.get(axis, 0) + sum(steps.get(axis, 0) * limit.pitch for steps, limit in self.limits))
+        return abs(self.steps.get(axis, 0) + sum(steps.get(axis, 0) * limit.row_stride for steps, limit in self.limits))
 
 
 def packed(sizes: Steps, axes: Iterable[Hashable]) -> dict[Hashable, int]:
@@ -145,7 +145,7 @@ def widened(
             return list(axes), 1
         if step:
             strides = [axis.steps[position][0] for axis in (*outer, *others)]
-            count = math.gcd(count, access.buffer.offset, *strides, *(limit.pitch for _, limit in access.limits))
+            count = math.gcd(count, access.buffer.offset, *strides, *(limit.row_stride for _, limit in access.limits))
     return [*outer, MergedAxis(inner.size // count, inner.times(count))], count
 
 
@@ -176,7 +176,7 @@ class IndexSpace(NamedTuple):
 def walk_of(axes: Sequence[MergedAxis], accesses: Sequence[Access] = ()) -> IndexSpace:
     total = math.prod(axis.size for axis in axes)
     moves = zip(*([axis.size * abs(step) for steps in axis.steps for step in steps] for axis in axes))
-    limited = [sum(abs(limit.origin) + limit.size * abs(limit.pitch) for _, limit in a.limits) for a in accesses]
+    limited = [sum(abs(limit.origin) + limit.size * abs(limit.row_stride) for _, limit in a.limits) for a in accesses]
     extent = Extent(max(map(sum, moves), default=0) + max(limited, default=0))
     inner_first = axes[::-1]
     return IndexSpace(

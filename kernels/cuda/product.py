@@ -88,7 +88,7 @@ class Jobs(NamedTuple):
     total: Any
     counts: tuple[Divisor, ...]  # column tiles, row tiles, parts
     length: Any  # of a part
-    part_pitch: Any
+    part_stride: Any
     extent: Any
 
 
@@ -143,7 +143,7 @@ def _multiply(
             [(lines.at(first + line + k)[2:], first + line + k < lines.total) for line, run in own for k in range(run)]
             for lines, first, own in zip(sides, corner, runs)
         )
-        origin = [[start[2][0] + part * jobs.part_pitch], *start[3:]]
+        origin = [[start[2][0] + part * jobs.part_stride], *start[3:]]
         for k, ((row, row_ok), (column, column_ok)) in enumerate(itertools.product(rows, columns)):
             output.write(plus(plus(origin, row), column), sums[k], row_ok & column_ok)
 

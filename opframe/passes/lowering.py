@@ -180,10 +180,10 @@ class Lowering:
         placed = {}
         for concat in [op for op in numbers if op._key == "Concat"]:
             (whole,), offset, writers = concat.outputs, 0, {}
-            if concat.attrs["axis"] != whole.ndim - 1 or not isinstance(pitch := whole.shape[-1], int):
+            if concat.attrs["axis"] != whole.ndim - 1 or not isinstance(row_stride := whole.shape[-1], int):
                 continue
             for part in concat.inputs:
-                maker, placement = part._op, Placement(offset, pitch)
+                maker, placement = part._op, Placement(offset, row_stride)
                 offset += part.shape[-1]
                 is_alone = maker in numbers and len(maker.outputs) == len(users[part]) == 1 and part not in constant
                 if is_alone and maker._key != "Concat" and (number := placing(maker, placement=placement)) is not None:

@@ -50,10 +50,10 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class Placement:
-    """The launch gets a wider array for its output, whose last axis has `pitch` elements, and fills from `offset`."""
+    """The launch gets a wider array for its output, with rows of `row_stride` elements, and fills from `offset`."""
 
     offset: int
-    pitch: int
+    row_stride: int
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from products import REGISTER_FILES, assert_close, check_epilogue, randoms
 
 from opframe.runtime.call import Epilogue
 from opframe_kernels.cpu import peak
-from opframe_kernels.cpu.matmul import LEAST_DOT_DEPTH, MOST_DOT_ROWS, plan_fc, plan_integer_matmul, plan_matmul
-from opframe_kernels.cpu.product import blocks, microkernel
+from opframe_kernels.cpu.matmul import LEAST_DOT_K, MOST_DOT_ROWS, plan_fc, plan_integer_matmul, plan_matmul
+from opframe_kernels.cpu.product import macrokernel, microkernel
 
 BOTH = (False, True)
-DEEP = 2 * blocks.MOST_DEPTH + 3  # several blocks on any host
+DEEP = 2 * macrokernel.MOST_KC + 3  # several blocks on any host
 
 
 def multiply(a, b, transpose_a=False, transpose_b=False, planner=plan_matmul, **options):
@@ -35,12 +35,12 @@ def check_remainders(dtype):
     depths = itertools.cycle(range(1, 2 * microkernel.UNROLL + 4))
     every_width = range(1, (2 * registers.most_vectors + 1) * lanes + 1)
     widths = [1, *range(lanes, (registers.most_vectors + 1) * lanes, lanes)]
-    heights = range(1, 4 * microkernel.MOST_HEIGHT)
+    heights = range(1, 4 * microkernel.MOST_MR)
     for rows, columns in [*itertools.product((3, 13, 14), every_width), *itertools.product(heights, widths)]:
         *transposes, constant = next(layouts)
         check(rows, next(depths), columns, *transposes, dtype=dtype, constant=constant, threads=1)
     for rows, extra in itertools.product(range(1, 8), (0, 1, lanes - 1)):
-        check(rows, LEAST_DOT_DEPTH + extra, rows + extra, False, True, dtype=dtype)
+        check(rows, LEAST_DOT_K + extra, rows + extra, False, True, dtype=dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -58,7 +58,9 @@ def test_the_tiles_of_other_hosts(name, dtype, monkeypatch):
         check(101, DEEP, 150, *transposes, dtype=dtype)
 
 
-@pytest.mark.parametrize("sizes", [(50, DEEP, 70), (3 * blocks.MOST_ROWS + 1, 70, 41), (19, 33, 3001), (530, 600, 500)])
+@pytest.mark.parametrize(
+    "sizes", [(50, DEEP, 70), (3 * macrokernel.MOST_MC + 1, 70, 41), (19, 33, 3001), (530, 600, 500)]
+)
 def test_many_blocks_give_the_same_bits_on_any_threads(sizes):
     a, b = randoms(sizes[:2], sizes[1:])
     for *transposes, constant in itertools.product(BOTH, repeat=3):

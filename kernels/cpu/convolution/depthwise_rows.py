@@ -60,12 +60,12 @@ def _shift(values: Any, count: int, last: Any) -> None:
 def _find_lines(lines: Any, side: int, x: Any, rows: Any, row: int) -> Any:
     """Points `lines` at the input rows under an output row. Gives the first input row after them."""
     image, position = divmod(row, rows.output_height)
-    first, pitch = position * rows.row_stride - rows.top, rows.width * rows.channels
-    x += image * rows.height * pitch
+    first, row_stride = position * rows.row_stride - rows.top, rows.width * rows.channels
+    x += image * rows.height * row_stride
     for r in range(side):
         line = first + r * rows.row_dilation
-        lines[r] = x + line * pitch if 0 <= line < rows.height else rows.padding
-    return x + (first + (side - 1) * rows.row_dilation + 1) * pitch
+        lines[r] = x + line * row_stride if 0 <= line < rows.height else rows.padding
+    return x + (first + (side - 1) * rows.row_dilation + 1) * row_stride
 
 
 @functools.cache
@@ -78,7 +78,7 @@ def row_convolver(
 
     @inlined
     def convolve(row: int, rows: Any, data: Any) -> None:
-        lines, channels, pitch = local(data.x, side), rows.channels, rows.width * rows.channels
+        lines, channels, row_stride = local(data.x, side), rows.channels, rows.width * rows.channels
         upcoming = _find_lines(lines, side, data.x, rows, row)
         held, totals = local(zeros(data.x, lanes), taps), local(zeros(data.x, lanes), open_windows)
         for slot in range(0, channels, lanes):
@@ -92,7 +92,7 @@ def row_convolver(
             target = (row * rows.output_width + 1 - open_windows) * channels + channel
             for column in range(1 - open_windows, rows.output_width):
                 for tap in range(side - stride, side):
-                    if np.uint64(source) < np.uint64(pitch):
+                    if np.uint64(source) < np.uint64(row_stride):
                         for r in range(side):
                             value = load(lines[r] + source, lanes)
                             for w in range(open_windows):
@@ -125,11 +125,11 @@ def row_spreader(side: int, lanes: int) -> Callable[..., None]:
 
     @inlined
     def spread(row: int, rows: Any, data: Any) -> None:
-        channels, pitch, length = rows.channels, rows.width * rows.channels, rows.output_width * rows.channels
+        channels, row_stride, length = rows.channels, rows.width * rows.channels, rows.output_width * rows.channels
         image, position = divmod(row, rows.output_height)
         first_tap = (rows.top - position) & 1
         first_line, zero = (position + first_tap - rows.top) >> 1, zeros(data.x, lanes)
-        dy, dx = data.x + (image * rows.height + first_line) * pitch, data.y + row * length
+        dy, dx = data.x + (image * rows.height + first_line) * row_stride, data.y + row * length
         lowest, stop = max(-first_line, 0), min((side + 1 - first_tap) >> 1, rows.height - first_line)
         held, totals, upcoming = local(zero, line_taps), local(zero, open_columns), dx + length
         # dY's column 0 is under the last tap of this column of the result.
@@ -145,8 +145,8 @@ def row_spreader(side: int, lanes: int) -> Callable[..., None]:
             source, target = channel, leftmost * channels + channel
             while target < length:
                 for r in range(most_lines):
-                    if lowest <= r < stop and source < pitch:
-                        value = load(dy + r * pitch + source, lanes)
+                    if lowest <= r < stop and source < row_stride:
+                        value = load(dy + r * row_stride + source, lanes)
                         for tap in range(side):
                             totals[tap] = fma(value, held[r * side + tap], totals[tap])
                 source += channels
@@ -169,7 +169,7 @@ def row_correlator(side: int, stride: int, lanes: int) -> Callable[..., None]:
 
     @inlined
     def correlate(row: int, rows: Any, data: Any) -> None:
-        lines, channels, pitch = local(data.x, side), rows.channels, rows.width * rows.channels
+        lines, channels, row_stride = local(data.x, side), rows.channels, rows.width * rows.channels
         upcoming, zero = _find_lines(lines, side, data.x, rows, row), zeros(data.x, lanes)
         totals, upstream = local(zero, taps), local(zero, open_windows)
         dy = data.dy + row * rows.output_width * channels
@@ -186,7 +186,7 @@ def row_correlator(side: int, stride: int, lanes: int) -> Callable[..., None]:
                     inside = newest < rows.output_width
                     _shift(upstream, open_windows, load(dy + newest * channels + channel, lanes) if inside else zero)
                     for tap in range(side - stride, side):
-                        if np.uint64(source) < np.uint64(pitch):
+                        if np.uint64(source) < np.uint64(row_stride):
                             for r in range(at_once):
                                 value = load(lines[top + r] + source, lanes)
                                 for w in range(open_windows):

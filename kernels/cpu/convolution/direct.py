@@ -1,4 +1,4 @@
-"""Direct convolution, channels last: rows are pixels, columns filters, and the depth taps and channels."""
+"""Direct convolution, channels last: rows are pixels, columns filters, and K the taps and channels."""
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner, takes_placement
@@ -6,7 +6,8 @@ from opframe.schema.tensor import ArrayType, c_strides
 
 from ..native.tasks import Buffer
 from ..native.threads import Program
-from ..product.planning import Axis, Product, product_steps
+from ..product.description import Axis, Product
+from ..product.planning import product_steps
 from .padding import Images, is_scattered, window_images
 
 
@@ -14,7 +15,7 @@ def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
     window, groups, output = call.window, call.attrs["group"], call.outputs[0]
     channels, filters = weights.shape[-1], weights.shape[0] // groups
     filter_stride, *tap_strides, _ = c_strides(weights.shape)
-    image_stride, *pixel_strides, _ = c_strides((*output.shape[:-1], call._output_rows.pitch))
+    image_stride, *pixel_strides, _ = c_strides((*output.shape[:-1], call._output_rows.row_stride))
     pixels = [
         Axis(size, left=stride * source, result=target)
         for size, stride, source, target in zip(window.output, window.stride, images.strides, pixel_strides)
@@ -27,7 +28,7 @@ def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
         output.dtype,
         batch=(Axis(groups, left=channels, right=filters * filter_stride, result=filters, bias=filters),),
         rows=(Axis(output.shape[0], left=images.image_stride, result=image_stride), *pixels),
-        depth=(*taps, Axis(channels, left=1, right=1)),
+        k=(*taps, Axis(channels, left=1, right=1)),
         columns=Axis(filters, right=filter_stride),
     )
 

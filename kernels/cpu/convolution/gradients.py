@@ -10,8 +10,9 @@ from opframe.schema.tensor import c_strides
 
 from ..native.tasks import Buffer
 from ..native.threads import Program
+from ..product.description import Axis, Product
 from ..product.grids import merged
-from ..product.planning import Axis, Product, long_product_steps, product_steps
+from ..product.planning import long_product_steps, product_steps
 from .padding import is_scattered, padded_images, window_images
 
 
@@ -72,7 +73,7 @@ def direct_input_gradient(call: Call) -> Program:
             dtype,
             batch=(Axis(groups, left=filters, right=filters * filter_stride, result=channels),),
             rows=(Axis(gradient.shape[0], left=images.image_stride, result=image_stride), *pixels),
-            depth=(*taps, Axis(filters, left=1, right=filter_stride)),
+            k=(*taps, Axis(filters, left=1, right=filter_stride)),
             columns=Axis(channels, right=1),
         )
         steps += product_steps(call, product, left, right, result)
@@ -85,7 +86,7 @@ def plan_weight_gradient(call: Call) -> Program | None:
 
 
 def direct_weight_gradient(call: Call) -> Program:
-    """Rows are filters, the depth is the pixels, and the columns are taps and channels adjacent in X."""
+    """Rows are filters, K is the pixels, and the columns are taps and channels adjacent in X."""
     (upstream, features), (gradient,) = call.inputs, call.outputs
     window, groups, dtype = call.window, call.attrs["group"], gradient.dtype
     dy, x, dw = (Buffer(slot, dtype) for slot in range(3))
@@ -108,7 +109,7 @@ def direct_weight_gradient(call: Call) -> Program:
             *(Axis(size, right=source, result=target) for (size, source), target in zip(runs, run_strides)),
         ),
         rows=(Axis(filters, left=1, result=filter_size),),
-        depth=(Axis(upstream.shape[0], left=image_stride, right=images.image_stride), *pixels),
+        k=(Axis(upstream.shape[0], left=image_stride, right=images.image_stride), *pixels),
         columns=Axis(columns, right=1),
     )
     return Program([*images.steps, *long_product_steps(call, product, dy, images.buffer, dw)], call.threads)

@@ -23,10 +23,11 @@ from ..native.simd import pointer_to
 from ..native.tasks import Buffer, Step, task
 from ..native.threads import Program
 from ..product import microkernel
-from ..product.blocks import Finish, prefetch_step, share
-from ..product.microkernel import Strip, invoke
-from ..product.panels import COLUMNS, FIRST_COLUMN, HEIGHT, PANEL_WORDS, ROUTINE, WIDTH
-from ..product.planning import Axis, Product, finishing, first_of, multiply_step, pack_step
+from ..product.description import Axis, Product
+from ..product.macrokernel import NO_BOUNDS, Finish, prefetch_stride, share
+from ..product.microkernel import Prefetching, Strip, invoke
+from ..product.panels import COLUMNS, FIRST_COLUMN, MR, NR, PANEL_WORDS, ROUTINE
+from ..product.planning import finishing, first_of, multiply_step, pack_step
 from . import direct, gradients
 from . import winograd_transforms as transforms
 from .winograd_transforms import FromPlanes, Planes, Tiling, ToPlanes
@@ -92,7 +93,7 @@ def _forward_layer(call: Call, batch: int, weights_shape: tuple[int, ...]) -> La
     return layer if layer.tiles(2) else None
 
 
-def _plane_pitch(elements: int) -> int:
+def _plane_stride(elements: int) -> int:
     """An odd number of cache lines, so that the planes fall in different sets of the caches."""
     return (ceil_div(elements, LINE) | 1) * LINE
 
@@ -100,7 +101,7 @@ def _plane_pitch(elements: int) -> int:
 @task
 def _transform_to_planes(begin: int, end: int, routine: int, job: ToPlanes, first: int) -> None:
     p = job.planes
-    planes = Planes(p.data + begin * p.tile_pitch, p.tile_pitch, p.plane_pitch, p.channels)
+    planes = Planes(p.data + begin * p.tile_stride, p.tile_stride, p.plane_stride, p.channels)
     invoke(routine, first + begin, first + end, ToPlanes(job.images, job.tiling, planes, job.zeros))
 
 
@@ -108,7 +109,7 @@ def _transform_to_planes(begin: int, end: int, routine: int, job: ToPlanes, firs
 def _transform_from_planes(
     begin: int, end: int, routine: int, images: Any, t: Tiling, p: Planes, bias: Any, bounds: Any, rule: Any
 ) -> None:
-    planes = Planes(p.data + begin * p.tile_pitch, p.tile_pitch, p.plane_pitch, p.channels)
+    planes = Planes(p.data + begin * p.tile_stride, p.tile_stride, p.plane_stride, p.channels)
     invoke(routine, begin, end, FromPlanes(images, t, planes, bias, pointer_to(0, images), bounds, rule))
 
 
@@ -124,9 +125,9 @@ class Plan(NamedTuple):
     panels: Any
     panel_count: int
     input_rows: Any  # each tile's offset in a plane
-    input_pitch: int
+    input_stride: int
     sum_rows: Any
-    sum_pitch: int
+    sum_stride: int
     zeros: Any
 
 
@@ -134,51 +135,48 @@ class Plan(NamedTuple):
 def _convolve(begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: Any, p: Plan, finish: Finish) -> None:
     """An item takes some tiles through all three stages, a panel of filters at a time, within the caches."""
     x, weights, y, bias, addend = arrays
-    channels, nothing = p.source.pixel_pitch, pointer_to(0, y)
+    channels, nothing = p.source.pixel_stride, pointer_to(0, y)
     for item in range(begin, end):
         column_block, tile_block = divmod(item, p.tile_blocks)
-        tile_height = p.panels[HEIGHT]
-        units = ceil_div(p.tiles, tile_height)
-        first = share(units, p.tile_blocks, tile_block) * tile_height
-        last = min(share(units, p.tile_blocks, tile_block + 1) * tile_height, p.tiles)
+        mr = p.panels[MR]
+        units = ceil_div(p.tiles, mr)
+        first = share(units, p.tile_blocks, tile_block) * mr
+        last = min(share(units, p.tile_blocks, tile_block + 1) * mr, p.tiles)
         invoke(
             p.input_routine,
             first,
             last,
-            ToPlanes(x, p.source, Planes(inputs, channels, p.input_pitch, channels), p.zeros),
+            ToPlanes(x, p.source, Planes(inputs, channels, p.input_stride, channels), p.zeros),
         )
         for index in range(
             share(p.panel_count, p.column_blocks, column_block), share(p.panel_count, p.column_blocks, column_block + 1)
         ):
             panel = p.panels + index * PANEL_WORDS
-            column, size = panel[FIRST_COLUMN], panel[WIDTH] * channels
-            packed, pace = weights + column * p.points * channels, prefetch_step(panel, last - first, 4)
+            column, size = panel[FIRST_COLUMN], panel[NR] * channels
+            packed, ahead_stride = weights + column * p.points * channels, prefetch_stride(panel, last - first, 4)
             for point in range(p.points):
                 strip = Strip(
-                    inputs + point * p.input_pitch,
-                    p.input_rows,
-                    p.input_rows,  # its first entry is 0, the start of the one run
-                    1,
-                    channels,
-                    0,
-                    packed,
-                    panel[COLUMNS],
-                    sums + point * p.sum_pitch,
-                    p.sum_rows,
-                    nothing,
-                    nothing,
-                    finish.bounds + 2,
-                    0,
-                    0,
-                    pointer_to(packed + size, np.uint8),
-                    pace,
+                    left=inputs + point * p.input_stride,
+                    left_rows=p.input_rows,
+                    runs=p.input_rows,  # its first entry is 0, the start of the one run
+                    run_count=1,
+                    run_length=channels,
+                    staged=0,
+                    panel=packed,
+                    columns=panel[COLUMNS],
+                    result=sums + point * p.sum_stride,
+                    result_rows=p.sum_rows,
+                    bias=nothing,
+                    addend=nothing,
+                    bounds=finish.bounds + NO_BOUNDS,
+                    prefetching=Prefetching(0, 0, pointer_to(packed + size, np.uint8), ahead_stride),
                 )
                 invoke(panel[ROUTINE], 0, last - first, strip)
                 packed += size
             outputs = FromPlanes(
                 y + column,
                 p.target,
-                Planes(sums, p.sum_rows[1], p.sum_pitch, panel[COLUMNS]),
+                Planes(sums, p.sum_rows[1], p.sum_stride, panel[COLUMNS]),
                 bias + column if finish.has_bias else p.zeros,
                 addend + column if finish.has_addend else nothing,
                 finish.bounds,
@@ -190,8 +188,8 @@ def _convolve(begin: int, end: int, arrays: tuple[Any, ...], inputs: Any, sums: 
 def _filter_steps(product: Product, side: int, source: Buffer, panels: Buffer, transformed: Buffer) -> list[Step]:
     """Packs the filters, and transforms each panel as one 3 x 3 image with very many channels."""
     steps = [pack_step(product, source, panels)]
-    channels, points = product.depth[-1].size, (side + 2) ** 2
-    for width, alike in itertools.groupby(product.panels.tolist(), key=lambda panel: panel[WIDTH]):
+    channels, points = product.k[-1].size, (side + 2) ** 2
+    for width, alike in itertools.groupby(product.panels.tolist(), key=lambda panel: panel[NR]):
         starts = [panel[FIRST_COLUMN] * channels for panel in alike]
         size = width * channels
         planes = Planes(transformed + starts[0] * points, points * size, size, size)
@@ -216,13 +214,13 @@ def _transformed_filters(call: Call, product: Product, side: int, offset: int) -
     def pack(weights: np.ndarray, transformed: np.ndarray) -> None:
         program(weights, np.empty(product.packed_size, FLOAT), transformed)
 
-    layout = ("winograd", side, product.depth, product.columns)
+    layout = ("winograd", side, product.k, product.columns)
     return [], Buffer(call.packed([1], size, FLOAT, pack, layout), FLOAT)
 
 
 def _blocks(layer: Layer, side: int, panels: np.ndarray, threads: int) -> tuple[int, int]:
     """Blocks of tiles, each of which reads all filters, and of panels, each of which transforms all tiles."""
-    height, tiles = int(panels[0, HEIGHT]), layer.tiles(side)
+    height, tiles = int(panels[0, MR]), layer.tiles(side)
     fitting = PLANES_BYTES // ((side + 2) ** 2 * layer.channels * FLOAT.itemsize)
     units = ceil_div(tiles, height)
     fewest = ceil_div(units, min(max(fitting, LEAST_TILES), MOST_TILES) // height)
@@ -243,9 +241,9 @@ def _plan_correlation(call: Call, layer: Layer, side: int, product: Product, off
     steps, weights = _transformed_filters(call, product, side, offset)
     panels, points, tiles = product.panels, (side + 2) ** 2, layer.tiles(side)
     tile_blocks, column_blocks = _blocks(layer, side, panels, call.threads)
-    height, widest = int(panels[0, HEIGHT]), int(panels[:, WIDTH].max())
+    height, widest = int(panels[0, MR]), int(panels[:, NR].max())
     rows = np.arange(ceil_div(tiles, height * tile_blocks) * height)
-    input_pitch, sum_pitch = _plane_pitch(len(rows) * layer.channels), _plane_pitch(len(rows) * widest)
+    input_stride, sum_stride = _plane_stride(len(rows) * layer.channels), _plane_stride(len(rows) * widest)
     source, target = layer.tilings(side)
     plan = Plan(
         tiles,
@@ -253,22 +251,22 @@ def _plan_correlation(call: Call, layer: Layer, side: int, product: Product, off
         column_blocks,
         points,
         source,
-        target._replace(pixel_pitch=call._output_rows.pitch),
+        target._replace(pixel_stride=call._output_rows.row_stride),
         transforms.input_routine(side, lanes),
         transforms.output_routine(side, lanes),
         panels,
         len(panels),
         rows * layer.channels,
-        input_pitch,
+        input_stride,
         rows * widest,
-        sum_pitch,
+        sum_stride,
         np.zeros(max(layer.channels, widest), FLOAT),
     )
     operands = (Buffer(0, FLOAT), weights, Buffer(len(call.inputs), FLOAT, call._output_rows.offset))
     arrays, finish = finishing(product, operands, bias, call.epilogue)
     scratch = [
-        Buffer(call.workspace(call.threads * points * pitch, FLOAT), FLOAT, per_thread=points * pitch)
-        for pitch in (input_pitch, sum_pitch)
+        Buffer(call.workspace(call.threads * points * row_stride, FLOAT), FLOAT, per_thread=points * row_stride)
+        for row_stride in (input_stride, sum_stride)
     ]
     flops = 2 * tiles * points * layer.channels * layer.filters
     steps.append(Step(_convolve, tile_blocks * column_blocks, arrays, *scratch, plan, finish, flops=flops))
@@ -290,8 +288,8 @@ def plan_conv(call: Call) -> Program | None:
     features, weights, _ = call.inputs
     if (layer := _forward_layer(call, features.shape[0], weights.shape)) is None:
         return None
-    depth = (Axis(9, right=layer.channels), Axis(layer.channels, right=1))
-    filters = Product(FLOAT, (), (), depth, Axis(layer.filters, right=9 * layer.channels))
+    taps = (Axis(9, right=layer.channels), Axis(layer.channels, right=1))
+    filters = Product(FLOAT, (), (), taps, Axis(layer.filters, right=9 * layer.channels))
     return _cheapest(call, layer, call.constant[1], {0: direct.direct_conv, **_correlations(layer, filters, 0)})
 
 
@@ -303,8 +301,8 @@ def plan_input_gradient(call: Call) -> Program | None:
         return None
     batch, size, output, pad, channels, filters = forward
     layer = Layer(batch, output, size, tuple(2 - begin for begin in pad), filters, channels)
-    depth = (Axis(9, right=-channels), Axis(filters, right=9 * channels))
-    methods = _correlations(layer, Product(FLOAT, (), (), depth, Axis(channels, right=1)), 8 * channels)
+    taps = (Axis(9, right=-channels), Axis(filters, right=9 * channels))
+    methods = _correlations(layer, Product(FLOAT, (), (), taps, Axis(channels, right=1)), 8 * channels)
     return _cheapest(call, layer, call.constant[1], {0: gradients.direct_input_gradient, **methods})
 
 
@@ -319,8 +317,8 @@ def _plan_adjoint(call: Call, layer: Layer) -> Program:
     tilings, zeros = layer.tilings(side)[::-1], np.zeros(max(channels, filters), FLOAT)
 
     def planes_for(count: int, width: int) -> Planes:
-        pitch = _plane_pitch(count * width)
-        return Planes(Buffer(call.workspace(points * pitch, FLOAT), FLOAT), width, pitch, width)
+        row_stride = _plane_stride(count * width)
+        return Planes(Buffer(call.workspace(points * row_stride, FLOAT), FLOAT), width, row_stride, width)
 
     left, right, sums = planes_for(chunk, filters), planes_for(chunk, channels), planes_for(filters, channels)
     steps = []
@@ -331,9 +329,9 @@ def _plan_adjoint(call: Call, layer: Layer) -> Program:
             steps.append(Step(_transform_to_planes, count, routine, job, first, bytes=moved))
         product = Product(
             FLOAT,
-            batch=(Axis(points, left.plane_pitch, right.plane_pitch, sums.plane_pitch),),
+            batch=(Axis(points, left.plane_stride, right.plane_stride, sums.plane_stride),),
             rows=(Axis(filters, left=1, result=channels),),
-            depth=(Axis(count, left=filters, right=channels),),
+            k=(Axis(count, left=filters, right=channels),),
             columns=Axis(channels, right=1),
         )
         so_far = Epilogue(addend=sums.data.slot) if first else None

@@ -89,7 +89,7 @@ class Tiling(NamedTuple):
 
     height: int
     width: int
-    pixel_pitch: int
+    pixel_stride: int
     down: int = 1
     across: int = 1
     top: int = 0
@@ -98,8 +98,8 @@ class Tiling(NamedTuple):
 
 class Planes(NamedTuple):
     data: Any  # at the first tile asked for
-    tile_pitch: int
-    plane_pitch: int
+    tile_stride: int
+    plane_stride: int
     channels: int  # at least a vector; the last vector is moved back to end on the last channel
 
 
@@ -129,7 +129,7 @@ def _corner(tile: int, t: Tiling, stride: int) -> tuple[int, int, int]:
     band, across = divmod(tile, t.across)
     image, down = divmod(band, t.down)
     y, x = down * stride - t.top, across * stride - t.left
-    return y, x, ((image * t.height + y) * t.width + x) * t.pixel_pitch
+    return y, x, ((image * t.height + y) * t.width + x) * t.pixel_stride
 
 
 @functools.cache
@@ -146,27 +146,27 @@ def _to_planes(line: Callable[[Any], None], side: int, points: int, stride: int,
             for i in range(side):
                 for j in range(side):
                     inside = (y + i >= 0) & (y + i < t.height) & (x + j >= 0) & (x + j < t.width)
-                    pixel = job.images + (offset + (i * t.width + j) * t.pixel_pitch)
+                    pixel = job.images + (offset + (i * t.width + j) * t.pixel_stride)
                     pixels[j * side + i] = pixel if inside else job.zeros
             for start in range(0, planes.channels, lanes):
                 at = min(start, planes.channels - lanes)
                 if t.across > 1 and start % LINE == 0:
                     for i in range((side - stride) * side, side * side):
-                        prefetch(pixels[i] + (at + stride * t.pixel_pitch))
+                        prefetch(pixels[i] + (at + stride * t.pixel_stride))
                 for j in range(side):
                     for i in range(side):
                         v[i] = load(pixels[j * side + i] + at, lanes)
                     line(v)
                     for i in range(points):
                         square[i * side + j] = v[i]
-                target = planes.data + ((tile - begin) * planes.tile_pitch + at)
+                target = planes.data + ((tile - begin) * planes.tile_stride + at)
                 for i in range(points):
                     for j in range(side):
                         v[j] = square[i * side + j]
                     line(v)
                     for j in range(points):
                         store(target, v[j])
-                        target = opaque(target + planes.plane_pitch)
+                        target = opaque(target + planes.plane_stride)
 
     return Step(to_planes, 0, ToPlanes(_DATA, Tiling(0, 0, 0), Planes(_DATA, 0, 0, 0), _DATA)).entry
 
@@ -185,11 +185,11 @@ def _from_planes(line: Callable[[Any], None], side: int, points: int, lanes: int
             rows, columns = min(side, t.height - y), min(side, t.width - x)
             for start in range(0, planes.channels, lanes):
                 at = min(start, planes.channels - lanes)
-                source = planes.data + ((tile - begin) * planes.tile_pitch + at)
+                source = planes.data + ((tile - begin) * planes.tile_stride + at)
                 for i in range(points):
                     for j in range(points):
                         v[j] = load(source, lanes)
-                        source = opaque(source + planes.plane_pitch)
+                        source = opaque(source + planes.plane_stride)
                     line(v)
                     for j in range(side):
                         square[j * points + i] = v[j]
@@ -198,19 +198,19 @@ def _from_planes(line: Callable[[Any], None], side: int, points: int, lanes: int
                     for i in range(points):
                         v[i] = square[j * points + i]
                     line(v)
-                    place = offset + j * t.pixel_pitch + at
+                    place = offset + j * t.pixel_stride + at
                     for i in range(side):
                         if i < rows:
                             value = v[i] + bias
                             if address_of(job.addend):
                                 value += load(job.addend + place, lanes)
                             store(job.images + place, at_most(at_least(value, low), high))
-                            prefetch(job.images + (place + side * t.pixel_pitch))
-                            place += t.width * t.pixel_pitch
+                            prefetch(job.images + (place + side * t.pixel_stride))
+                            place += t.width * t.pixel_stride
             if job.rule[0]:
                 for i in range(rows):
-                    row = job.images + (offset + i * t.width * t.pixel_pitch)
-                    call_native(job.rule[0], row, columns, planes.channels, t.pixel_pitch, job.rule + 1)
+                    row = job.images + (offset + i * t.width * t.pixel_stride)
+                    call_native(job.rule[0], row, columns, planes.channels, t.pixel_stride, job.rule + 1)
 
     example = FromPlanes(_DATA, Tiling(0, 0, 0), Planes(_DATA, 0, 0, 0), _DATA, _DATA, _DATA, np.zeros(1, np.int64))
     return Step(from_planes, 0, example).entry

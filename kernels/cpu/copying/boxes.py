@@ -135,9 +135,9 @@ def box_copier(tile: CopyTile | None) -> Task:
 
 
 @inlined
-def _flush(stage: Any, pitch: int, target: Any, writes: Runs, ahead: Any) -> None:
+def _flush(stage: Any, row_stride: int, target: Any, writes: Runs, ahead: Any) -> None:
     for run in range(writes.number):
-        staged, written = stage + run * pitch, target + writes.starts[run]
+        staged, written = stage + run * row_stride, target + writes.starts[run]
         at = -address_of(written) & (LINE - 1)
         copy_run(staged, written, at)
         while at + LINE <= writes.length:
@@ -149,13 +149,13 @@ def _flush(stage: Any, pitch: int, target: Any, writes: Runs, ahead: Any) -> Non
 
 @functools.cache
 def box_streamer(tile: CopyTile | None) -> Task:
-    """Builds each box in the cache, its runs `pitch` apart, and streams it out while prefetching the next."""
+    """Builds each box in the cache, its runs `row_stride` apart, and streams it out while prefetching the next."""
     copy_plane = _plane_copier(tile, _prefetch_lines)
     room = STAGE_BYTES + LINE
 
     @task
     def stream_boxes(
-        begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box, reads: Runs, writes: Runs, pitch: int
+        begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box, reads: Runs, writes: Runs, row_stride: int
     ) -> None:
         stage, cursor = line_aligned(local(np.uint8, room)), local(np.int64, 3)
         read, written = _origin(grid, begin)
@@ -166,7 +166,7 @@ def box_streamer(tile: CopyTile | None) -> Task:
             for plane in range(box.planes):
                 start = read + box.plane_sources[plane]
                 copy_plane(source + start, stage + box.plane_targets[plane], box.across, box.down, ahead)
-            _flush(stage, pitch, target + written, writes, ahead)
+            _flush(stage, row_stride, target + written, writes, ahead)
             read, written = next_read, next_written
         fence()
 

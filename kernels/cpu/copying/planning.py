@@ -60,9 +60,9 @@ def _plan(
         writes = _runs(width, [(axis.size, axis.target) for axis in box])
         if writes.length >= runs.LONG_RUN and (this_round is not Round.LATER or box_streamer(tile).is_loaded):
             reads = _runs(width, [(axis.size, axis.source) for axis in box])
-            pitch, staged = _staged(box, writes.length)
+            row_stride, staged = _staged(box, writes.length)
             count, grid = _grid(axes, box)
-            layout = grid, _stacked(staged), reads, writes, pitch
+            layout = grid, _stacked(staged), reads, writes, row_stride
             return [Step(box_streamer(tile), count, source, target, *layout, bytes=cost)]
     if tile and tile.emit is tiles.transpose:
         # The rows that the inner loop steps over must stay cached until the next strip finishes their lines.
@@ -212,12 +212,12 @@ def _runs(width: int, axes: Sequence[tuple[int, int]]) -> Runs:
 
 def _staged(box: Sequence[CopyAxis], run: int) -> tuple[int, list[CopyAxis]]:
     """The box with the stage as its target. Runs lie an odd number of lines apart, to use every cache set."""
-    pitch = (ceil_div(run, LINE) | 1) * LINE
-    staged, stride = list(box), pitch
+    row_stride = (ceil_div(run, LINE) | 1) * LINE
+    staged, stride = list(box), row_stride
     for i in sorted(range(len(box)), key=lambda i: abs(box[i].target)):
         size, source, target = box[i]
         if not 0 <= target < run:
             staged[i] = CopyAxis(size, source, stride)
             stride *= size
     assert stride <= STAGE_BYTES
-    return pitch, staged
+    return row_stride, staged

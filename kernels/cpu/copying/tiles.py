@@ -1,7 +1,7 @@
 """Register tiles: the few shuffles from which every strided copy is made.
 
-A tile moves `across` x `down` elements. It is called as `move(source, target, from_pitch, to_pitch)` with
-byte pointers; what the two pitches step over is said by each kind.
+A tile moves `across` x `down` elements. It is called as `move(source, target, from_stride, to_stride)` with
+byte pointers; what the two strides step over is said by each kind.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,18 +30,18 @@ class _Memory:
     def __init__(self, builder: ir.IRBuilder, width: int) -> None:
         self.builder, self.width = builder, width
 
-    def _address(self, pointer: Any, lanes: int, element: int, row: int, pitch: Any) -> Any:
+    def _address(self, pointer: Any, lanes: int, element: int, row: int, row_stride: Any) -> Any:
         offset = self.builder.add(
-            I64(element * self.width), self.builder.mul(I64(row), I64(0) if pitch is None else pitch)
+            I64(element * self.width), self.builder.mul(I64(row), I64(0) if row_stride is None else row_stride)
         )
         kind = ir.VectorType(ir.IntType(8 * self.width), lanes)
         return self.builder.bitcast(self.builder.gep(pointer, [offset]), kind.as_pointer())
 
-    def load(self, pointer: Any, lanes: int, element: int = 0, row: int = 0, pitch: Any = None) -> Any:
-        return self.builder.load(self._address(pointer, lanes, element, row, pitch), align=1)
+    def load(self, pointer: Any, lanes: int, element: int = 0, row: int = 0, row_stride: Any = None) -> Any:
+        return self.builder.load(self._address(pointer, lanes, element, row, row_stride), align=1)
 
-    def store(self, vector: Any, pointer: Any, row: int = 0, pitch: Any = None) -> None:
-        self.builder.store(vector, self._address(pointer, vector.type.count, 0, row, pitch), align=1)
+    def store(self, vector: Any, pointer: Any, row: int = 0, row_stride: Any = None) -> None:
+        self.builder.store(vector, self._address(pointer, vector.type.count, 0, row, row_stride), align=1)
 
     def pick(self, first: Any, second: Any, order: Sequence[int]) -> Any:
         return self.builder.shuffle_vector(first, second, indices(order))
@@ -54,7 +54,7 @@ class _Memory:
         return vectors[0]
 
 
-def transpose(tile: CopyTile, memory: _Memory, source: Any, target: Any, from_pitch: Any, to_pitch: Any) -> None:
+def transpose(tile: CopyTile, memory: _Memory, source: Any, target: Any, from_stride: Any, to_stride: Any) -> None:
     """`down` source rows of `across` elements become `across` target rows.
 
     The loads put a square into each part of the registers, so no shuffle has to cross parts.
@@ -64,28 +64,28 @@ def transpose(tile: CopyTile, memory: _Memory, source: Any, target: Any, from_pi
     zips = low, [lane + side // 2 for lane in low]
     for column in range(0, tile.across, side):
         rows = [
-            memory.joined([memory.load(source, side, column, row, from_pitch) for row in range(first, lanes, side)])
+            memory.joined([memory.load(source, side, column, row, from_stride) for row in range(first, lanes, side)])
             for first in range(side)
         ]
         for _ in range(side.bit_length() - 1):
             rows = [memory.pick(a, b, order) for a, b in zip(rows, rows[side // 2 :]) for order in zips]
         for row, vector in enumerate(rows):
-            memory.store(vector, target, column + row, to_pitch)
+            memory.store(vector, target, column + row, to_stride)
 
 
-def interleave(tile: CopyTile, memory: _Memory, source: Any, target: Any, from_pitch: Any, _: Any) -> None:
+def interleave(tile: CopyTile, memory: _Memory, source: Any, target: Any, from_stride: Any, _: Any) -> None:
     """A transpose whose few target columns lie end to end."""
-    rows = memory.joined([memory.load(source, tile.across, 0, row, from_pitch) for row in range(tile.down)])
+    rows = memory.joined([memory.load(source, tile.across, 0, row, from_stride) for row in range(tile.down)])
     order = [row * tile.across + column for column in range(tile.across) for row in range(tile.down)]
     memory.store(memory.pick(rows, rows, order), target)
 
 
-def deinterleave(tile: CopyTile, memory: _Memory, source: Any, target: Any, _: Any, to_pitch: Any) -> None:
+def deinterleave(tile: CopyTile, memory: _Memory, source: Any, target: Any, _: Any, to_stride: Any) -> None:
     """A transpose whose short source rows lie end to end."""
     count = tile.across * tile.down
     rows = memory.load(source, count)
     for column in range(tile.across):
-        memory.store(memory.pick(rows, rows, range(column, count, tile.across)), target, column, to_pitch)
+        memory.store(memory.pick(rows, rows, range(column, count, tile.across)), target, column, to_stride)
 
 
 def gather(tile: CopyTile, memory: _Memory, source: Any, target: Any, *_: Any) -> None:
@@ -103,7 +103,7 @@ def gather(tile: CopyTile, memory: _Memory, source: Any, target: Any, *_: Any) -
 
 def mover(tile: CopyTile) -> Callable[..., None]:
     @primitive
-    def move(source: Any, target: Any, from_pitch: Any, to_pitch: Any) -> tuple[Any, Emitter]:
+    def move(source: Any, target: Any, from_stride: Any, to_stride: Any) -> tuple[Any, Emitter]:
         return types.void, lambda e, *values: tile.emit(tile, _Memory(e.builder, tile.width), *values)
 
     return move

@@ -24,15 +24,15 @@ from .memory import Memory
 from .nests import Model
 from .writing import Frame, NestWriter
 
-_SIZES = {"rows": 8, "columns": 64, "pitch": 256}  # the routine's arguments, with values that are typical
+_SIZES = {"rows": 8, "columns": 64, "row_stride": 256}  # the routine's arguments, with values that are typical
 
 
 def _module(rule: Formula) -> llvm.ModuleRef:
     code, numbers = Code((I8.as_pointer(), I64, I64, I64, WORDS)), lifted_numbers(rule.steps)
     start, *sizes, words = code.arguments
-    rows, columns, pitch = map(symbol, _SIZES)
+    rows, columns, row_stride = map(symbol, _SIZES)
     row, column = nodes.index(rows), nodes.index(columns)
-    element = load(nodes.array(0, (rows, pitch), rule.dtype), places.Linear({row: pitch, column: 1}, 0))
+    element = load(nodes.array(0, (rows, row_stride), rule.dtype), places.Linear({row: row_stride, column: 1}, 0))
     (result,) = rule.on([element])
     _, nest = Model([row, column], [Statement(element, result)], column, Estimates(_SIZES)).best()
 
@@ -47,9 +47,9 @@ def _module(rule: Formula) -> llvm.ModuleRef:
 
 @functools.lru_cache(maxsize=1024)
 def block_routine(rule: Formula) -> int:
-    """The address of `void(pointer, rows, columns, row_pitch, numbers)`, which applies `rule` in place.
+    """The address of `void(pointer, rows, columns, row_stride, numbers)`, which applies `rule` in place.
 
-    The pitch is in elements, and `numbers` points to the words of those that are lifted out of the rule.
+    The stride is in elements, and `numbers` points to the words of those that are lifted out of the rule.
     """
     numbers = lifted_numbers(rule.steps)
     key = spelling(rule.results, lambda step: numbers.index(step) if step in numbers else step.attr)

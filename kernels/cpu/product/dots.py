@@ -11,66 +11,67 @@ from opframe.schema.size import ceil_div
 from ..native.frontend import inlined
 from ..native.simd import call_native, fma, load, load_first, local, opaque, sum_lanes, zeros
 from ..native.tasks import Buffer, Step, Task, task
-from .blocks import Finish
+from .description import Product, along, count
 from .grids import grid, offset_at
-from .planning import Product, along, count, finishing
+from .macrokernel import Finish
+from .planning import finishing
 
-TALL, WIDE = 3, 4  # with a vector of each row and one of a column, these sums fill 16 registers
-SUMS = TALL * WIDE
+DOT_MR, DOT_NR = 3, 4  # with a vector of each row and one of a column, these sums fill 16 registers
+SUMS = DOT_MR * DOT_NR
 
 
 @functools.cache
 def _dot_task(lanes: int) -> Task:
     @inlined
-    def add_products(sums: Any, height: int, rows: Any, columns: Any, k: int, length: int) -> None:
-        lefts = local(zeros(rows[0], lanes), TALL)
-        for r in range(height):
-            lefts[r] = load(rows[r] + k, lanes) if length == lanes else load_first(rows[r] + k, length, lanes)
-        for c in range(WIDE):
-            right = load(columns[c] + k, lanes) if length == lanes else load_first(columns[c] + k, length, lanes)
-            for r in range(height):
-                sums[r * WIDE + c] = fma(lefts[r], right, sums[r * WIDE + c])
+    def add_products(sums: Any, rows_held: int, rows: Any, columns: Any, at: int, length: int) -> None:
+        lefts = local(zeros(rows[0], lanes), DOT_MR)
+        for r in range(rows_held):
+            lefts[r] = load(rows[r] + at, lanes) if length == lanes else load_first(rows[r] + at, length, lanes)
+        for c in range(DOT_NR):
+            right = load(columns[c] + at, lanes) if length == lanes else load_first(columns[c] + at, length, lanes)
+            for r in range(rows_held):
+                sums[r * DOT_NR + c] = fma(lefts[r], right, sums[r * DOT_NR + c])
 
     @inlined
-    def tile(height: int, left: Any, columns: Any, depth: int, dots: Any) -> None:
-        sums, rows = local(zeros(left, lanes), SUMS), local(left, TALL)
-        for r in range(height):
-            rows[r] = opaque(left + r * depth)
-            for c in range(WIDE):
-                sums[r * WIDE + c] = zeros(left, lanes)
-        k = 0
-        while k + lanes <= depth:
-            add_products(sums, height, rows, columns, k, lanes)
-            k = opaque(k + lanes)
-        if k < depth:
-            add_products(sums, height, rows, columns, k, depth % lanes)
-        for i in range(height * WIDE):
+    def tile(rows_held: int, left: Any, columns: Any, k: int, dots: Any) -> None:
+        sums, rows = local(zeros(left, lanes), SUMS), local(left, DOT_MR)
+        for r in range(rows_held):
+            rows[r] = opaque(left + r * k)
+            for c in range(DOT_NR):
+                sums[r * DOT_NR + c] = zeros(left, lanes)
+        at = 0
+        while at + lanes <= k:
+            add_products(sums, rows_held, rows, columns, at, lanes)
+            at = opaque(at + lanes)
+        if at < k:
+            add_products(sums, rows_held, rows, columns, at, k % lanes)
+        for i in range(rows_held * DOT_NR):
             dots[i] = sum_lanes(sums[i])
 
     @task
     def multiply_rows(
         begin: int, end: int, arrays: tuple[Any, ...], lefts: Any, rights: Any, sizes: tuple[int, ...], finish: Finish
     ) -> None:
-        """An item is WIDE columns of one matrix."""
+        """An item is DOT_NR columns of one matrix."""
         a, b, y, bias, addend = arrays
-        rows, depth, width = sizes
-        columns, dots = local(b, WIDE), local(y[0], SUMS)
+        rows, k, width = sizes
+        columns, dots = local(b, DOT_NR), local(y[0], SUMS)
         for item in range(begin, end):
-            entry, first = divmod(item * WIDE, ceil_div(width, WIDE) * WIDE)
+            entry, first = divmod(item * DOT_NR, ceil_div(width, DOT_NR) * DOT_NR)
             left, right = a + offset_at(lefts, entry), b + offset_at(rights, entry)
-            for c in range(WIDE):
-                columns[c] = opaque(right + min(first + c, width - 1) * depth)
-            held = min(WIDE, width - first)
-            for top in range(0, rows, TALL):
+            for c in range(DOT_NR):
+                columns[c] = opaque(right + min(first + c, width - 1) * k)
+            held = min(DOT_NR, width - first)
+            for top in range(0, rows, DOT_MR):
                 if rows - top == 1:
-                    tile(1, left + top * depth, columns, depth, dots)
+                    tile(1, left + top * k, columns, k, dots)
                 elif rows - top == 2:
-                    tile(2, left + top * depth, columns, depth, dots)
+                    tile(2, left + top * k, columns, k, dots)
                 else:
-                    tile(TALL, left + top * depth, columns, depth, dots)
-                for r in range(min(TALL, rows - top)):
+                    tile(DOT_MR, left + top * k, columns, k, dots)
+                for r in range(min(DOT_MR, rows - top)):
                     for c in range(held):
-                        place, value = (entry * rows + top + r) * width + first + c, dots[r * WIDE + c]
+                        place, value = (entry * rows + top + r) * width + first + c, dots[r * DOT_NR + c]
                         if finish.has_bias:
                             value += bias[first + c]
                         if finish.has_addend:
@@ -86,19 +87,19 @@ def _dot_task(lanes: int) -> Task:
 def dot_steps(
     call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None
 ) -> list[Step]:
-    """For dense matrices: rows and columns are each `depth` adjacent elements."""
-    batch, rows, depth, width = (count(product.batch), count(product.rows), count(product.depth), product.columns.size)
+    """For dense matrices: rows and columns are each `k` adjacent elements."""
+    batch, rows, k, width = (count(product.batch), count(product.rows), count(product.k), product.columns.size)
     lanes = product.registers.lanes(product.dtype)
     arrays, finish = finishing(product, (left, right, result), bias, call.epilogue)
     step = Step(
         _dot_task(lanes),
-        batch * ceil_div(width, WIDE),
+        batch * ceil_div(width, DOT_NR),
         arrays,
         grid(along(product.batch, "left")),
         grid(along(product.batch, "right")),
-        (product.row_count, depth, width),
+        (product.row_count, k, width),
         finish,
-        flops=2 * batch * rows * depth * width,
-        bytes=batch * depth * width * np.dtype(product.dtype).itemsize,
+        flops=2 * batch * rows * k * width,
+        bytes=batch * k * width * np.dtype(product.dtype).itemsize,
     )
     return [step]

@@ -1,4 +1,4 @@
-"""The register tile that every matrix product and dense convolution runs on.
+"""The microkernel, which keeps an MR x NR tile of the result in registers, and the 1st loop round it.
 
 A routine multiplies rows of the left operand, read where they lie, by one packed panel of the right
 operand. Routines are compiled apart from their callers and reached by address, so that each is compiled
@@ -9,6 +9,7 @@ end on the last column, and repeats a few: only an output narrower than one vect
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ from ..native.simd import (
 )
 from ..native.tasks import Step, task
 
-MOST_HEIGHT = 8  # each row of a tile holds a pointer, and x86 has few registers for them
+MOST_MR = 8  # each row of a tile holds a pointer, and x86 has few registers for them
 STAGED_ROWS = 6  # a transposed left operand is copied into strips of this many interleaved rows
 UNROLL = 4
 AHEAD_LINES = host.VECTOR_BYTES // 16  # prefetched in each turn of the inner loop
@@ -61,12 +62,19 @@ class Registers(NamedTuple):
     def most_vectors(self) -> int:
         return max(self.usual_vectors, 3)
 
-    def height(self, vectors: int) -> int:
+    def mr(self, vectors: int) -> int:
         """Beside the sums, a tile holds a row of the panel and one element of the left operand."""
-        return min((self.number - vectors - 1) // vectors, MOST_HEIGHT)
+        return min((self.number - vectors - 1) // vectors, MOST_MR)
 
 
 REGISTERS = Registers(host.VECTOR_BYTES, host.VECTOR_REGISTERS)
+
+
+class Prefetching(NamedTuple):
+    later: int  # row r prefetches the result and the addend at `later + r * later_stride`
+    later_stride: int
+    ahead: Any  # bytes that are needed next...
+    ahead_stride: int  # ...of which this many are fetched for each UNROLL rows of the panel
 
 
 class Strip(NamedTuple):
@@ -89,10 +97,7 @@ class Strip(NamedTuple):
     bias: Any
     addend: Any  # laid out as the result, which it may be
     bounds: Any  # low, high
-    later: int  # row r prefetches the result and addend at `later + r * later_pitch`
-    later_pitch: int
-    ahead: Any  # bytes that are needed next, and are prefetched meanwhile...
-    ahead_step: int  # ...this many for each UNROLL rows of the panel
+    prefetching: Prefetching
 
 
 @inlined
@@ -104,15 +109,34 @@ def invoke(routine: int, begin: int, end: int, arguments: Any) -> None:
     call_native(routine, words, 0, begin, end, 0)
 
 
+# From the lanes and the vectors of a panel: `add_product(sums, rows_held, rows, at, panel_row)`, which adds one row of
+# the panel to a tile; how many elements of a left row that takes; and whether the left operand may be staged.
+Update = Callable[[int, int], tuple[Callable[..., None], int, bool]]
+
+
+def plain_update(lanes: int, vectors: int) -> tuple[Callable[..., None], int, bool]:
+    @inlined
+    def add_product(sums: Any, rows_held: int, rows: Any, at: int, panel_row: Any) -> None:
+        weights = local(zeros(panel_row, lanes), vectors)
+        for v in range(vectors):
+            weights[v] = load(panel_row + v * lanes, lanes)
+        for r in range(rows_held):
+            for v in range(vectors):
+                sums[r * vectors + v] = fma(rows[r][at], weights[v], sums[r * vectors + v])
+
+    return add_product, 1, True
+
+
 @functools.cache
-def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> int:
+def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, update: Update = plain_update) -> int:
     """The routine for panels of `vectors` vectors; 0 stands for a part of one."""
     masked, vectors = vectors == 0, max(vectors, 1)
-    lanes, tall = registers.lanes(dtype), registers.height(vectors)
-    short = min(ceil_div(CHAINS_IN_FLIGHT, vectors), tall)
-    sum_count, width = tall * vectors, vectors * lanes
+    lanes, mr = registers.lanes(dtype), registers.mr(vectors)
+    least_mr = min(ceil_div(CHAINS_IN_FLIGHT, vectors), mr)
+    sum_count, nr = mr * vectors, vectors * lanes
     line = host.CACHE_LINE // dtype.itemsize
-    lines = ceil_div(width, line)
+    lines = ceil_div(nr, line)
+    add_product, left_stride, may_stage = update(lanes, vectors)
 
     @inlined
     def column_of(vector: int, columns: int) -> int:
@@ -138,48 +162,39 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
             row[0], row[columns // 2], row[columns - 1] = spilled[0], spilled[columns // 2], spilled[columns - 1]
 
     @inlined
-    def add_product(sums: Any, height: int, rows: Any, at: int, panel_row: Any) -> None:
-        weights = local(zeros(panel_row, lanes), vectors)
-        for v in range(vectors):
-            weights[v] = load(panel_row + v * lanes, lanes)
-        for r in range(height):
-            for v in range(vectors):
-                sums[r * vectors + v] = fma(rows[r][at], weights[v], sums[r * vectors + v])
-
-    @inlined
-    def accumulate(sums: Any, height: int, rows: Any, step: int, ahead: Any, s: Strip) -> Any:
+    def accumulate(sums: Any, rows_held: int, rows: Any, stride: int, ahead: Any, s: Strip) -> Any:
         """Every instruction beside the loads and FMAs counts when two threads share a core's front end."""
         panel = s.panel
         for run in range(s.run_count):
             at = s.runs[run]
-            end = at + (s.run_length & -UNROLL) * step
+            end = at + (s.run_length & -UNROLL) * stride
             while at != end:
                 for i in range(AHEAD_LINES):
                     prefetch(ahead + i * host.CACHE_LINE)
                 for k in range(UNROLL):
-                    add_product(sums, height, rows, at + k * step, panel + k * width)
-                at, panel = opaque(at + UNROLL * step), opaque(panel + UNROLL * width)
-                ahead += s.ahead_step
-            end += (s.run_length & UNROLL - 1) * step
+                    add_product(sums, rows_held, rows, at + k * stride, panel + k * nr)
+                at, panel = opaque(at + UNROLL * stride), opaque(panel + UNROLL * nr)
+                ahead += s.prefetching.ahead_stride
+            end += (s.run_length & UNROLL - 1) * stride
             while at != end:
-                add_product(sums, height, rows, at, panel)
-                at, panel = opaque(at + step), opaque(panel + width)
+                add_product(sums, rows_held, rows, at, panel)
+                at, panel = opaque(at + stride), opaque(panel + nr)
         return ahead
 
     @inlined
-    def finish(sums: Any, height: int, places: Any, s: Strip) -> None:
+    def finish(sums: Any, rows_held: int, places: Any, s: Strip) -> None:
         # Repeated rows and columns are stored twice, so every addend is read before the first store.
         if address_of(s.addend):
-            for r in range(height):
+            for r in range(rows_held):
                 for v in range(vectors):
                     sums[r * vectors + v] += fetch(s.addend + places[r], v, s.columns)
         if s.bounds[0] > -np.inf:
-            for i in range(height * vectors):
+            for i in range(rows_held * vectors):
                 sums[i] = at_least(sums[i], s.bounds[0])
         if s.bounds[1] < np.inf:
-            for i in range(height * vectors):
+            for i in range(rows_held * vectors):
                 sums[i] = at_most(sums[i], s.bounds[1])
-        for r in range(height):
+        for r in range(rows_held):
             for v in range(vectors):
                 if masked:
                     store_part(s.result + places[r], s.columns, sums[r])
@@ -187,47 +202,51 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int) -> i
                     store(s.result + (places[r] + column_of(v, s.columns)), sums[r * vectors + v])
 
     @inlined
-    def tile(height: int, first: int, last: int, ahead: Any, s: Strip) -> Any:
-        """`height` is a constant once inlined. Rows past `last` repeat it."""
+    def tile(rows_held: int, first: int, last: int, ahead: Any, s: Strip) -> Any:
+        """`rows_held` is a constant once inlined. Rows past `last` repeat it."""
         sums = local(zeros(s.result, lanes), sum_count)
-        rows, places = local(s.left, tall), local(np.int64, tall)
+        later, later_stride = s.prefetching.later, s.prefetching.later_stride
+        rows, places = local(s.left, mr), local(np.int64, mr)
         for v in range(vectors):
             start = fetch(s.bias, v, s.columns) if address_of(s.bias) else zeros(s.result, lanes)
-            for r in range(height):
+            for r in range(rows_held):
                 sums[r * vectors + v] = start
-        for r in range(height):
-            row = first + r if height > short or first + r < last else last
+        for r in range(rows_held):
+            row = first + r if rows_held > least_mr or first + r < last else last
             rows[r], places[r] = opaque(s.left + s.left_rows[row]), s.result_rows[row]
             for at in range(lines):
-                prefetch(s.result + (s.later + (first + r) * s.later_pitch + at * line))
+                prefetch(s.result + (later + (first + r) * later_stride + at * line))
         if address_of(s.addend):
-            for r in range(height):
+            for r in range(rows_held):
                 for at in range(lines):
-                    prefetch(s.addend + (s.later + (first + r) * s.later_pitch + at * line))
-        if s.staged:
-            ahead = accumulate(sums, height, rows, STAGED_ROWS, ahead, s)
+                    prefetch(s.addend + (later + (first + r) * later_stride + at * line))
+        if may_stage and s.staged:
+            ahead = accumulate(sums, rows_held, rows, STAGED_ROWS, ahead, s)
         else:
-            ahead = accumulate(sums, height, rows, 1, ahead, s)
-        finish(sums, height, places, s)
+            ahead = accumulate(sums, rows_held, rows, left_stride, ahead, s)
+        finish(sums, rows_held, places, s)
         return ahead
 
     @task
     def strip(begin: int, end: int, s: Strip) -> None:
-        ahead = s.ahead
+        ahead = s.prefetching.ahead
         while begin < end:
             # The last tiles are a row lower, so that none is left nearly empty.
             rest = end - begin
-            missing = -rest % tall
-            if tall > short and rest >= tall and rest > missing * (tall - 1):
-                ahead = tile(tall, begin, end - 1, ahead, s)
-                begin += tall
-            elif tall - 1 > short and (rest == tall - 1 or rest > 2 * short):
-                ahead = tile(tall - 1, begin, end - 1, ahead, s)
-                begin += tall - 1
+            missing = -rest % mr
+            if mr > least_mr and rest >= mr and rest > missing * (mr - 1):
+                ahead = tile(mr, begin, end - 1, ahead, s)
+                begin += mr
+            elif mr - 1 > least_mr and (rest == mr - 1 or rest > 2 * least_mr):
+                ahead = tile(mr - 1, begin, end - 1, ahead, s)
+                begin += mr - 1
             else:
-                ahead = tile(short, begin, end - 1, ahead, s)
-                begin += short
+                ahead = tile(least_mr, begin, end - 1, ahead, s)
+                begin += least_mr
 
     data, table, raw = np.empty(0, dtype), np.empty(0, np.int64), np.empty(0, np.uint8)
-    example = Strip(data, table, table, 0, 0, 0, data, 0, data, table, data, data, data, 0, 0, raw, 0)
-    return Step(strip, 0, example).entry
+    # Only the types of the arguments matter here.
+    numbers = dict.fromkeys(("run_count", "run_length", "staged", "columns"), 0)
+    tables = dict.fromkeys(("left_rows", "runs", "result_rows"), table)
+    example: dict[str, Any] = dict.fromkeys(Strip._fields, data) | numbers | tables
+    return Step(strip, 0, Strip(**example | {"prefetching": Prefetching(0, 0, raw, 0)})).entry

@@ -11,21 +11,21 @@ from ..native.frontend import inlined
 from ..native.host import CACHE_LINE
 from ..native.simd import load, load_first, local, opaque, prefetch, shuffler, store, zeros
 from ..native.tasks import Step, task
-from .microkernel import STAGED_ROWS, Registers, strip_routine
+from .microkernel import STAGED_ROWS, Registers, Update, plain_update, strip_routine
 
-# A panel table has a row of these words for each panel. A panel is `depth` rows of WIDTH elements, and
-# every panel before it is full, so it starts at `FIRST_COLUMN * depth`.
-FIRST_COLUMN, COLUMNS, WIDTH, HEIGHT, ROUTINE, PANEL_WORDS = range(6)
+# A panel table has a row of these words for each panel. A panel is K rows of NR elements, and
+# every panel before it is full, so it starts at `FIRST_COLUMN * K`.
+FIRST_COLUMN, COLUMNS, NR, MR, ROUTINE, PANEL_WORDS = range(6)
 STAGED_LANES = 8  # a vector that holds STAGED_ROWS
 ROWS_AT_ONCE = 8  # source rows read side by side: few enough streams for the caches and their prefetchers
 ROWS_AHEAD = 2 * ROWS_AT_ONCE
 
 
-def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int) -> np.ndarray:
-    """Cuts `columns` into panels. A lone vector makes a slow tile, so it joins the panel before it."""
+def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int, update: Update = plain_update) -> np.ndarray:
+    """Divides `columns` into panels. A lone vector makes a slow tile, so it joins the panel before it."""
     lanes, usual = registers.lanes(dtype), registers.usual_vectors
     # Every width is compiled now, so that no other size compiles anything.
-    routines = np.array([strip_routine(registers, dtype, v) for v in range(registers.most_vectors + 1)])
+    routines = np.array([strip_routine(registers, dtype, v, update) for v in range(registers.most_vectors + 1)])
     full, rest = divmod(ceil_div(columns, lanes), usual)
     tail = [rest] if rest else []
     if rest == 1 and full:
@@ -33,30 +33,30 @@ def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int) -> np.
     vectors = np.array([usual] * full + tail, np.int64)
     first = (np.cumsum(vectors) - vectors) * lanes
     held = np.minimum(vectors * lanes, columns - first)
-    heights = np.array([registers.height(v + 1) for v in range(registers.most_vectors)])[vectors - 1]
-    return np.stack([first, held, vectors * lanes, heights, routines[vectors * (held >= lanes)]], axis=1)
+    mrs = np.array([registers.mr(v + 1) for v in range(registers.most_vectors)])[vectors - 1]
+    return np.stack([first, held, vectors * lanes, mrs, routines[vectors * (held >= lanes)]], axis=1)
 
 
 class Block(NamedTuple):
-    """Element (k, n) is `source[rows[k] + n * column_step]`. The first panel asked for goes to `packed`."""
+    """Element (k, n) is `source[rows[k] + n * column_stride]`. The first panel asked for goes to `packed`."""
 
     source: Any
     rows: Any
-    depth: int
-    column_step: int
+    kc: int
+    column_stride: int
     panels: Any
     packed: Any
-    packed_depth: int  # the depth of the panels at `packed`, of which this block may be a part
+    packed_k: int  # the rows of the panels at `packed`, of which this block may be a part
 
 
 class Stage(NamedTuple):
-    """Element (r, k) is `source[r + k * step]`. Strips of STAGED_ROWS lie `pitch` apart, each k after k."""
+    """Element (r, k) is `source[r + k * k_stride]`. Strips of STAGED_ROWS lie `strip_stride` apart, each k after k."""
 
     source: Any
-    step: int
-    depth: int
+    k_stride: int
+    kc: int
     strips: Any
-    pitch: int
+    strip_stride: int
 
 
 @functools.cache
@@ -75,12 +75,12 @@ def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
         rows = local(b.source, ROWS_AT_ONCE)
         for i in range(count):
             rows[i] = opaque(b.source + b.rows[top + i])
-        ahead = b.rows[min(top + ROWS_AHEAD, b.depth - 1)] - b.rows[top]
+        ahead = b.rows[min(top + ROWS_AHEAD, b.kc - 1)] - b.rows[top]
         origin = b.panels[begin * PANEL_WORDS + FIRST_COLUMN]
         for index in range(begin, end):
             panel = b.panels + index * PANEL_WORDS
-            first, columns, width = panel[FIRST_COLUMN], panel[COLUMNS], panel[WIDTH]
-            packed = b.packed + ((first - origin) * b.packed_depth + top * width)
+            first, columns, width = panel[FIRST_COLUMN], panel[COLUMNS], panel[NR]
+            packed = b.packed + ((first - origin) * b.packed_k + top * width)
             if columns < lanes:
                 for i in range(count):
                     store(packed + i * lanes, load_first(rows[i], columns, lanes))
@@ -111,43 +111,45 @@ def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
             store(target + i * width, square[i])
 
     @inlined
-    def transpose_columns(sources: Any, depth: int, target: Any, width: int, ahead: int) -> None:
+    def transpose_columns(sources: Any, kc: int, target: Any, width: int, ahead: int) -> None:
         k = 0
-        while k + side <= depth:
+        while k + side <= kc:
             if k % line == 0:
                 later = opaque(k + ahead)
                 for i in range(span):
                     prefetch(sources[i] + later)
             transpose_squares(sources, k, target, width)
             k, target = opaque(k + side), target + side * width
-        for rest in range(depth - k):
+        for rest in range(kc - k):
             for i in range(span):
                 target[rest * width + i] = sources[i][k + rest]
 
     @task
     def pack(begin: int, end: int, b: Block) -> None:
-        if b.column_step == 1:
-            whole = b.depth - b.depth % ROWS_AT_ONCE
+        if b.column_stride == 1:
+            whole = b.kc - b.kc % ROWS_AT_ONCE
             for top in range(0, whole, ROWS_AT_ONCE):
                 copy_rows(ROWS_AT_ONCE, top, begin, end, b)
-            for top in range(whole, b.depth):
+            for top in range(whole, b.kc):
                 copy_rows(1, top, begin, end, b)
             return
         sources = local(b.source, span)
         origin = b.panels[begin * PANEL_WORDS + FIRST_COLUMN]
         for index in range(begin, end):
             panel = b.panels + index * PANEL_WORDS
-            columns, width = panel[COLUMNS], panel[WIDTH]
-            packed = b.packed + (panel[FIRST_COLUMN] - origin) * b.packed_depth
+            columns, width = panel[COLUMNS], panel[NR]
+            packed = b.packed + (panel[FIRST_COLUMN] - origin) * b.packed_k
             for at in range(0, width, span):
                 column = at if at + lanes < width or columns < lanes else at - width + columns
                 for i in range(span):
                     place = panel[FIRST_COLUMN] + min(column + i, columns - 1)
-                    sources[i] = opaque(b.source + (b.rows[0] + place * b.column_step))
-                transpose_columns(sources, b.depth, packed + at, width, span * b.column_step)
+                    sources[i] = opaque(b.source + (b.rows[0] + place * b.column_stride))
+                transpose_columns(sources, b.kc, packed + at, width, span * b.column_stride)
 
     data, table = np.empty(0, dtype), np.empty(0, np.int64)
-    return Step(pack, 0, Block(data, table, 0, 0, table, data, 0)).entry
+    return Step(
+        pack, 0, Block(source=data, rows=table, kc=0, column_stride=0, panels=table, packed=data, packed_k=0)
+    ).entry
 
 
 @functools.cache
@@ -156,22 +158,23 @@ def staging_routine(dtype: np.dtype[Any]) -> int:
 
     @task
     def stage(begin: int, end: int, s: Stage) -> None:
-        for top in range(0, s.depth, ROWS_AT_ONCE):
-            bottom = min(top + ROWS_AT_ONCE, s.depth)
+        for top in range(0, s.kc, ROWS_AT_ONCE):
+            bottom = min(top + ROWS_AT_ONCE, s.kc)
             strip = s.strips
             for row in range(begin, end, STAGED_ROWS):
                 # Lanes past the strip's height are overwritten by the next store.
                 if row + STAGED_LANES <= end and bottom - top == ROWS_AT_ONCE:
                     for i in range(ROWS_AT_ONCE):
-                        source = s.source + (row + (top + i) * s.step)
-                        prefetch(source + ROWS_AHEAD * s.step)
+                        source = s.source + (row + (top + i) * s.k_stride)
+                        prefetch(source + ROWS_AHEAD * s.k_stride)
                         store(strip + (top + i) * STAGED_ROWS, load(source, STAGED_LANES))
                 else:
                     for k in range(top, bottom):
                         store(
-                            strip + k * STAGED_ROWS, load_first(s.source + (row + k * s.step), end - row, STAGED_LANES)
+                            strip + k * STAGED_ROWS,
+                            load_first(s.source + (row + k * s.k_stride), end - row, STAGED_LANES),
                         )
-                strip += s.pitch
+                strip += s.strip_stride
 
     data = np.empty(0, dtype)
-    return Step(stage, 0, Stage(data, 0, 0, data, 0)).entry
+    return Step(stage, 0, Stage(source=data, k_stride=0, kc=0, strips=data, strip_stride=0)).entry

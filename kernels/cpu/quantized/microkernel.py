@@ -32,10 +32,8 @@ from ..native.simd import (
     store,
 )
 from ..native.tasks import Step, task
-from ..product.microkernel import MOST_HEIGHT, REGISTERS, Registers
-
-WORD = 4
-UNROLL = 4
+from ..product.microkernel import MOST_MR, REGISTERS, UNROLL, Registers
+from ..product.staging import WORD
 
 
 class Method(NamedTuple):
@@ -49,10 +47,10 @@ class Method(NamedTuple):
     def lanes(self) -> int:
         return self.registers.bytes // WORD
 
-    def height(self, vectors: int) -> int:
+    def mr(self, vectors: int) -> int:
         """Beside the sums, a tile holds a row of the panel, a word of the left and, without VNNI, a product."""
         copies = 4 * (self.registers == Registers(16, 16))  # SSE's instructions overwrite an operand
-        return min((self.registers.number - vectors - 1 - (self.per_word == 2) - copies) // vectors, MOST_HEIGHT)
+        return min((self.registers.number - vectors - 1 - (self.per_word == 2) - copies) // vectors, MOST_MR)
 
     def vectors_for(self, columns: int) -> int:
         """The width of panel that takes the fewest multiplications and loads."""
@@ -125,56 +123,56 @@ def _unpinned(vector: Any) -> Any:
 
 
 class Strip(NamedTuple):
-    """`sums = start + left @ panel`, for the rows that a routine is asked for. Pitches count words."""
+    """`sums = start + left @ panel`, for the rows that a routine is asked for. Strides count words."""
 
     left: Any
-    left_pitch: int
+    left_stride: int
     words: int
     panel: Any
     start: Any
-    start_pitch: int
+    start_stride: int
     sums: Any  # as wide as the panel
     ahead: Any  # bytes that are needed next, and are prefetched meanwhile...
-    ahead_step: int  # ...this many for each UNROLL rows of the panel
+    ahead_stride: int  # ...this many for each UNROLL rows of the panel
 
 
 @functools.cache
 def strip_step(method: Method, vectors: int) -> Step:
     """Its entry is the routine for panels of `vectors` vectors."""
-    lanes, tall, dot = method.lanes, method.height(vectors), dot_of(method.per_word, method.instruction)
+    lanes, tall, dot = method.lanes, method.mr(vectors), dot_of(method.per_word, method.instruction)
     sum_count, width = tall * vectors, vectors * lanes
     settled = pinned if method.instruction and method.per_word == 2 else _unpinned
     lines_ahead = max(width * WORD // host.CACHE_LINE, 1)
 
     @inlined
-    def add_product(sums: Any, height: int, rows: Any, at: int, panel_row: Any) -> None:
+    def add_product(sums: Any, mr: int, rows: Any, at: int, panel_row: Any) -> None:
         weights = local(sums[0], vectors)
         for v in range(vectors):
             weights[v] = load(panel_row + v * lanes, lanes)
-        for r in range(height):
+        for r in range(mr):
             word = splat(rows[r][at], lanes)
             for v in range(vectors):
                 sums[r * vectors + v] = settled(dot(sums[r * vectors + v], word, weights[v]))
 
     @inlined
-    def tile(height: int, first: int, ahead: Any, s: Strip) -> Any:
+    def tile(mr: int, first: int, ahead: Any, s: Strip) -> Any:
         """`height` is a constant once inlined."""
         sums, rows = local(load(s.start, lanes), sum_count), local(s.left, tall)
-        for r in range(height):
-            rows[r] = opaque(s.left + (first + r) * s.left_pitch)
+        for r in range(mr):
+            rows[r] = opaque(s.left + (first + r) * s.left_stride)
             for v in range(vectors):
-                sums[r * vectors + v] = load(s.start + ((first + r) * s.start_pitch + v * lanes), lanes)
+                sums[r * vectors + v] = load(s.start + ((first + r) * s.start_stride + v * lanes), lanes)
         at, panel = 0, s.panel
         while at != s.words & -UNROLL:
             for line in range(lines_ahead):
                 prefetch(ahead + line * host.CACHE_LINE)
             for k in range(UNROLL):
-                add_product(sums, height, rows, at + k, panel + k * width)
-            at, panel, ahead = opaque(at + UNROLL), opaque(panel + UNROLL * width), ahead + s.ahead_step
+                add_product(sums, mr, rows, at + k, panel + k * width)
+            at, panel, ahead = opaque(at + UNROLL), opaque(panel + UNROLL * width), ahead + s.ahead_stride
         while at != s.words:
-            add_product(sums, height, rows, at, panel)
+            add_product(sums, mr, rows, at, panel)
             at, panel = opaque(at + 1), opaque(panel + width)
-        for i in range(height * vectors):
+        for i in range(mr * vectors):
             store(s.sums + (first * width + i * lanes), sums[i])
         return ahead
 

@@ -23,12 +23,13 @@ from ..native.frontend import inlined, outlined
 from ..native.simd import any_lane, convert, load, local, opaque, pointer_to, splat, store, sum_lanes, zeros
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
+from ..product.description import Product, along, count, k_runs
 from ..product.grids import OFFSET_LANES, grid, list_offsets, merged, offset_at
-from ..product.microkernel import invoke
-from ..product.planning import Product, along, count, depth_runs
+from ..product.microkernel import UNROLL, invoke
+from ..product.planning import packed_batch
+from ..product.staging import WORD, Blocking, locate, plan_blocking, plan_staging, prefetch_stride
 from . import microkernel
-from .items import Cut, locate, plan_cut, plan_staging, prefetch_pace
-from .microkernel import UNROLL, WORD, Method, Strip, dot_of, strip_step
+from .microkernel import Method, Strip, dot_of, strip_step
 from .terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
 
 MOST_ROWS = 96  # of an item, whose sums lie on the stack
@@ -44,7 +45,7 @@ class Left(NamedTuple):
     run_count: int
     run_length: int
     staged: Any
-    pitch: int  # of the staged rows, in words, with room for a vector past the depth
+    row_stride: int  # of the staged rows, in words, with room for a vector past the depth
 
 
 class Right(NamedTuple):
@@ -58,7 +59,7 @@ class Right(NamedTuple):
 class Result(NamedTuple):
     batch: Any  # a grid
     channels: Any  # a grid: where an entry of the batch has its terms
-    pitch: int
+    row_stride: int
     columns: int
 
 
@@ -69,7 +70,7 @@ def _pack_task(per_word: int) -> Task:
     @task
     def pack_integers(begin: int, end: int, w: Bytes, packed: Any, grids: tuple[Any, ...], sizes: Any) -> None:
         """An item is a panel."""
-        width, columns, column_step, depth, depth_step = sizes
+        width, columns, column_stride, depth, k_stride = sizes
         panels, words = ceil_div(columns, width), ceil_div(depth, per_word)
         for item in range(begin, end):
             matrix, first = item // panels, item % panels * width
@@ -80,10 +81,10 @@ def _pack_task(per_word: int) -> Task:
                 store(sums + at, zeros(sums, WORD))
             for column in range(held):
                 zero, total = zero_of(w, channel + first + column), 0
-                line = source + (first + column) * column_step
+                line = source + (first + column) * column_stride
                 target = pointer_to(sums + (HEADER_ROWS * width + column), element)
                 for k in range(depth):
-                    value = np.int64(line[k * depth_step]) ^ w.flip
+                    value = np.int64(line[k * k_stride]) ^ w.flip
                     target[(k & -per_word) * width + (k & per_word - 1)] = value - (128 if per_word == 4 else zero)
                     total += value - zero
                 sums[column], zero_points[column] = total, zero - 128
@@ -105,7 +106,7 @@ def _stager(per_word: int, lanes: int) -> Callable[..., None]:
     def stage(left: Left, origin: Any, offsets: Any, rows: int, zero: int) -> None:
         last, flip = left.run_length - lanes, left.x.flip
         for row in range(rows):
-            target = pointer_to(left.staged + row * left.pitch, element)
+            target = pointer_to(left.staged + row * left.row_stride, element)
             for run in range(left.run_count):
                 source, at = origin + (offsets[row] + left.runs[run]), 0
                 while at < last:
@@ -119,7 +120,7 @@ def _stager(per_word: int, lanes: int) -> Callable[..., None]:
 
 @functools.cache
 def _multiply_task(method: Method, vectors: int) -> Task:
-    lanes, height, has_vnni = method.lanes, method.height(vectors), method.per_word == 4
+    lanes, mr, has_vnni = method.lanes, method.mr(vectors), method.per_word == 4
     width, longest, dot = lanes * vectors, lanes * method.per_word, dot_of(method.per_word, method.instruction)
     stage_long, stage_medium, stage_short, stage_bytes = (_stager(method.per_word, n) for n in (longest, 8, 4, 1))
     bias_at, multipliers_at, put = finisher(width)
@@ -142,7 +143,7 @@ def _multiply_task(method: Method, vectors: int) -> Task:
     @inlined
     def add_up_rows(left: Left, rows: int, words: int, totals: Any) -> None:
         for row in range(rows):
-            staged, total = left.staged + row * left.pitch, zeros(totals, lanes)
+            staged, total = left.staged + row * left.row_stride, zeros(totals, lanes)
             store(pointer_to(staged, np.uint8) + left.run_count * left.run_length, zeros(np.uint8, longest))
             for at in range(0, words, lanes):
                 total = dot(total, load(staged + at, lanes), splat(np.int32(0x01010101), lanes))
@@ -150,28 +151,30 @@ def _multiply_task(method: Method, vectors: int) -> Task:
 
     @task
     def multiply_integers(
-        begin: int, end: int, left: Left, right: Right, result: Result, output: Output, cut: Cut
+        begin: int, end: int, left: Left, right: Right, result: Result, output: Output, blocking: Blocking
     ) -> None:
         sums = pointer_to(local(zeros(np.int32, lanes), sum_room), np.int32)  # aligned as its vectors
         start, totals = local(np.int32, width), local(np.int32, MOST_ROWS)
         staged, has_totals, limits = -1, False, limits_of(output)
         for item in range(begin, end):
-            entry, top, rows, first, stop = locate(item, cut)
-            if staged != entry * cut.rows + top:
-                staged, has_totals = entry * cut.rows + top, False
+            entry, top, rows, first, stop = locate(item, blocking)
+            if staged != entry * blocking.rows + top:
+                staged, has_totals = entry * blocking.rows + top, False
                 stage(left, entry, top, rows)
             matrix, channel = right.packed + offset_at(right.batch, entry), offset_at(result.channels, entry)
-            place = offset_at(result.batch, entry) + top * result.pitch
-            pace = prefetch_pace(rows, height, width)
+            place = offset_at(result.batch, entry) + top * result.row_stride
+            ahead_stride = prefetch_stride(rows, mr, width)
             for index in range(first, stop):
                 header, column = matrix + index * (HEADER_ROWS + right.words) * width, index * width
                 bias = bias_at(output, channel + column)
                 store(start, bias - load(header, width) * zero_of(left.x, 0) if has_vnni else bias)
                 for done in range(0, max(right.words, 1), right.block_words):
                     words, block = min(right.block_words, right.words - done), header + (HEADER_ROWS + done) * width
-                    so_far, pitch = (sums, width) if done else (start, 0)
+                    so_far, row_stride = (sums, width) if done else (start, 0)
                     ahead = pointer_to(block + words * width, np.uint8)
-                    strip = Strip(left.staged + done, left.pitch, words, block, so_far, pitch, sums, ahead, pace)
+                    strip = Strip(
+                        left.staged + done, left.row_stride, words, block, so_far, row_stride, sums, ahead, ahead_stride
+                    )
                     invoke(right.routine, 0, rows, strip)
                 if has_vnni and any_lane(load(header + width, width) != 0):
                     if not has_totals:
@@ -182,7 +185,7 @@ def _multiply_task(method: Method, vectors: int) -> Task:
                         store(line, load(line, width) - load(header + width, width) * totals[row])
                 columns, multipliers = min(result.columns - column, width), multipliers_at(output, channel + column)
                 for row in range(rows):
-                    at = place + column + row * result.pitch
+                    at = place + column + row * result.row_stride
                     put(load(sums + row * width, width), output, multipliers, limits, at, columns)
 
     return multiply_integers
@@ -191,10 +194,10 @@ def _multiply_task(method: Method, vectors: int) -> Task:
 def _packed_right(call: Call, product: Product, method: Method, vectors: int) -> tuple[list[Step], Right]:
     """Weights are packed once. Any other operand is packed by a step of each run, as its size may change."""
     slots, width, columns = slots_of(call), vectors * method.lanes, product.columns
-    ((depth, depth_step),) = merged(along(product.depth, "right"))
+    ((depth, k_stride),) = merged(along(product.k, "right"))
     words, panels = ceil_div(depth, method.per_word), ceil_div(columns.size, width)
     size, matrices = panels * (HEADER_ROWS + words) * width, count(product.matrices)
-    sizes = (width, columns.size, columns.right, depth, depth_step)
+    sizes = (width, columns.size, columns.right, depth, k_stride)
     grids = grid(along(product.matrices, "right")), grid(along(product.matrices, "bias"))
     is_kept = call._is_worth_packing(slots.w)
     packed = 2 if is_kept else call.workspace(matrices * size, np.int32)
@@ -204,13 +207,15 @@ def _packed_right(call: Call, product: Product, method: Method, vectors: int) ->
     if is_kept:
         sources, layout = (slots.w, slots.w_zero_point), (method, sizes)
         packed = call.packed(sources, matrices * size, np.int32, Program([pack], call.threads), layout)
-    strides = []
-    for axis in reversed(product.batch):
-        strides.append((axis.size, size if axis.right else 0))
-        size *= axis.size if axis.right else 1
     blocks = max(ceil_div(words * width * WORD, BLOCK_BYTES), 1)
     block_words = max(ceil_div(words, blocks * UNROLL), 1) * UNROLL
-    right = Right(Buffer(packed, np.int32), grid(strides[::-1]), words, block_words, strip_step(method, vectors).entry)
+    right = Right(
+        Buffer(packed, np.int32),
+        grid(packed_batch(product, size)),
+        words,
+        block_words,
+        strip_step(method, vectors).entry,
+    )
     return [] if is_kept else [pack], right
 
 
@@ -221,17 +226,20 @@ def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[
     method, slots, columns = microkernel.METHOD, slots_of(call), product.columns.size
     vectors = method.vectors_for(columns)
     packing, right = _packed_right(call, product, method, vectors)
-    ((rows, row_pitch),) = merged(along(product.rows, "result"))
-    tile = method.height(vectors), vectors * method.lanes
-    cut = plan_cut(call, (count(product.batch), rows, columns), tile, right.words, MOST_ROWS)
-    runs, length, step = depth_runs(product)
+    ((rows, row_stride),) = merged(along(product.rows, "result"))
+    tile = method.mr(vectors), vectors * method.lanes
+    blocking = plan_blocking(call, (count(product.batch), rows, columns), tile, right.words, MOST_ROWS)
+    runs, length, step = k_runs(product)
     if step != 1:
         runs, length = np.arange(length) * step, 1
     x = bytes_of(call, slots.x, slots.x_zero_point, at=(source.slot, slots.x_zero_point))
     grids = grid(along(product.batch, "left")), grid(along(product.rows, "left"))
-    left = Left(x, *grids, runs, len(runs), length, *plan_staging(call, cut, right.words))
-    result = Result(grid(along(product.batch, "result")), grid(along(product.batch, "bias")), row_pitch, columns)
+    left = Left(x, *grids, runs, len(runs), length, *plan_staging(call, blocking, right.words))
+    result = Result(grid(along(product.batch, "result")), grid(along(product.batch, "bias")), row_stride, columns)
     output = plan_output(call, columns * count([axis for axis in product.batch if axis.bias]))
-    outputs = cut.batch * rows * columns
+    outputs = blocking.batch * rows * columns
     work = {"flops": 2 * outputs * right.words, "bytes": 2 * outputs}
-    return [*packing, Step(_multiply_task(method, vectors), cut.items, left, right, result, output, cut, **work)]
+    return [
+        *packing,
+        Step(_multiply_task(method, vectors), blocking.items, left, right, result, output, blocking, **work),
+    ]

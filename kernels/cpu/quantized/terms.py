@@ -61,7 +61,7 @@ class Output(NamedTuple):
     y: Bytes
     requantizes: int  # if not, `y` is int32 and the rest is unused
     terms: Any  # a row of biases, then one of float32 multipliers
-    terms_pitch: int
+    terms_stride: int
     low: int  # as unsigned
     high: int
 
@@ -85,14 +85,16 @@ def plan_output(call: Call, channels: int) -> Output:
     y = Buffer(place, np.uint8, call._placement.offset * call.outputs[0].dtype.itemsize if call._placement else 0)
     if not slots.scales:
         return Output(Bytes(y, Buffer(slots.x_zero_point, np.uint8), 0, 0), 0, Buffer(place, np.int32), 0, 0, 0)
-    sources, pitch = (*slots.scales, *slots.bias), channels + SLACK
+    sources, row_stride = (*slots.scales, *slots.bias), channels + SLACK
     has_bias = int(any(call.inputs[slot] is not None for slot in slots.bias))
     scales, per_channel = tuple(Buffer(i, np.float32) for i in range(3)), int(call.inputs[sources[1]].size > 1)
     arrays = scales, per_channel, Buffer(3, np.int32), has_bias, Buffer(len(sources), np.int32)
-    terms = call.packed(sources, 2 * pitch, np.int32, Program([Step(_list_terms, pitch, *arrays, channels)], 1))
+    terms = call.packed(
+        sources, 2 * row_stride, np.int32, Program([Step(_list_terms, row_stride, *arrays, channels)], 1)
+    )
     output = bytes_of(call, place, slots.y_zero_point)._replace(data=y)
     low, high = (int(np.clip(bound + output.flip, 0, 255)) for bound in (call.epilogue.low, call.epilogue.high))
-    return Output(output, 1, Buffer(terms, np.int32), pitch, low, high)
+    return Output(output, 1, Buffer(terms, np.int32), row_stride, low, high)
 
 
 @inlined
@@ -124,7 +126,7 @@ def finisher(lanes: int) -> tuple[Callable[..., Any], ...]:
 
     @inlined
     def multipliers_at(output: Output, channel: int) -> Any:
-        return reinterpret(bias_at(output, output.terms_pitch + channel), np.float32)
+        return reinterpret(bias_at(output, output.terms_stride + channel), np.float32)
 
     @inlined
     def store_some(target: Any, vector: Any, count: int) -> None:

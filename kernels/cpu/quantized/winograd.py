@@ -20,8 +20,8 @@ from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
 from ..product.grids import OFFSET_LANES, grid, list_offsets
 from ..product.microkernel import invoke
+from ..product.staging import Blocking, locate, plan_blocking, plan_staging, prefetch_stride
 from . import microkernel
-from .items import Cut, locate, plan_cut, plan_staging, prefetch_pace
 from .microkernel import Method, Strip, strip_step
 from .terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
 
@@ -40,14 +40,14 @@ class Source(NamedTuple):
     channels: int
     words: int  # of one point
     staged: Any
-    pitch: int
+    row_stride: int
 
 
 class Target(NamedTuple):
     height: int
     width: int
     filters: int
-    pitch: int
+    row_stride: int
 
 
 @inlined
@@ -109,14 +109,14 @@ def _stage(source: Source, top: int, tiles: int) -> None:
             for i in range(4):
                 _transform_input(values + i, 4)
             values[5] -= 4 * zero  # every other point is a difference, in which the zero point cancels
-            target = pointer_to(source.staged + tile * source.pitch, np.int16) + channel
+            target = pointer_to(source.staged + tile * source.row_stride, np.int16) + channel
             for point in range(POINTS):
                 store(target + 2 * point * source.words, values[point])
 
 
 @functools.cache
 def _convolve_task(method: Method, vectors: int) -> Task:
-    lanes, height = method.lanes, method.height(vectors)
+    lanes, mr = method.lanes, method.mr(vectors)
     width, sum_room = lanes * vectors, POINTS * MOST_TILES * vectors
     bias_at, multipliers_at, put = finisher(width)
 
@@ -136,7 +136,7 @@ def _convolve_task(method: Method, vectors: int) -> Task:
                 _transform_sums(values + 4 * row, 1)
                 for i in range(2):
                     if y + row < target.height and x + i < target.width:
-                        at = ((image * target.height + y + row) * target.width + x + i) * target.pitch + column
+                        at = ((image * target.height + y + row) * target.width + x + i) * target.row_stride + column
                         put((values[4 * row + i] >> 2) + bias, output, multipliers, limits, at, count)
             x += 2
             if x >= target.width:
@@ -146,22 +146,34 @@ def _convolve_task(method: Method, vectors: int) -> Task:
 
     @task
     def winograd_integers(
-        begin: int, end: int, source: Source, packed: Any, routine: int, target: Target, output: Output, cut: Cut
+        begin: int,
+        end: int,
+        source: Source,
+        packed: Any,
+        routine: int,
+        target: Target,
+        output: Output,
+        blocking: Blocking,
     ) -> None:
         sums = pointer_to(local(zeros(np.int32, lanes), sum_room), np.int32)  # aligned as its vectors
         nothing, words, staged = local(np.int32, width), source.words, -1
         store(nothing, zeros(np.int32, width))
         for item in range(begin, end):
-            _, top, tiles, first, stop = locate(item, cut)
+            _, top, tiles, first, stop = locate(item, blocking)
             if staged != top:
                 staged = top
                 _stage(source, top, tiles)
-            pace = prefetch_pace(tiles, height, width)
+            ahead_stride = prefetch_stride(tiles, mr, width)
             for panel in range(first, stop):
                 for point in range(POINTS):
                     block, left = packed + (panel * POINTS + point) * words * width, source.staged + point * words
                     ahead, own = pointer_to(block + words * width, np.uint8), sums + point * tiles * width
-                    invoke(routine, 0, tiles, Strip(left, source.pitch, words, block, nothing, 0, own, ahead, pace))
+                    invoke(
+                        routine,
+                        0,
+                        tiles,
+                        Strip(left, source.row_stride, words, block, nothing, 0, own, ahead, ahead_stride),
+                    )
                 finish(sums, top, tiles, panel * width, target, output)
 
     return winograd_integers
@@ -182,17 +194,20 @@ def winograd_steps(call: Call, padding: Buffer | None) -> list[Step]:
     ends = [end + size % 2 for end, size in zip(window.pad_end, window.output)]
     images = padded_images(call, Buffer(slots.x, np.uint8), shape, window.pad_begin, ends, padding)
     down, across, line = ceil_div(height, 2), ceil_div(width, 2), images.strides[0]
-    tile = method.height(vectors), vectors * method.lanes
-    cut = plan_cut(call, (1, batch * down * across, filters), tile, POINTS * words, MOST_TILES)
+    tile = method.mr(vectors), vectors * method.lanes
+    blocking = plan_blocking(call, (1, batch * down * across, filters), tile, POINTS * words, MOST_TILES)
 
-    size = cut.panels * POINTS * words * tile[1]
+    size = blocking.panels * POINTS * words * tile[1]
     arguments = bytes_of(call, slots.w, slots.w_zero_point, at=(0, 1)), Buffer(2, np.int16), filters, channels, tile[1]
-    pack = Program([Step(_pack_filters, cut.panels, *arguments, bytes=64 * size)], call.threads)
+    pack = Program([Step(_pack_filters, blocking.panels, *arguments, bytes=64 * size)], call.threads)
     packed = Buffer(call.packed((slots.w, slots.w_zero_point), size, np.int32, pack, ("winograd", tile)), np.int32)
 
     x = bytes_of(call, slots.x, slots.x_zero_point, at=(images.buffer.slot, slots.x_zero_point))
     tiles = grid([(batch, images.image_stride), (down, 2 * line), (across, 2 * channels)])
-    source = Source(x, tiles, line, channels, words, *plan_staging(call, cut, POINTS * words))
-    target, output = Target(height, width, filters, call._output_rows.pitch), plan_output(call, filters)
-    operands = source, packed, strip_step(method, vectors).entry, target, output, cut
-    return [*images.steps, Step(_convolve_task(method, vectors), cut.items, *operands, flops=2 * cut.rows * size)]
+    source = Source(x, tiles, line, channels, words, *plan_staging(call, blocking, POINTS * words))
+    target, output = Target(height, width, filters, call._output_rows.row_stride), plan_output(call, filters)
+    operands = source, packed, strip_step(method, vectors).entry, target, output, blocking
+    return [
+        *images.steps,
+        Step(_convolve_task(method, vectors), blocking.items, *operands, flops=2 * blocking.rows * size),
+    ]

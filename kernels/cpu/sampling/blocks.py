@@ -78,8 +78,8 @@ def across_points(variant: Variant) -> Jobs:
                                 totals[c] = fma(value, load(tables.weights + (at + k * block), lanes), totals[c])
                 for c in range(AT_ONCE):
                     if c < left:
-                        target = y + ((first + c) * g.output_plane + point * g.output_pitch)
-                        store_spaced(target, g.output_pitch, count - point, totals[c])
+                        target = y + ((first + c) * g.output_plane + point * g.output_stride)
+                        store_spaced(target, g.output_stride, count - point, totals[c])
 
     @inlined
     def correlate(x: Any, dy: Any, count: int, g: Any, tables: Any, dots: Any) -> None:
@@ -90,8 +90,8 @@ def across_points(variant: Variant) -> Jobs:
             for point in range(0, count, lanes):
                 for c in range(AT_ONCE):
                     if c < left:
-                        source = dy + ((first + c) * g.output_plane + point * g.output_pitch)
-                        upstream[c] = load_spaced(source, g.output_pitch, count - point)
+                        source = dy + ((first + c) * g.output_plane + point * g.output_stride)
+                        upstream[c] = load_spaced(source, g.output_stride, count - point)
                 for at in range(point, taps * block, run * block):
                     for k in range(run):
                         totals[k] = load(dots + (at + k * block), lanes) if first else zero
@@ -111,7 +111,7 @@ def across_points(variant: Variant) -> Jobs:
             planes, left = dx + first * g.image_plane, g.channels - first
             for point in range(count):
                 for c in range(AT_ONCE):
-                    upstream[c] = dy[(first + min(c, left - 1)) * g.output_plane + point * g.output_pitch]
+                    upstream[c] = dy[(first + min(c, left - 1)) * g.output_plane + point * g.output_stride]
                 for tap in range(taps):
                     offset, weight = tables.offsets[tap * block + point], tables.weights[tap * block + point]
                     if np.uint64(offset - low) < np.uint64(extent):

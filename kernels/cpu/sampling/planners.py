@@ -21,7 +21,7 @@ from ..native.threads import Program
 from .blocks import Jobs, across_channels, across_few_channels, across_points
 from .points import PADDINGS, Geometry, Taps, Variant, locator, spaced
 
-PACE = 4  # pixels prefetched for each point
+PREFETCHED_A_POINT = 4  # pixels
 LOCATE_BYTES = 64  # locating a point takes as long as moving these
 
 
@@ -94,9 +94,9 @@ def _image_gradient_task(variant: Variant, scatter: Callable[..., None]) -> Task
         for item in range(begin, end):
             image, band = divmod(item, bands)
             target = dx + image * g.channels * g.pixels
-            low = g.pixels * band // bands * g.image_pitch
-            extent = g.pixels * (band + 1) // bands * g.image_pitch - low
-            for plane in range(g.channels // g.image_pitch):
+            low = g.pixels * band // bands * g.image_stride
+            extent = g.pixels * (band + 1) // bands * g.image_stride - low
+            for plane in range(g.channels // g.image_stride):
                 clear(target + (plane * g.image_plane + low), extent)
             for first in range(0, g.points, block):
                 count = min(block, g.points - first)
@@ -131,7 +131,7 @@ def _block_of(item: int, block: int, g: Any) -> tuple[int, int, int]:
 
 @inlined
 def _at_point(output: Any, image: int, point: int, g: Any) -> Any:
-    return output + (image * g.channels * g.points + point * g.output_pitch)
+    return output + (image * g.channels * g.points + point * g.output_stride)
 
 
 def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geometry]:
@@ -146,8 +146,8 @@ def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geome
     steps = np.array(c_strides(size)[::-1], index_type) * strides[1]
     padding, aligned = PADDINGS.index(call.attrs["padding_mode"]), call.attrs["align_corners"]
     variant = Variant(len(size), mode, lanes, mode == "linear" and strides[1] == 1 and size[-1] > 1)
-    worth_fetching = channels < lanes and pixels <= min(PACE * points, host.L3_BYTES // host.CACHE_LINE)
-    fetched = PACE * channels * variant.block if worth_fetching else 0
+    worth_fetching = channels < lanes and pixels <= min(PREFETCHED_A_POINT * points, host.L3_BYTES // host.CACHE_LINE)
+    fetched = PREFETCHED_A_POINT * channels * variant.block if worth_fetching else 0
     if strides[1] <= 1:
         jobs = across_points(variant)
     elif channels >= lanes:
@@ -168,7 +168,7 @@ class _Parts:
 
     def __init__(self, call: Call, g: Geometry) -> None:
         self._call, self._tensors, self._channels = call, [*call.inputs, *call.outputs], g.channels
-        self._transposed = call.attrs["order"] == "NCHW" and g.image_pitch > 1
+        self._transposed = call.attrs["order"] == "NCHW" and g.image_stride > 1
         batch, itemsize = call.inputs[0].shape[0], call.inputs[0].dtype.itemsize
         fitting = call.threads * host.L2_BYTES // max(g.channels * (g.pixels + g.points) * itemsize, 1)
         self._most = max(min(fitting, batch) if self._transposed else batch, 1)

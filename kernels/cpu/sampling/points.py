@@ -64,9 +64,9 @@ class Geometry(NamedTuple):
     fetched: int  # how many elements of an image to prefetch with each block
     # Strides of channels and of pixels, in X and dX, and then of channels and of points, in Y and dY.
     image_plane: int
-    image_pitch: int
+    image_stride: int
     output_plane: int
-    output_pitch: int
+    output_stride: int
 
 
 class Taps(NamedTuple):

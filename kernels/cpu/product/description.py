@@ -1,0 +1,107 @@
+"""A product as sizes and strides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.schema.size import Dim
+
+from . import microkernel
+from .grids import merged
+from .microkernel import Registers
+from .panels import NR, panel_table
+
+
+class Axis(NamedTuple):
+    """An axis of a product, with its stride in each array that has it."""
+
+    size: int
+    left: int = 0
+    right: int = 0
+    result: int = 0
+    bias: int = 0
+
+
+def along(axes: Sequence[Axis], array: str) -> list[tuple[int, int]]:
+    return [(axis.size, getattr(axis, array)) for axis in axes]
+
+
+def count(axes: Sequence[Axis]) -> int:
+    total = 1
+    for axis in axes:
+        total *= axis.size
+    return total
+
+
+_panels = lru_cache(maxsize=256)(panel_table)
+
+
+@lru_cache(maxsize=256)
+def _widths(registers: Registers, dtype: np.dtype[Any], columns: int) -> tuple[int, int]:
+    """Of all the panels together, and of the widest."""
+    widths = _panels(registers, dtype, columns)[:, NR].tolist()
+    return sum(widths), max(widths, default=0)
+
+
+@dataclass(frozen=True)
+class Product:
+    """Strides count elements, and may be 0 or negative.
+
+    The columns have a stride of 1 in the result and the bias. In the right operand either they do, or K does.
+    """
+
+    dtype: np.dtype[Any]
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    k: tuple[Axis, ...]
+    columns: Axis
+    true_rows: Dim | None = None  # if `rows` are only the most that a class of sizes has
+    registers: Registers = field(default_factory=lambda: microkernel.REGISTERS)
+
+    @property
+    def row_count(self) -> Dim:
+        return count(self.rows) if self.true_rows is None else self.true_rows
+
+    @property
+    def panels(self) -> np.ndarray:
+        return _panels(self.registers, self.dtype, self.columns.size)
+
+    @property
+    def width(self) -> int:
+        return _widths(self.registers, self.dtype, self.columns.size)[0]
+
+    @property
+    def widest_panel(self) -> int:
+        return _widths(self.registers, self.dtype, self.columns.size)[1]
+
+    @property
+    def matrices(self) -> list[Axis]:
+        """The batch axes that the right operand is not broadcast along."""
+        return [axis for axis in self.batch if axis.right]
+
+    @property
+    def packed_size(self) -> int:
+        return count(self.matrices) * count(self.k) * self.width
+
+    @property
+    def is_empty(self) -> bool:
+        return count([*self.batch, *self.rows, self.columns]) == 0
+
+
+@lru_cache(maxsize=8)
+def k_runs(product: Product) -> tuple[np.ndarray, int, int]:
+    """K in a row of the left operand is some evenly spaced runs. This gives their starts, length and inner stride.
+
+    For a 3 x 3 window on 8 channels of an image 10 pixels wide, it gives `([0, 80, 160], 24, 1)`. An inner stride
+    other than 1 means that the left operand is transposed, and must be staged.
+    """
+    *outer, (length, inner) = merged(along(product.k, "left"))
+    if inner != 1 and (outer or merged(along(product.rows, "left")) != [(count(product.rows), 1)]):
+        outer, length, inner = [*outer, (length, inner)], 1, 1
+    starts = np.zeros(1, np.int64)
+    for size, stride in outer:
+        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+    return starts, length, inner
