@@ -107,11 +107,13 @@ Trilu:
 
 BitCast:
   doc: The same bits, as another dtype of the same width.
-  types: {T: [number, bool, float16]}
+  types: {T: [number, bool, half]}
   inputs: {X: "T[*S]"}
   outputs: {Y: to}
   attrs:
-    to: {type: dtype, choices: [float32, float64, float16, int8, int16, int32, int64, uint8, uint16, uint32, uint64]}
+    to:
+      type: dtype
+      choices: [float32, float64, float16, bfloat16, int8, int16, int32, int64, uint8, uint16, uint32, uint64]
   gradient: none
 
 Assert:
@@ -1150,13 +1152,13 @@ Where:
 
 Cast:
   doc: Convert to another dtype. A float is truncated to an integer and saturates; NaN gives 0.
-  types: {T: [number, bool, float16]}
+  types: {T: [number, bool, half]}
   inputs: {X: T}
   outputs: {Y: to}
   attrs:
     to:
       type: dtype
-      choices: [float32, float64, float16, bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64]
+      choices: [float32, float64, float16, bfloat16, bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64]
   gradient: {X: "Cast(dY, to=T)"}
 
 # ---- Activations ----

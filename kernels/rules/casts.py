@@ -1,11 +1,12 @@
-"""Conversions between any two dtypes. float16 is handled as bits, so no device needs instructions for it."""
+"""Conversions between any two dtypes. 16-bit floats are handled as bits, so no device needs instructions for them."""
 
 import numpy as np
 import numpy.typing as npt
 
+from opframe.schema.tensor import BFLOAT16, FLOAT16
+
 from .values import BOOL, Value, where
 
-HALF = np.dtype("float16")
 _HALF_INFINITY, _HALF_NAN, _HALF_SMALLEST_NORMAL, _HALF_SIGN = 0x7C00, 0x7E00, 0x0400, 0x8000
 
 
@@ -14,9 +15,13 @@ def cast(value: Value, dtype: npt.DTypeLike) -> Value:
     dtype = np.dtype(dtype)
     if value.dtype == dtype:
         return value
-    if value.dtype == HALF:
+    if value.dtype == FLOAT16:
         return cast(_from_half(value), dtype)
-    if dtype == HALF:
+    if value.dtype == BFLOAT16:
+        return cast((value.bits().convert(np.uint32) << 16).view(np.float32), dtype)
+    if dtype == BFLOAT16:
+        return _to_bfloat16(cast(value, np.float32))
+    if dtype == FLOAT16:
         return _to_half(value if value.dtype.kind == "f" else value.convert(np.float32))
     if dtype == BOOL:
         return ~value.equals(0)
@@ -53,4 +58,11 @@ def _to_half(value: Value) -> Value:
     denormal = (magnitude + anchor).bits() - anchor.bits()
     beyond = where(value.is_nan(), _HALF_NAN, bits.like(_HALF_INFINITY))
     unsigned = where(magnitude < 2.0**-14, denormal, where(magnitude < 2.0**16, normal, beyond))
-    return (unsigned | ((value.bits() >> (info.bits - 16)) & _HALF_SIGN)).convert(np.uint16).view(HALF)
+    return (unsigned | ((value.bits() >> (info.bits - 16)) & _HALF_SIGN)).convert(np.uint16).view(FLOAT16)
+
+
+def _to_bfloat16(value: Value) -> Value:
+    """The upper 16 bits of a float32, rounded to even. A NaN is made quiet, or it could round to infinity."""
+    bits = value.bits()
+    rounded = where(value.is_nan(), bits | 0x400000, bits + (0x7FFF + ((bits >> 16) & 1)))
+    return (rounded >> 16).convert(np.uint16).view(BFLOAT16)

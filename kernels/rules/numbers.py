@@ -6,6 +6,7 @@ import numpy as np
 
 from opframe.loops.nodes import Node
 from opframe.loops.primitives import INT64
+from opframe.schema.tensor import HALVES
 
 from .polynomials import QUICK_EXPONENTS
 
@@ -14,11 +15,11 @@ def lifted_numbers(steps: Sequence[Node]) -> list[Node]:
     """The constants among these nodes that a kernel takes as arguments. They are all finite.
 
     Those stay that save whole instructions: 0, 1 and -1, some exponents, an integer divisor, and the int64 that
-    places are made of. So does float16, which CUDA takes in another form.
+    places are made of. So do 16-bit floats, which CUDA takes in another form.
     """
     kept = {step.args[1] for step in steps if step.op == "Pow" and step.args[1].number in QUICK_EXPONENTS}
     kept |= {step.args[1] for step in steps if step.op in ("Div", "FloorDiv", "Mod") and step.dtype.kind != "f"}
-    constants = [step for step in steps if step.op == "Constant" and step.dtype not in (INT64, np.float16)]
+    constants = [step for step in steps if step.op == "Constant" and step.dtype not in (INT64, *HALVES)]
     return [
         step
         for step in constants

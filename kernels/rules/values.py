@@ -10,12 +10,14 @@ import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
 
+from opframe.schema.tensor import HALVES
+
 BOOL = np.dtype(bool)
 I32 = ir.IntType(32)
 
 
 def register_type(dtype: npt.DTypeLike, lanes: int = 1) -> ir.Type:
-    """One lane is a scalar. A bool is an `i1`, and a float16 is its bits as an `i16`."""
+    """One lane is a scalar. A bool is an `i1`, and a 16-bit float is its bits as an `i16`."""
     dtype = np.dtype(dtype)
     if dtype.kind == "f" and dtype.itemsize > 2:
         element = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
@@ -61,7 +63,7 @@ class Value:
     @staticmethod
     def constant(builder: ir.IRBuilder, number: Any, dtype: npt.DTypeLike, lanes: int = 1) -> "Value":
         scalar: Any = np.dtype(dtype).type(number)
-        item = (scalar.view(np.uint16) if scalar.dtype == np.float16 else scalar).item()
+        item = (scalar.view(np.uint16) if scalar.dtype in HALVES else scalar).item()
         element = ir.Constant(register_type(dtype), item)
         whole = element if lanes == 1 else ir.Constant(register_type(dtype, lanes), [element] * lanes)
         return Value(builder, whole, dtype, scalar.item())
@@ -128,7 +130,7 @@ class Value:
         return self.view(f"u{self.dtype.itemsize}")
 
     def convert(self, dtype: npt.DTypeLike) -> "Value":
-        """As in C. Neither side is float16, the result is not bool, and a float must fit an integer."""
+        """As in C. Neither side is a 16-bit float, the result is not bool, and a float must fit an integer."""
         source, target = self.dtype, np.dtype(dtype)
         wider = target.itemsize > source.itemsize or source == BOOL
         if source.kind == "f":

@@ -148,5 +148,5 @@ def spelling(roots: Sequence[Node], spell: Callable[[Node], object] = lambda fou
             attr = spell(nodes.size(found.extent))
         else:
             attr = found.attr[1] if found.op == "State" else spell(found)
-        lines.append(f"{found.op}:{found.dtype.str}{[numbers[arg] for arg in found.args]}{attr!r}")
+        lines.append(f"{found.op}:{found.dtype.name}{[numbers[arg] for arg in found.args]}{attr!r}")
     return f"{' '.join(lines)} -> {[numbers[root] for root in roots]}"

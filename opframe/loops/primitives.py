@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opframe.schema.tensor import Array, DType
+from opframe.schema.tensor import Array, DType, is_float
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 
@@ -35,7 +35,7 @@ def _power(base: Array, exponent: Array) -> Array:
 
 
 def _cast(x: Array, dtype: DType) -> Array:
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
+    if not is_float(x.dtype) or dtype.kind not in "iu":
         return x
     limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(np.float64))
     inside = np.where((wide > limits.min) & (wide < limits.max), wide, 0).astype(dtype)

@@ -15,7 +15,7 @@ from opframe.loops.loop import Check
 from opframe.loops.nodes import Node
 from opframe.loops.primitives import BOOL, COMPARISONS, FLOAT_ONLY, INT64
 from opframe.schema.size import Size
-from opframe.schema.tensor import DType, as_dtype
+from opframe.schema.tensor import HALVES, DType, as_dtype
 
 if TYPE_CHECKING:
     from opframe.loops.tensors import Tensor
@@ -87,7 +87,7 @@ def float_dtype(scalars: Sequence[Scalar]) -> DType:
 
 
 def require_arithmetic(dtype: DType) -> None:
-    if dtype.kind == "c" or dtype == np.float16:
+    if dtype.kind == "c" or dtype in HALVES:
         raise SchemaError(f"a rule cannot compute in {dtype}; it has float32, float64, the integers and bool")
 
 

@@ -12,7 +12,7 @@ from opframe.graph.nodes import Blob, Op
 from opframe.loops.functions import erf, truncated_quotient
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import composition, elementwise, reference
-from opframe.schema.tensor import Array
+from opframe.schema.tensor import Array, is_float
 
 
 def _unary(function: Any) -> Any:
@@ -94,7 +94,7 @@ def power(A: Array, B: Array) -> Any:
 
 @reference("Cast")
 def cast_reference(X: Array, *, to: str) -> Any:
-    if X.dtype.kind != "f" or np.dtype(to).kind not in "iu":
+    if not is_float(X.dtype) or np.dtype(to).kind not in "iu":
         return X.astype(to)
     limits, wide = np.iinfo(to), np.nan_to_num(X.astype(np.float64))
     inside = np.where((wide > limits.min) & (wide < limits.max), wide, 0).astype(to)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -20,15 +21,20 @@ Shape: TypeAlias = tuple[Dim, ...]
 HIGHEST_RANK = 32
 LARGEST_SIZE = 2**62
 
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+HALVES = (FLOAT16, BFLOAT16)
+
 _FLOATS = ("float32", "float64")
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPE_GROUPS: dict[str, tuple[DType, ...]] = {
     group: tuple(map(np.dtype, names))
     for group, names in {
         "float": _FLOATS,
+        "half": HALVES,
         "int": _INTEGERS,
         "number": (*_FLOATS, *_INTEGERS),
-        "any": (*_FLOATS, *_INTEGERS, "bool", "float16", "complex64", "complex128"),
+        "any": (*_FLOATS, *_INTEGERS, "bool", *HALVES, "complex64", "complex128"),
     }.items()
 }
 DTYPES = {dtype.name: dtype for dtype in DTYPE_GROUPS["any"]}
@@ -43,6 +49,11 @@ def as_dtype(value: Any) -> DType:
     except (KeyError, TypeError, ValueError, SyntaxError):
         pass
     raise ShapeError(f"the dtype {value!s:.80} is not supported; the supported ones are {', '.join(DTYPES)}")
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether it is a real floating dtype of any width. To NumPy, the kind of bfloat16 is "V" and not "f"."""
+    return dtype.kind == "f" or dtype == BFLOAT16
 
 
 def as_dim(value: Any) -> Dim:

@@ -11,7 +11,7 @@ from numba.np.numpy_support import as_dtype
 from opframe.loops.nodes import Node
 from opframe.loops.primitives import INT64
 from opframe.loops.tracing import trace
-from opframe.schema.tensor import DType
+from opframe.schema.tensor import FLOAT16, DType
 
 from ...rules import casts, lowering, polynomials
 from ...rules.values import I32, Value, where
@@ -72,9 +72,7 @@ _FUNCTIONS = {op: functools.partial(_function, op) for op in (*POLYNOMIALS, *_IN
 def cast(value: Value, dtype: DType) -> Value:
     """Between floats and int64, AVX2 converts lane by lane. Nearly all such numbers fit int32, where it need not."""
     is_wide = (
-        INT64 in (value.dtype, dtype)
-        and "f" in (value.dtype.kind, dtype.kind)
-        and casts.HALF not in (value.dtype, dtype)
+        INT64 in (value.dtype, dtype) and "f" in (value.dtype.kind, dtype.kind) and FLOAT16 not in (value.dtype, dtype)
     )
     if not is_wide or value.lanes == 1 or host.has("avx512dq"):
         return casts.cast(value, dtype)
