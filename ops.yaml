@@ -96,7 +96,7 @@ Tile:
 
 Trilu:
   doc: Keep the upper or the lower triangle of each matrix, and put 0 elsewhere.
-  types: {T: [number, bool]}
+  types: {T: [number, bool, half]}
   inputs:
     X: T[*B, H, W]
     k: {type: "int64[]", optional: true, domain: {min: -4, max: 4}, doc: How far the diagonal is moved to the right.}
@@ -128,7 +128,7 @@ Assert:
 
 Range:
   doc: The numbers `start + i * step`, for each `i` below `length`.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {start: "T[]", step: "T[]"}
   outputs: {Y: "T[length]"}
   attrs:
@@ -209,7 +209,7 @@ Pad:
 
 PadGradient:
   doc: Add each element of `dY` where Pad would read it.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     dY: T
     like: {type: "T[*S]", shape_only: true}
@@ -234,7 +234,7 @@ Gather:
 
 GatherGradient:
   doc: Zeros in the shape of `like`, with `dY` added where Gather would read.
-  types: {T: float, I: [int64, int32]}
+  types: {T: [float, half], I: [int64, int32]}
   inputs:
     dY: T
     indices: {type: I, values: {min: "-S[axis]", below: "S[axis]"}}
@@ -272,7 +272,7 @@ GatherND:
 
 ScatterElements:
   doc: A copy of `X` with each of `updates` put where GatherElements would read it.
-  types: {T: [number, bool], I: [int64, int32]}
+  types: {T: [number, bool, half], I: [int64, int32]}
   inputs:
     X: T[*S]
     indices: *elements
@@ -290,7 +290,7 @@ ScatterElements:
 
 ScatterND:
   doc: A copy of `X` with each slice of `updates` put where GatherND would read it.
-  types: {T: [number, bool], I: [int64, int32]}
+  types: {T: [number, bool, half], I: [int64, int32]}
   inputs: {X: "T[*S]", indices: I, updates: T}
   outputs: {Y: "T[*S]"}
   attrs:
@@ -318,7 +318,7 @@ Compress:
 
 Unique:
   doc: The distinct slices along an axis. NaNs are equal to each other, and sort last.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: "T[*S]"}
   outputs:
     Y: T
@@ -332,7 +332,7 @@ Unique:
 
 UniqueRows:
   doc: Unique's last three outputs for the rows of a matrix. NaNs are equal to each other, and sort last.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: "T[R, W]"}
   outputs: {indices: "int64[K]", inverse: "int64[R]", counts: "int64[K]"}
   attrs:
@@ -342,7 +342,7 @@ UniqueRows:
 
 TopK:
   doc: The `k` largest or smallest along an axis, best first. Ties go to the lower index, and NaN counts as largest.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: "T[*S]"}
   outputs: {values: T, indices: int64}
   attrs:
@@ -353,7 +353,7 @@ TopK:
 
 Sort:
   doc: The elements in order along an axis, and where each was. Ties keep their order, and NaN counts as largest.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: "T[*S]"}
   outputs: {values: "T[*S]", indices: "int64[*S]"}
   attrs:
@@ -362,7 +362,7 @@ Sort:
 
 NonMaxSuppression:
   doc: For each image and class, keep boxes by falling score, except those that overlap a kept one too much.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     boxes: {type: "T[N, R, 4]", doc: "Two opposite corners, `(y, x, y, x)`."}
     scores: {type: "T[N, C, R]", doc: They rank as in TopK.}
@@ -399,7 +399,7 @@ Im2Col:
 
 Col2Im:
   doc: Add every column back into its window, and drop the padding. The adjoint of Im2Col.
-  types: {T: float, U: any}
+  types: {T: [float, half], U: any}
   inputs:
     col: T[N, rows, *O]
     like: {type: "U[N, rows // prod(K), *S]", shape_only: true, optional: true, doc: Gives the result's shape.}
@@ -416,7 +416,7 @@ Col2Im:
 
 Conv:
   doc: Convolution (strictly, cross-correlation) over any number of spatial axes.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     X: T[N, C, *S]
     W: T[M, C // group, *K]
@@ -443,7 +443,7 @@ Conv:
 
 ConvInputGradient:
   doc: The gradient of Conv for its input.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     dY: T[N, M, *O]
     W: T[M, group_channels, *K]
@@ -464,7 +464,7 @@ ConvInputGradient:
 
 ConvWeightGradient:
   doc: The gradient of Conv for its weights.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     dY: T[N, M, *O]
     X: T[N, C, *S]
@@ -481,7 +481,7 @@ ConvWeightGradient:
 
 ConvTranspose:
   doc: Transposed convolution, the adjoint of Conv plus a bias.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     X: T[N, C, *S]
     W: T[C, group_channels, *K]
@@ -499,7 +499,7 @@ ConvTranspose:
 
 MaxPool:
   doc: The largest value of each window. NaN wins, padding never does, and a window of only padding gives -inf.
-  types: {T: [float, int8, uint8]}
+  types: {T: [float, int8, uint8, half]}
   inputs: {X: "T[N, C, *S]"}
   outputs: {Y: "T[N, C, *O]"}
   ordered: [X, Y]
@@ -512,7 +512,7 @@ MaxPool:
 
 MaxPoolGradient:
   doc: Add each `dY` at the first largest value of its window in `X`, or at its first NaN.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     dY: T[N, C, *O]
     X: T[N, C, *S]
@@ -524,7 +524,7 @@ MaxPoolGradient:
 
 AveragePool:
   doc: The mean of each window. Overhang is never counted, and a window with nothing to count gives 0.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: "T[N, C, *S]"}
   outputs: {Y: "T[N, C, *O]"}
   ordered: [X, Y]
@@ -539,7 +539,7 @@ AveragePool:
 
 AveragePoolGradient:
   doc: The adjoint of AveragePool.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {dY: "T[N, C, *O]"}
   outputs: {dX: "T[N, C, *S]"}
   ordered: [dY, dX]
@@ -554,14 +554,14 @@ AveragePoolGradient:
 
 GlobalMaxPool:
   doc: The largest value of each channel, keeping the spatial axes at size 1.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: "T[N, C, *S]"}
   outputs: {Y: "T[N, C, *(S * 0 + 1)]"}
   ordered: [X, Y]
 
 GlobalAveragePool:
   doc: The mean of each channel, keeping the spatial axes at size 1.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: "T[N, C, *S]"}
   outputs: {Y: "T[N, C, *(S * 0 + 1)]"}
   ordered: [X, Y]
@@ -571,7 +571,7 @@ GlobalAveragePool:
 
 AffineGrid:
   doc: The sampling grid of affine maps `theta`, for GridSample. Its last axis is x first.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {theta: "T[N, len(S), len(S) + 1]"}
   outputs: {grid: "T[N, *S, len(S)]"}
   attrs:
@@ -587,7 +587,7 @@ AffineGrid:
 
 AffineGridGradient:
   doc: The adjoint of AffineGrid.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {dgrid: "T[N, *S, len(S)]"}
   outputs: {dtheta: "T[N, len(S), len(S) + 1]"}
   attrs: {align_corners: *align_corners}
@@ -598,7 +598,7 @@ AffineGridGradient:
 
 GridSample:
   doc: Read `X` at the points of `grid`, whose coordinates run from -1 to 1, x first.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     X: T[N, C, *S]
     grid: &grid {type: "T[N, *O, len(S)]", domain: {min: -1.4, max: 1.4}}
@@ -619,7 +619,7 @@ GridSample:
 
 GridSampleGradient:
   doc: The gradients of GridSample. Only those that are used are computed.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     dY: T[N, C, *O]
     X: T[N, C, *S]
@@ -634,7 +634,7 @@ GridSampleGradient:
 
 Resize:
   doc: Resample the spatial axes, by ONNX's rules. Give `sizes` or `scales`.
-  types: {T: [number, bool]}
+  types: {T: [number, bool, half]}
   inputs: {X: "T[N, C, *S]"}
   outputs: {Y: T}
   ordered: [X, Y]
@@ -659,7 +659,7 @@ Resize:
 
 ResizeGradient:
   doc: The adjoint of Resize.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     dY: T[N, C, *O]
     like: {type: "T[N, C, *S]", shape_only: true}
@@ -700,7 +700,7 @@ SpaceToDepth:
 
 MatMul:
   doc: The matrix product, by NumPy's rules for vectors and for broadcasting batches.
-  types: {T: [float, int32, int64]}
+  types: {T: [float, int32, int64, half]}
   inputs: {A: T, B: T}
   outputs: {Y: T}
   attrs:
@@ -711,7 +711,7 @@ MatMul:
 
 FC:
   doc: A fully connected layer on the last axis, `X @ W.T + b`.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     X: T[*B, K]
     W: T[M, K]
@@ -725,7 +725,7 @@ Attention:
     `Softmax(scale * Q @ K.T + mask) @ V` for each head, in memory that is linear in the lengths. Each of `Q`, `K` and
     `V` is `[batch, heads, length, features]`, or `[batch, length, heads * features]`, and `Y` is laid out as `Q` is.
     With fewer heads in `K` and `V`, each serves a group of neighbouring heads of `Q`.
-  types: {T: float, M: [float, bool]}
+  types: {T: [float, half], M: [float, bool, half]}
   inputs:
     Q: T
     K: T
@@ -747,7 +747,7 @@ Attention:
 
 Einsum:
   doc: Sums of products in Einstein's notation, as `np.einsum` has it. It runs as matrix products, smallest result first.
-  types: {T: [float, int32, int64]}
+  types: {T: [float, int32, int64, half]}
   inputs:
     Xs: {type: T, variadic: true}
   outputs: {Y: T}
@@ -758,7 +758,7 @@ Einsum:
 
 ReduceSum:
   doc: The sum over `axes`.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: T}
   outputs: {Y: T}
   attrs: &reduction
@@ -770,7 +770,7 @@ ReduceSum:
 
 ReduceMean:
   doc: The mean over `axes`. That of nothing is NaN.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: T}
   outputs: {Y: T}
   attrs: *reduction
@@ -780,7 +780,7 @@ ReduceMean:
 
 ReduceMax:
   doc: The largest value over `axes`. NaN wins, and that of nothing is the lowest value. Ties share the gradient.
-  types: {T: [number, bool]}
+  types: {T: [number, bool, half]}
   inputs: {X: T}
   outputs: {Y: T}
   attrs: *reduction
@@ -789,7 +789,7 @@ ReduceMax:
 
 ReduceMin:
   doc: The smallest value over `axes`. NaN wins, and that of nothing is the highest value. Ties share the gradient.
-  types: {T: [number, bool]}
+  types: {T: [number, bool, half]}
   inputs: {X: T}
   outputs: {Y: T}
   attrs: *reduction
@@ -798,7 +798,7 @@ ReduceMin:
 
 ReduceProd:
   doc: The product over `axes`.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs:
     X: &near_one {type: "T[*S]", domain: {min: 0.9, max: 1.1}}
   outputs: {Y: T}
@@ -808,7 +808,7 @@ ReduceProd:
 
 ArgMax:
   <<: &arg_extreme
-    types: {T: number}
+    types: {T: [number, half]}
     inputs: {X: "T[*S]"}
     outputs: {Y: int64}
     attrs:
@@ -823,7 +823,7 @@ ArgMin: {<<: *arg_extreme, doc: "The index of the smallest value along an axis, 
 
 CumSum:
   doc: The running sum along an axis, also known as a prefix sum.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: "T[*S]"}
   outputs: {Y: "T[*S]"}
   attrs: &running
@@ -835,7 +835,7 @@ CumSum:
 
 CumProd:
   doc: The running product along an axis.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: *near_one}
   outputs: {Y: "T[*S]"}
   attrs: *running
@@ -843,7 +843,7 @@ CumProd:
 
 SumTo:
   doc: Undo a broadcast, by summing `X` down to the shape of `like`.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs:
     X: T[*S]
     like: {type: "T[*L]", shape_only: true}
@@ -853,7 +853,7 @@ SumTo:
 
 ChannelSum:
   doc: The sum over every axis but the channels.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: "T[N, C, *S]"}
   outputs: {Y: "T[C]"}
   ordered: [X]
@@ -861,7 +861,7 @@ ChannelSum:
 
 Softmax:
   doc: "`exp(X)`, scaled to sum to 1 along one axis."
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: "T[*S]"}
   outputs: {Y: "T[*S]"}
   attrs: &softmax
@@ -871,7 +871,7 @@ Softmax:
 
 LogSoftmax:
   doc: The logarithm of Softmax, without its underflow.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: "T[*S]"}
   outputs: {Y: "T[*S]"}
   attrs: *softmax
@@ -880,7 +880,7 @@ LogSoftmax:
 
 SoftmaxWithLoss:
   doc: The class probabilities, and their mean cross-entropy with `labels`.
-  types: {T: float, I: int}
+  types: {T: [float, half], I: int}
   inputs:
     logits: T[N, C]
     labels: {type: "I[N]", values: {min: 0, below: C}}
@@ -890,7 +890,7 @@ SoftmaxWithLoss:
 
 OneHotLike:
   doc: 1 at each row's label and 0 elsewhere, in the shape and dtype of `like`.
-  types: {T: float, I: int}
+  types: {T: [float, half], I: int}
   inputs:
     like: {type: "T[N, C]", shape_only: true}
     labels: {type: "I[N]", values: {min: 0, below: C}}
@@ -901,7 +901,7 @@ OneHotLike:
 
 SpatialBN:
   doc: Batch normalisation with given statistics, `(X - mean) / sqrt(var + epsilon) * scale + bias` per channel.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: &batch_norm
     X: T[N, C, *S]
     scale: T[C]
@@ -917,7 +917,7 @@ SpatialBNTrain:
   doc: >-
     Batch normalisation with the batch's own mean and population variance. `new_mean` is
     `momentum * mean + (1 - momentum) * batch mean`, and `new_var` likewise; pass them to `net.update`.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: *batch_norm
   outputs:
     Y: T[N, C, *S]
@@ -933,7 +933,7 @@ SpatialBNTrain:
 
 LayerNormalization:
   doc: Bring `X` to mean 0 and variance 1 over all axes from `axis` on; then scale and shift it, with broadcasting.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     X: T[*S]
     scale: T
@@ -946,7 +946,7 @@ LayerNormalization:
 
 RMSNormalization:
   doc: Divide `X` by its root mean square over all axes from `axis` on; then scale it, with broadcasting.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: "T[*S]", scale: T}
   outputs: {Y: "T[*S]"}
   attrs:
@@ -956,7 +956,7 @@ RMSNormalization:
 
 InstanceNormalization:
   doc: Bring each channel of each sample to mean 0 and variance 1; then scale and shift it.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     X: T[N, C, *S]
     scale: T[C]
@@ -971,7 +971,7 @@ InstanceNormalization:
 
 LRN:
   doc: Local response normalisation, `X / (bias + alpha / size * sum of X² over size channels) ** beta`.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {X: "T[N, C, *S]"}
   outputs: {Y: "T[N, C, *S]"}
   ordered: [X, Y]
@@ -994,7 +994,7 @@ RandomUniform:
 
 Dropout:
   doc: Zero each element with probability `ratio`, and scale the rest to keep the mean.
-  types: {T: float}
+  types: {T: [float, half]}
   inputs:
     X: T[*S]
     key: *key
@@ -1011,7 +1011,7 @@ Dropout:
 # ---- Pointwise arithmetic. Inputs broadcast. With no `gradient`, the scalar rule is differentiated. ----
 
 Add:
-  <<: &binary {types: {T: number}, inputs: {A: T, B: T}, outputs: {C: T}}
+  <<: &binary {types: {T: [number, half]}, inputs: {A: T, B: T}, outputs: {C: T}}
   doc: "`A + B`."
   linear: true
   gradient: {A: dC, B: dC}
@@ -1063,14 +1063,14 @@ Min:
 
 Sum:
   doc: The sum of any number of tensors.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs:
     Xs: {type: T, variadic: true}
   outputs: {Y: T}
   linear: true
 
 Neg:
-  <<: &unary_number {types: {T: number}, inputs: {X: T}, outputs: {Y: T}}
+  <<: &unary_number {types: {T: [number, half]}, inputs: {X: T}, outputs: {Y: T}}
   doc: "`-X`."
   linear: true
   gradient: {X: -dY}
@@ -1081,7 +1081,7 @@ Abs:
   gradient: {X: "Where(Less(X, 0), -dY, Where(Equal(X, 0), 0, dY))"}
 
 Exp:
-  <<: &unary {types: {T: float}, inputs: {X: T}, outputs: {Y: T}}
+  <<: &unary {types: {T: [float, half]}, inputs: {X: T}, outputs: {Y: T}}
   doc: "`e ** X`."
   gradient: {X: dY * Y}
 
@@ -1107,7 +1107,7 @@ Sign: {<<: *unary_number, doc: "-1, 0 or 1. NaN stays NaN.", gradient: none}
 Round: {<<: *unary, doc: "Round to the nearest integer, and halves to even.", gradient: none}
 
 Less:
-  <<: &comparison {types: {T: [number, bool]}, inputs: {A: T, B: T}, outputs: {C: bool}, gradient: none}
+  <<: &comparison {types: {T: [number, bool, half]}, inputs: {A: T, B: T}, outputs: {C: bool}, gradient: none}
   doc: "`A < B`."
 
 LessOrEqual: {<<: *comparison, doc: "`A <= B`."}
@@ -1118,7 +1118,7 @@ Xor: {doc: Exactly one of two conditions., inputs: {A: bool, B: bool}, outputs: 
 Not: {doc: The opposite condition., inputs: {X: bool}, outputs: {Y: bool}, gradient: none}
 
 IsNaN:
-  <<: &float_test {types: {T: float}, inputs: {X: T}, outputs: {Y: bool}, gradient: none}
+  <<: &float_test {types: {T: [float, half]}, inputs: {X: T}, outputs: {Y: bool}, gradient: none}
   doc: Whether `X` is not a number.
 
 IsInf:
@@ -1144,7 +1144,7 @@ BitShift:
 
 Where:
   doc: "`A` where `condition` holds, and `B` elsewhere."
-  types: {T: [number, bool]}
+  types: {T: [number, bool, half]}
   inputs: {condition: bool, A: T, B: T}
   outputs: {C: T}
   linear: [A, B]
@@ -1170,7 +1170,7 @@ Relu:
 
 ReluGradient:
   doc: "`dY`, but 0 where `Y <= 0`."
-  types: {T: float}
+  types: {T: [float, half]}
   inputs: {dY: T, Y: T}
   outputs: {dX: T}
   linear: [dY]
@@ -1184,13 +1184,13 @@ LeakyRelu:
 
 PRelu:
   doc: "`X`, or `slope * X` where it is not above 0."
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: T, slope: T}
   outputs: {Y: T}
 
 Clip:
   doc: Limit `X` to the range from `min` to `max`. If they cross, `max` wins.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs:
     X: T
     min: {type: T, optional: true}
@@ -1236,7 +1236,7 @@ Gelu:
 
 Allreduce:
   doc: The sum of `X` over the ranks, on every rank.
-  types: {T: number}
+  types: {T: [number, half]}
   inputs: {X: "T[*S]"}
   outputs: {Y: "T[*S]"}
   attrs:
@@ -1259,7 +1259,7 @@ Broadcast:
 
 RankLike:
   doc: This process's rank, in the shape and dtype of `like`.
-  types: {T: [float, int32, int64]}
+  types: {T: [float, int32, int64, half]}
   inputs:
     like: {type: "T[*S]", shape_only: true}
   outputs: {Y: "T[*S]"}
@@ -1350,3 +1350,23 @@ QLinearMatMul:
     y_zero_point: TY
   outputs: {y: TY}
   flops: 2 * prod(y) * a[-1]
+
+MatMulNBits:
+  doc: >-
+    `A @ W.T + bias`, where `W` is `(code - zero_point) * scale` and is never held as floats. Each row of `W` is divided
+    into blocks of `block_size` codes, and each block has a scale and a zero point.
+  types: {T: float, Z: [uint8, float]}
+  inputs:
+    A: T[*S, K]
+    B: {type: "uint8[N, G, L]", doc: "The codes of each block. Of 4 bits, the low half of a byte comes first."}
+    scales: T[N, G]
+    zero_points: {type: "Z[N, G]", optional: true, doc: "`2 ** (bits - 1)` by default."}
+    bias: {type: "T[N]", optional: true}
+  outputs: {Y: "T[*S, N]"}
+  attrs:
+    bits: {type: int, default: 4, choices: [4, 8]}
+    block_size: {type: int, min: 1}
+  require:
+    - G == (K + block_size - 1) // block_size
+    - L == (block_size * bits + 7) // 8
+  flops: 2 * prod(S) * N * K

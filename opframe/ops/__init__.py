@@ -11,6 +11,7 @@ from opframe.schema import catalog as _catalog
 _FAMILIES = (
     *("movement", "slicing", "windows", "sampling", "resizing", "matrices", "reductions", "normalisation", "noise"),
     *("pointwise", "collectives", "quantized", "control", "selecting", "scattering", "einsum", "attention"),
+    "narrow_weights",
 )
 _CONTROL_FLOW = ("If", "Loop", "Scan")  # these take functions, and so have no schema in ops.yaml
 

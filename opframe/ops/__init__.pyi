@@ -470,3 +470,6 @@ def MatMulInteger(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any = 
 
 def QLinearMatMul(a: Any, a_scale: Any, a_zero_point: Any, b: Any, b_scale: Any, b_zero_point: Any, y_scale: Any, y_zero_point: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """MatMulInteger, requantized. Scales and zero points may be per row of `a` and per column of `b`."""
+
+def MatMulNBits(A: Any, B: Any, scales: Any, zero_points: Any = None, bias: Any = None, /, *, bits: int = 4, block_size: int, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """`A @ W.T + bias`, where `W` is `(code - zero_point) * scale` and is never held as floats. Each row of `W` is divided into blocks of `block_size` codes, and each block has a scale and a zero point."""

@@ -1,0 +1,301 @@
+"""MatMulNBits: floats times weights that stay in 4 or 8 bits.
+
+The weights are packed in panels as wide as the float microkernel's. K is divided into groups, each a block or a part of
+a long one. A group of a panel holds rows of 32-bit words of codes, then its scales, then any zero points.
+
+Many rows expand some groups at a time into floats, for the microkernel. A few rows are multiplied as the words arrive:
+
+    sum x (code - zero) scale = (sum x code - zero * sum x) scale
+
+There a code is masked and not shifted, which leaves it too large by a power of two, and x is divided by that ahead.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opframe.runtime.call import Call
+from opframe.runtime.registry import planner
+from opframe.schema.size import ceil_div
+
+from ..loops.epilogues import rule_table
+from ..native import host
+from ..native.frontend import inlined, outlined
+from ..native.simd import (
+    address_of,
+    any_lane,
+    at_least,
+    at_most,
+    call_native,
+    convert,
+    fma,
+    load,
+    load_first,
+    local,
+    opaque,
+    pointer_to,
+    prefetch,
+    splat,
+    store,
+    store_first,
+    sum_lanes,
+    zeros,
+)
+from ..native.tasks import Buffer, Step, Task, task
+from ..native.threads import Program
+from ..product.macrokernel import share
+from ..product.microkernel import REGISTERS, Prefetching, Strip, invoke, strip_routine
+from ..product.staging import WORD
+
+LANES, VECTORS = REGISTERS.bytes // WORD, REGISTERS.usual_vectors
+NR = LANES * VECTORS
+FEW_ROWS = 3  # up to here, unpacking the codes again for each row costs less than expanding them
+MOST_ROWS = 128  # of an item
+LONGEST_GROUP = 128
+KC = max(host.L1_BYTES // (WORD * NR) * 5 // 8, LONGEST_GROUP)  # expanded weights stay in L1
+AHEAD_WORDS = 512  # how far ahead the packed weights are prefetched
+LINE_WORDS = host.CACHE_LINE // WORD
+PARTIAL_SUMS = 2 * VECTORS  # enough to hide the latency of an FMA
+
+
+class Groups(NamedTuple):
+    count: int
+    starts: Any  # where each begins along K, and then K
+    words: int  # of codes, for each column
+    zero_point_bytes: int  # 0 if there are none
+    size: int  # of a panel's group, in words
+
+
+class Result(NamedTuple):
+    y: Any
+    rows: int
+    columns: int
+    row_blocks: int
+    bias: Any  # or null
+    addend: Any
+    has_addend: int
+    bounds: Any  # low and high, then infinities
+    rule: Any  # a rule table
+
+
+@task
+def _pack_groups(begin: int, end: int, sources: Any, packed: Any, groups: Groups, sizes: tuple[int, ...]) -> None:
+    """An item is a panel. The last one repeats the last column."""
+    (codes, scales, zero_points), (columns, blocks, block_size, block_bytes, bits) = sources, sizes
+    for index in range(begin * groups.count, end * groups.count):
+        panel, group = divmod(index, groups.count)
+        block, place = divmod(groups.starts[group], block_size)
+        target, first = packed + index * groups.size, place * bits // 8
+        terms, held = target + groups.words * NR, min(block_bytes - first, groups.words * WORD)
+        for c in range(NR):
+            at = min(panel * NR + c, columns - 1) * blocks + block
+            source = codes + (at * block_bytes + first)
+            for w in range(groups.words):
+                word = pointer_to(target + (w * NR + c), np.uint8)
+                if (w + 1) * WORD <= held:
+                    store(word, load(source + w * WORD, WORD))
+                else:
+                    store(word, load_first(source + w * WORD, held - w * WORD, WORD))
+            terms[c] = scales[at]
+            for i in range(groups.zero_point_bytes):
+                pointer_to(terms + NR, np.uint8)[c * groups.zero_point_bytes + i] = zero_points[
+                    at * groups.zero_point_bytes + i
+                ]
+
+
+@task
+def _prepare_rows(begin: int, end: int, x: Any, prepared: Any, groups: Groups, factors: Any, length: int) -> None:
+    """A group of a row becomes its `length` elements times `factors`, with zeros past its end, and minus their sum."""
+    room = ceil_div(length, LANES) * LANES
+    for row in range(begin, end):
+        for group in range(groups.count):
+            first, target = groups.starts[group], prepared + (row * groups.count + group) * (room + 1)
+            source, total = x + (row * groups.starts[groups.count] + first), zeros(x, LANES)
+            for at in range(0, room, LANES):
+                rest = groups.starts[group + 1] - first - at
+                values = load(source + at, LANES) if rest >= LANES else load_first(source + at, rest, LANES)
+                store(target + at, values * load(factors + at, LANES))
+                total += values
+            target[room] = -sum_lanes(total)
+
+
+@functools.cache
+def _readers(bits: int) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """The two ways to read a panel."""
+    per_word, per_half, mask, middle = 32 // bits, 16 // bits, 2**bits - 1, np.float32(2 ** (bits - 1))
+
+    @inlined
+    def terms_at(terms: Any, groups: Groups, v: int) -> tuple[Any, Any]:
+        """A vector of scales, and one of zero points."""
+        scales, zero_points = pointer_to(terms, np.float32) + v * LANES, splat(middle, LANES)
+        if groups.zero_point_bytes == 1:
+            narrow = load(pointer_to(terms + NR, np.uint8) + v * LANES, LANES)
+            zero_points = convert(convert(narrow, np.int32), np.float32)
+        elif groups.zero_point_bytes:
+            zero_points = load(scales + NR, LANES)
+        return load(scales, LANES), zero_points
+
+    @inlined
+    def add_half(parts: Any, words: Any, x: Any) -> None:
+        for j in range(per_half):
+            for v in range(VECTORS):
+                i = j % 2 * VECTORS + v
+                parts[i] = fma(convert(words[v] & (mask << bits * j), np.float32), x[j], parts[i])
+
+    @outlined
+    def multiply_row(x: Any, panel: Any, groups: Groups, sums: Any) -> bool:
+        """Of a prepared row. Gives whether all sums are finite: with an infinity, the rearranged sum may be NaN."""
+        zero, room = zeros(x, LANES), ceil_div(groups.words * per_word, LANES) * LANES
+        totals, parts, words = local(zero, VECTORS), local(zero, PARTIAL_SUMS), local(zeros(panel, LANES), VECTORS)
+        for v in range(VECTORS):
+            totals[v] = zero
+        for _ in range(groups.count):
+            terms, row, at = panel + groups.words * NR, panel, x
+            for i in range(PARTIAL_SUMS):
+                parts[i] = zero
+            while address_of(row) != address_of(terms):
+                for line in range(0, NR, LINE_WORDS):
+                    prefetch(row + (AHEAD_WORDS + line))
+                for v in range(VECTORS):
+                    words[v] = load(row + v * LANES, LANES)
+                add_half(parts, words, at)
+                for v in range(VECTORS):
+                    words[v] = words[v] >> 16
+                add_half(parts, words, at + per_half)
+                row, at = opaque(row + NR), opaque(at + per_word)
+            for line in range(0, NR, LINE_WORDS):
+                prefetch(terms + (AHEAD_WORDS + line))
+            for v in range(VECTORS):
+                scales, zero_points = terms_at(terms, groups, v)
+                totals[v] = fma(fma(zero_points, x[room], parts[v] + parts[VECTORS + v]), scales, totals[v])
+            panel, x = panel + groups.size, x + (room + 1)
+        for v in range(VECTORS):
+            store(sums + v * LANES, totals[v])
+            zero += totals[v] - totals[v]
+        return not any_lane(zero != 0)
+
+    @outlined
+    def expand(group: Any, groups: Groups, floats: Any) -> None:
+        for v in range(VECTORS):
+            scales, zero_points = terms_at(group + groups.words * NR, groups, v)
+            for w in range(groups.words):
+                word, target = load(group + (w * NR + v * LANES), LANES), floats + (w * per_word * NR + v * LANES)
+                for j in range(per_word):
+                    store(target + j * NR, (convert(word >> bits * j & mask, np.float32) - zero_points) * scales)
+
+    return multiply_row, expand
+
+
+@inlined
+def _finish(sums: Any, result: Result, top: int, rows: int, column: int) -> None:
+    held, first = min(result.columns - column, NR), top * result.columns + column
+    for v in range(ceil_div(held, LANES)):
+        count, bias = held - v * LANES, zeros(sums, LANES)
+        if address_of(result.bias):
+            bias = load_first(result.bias + (column + v * LANES), count, LANES)
+        for row in range(rows):
+            place, total = first + row * result.columns + v * LANES, load(sums + (row * NR + v * LANES), LANES) + bias
+            if result.has_addend:
+                total += load_first(result.addend + place, count, LANES)
+            total = at_most(at_least(total, result.bounds[0]), result.bounds[1])
+            if count >= LANES:
+                store(result.y + place, total)
+            else:
+                store_first(result.y + place, count, total)
+    if result.rule[0]:
+        call_native(result.rule[0], result.y + first, rows, held, result.columns, result.rule + 1)
+
+
+@functools.cache
+def _multiply_task(bits: int) -> Task:
+    multiply_row, expand = _readers(bits)
+
+    @outlined
+    def multiply_expanded(x: Any, rows: int, panel: Any, groups: Groups, sums: Any, routine: int, bounds: Any) -> None:
+        floats, starts, absent = sums + MOST_ROWS * NR, groups.starts, pointer_to(0, x)
+        left_rows, sum_rows = local(np.int64, MOST_ROWS), local(np.int64, MOST_ROWS)
+        for row in range(rows):
+            left_rows[row], sum_rows[row] = row * starts[groups.count], row * NR
+        first = 0
+        while first < groups.count:
+            stop = first
+            while stop < groups.count and starts[stop + 1] - starts[first] <= KC:
+                expand(panel + stop * groups.size, groups, floats + (starts[stop] - starts[first]) * NR)
+                stop += 1
+            ahead = Prefetching(0, 0, pointer_to(panel + stop * groups.size, np.uint8), NR)
+            length, so_far = starts[stop] - starts[first], sums if first else absent
+            strip = Strip(
+                x, left_rows, starts + first, 1, length, 0, floats, NR, sums, sum_rows, absent, so_far, bounds, ahead
+            )
+            invoke(routine, 0, rows, strip)
+            first = stop
+
+    @task
+    def multiply_narrow(begin: int, end: int, arrays: Any, groups: Groups, result: Result, sizes: Any) -> None:
+        """An item is a block of rows by a panel."""
+        (x, prepared, packed, sums), (prepared_stride, routine) = arrays, sizes
+        for item in range(begin, end):
+            block, index = divmod(item, ceil_div(result.columns, NR))
+            top, panel = share(result.rows, result.row_blocks, block), packed + index * groups.count * groups.size
+            rows = share(result.rows, result.row_blocks, block + 1) - top
+            is_done = result.rows <= FEW_ROWS or groups.count == 0
+            for row in range(rows if is_done else 0):
+                is_done &= multiply_row(prepared + row * prepared_stride, panel, groups, sums + row * NR)
+            if not is_done:
+                left = x + top * groups.starts[groups.count]
+                multiply_expanded(left, rows, panel, groups, sums, routine, result.bounds + 2)
+            _finish(sums, result, top, rows, index * NR)
+
+    return multiply_narrow
+
+
+def _groups(k: int, block_size: int, bits: int, zero_point_bytes: int) -> Groups:
+    block_size, per_word = max(min(block_size, k), 1), 32 // bits
+    words = ceil_div(block_size, ceil_div(block_size, LONGEST_GROUP) * per_word)
+    starts = np.add.outer(np.arange(0, k, block_size), np.arange(0, block_size, words * per_word)).ravel()
+    starts = np.append(starts[starts < k], k)
+    return Groups(len(starts) - 1, starts, words, zero_point_bytes, (words + 1) * NR + zero_point_bytes * NR // WORD)
+
+
+@planner("MatMulNBits", device="cpu", dtypes="float32", epilogue=True)
+def plan_narrow_product(call: Call) -> Program | None:
+    (features, codes, _, zero_points, _), bits, block_size = call.inputs, call.attrs["bits"], call.attrs["block_size"]
+    if zero_points and zero_points.dtype not in (np.uint8, np.float32):
+        return None
+    dtype, rows, k, (columns, blocks, block_bytes) = (
+        features.dtype,
+        math.prod(features.shape[:-1]),
+        features.shape[-1],
+        codes.shape,
+    )
+    groups, panels = (
+        _groups(k, block_size, bits, zero_points.dtype.itemsize if zero_points else 0),
+        ceil_div(columns, NR),
+    )
+
+    size, sources = panels * groups.count * groups.size, (Buffer(0, np.uint8), Buffer(1, np.int32), Buffer(2, np.uint8))
+    sizes = columns, blocks, block_size, block_bytes, bits
+    pack = Step(_pack_groups, panels, sources, Buffer(3, np.int32), groups, sizes, bytes=8 * WORD * size)
+    packed = Buffer(call.packed((1, 2, 3), size, np.int32, Program([pack], call.threads), (k, sizes)), np.int32)
+
+    length = groups.words * 32 // bits
+    prepared_stride = groups.count * (ceil_div(length, LANES) * LANES + 1)
+    x, prepared = Buffer(0, dtype), Buffer(call.workspace(FEW_ROWS * prepared_stride, dtype), dtype)
+    factors = np.exp2(-(np.arange(LONGEST_GROUP) * bits % 16)).astype(dtype)
+    prepare = Step(_prepare_rows, rows if rows <= FEW_ROWS else 0, x, prepared, groups, factors, length)
+
+    room = (MOST_ROWS + KC + LONGEST_GROUP) * NR  # the sums, and the expanded weights with the padding of a last group
+    room += -room % LINE_WORDS
+    scratch = Buffer(call.workspace(call.threads * room, dtype), dtype, per_thread=room)
+    epilogue, y, row_blocks = call.epilogue, Buffer(len(call.inputs), dtype), ceil_div(rows, MOST_ROWS)
+    with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
+        bounds = np.array([epilogue.low, epilogue.high, -np.inf, np.inf], dtype)
+    addend = (y, 0) if epilogue.addend is None else (Buffer(epilogue.addend, dtype), 1)
+    result = Result(y, rows, columns, row_blocks, Buffer(4, dtype), *addend, bounds, rule_table(epilogue.rule, dtype))
+    routine = strip_routine(REGISTERS, dtype, VECTORS)
+    arguments = (x, prepared, packed, scratch), groups, result, (prepared_stride, routine)
+    multiply = Step(_multiply_task(bits), row_blocks * panels, *arguments, flops=2 * rows * k * columns)
+    return Program([prepare, multiply], call.threads)
