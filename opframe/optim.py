@@ -11,6 +11,7 @@ from opframe.errors import GradientError, GraphError
 from opframe.grad.backward import backward
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Param
+from opframe.schema.tensor import HALVES, is_float
 
 __all__ = ["adam", "sgd"]
 
@@ -35,7 +36,7 @@ def sgd(
                 velocity = _state(param, "velocity")
                 step = momentum * velocity + step
                 loss.net.update(velocity, step)
-            loss.net.update(param, param - _like(param, lr) * step)
+            _descend(param, _like(step, lr) * step)
 
 
 def adam(
@@ -63,8 +64,8 @@ def adam(
             mean, square = _state(param, "mean"), _state(param, "square")
             net.update(mean, new_mean := first * mean + (1 - first) * gradient)
             net.update(square, new_square := second * square + (1 - second) * gradient * gradient)
-            spread = net._add("Sqrt", [new_square]) * _like(param, debias) + epsilon
-            net.update(param, param - _like(param, rate) * new_mean / spread)
+            spread = net._add("Sqrt", [new_square]) * _like(gradient, debias) + epsilon
+            _descend(param, _like(gradient, rate) * new_mean / spread)
 
 
 def _check(loss: Any, lr: Any, **limited: tuple[Any, float]) -> None:
@@ -72,7 +73,7 @@ def _check(loss: Any, lr: Any, **limited: tuple[Any, float]) -> None:
         raise GradientError(f"an optimizer needs a scalar blob as its loss, but is given {loss!r:.80}")
     if not isinstance(lr, Blob):
         limited["lr"] = lr, math.inf
-    elif loss.net._check_own(lr, "lr").shape != () or lr.dtype.kind != "f":
+    elif loss.net._check_own(lr, "lr").shape != () or not is_float(lr.dtype):
         raise GraphError(f"lr must be a float or a scalar float blob, but is {lr.type}")
     for name, (value, bound) in limited.items():
         if not isinstance(value, numbers.Real) or not 0 <= float(value) < bound:
@@ -91,15 +92,24 @@ def _gradients(loss: Blob, chosen: Iterable[Blob | str] | None, weight_decay: fl
     found = [(param, g) for param, g in zip(params, backward([loss], params, [None])) if g is not None]
     if not found:
         raise GradientError(f"the loss {loss.name!r} does not vary with any param that is left to train")
-    return [(param, gradient + weight_decay * param if weight_decay else gradient) for param, gradient in found]
+    return [(param, _wide(g) + weight_decay * _wide(param) if weight_decay else _wide(g)) for param, g in found]
+
+
+def _wide(blob: Blob) -> Any:
+    """A step is worked out in float32 or wider: in float16, epsilon and the square of a small gradient are 0."""
+    return blob.net._add("Cast", [blob], to="float32") if blob.dtype in HALVES else blob
+
+
+def _descend(param: Blob, step: Blob) -> None:
+    param.net.update(param, _like(param, _wide(param) - step))
 
 
 def _state(param: Blob, role: str) -> Blob:
     net, name = param.net, f"{param.name}.{role}"
-    zeros = np.zeros_like(net.params[param.name])
+    zeros = np.zeros_like(net.params[param.name], np.float32 if param.dtype in HALVES else None)
     return net.param(net._fresh_name(name) if name in net._blobs else name, zeros, trainable=False)
 
 
-def _like(param: Blob, scalar: Any) -> Any:
-    differs = isinstance(scalar, Blob) and scalar.dtype != param.dtype
-    return param.net._add("Cast", [scalar], to=param.dtype) if differs else scalar
+def _like(model: Blob, value: Any) -> Any:
+    differs = isinstance(value, Blob) and value.dtype != model.dtype
+    return model.net._add("Cast", [value], to=model.dtype) if differs else value

@@ -11,7 +11,7 @@ import numpy as np
 from opframe.errors import DeviceError, ShapeError
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import Device, Order, Run, in_turn, out_of_memory
-from opframe.schema.tensor import Array, ArrayType, DType, c_strides
+from opframe.schema.tensor import BFLOAT16, Array, ArrayType, DType, c_strides
 from opframe.schema.values import ValueRange
 
 from . import compat, streams
@@ -88,6 +88,7 @@ class Cuda(Device):
         try:
             interface = owner.__cuda_array_interface__
             shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
+            dtype = BFLOAT16 if dtype.str[1:] == "V2" else dtype  # as PyTorch and ml_dtypes spell it
             (address, read_only), strides = interface["data"], interface.get("strides") or _byte_strides(shape, dtype)
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DeviceError(f"{what} cannot be read as a CUDA array ({type(owner).__name__}): {error}") from None

@@ -41,7 +41,7 @@ class Reciprocal(int):
 class _Word(NamedTuple):
     """In a variant's arguments, one that comes with each launch."""
 
-    dtype: str
+    dtype: DType
     is_pointer: bool = False
 
 
@@ -82,7 +82,7 @@ class Variant(NamedTuple):
         return functools.partial(self.function, *_mapped(self.arguments, fill), **dict(self.options))
 
     def compilable(self) -> tuple[Any, Any]:
-        words = [(np.dtype(w.dtype), w.is_pointer) for w in _leaves(self.arguments) if isinstance(w, _Word)]
+        words = [(w.dtype, w.is_pointer) for w in _leaves(self.arguments) if isinstance(w, _Word)]
 
         def emit(builder: Any, values: list[Any]) -> None:
             tracing.begin(builder, self.index_dtype)
@@ -112,7 +112,7 @@ def _kernel(variant: Variant) -> Any:
     if key not in _compiled:
         # ptxas spills to fit more blocks, unless it is told that one will do. Values of two registers come close.
         words = [leaf.dtype for leaf in _leaves(variant.arguments) if isinstance(leaf, _Word)]
-        is_wide = variant.index_dtype == np.int64 or np.dtype(np.float64).str in words
+        is_wide = variant.index_dtype == np.int64 or np.dtype(np.float64) in words
         bounds = (THREADS, 1) if is_wide or variant.function in _taking_registers else (THREADS,)
         _compiled[key] = compat.compiled(*variant.compilable(), bounds)
     return _compiled[key]
@@ -150,7 +150,7 @@ class GridStep:
         if type(leaf) is not int and not isinstance(leaf, Buffer | np.number):
             return leaf
         self._words.append(leaf.item() if isinstance(leaf, np.number) and not compat.SIMULATED else leaf)
-        return _Word(getattr(leaf, "dtype", index).str, isinstance(leaf, Buffer))
+        return _Word(getattr(leaf, "dtype", index), isinstance(leaf, Buffer))
 
     def run(self, arrays: Sequence[Any], addresses: Sequence[int]) -> None:
         words = list(self._words)

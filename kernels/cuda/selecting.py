@@ -10,6 +10,7 @@ import numpy as np
 
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.registry import planner
+from opframe.schema.tensor import is_inexact
 
 from .device import DEVICE
 from .language import (
@@ -67,10 +68,10 @@ def plan_non_zero(call: Call) -> Launch:
     ((shape, dtype),), size = call.inputs, call.inputs[0].size
     if not size:
         return _selects_nothing
-    # A float is 0 if all its bits but the sign are, which serves float16 and complex numbers too.
+    # A float is 0 if all its bits but the sign are, which serves 16-bit floats and complex numbers too.
     parts, marks = 1 + (dtype.kind == "c"), integers(call, size + 1)
     word = np.dtype(f"u{dtype.itemsize // parts}")
-    mask = np.iinfo(word).max >> (dtype.kind in "fc")
+    mask = np.iinfo(word).max >> is_inexact(dtype)
     arguments = Buffer(0, word), marks, Variable(size), Extent(parts * size)
     steps = [GridStep(_mark_non_zero, blocks_for(size + 1), *arguments, parts=parts, mask=mask)]
     steps += summing(call, marks, size + 1)

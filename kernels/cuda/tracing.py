@@ -164,7 +164,7 @@ def _run_constant(data: bytes) -> Any:
 class Pointer:
     def __init__(self, address: Any, dtype: DType) -> None:
         self.dtype = dtype
-        self._element = ir.ArrayType(ir.IntType(8), dtype.itemsize) if dtype.kind == "V" else memory_type(dtype)
+        self._element = ir.ArrayType(ir.IntType(8), dtype.itemsize) if dtype.type is np.void else memory_type(dtype)
         self._start = _trace.builder.bitcast(address, self._element.as_pointer())
 
     def _at(self, offset: Any, kind: Any) -> Any:

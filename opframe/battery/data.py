@@ -11,7 +11,7 @@ from opframe.battery.generation import own_call
 from opframe.battery.loops import place_limits, refusal
 from opframe.schema.declaration import Operand, OpSchema
 from opframe.schema.inference import Typed
-from opframe.schema.tensor import Array, DType
+from opframe.schema.tensor import Array, DType, is_inexact
 
 # For a reference that is not finite on ordinary values, such as a logarithm's, these ranges are tried in turn.
 RANGES = {"positive": (0.3, 2.5), "fraction": (0.1, 0.9), "above one": (1.1, 3.0)}
@@ -58,7 +58,7 @@ def drawn_inputs(schema: OpSchema, case: Case, typed: Typed) -> list[Array | Non
         else:
             shape: Any = tensor.shape
             low, high = limits(operand, typed.known, tensor.dtype)
-            if tensor.dtype.kind in "fc":
+            if is_inexact(tensor.dtype):
                 values = _reals(operand, shape, case.data, low, high, landmarks, rng)
                 values = values + 1j * rng.standard_normal(shape) if tensor.dtype.kind == "c" else values
             else:
@@ -92,7 +92,7 @@ def limits(operand: Operand, known: Mapping[str, Any], dtype: DType) -> tuple[An
     low, high = -math.inf, math.inf
     for end, expression in (*operand.values.items(), *operand.domain.items()):
         bound = expression(known)
-        if dtype.kind not in "fc" and math.isfinite(bound):
+        if not is_inexact(dtype) and math.isfinite(bound):
             above, below = math.floor(bound) + 1, math.ceil(bound) - 1
             bound = {"min": below + 1, "above": above, "max": above - 1, "below": below}[end]
         low, high = (max(low, bound), high) if end in ("min", "above") else (low, min(high, bound))

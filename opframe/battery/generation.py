@@ -1,5 +1,6 @@
 """The cases of a run, which take the styles, dtypes and orders in turn."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from opframe.errors import SchemaError, ShapeError
 from opframe.schema import window
 from opframe.schema.declaration import OpSchema
 from opframe.schema.expression import Expression
+from opframe.schema.tensor import HALVES, DType
+from opframe.schema.widening import is_widened
 
 ATTEMPTS = 300
 _CHOICES = 12  # of an op's own cases, among which the one that best fits a style is taken
@@ -151,12 +154,38 @@ def along_each_axis(schema: OpSchema, style: Style, seed: int) -> list[Case]:
     return found
 
 
+def in_halves(schema: OpSchema, cases: Sequence[Case], count: int) -> list[Case]:
+    """Some of the float32 cases again, in each 16-bit float in turn. `generate` leaves out those that are widened."""
+
+    def narrowed(case: Case, half: DType) -> Case:
+        variables = [name for name, allowed in schema.types.items() if half in allowed and is_widened(schema, name)]
+        inputs = [
+            (half.name, item[1]) if item and item[0] == "float32" and operand.dtype in variables else item
+            for operand, item in schema.by_input(case.inputs)
+        ]
+        return case._replace(inputs=tuple(inputs))
+
+    found: list[Case] = []
+    for case in cases:
+        # The name decides which comes first, so that ops with one such case cover both between them.
+        for turn in range(len(HALVES)) if len(found) < count and not case.is_empty else ():
+            if (other := narrowed(case, HALVES[(len(schema.name) + len(found) + turn) % len(HALVES)])) != case:
+                with contextlib.suppress(ShapeError):  # an attribute may not suit this dtype
+                    other.typed(schema)
+                    found.append(other)
+                    break
+    return found
+
+
 def generate(
     schema: OpSchema, seed: int, most_work: int | None = None, styles: Sequence[Style] = ROTATION
 ) -> Iterator[Case]:
     """Cases without end, unless the schema yields none. A longer run starts with the cases of a shorter one."""
     rng = Random(f"{schema.name} {seed}")
-    turns = {name: _turns([dtype.name for dtype in dtypes], rng) for name, dtypes in schema.types.items()}
+    turns = {
+        name: _turns([dtype.name for dtype in dtypes if not (dtype in HALVES and is_widened(schema, name))], rng)
+        for name, dtypes in schema.types.items()
+    }
     orders: dict[Any, Iterator[str]] = {}
     misses = 0
     # A kernel that was written by hand needs many attributes, so only some of its cases share the rule's variants.

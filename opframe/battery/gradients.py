@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opframe.battery.oracle import RELATIVE, Arrays, Float64Oracle, Oracle, is_float, widened
+from opframe.battery.oracle import RELATIVE, Arrays, Float64Oracle, Oracle, is_float, precision, widened
 from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, Undefined, blamed, poisoning
 from opframe.compiler.compiled import Compiled
 from opframe.errors import GradientError, ShapeError
@@ -17,7 +17,8 @@ from opframe.grad.makers import carries_gradient
 from opframe.graph.net import Net
 from opframe.runtime.reference import has_reference
 from opframe.schema.declaration import as_tuple
-from opframe.schema.tensor import Shape
+from opframe.schema.tensor import HALVES, Shape
+from opframe.schema.widening import is_widened
 
 _MOST_SINGLY = 4  # larger inputs are checked along random directions, in a few runs
 _SINGLE_PRECISION = 2e-4
@@ -28,10 +29,13 @@ Function = Callable[..., list[Any]]  # from blobs to float blobs
 def _in_floats(trial: Trial, dtype: str = "float64") -> Trial:
     """The case on smooth data, with every type variable that can be `dtype` set to it."""
     schema, case = trial.schema, trial.case
-    inputs = [
-        item and ((dtype if np.dtype(dtype) in schema.types.get(operand.dtype, ()) else item[0]), item[1])
-        for operand, item in schema.by_input(case.inputs)
-    ]
+
+    def chosen(variable: str, own: str) -> str:
+        if np.dtype(dtype) in schema.types.get(variable, ()):
+            return dtype
+        return "float32" if np.dtype(own) in HALVES and is_widened(schema, variable) else own
+
+    inputs = [item and (chosen(operand.dtype, item[0]), item[1]) for operand, item in schema.by_input(case.inputs)]
     casts = [name for name, value in case.attrs.items() if schema.attrs[name].kind == "dtype" and "float" in value]
     attrs = case.attrs | dict.fromkeys(casts, dtype)
     try:
@@ -150,9 +154,9 @@ def _is_double(trial: Trial) -> bool:
     return all(t.dtype == np.float64 for t in (*trial.typed.inputs, *trial.typed.outputs) if is_float(t))  # type: ignore[union-attr]
 
 
-def _in_single_precision(trial: Trial, positions: list[int], names: list[str]) -> None:
-    """As training runs it: optimised, in float32. The float64 gradient, by now checked, is the oracle."""
-    single = _in_floats(trial, "float32")
+def _in_lower_precision(trial: Trial, dtype: str, positions: list[int], names: list[str]) -> None:
+    """As training runs it: optimised, in `dtype`. The float64 gradient, by now checked, is the oracle."""
+    single = _in_floats(trial, dtype)
     function, arrays = _function(single), single.arrays
     given = arrays + _upstream(function, arrays, trial.case.seed)
     exact = _runner(_backward(_function(trial), len(arrays), positions), widened(given))
@@ -160,7 +164,7 @@ def _in_single_precision(trial: Trial, positions: list[int], names: list[str]) -
     oracle = Float64Oracle(exact, given, [result.dtype for result in results], single.last_places)
     for index, (position, result) in enumerate(zip(positions, results)):
         if difference := oracle.difference(index, result):
-            raise Fault(f"in float32 and optimised, the gradient for {names[position]} {difference}")
+            raise Fault(f"in {dtype} and optimised, the gradient for {names[position]} {difference}")
 
 
 def gradient(original: Trial) -> None:
@@ -171,8 +175,9 @@ def gradient(original: Trial) -> None:
         positions = _written(function, arrays, varying)
         if positions and _is_double(trial):
             _by_differences(trial, function, arrays, positions, names)
-            if all(x[0] == "float32" for i in positions if (x := original.case.inputs[i])):
-                _in_single_precision(trial, positions, names)
+            dtype, *others = {x[0] for i in positions if (x := original.case.inputs[i])}
+            if not others and dtype in ("float32", "float16", "bfloat16"):
+                _in_lower_precision(trial, dtype, positions, names)
         elif positions:
             _against_reference(trial, positions, names)
     if missing := [names[position] for position in varying if position not in positions]:
@@ -219,7 +224,7 @@ def linearity(original: Trial) -> None:
         np.concatenate([(a.astype(np.float64) * b).ravel() for a, b in pairs])
         for pairs in (zip(results, upstream), zip([arrays[i] for i in linear], pulled))
     ]
-    relative = RELATIVE[min(x.dtype.itemsize for x in (*results, *pulled))]
+    relative = RELATIVE[min(map(precision, (*results, *pulled)))]
     left, right = (float(side.sum()) for side in sides)
     if not abs(left - right) <= relative * (1 + sum(float(np.linalg.norm(side)) for side in sides)):
         raise Fault(f"the gradient is not the op's adjoint: <f(x), y> = {left:.9g}, but <x, f'(y)> = {right:.9g}")

@@ -14,9 +14,10 @@ from opframe.loops.loop import Loop, Sizes
 from opframe.loops.rules import loop_of
 from opframe.runtime.registry import kernels_for
 from opframe.schema.declaration import OpSchema
-from opframe.schema.inference import Typed
+from opframe.schema.inference import Typed, infer
 from opframe.schema.size import Dim, substitute
 from opframe.schema.tensor import Array
+from opframe.schema.widening import widened_positions, widened_types
 
 Inputs = Sequence[Array | None]
 
@@ -30,6 +31,8 @@ def has_written_kernel(schema: OpSchema, device: str) -> bool:
 
 
 def _bound(schema: OpSchema, typed: Typed) -> tuple[Loop, Sizes]:
+    if widened_positions(schema, typed.inputs):
+        typed = infer(schema, widened_types(schema, typed.inputs), typed.attrs)
     return loop_of(schema, typed)  # type: ignore[return-value]  # a case has no symbolic size
 
 
@@ -55,6 +58,10 @@ def computes_with_places(schema: OpSchema, typed: Typed) -> bool:
     )
 
 
+def _as_read(loop: Loop, arrays: Inputs) -> Inputs:
+    return [x if x is None or not read else x.astype(read.dtype, copy=False) for x, read in zip(arrays, loop.inputs)]
+
+
 def refusal(schema: OpSchema, typed: Typed, arrays: Inputs) -> ShapeError | None:
     """What the rule says to values that would take it outside a tensor."""
     if not is_indexed(schema):
@@ -62,7 +69,7 @@ def refusal(schema: OpSchema, typed: Typed, arrays: Inputs) -> ShapeError | None
     loop, sizes = _bound(schema, typed)
     try:
         if checks := loop.open_checks(sizes):
-            interpret(Loop((), loop.inputs, tuple(checks)), sizes, arrays)
+            interpret(Loop((), loop.inputs, tuple(checks)), sizes, _as_read(loop, arrays))
     except ShapeError as error:
         return error
     return None

@@ -5,29 +5,31 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
+from opframe.schema import tensor
 from opframe.schema.tensor import Array
 
-# By the bytes of a float: the share of an element's size, plus the output's typical size, that it may be off.
-# Winograd in float32 is 1e-5 off, and float32 arithmetic in a float64 kernel 1e-8 or more.
-RELATIVE = {2: 4e-3, 4: 1e-4, 8: 1e-11}
-_SHAKE = {2: 2, 4: 32, 8: 256}  # units in the last place by which inputs move, to see how far results follow
+# By the bits of a float's fraction, which are 7 in bfloat16: the share of an element's size, plus the output's
+# typical size, that it may be off. Winograd in float32 is 1e-5 off, and float32 arithmetic in a float64 kernel 1e-8.
+RELATIVE = {7: 1.6e-2, 10: 4e-3, 23: 1e-4, 52: 1e-11}
+_SHAKE = {7: 1, 10: 2, 23: 32, 52: 256}  # units in the last place by which inputs move, to see how far results follow
 _SHAKES = 8
 _LARGEST_ORDINARY = 50.0
 
 Arrays = Sequence[Any]
 
 
-def _width(array: Array) -> int:
-    return int(np.finfo(array.dtype).dtype.itemsize)
+def precision(array: Array) -> int:
+    return int(finfo(array.dtype).nmant)
 
 
 def is_float(value: Any) -> bool:
-    return value is not None and value.dtype.kind == "f"
+    return value is not None and tensor.is_float(value.dtype)
 
 
 def is_real(array: Any) -> bool:
-    return array is not None and array.dtype.kind in "fc"
+    return array is not None and tensor.is_inexact(array.dtype)
 
 
 def _magnitudes(array: Array) -> Array:
@@ -52,7 +54,7 @@ class Oracle:
         largest: float = _LARGEST_ORDINARY,
         last_places: int = 0,
     ) -> None:
-        self._shake = {width: max(usual, last_places) for width, usual in _SHAKE.items()}
+        self._shake = {bits: max(usual, last_places) for bits, usual in _SHAKE.items()}
         self.function, self.inputs, self.exact_inputs = function, inputs, exact_inputs
         self.expected = function(inputs)
         sizes = [float(_magnitudes(x).max(initial=0)) for x in inputs if is_real(x)]
@@ -70,7 +72,7 @@ class Oracle:
                 return x
             way = (1, -1)[turn] if turn < 2 else rng.uniform(-1, 1, x.shape)
             reach = np.maximum(_magnitudes(x), 0 if self.exact_inputs else min(self.input_size, 1) / 2)
-            return np.asarray(x + way * reach * last_places[_width(x)] * float(np.finfo(x.dtype).eps), x.dtype)
+            return np.asarray(x + way * reach * last_places[precision(x)] * 2.0 ** -precision(x), x.dtype)
 
         spreads: list[Any] = [0.0] * len(self.expected)
         for turn in range(_SHAKES):
@@ -86,14 +88,14 @@ class Oracle:
     def _tolerance(self, expected: Array) -> Any:
         if not is_real(expected):
             return 0.0
-        width = min(_width(x) for x in (expected, *self.inputs) if is_real(x))
+        bits = min(precision(x) for x in (expected, *self.inputs) if is_real(x))
         sizes = _magnitudes(expected)
         # A few huge elements must not excuse the rest.
         typical = min(float(np.sqrt(np.mean(sizes**2))), 8 * float(np.median(sizes[sizes > 0])) if sizes.any() else 0)
         # Terms as large as the inputs may cancel whatever their values, which no shaking shows.
-        rounding = max(_SHAKE[width], 4) * float(np.finfo(f"f{width}").eps)
-        floor = rounding * self.input_size + float(np.finfo(expected.dtype).tiny)
-        return RELATIVE[width] * (sizes + typical) + floor
+        rounding = _SHAKE[bits] * 2.0**-bits
+        floor = rounding * self.input_size + float(finfo(expected.dtype).tiny)
+        return RELATIVE[bits] * (sizes + typical) + floor
 
     def difference(self, position: int, actual: Array, other: Array | None = None) -> str | None:
         """Where an output is wrong, in words. It is held against `other`, if given, and not the right one."""

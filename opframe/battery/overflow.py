@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+from ml_dtypes import finfo
 
 from opframe.battery import forward
 from opframe.battery.data import magnified
@@ -23,7 +24,7 @@ def _is_finite(results: Arrays) -> bool:
 
 def _is_ordinary(results: Arrays) -> bool:
     """Whether the results are so far from overflowing that their squares would not."""
-    return all((np.abs(y) < np.sqrt(np.finfo(y.dtype).max)).all() for y in results if is_real(y))
+    return all((np.abs(y) < np.sqrt(finfo(y.dtype).max)).all() for y in results if is_real(y))
 
 
 def _results(trial: Trial, arrays: Arrays) -> Arrays:

@@ -6,6 +6,7 @@ from random import Random
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
 from opframe.battery.case import Case
 from opframe.battery.data import drawn_inputs, limits
@@ -89,7 +90,7 @@ def refusals(trial: Trial) -> None:
     for position, (operand, x) in enumerate(schema.by_input(trial.arrays)):
         if x is not None and x.size and operand.values and not operand.domain and x.dtype.kind != "b":
             low, high = limits(operand, trial.typed.known, x.dtype)
-            room = np.iinfo(x.dtype) if x.dtype.kind in "iu" else np.finfo(x.dtype)
+            room = np.iinfo(x.dtype) if x.dtype.kind in "iu" else finfo(x.dtype)
             for value in (low - 1, high + 1):
                 if float(room.min) <= value <= float(room.max):
                     arrays = trial.arrays

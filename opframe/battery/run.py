@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from opframe.battery import properties
 from opframe.battery.case import Case, work_of
-from opframe.battery.generation import along_each_axis, generate, why_none
+from opframe.battery.generation import along_each_axis, generate, in_halves, why_none
 from opframe.battery.loops import is_indexed
 from opframe.battery.properties import PROPERTIES, Verdict
 from opframe.battery.report import FAILED, NOT_APPLICABLE, PASSED, UNCHECKED, Outcome, snippet
@@ -28,6 +28,8 @@ _SHRINKS = {"fault": 80, "crash": 8}
 # Once one of these has failed, the properties after it would only repeat the finding.
 _FOUNDATIONS = ("shapes", "rule", "races", "memory", "kernels", "calls", "gradient")
 _ON_LONG_AXES = ("shapes", "rule", "races", "memory", "kernels", "calls")
+_IN_HALVES = ("shapes", "memory", "kernels", "calls", "extremes", "gradient")
+_CASES_A_HALF = 15
 _GROWTH = 3  # from one case of a derived gradient to the next, so that its time reaches the large ones
 _FULL_RUN = 30  # cases; a shorter run gets only the first kind of long axis
 _QUICK_JOB = 0.008  # seconds; even if its cost is quadratic, such a job takes 2 s on an axis 16 times as long
@@ -86,6 +88,7 @@ class Run:
         if is_indexed(schema):
             self._choose_variants(cases)
         jobs = [(case, [n for n, about in PROPERTIES.items() if i % about.every == 0]) for i, case in enumerate(cases)]
+        jobs += self._jobs_in_halves(cases)
         long = [] if most_work else along_each_axis(schema, PAST_A_BLOCK, seed)
         is_full = count >= _FULL_RUN and not most_work
         # A backward kernel with no reference of its own is checked only through the gradient.
@@ -108,6 +111,13 @@ class Run:
                 if kernel not in self.kernels_run and "kernels" in self.tallies:
                     self.tallies["kernels"].notes.setdefault("unchecked", f"the kernel {kernel} took none of the calls")
         return self._outcomes()
+
+    def _jobs_in_halves(self, cases: Sequence[Case]) -> list[tuple[Case, list[str]]]:
+        """Each compiles loops of its own. All built-in ops are widened by the same code, so they get fewer."""
+        if self.schema.is_built_in:
+            return [(case, ["shapes", "calls"]) for case in in_halves(self.schema, cases, len(cases) // CASES_A_ROUND)]
+        count = max(len(cases) // _CASES_A_HALF, 2)
+        return [(case, [*_IN_HALVES]) for case in in_halves(self.schema, cases, count)]
 
     def _choose_variants(self, cases: Sequence[Case]) -> None:
         """A gradient takes longer to compile than its rule, so one that is derived is checked on fewer variants."""

@@ -21,8 +21,9 @@ from opframe.graph.core import NetCore
 from opframe.graph.printing import costs, total_flops
 from opframe.graph.state import Param, Stored
 from opframe.schema.declaration import as_tuple
-from opframe.schema.tensor import Array
+from opframe.schema.tensor import Array, is_float
 
+_NARROW = ("float16", "bfloat16", "float32")
 _MOST_FLOPS_SINGLY = 2e10  # of one forward run for each tensor
 
 
@@ -43,7 +44,7 @@ def gradcheck(
     """
     given = parse_inputs(inputs)
     net = with_known_sizes(model, init, given, plugin)
-    if not (outputs := [name for name, blob in net.outputs.items() if blob.dtype.kind == "f"]):
+    if not (outputs := [name for name, blob in net.outputs.items() if is_float(blob.dtype)]):
         raise of.GradientError(f"the model has no float output; its outputs are {list(net.outputs)}")
     net = net.extract(outputs)
     rng = np.random.default_rng(seed)
@@ -63,7 +64,7 @@ def gradcheck(
 
 
 def _is_variable(blob: of.Blob) -> bool:
-    return blob._held.trainable if isinstance(blob._held, Param) else blob._held is None and blob.dtype.kind == "f"
+    return blob._held.trainable if isinstance(blob._held, Param) else blob._held is None and is_float(blob.dtype)
 
 
 def _replay(
@@ -74,7 +75,7 @@ def _replay(
     target._widens = False  # all is widened here
     copies: dict[Any, Any] = {None: None}
     for blob, value in values.items():
-        wide = np.asarray(value, np.float64 if value.dtype.kind == "f" else None, order="C")
+        wide = np.asarray(value, np.float64 if is_float(value.dtype) else None, order="C")
         copies[blob] = target._constant(of.TensorType(wide.shape, wide.dtype), Stored(wide))
     for index, blob in enumerate(moving):
         shape = values[blob].shape
@@ -88,12 +89,12 @@ def _widened_ops(net: NetCore, copies: dict[Any, Any], target: NetCore) -> list[
     """`copies` has the counterparts of the net's inputs, params and constants."""
     for op in net.ops:
         dtypes = [name for name, attribute in op._schema.attrs.items() if attribute.kind == "dtype"]
-        changed: dict[str, Any] = {name: "float64" for name in dtypes if op.attrs[name] in ("float16", "float32")}
+        changed: dict[str, Any] = {name: "float64" for name in dtypes if op.attrs[name] in _NARROW}
         changed |= {role: _widened_body(body) for role, body in bodies_of(op).items()}
         with target._added_at(op.origin):
             results = target._add(op._key, [copies[blob] for blob in op.inputs], **{**op.attrs, **changed})
             for blob, result in zip(op.outputs, as_tuple(results)):
-                narrow = result.dtype in ("float16", "float32")  # from an op with a fixed dtype
+                narrow = result.dtype.name in _NARROW  # from an op with a fixed dtype
                 copies[blob] = target._add("Cast", [result], to="float64") if narrow else result
     return [copies[blob] for blob in net.outputs.values()]
 
@@ -102,7 +103,7 @@ def _widened_body(body: Body) -> Body:
     target = of.Net(body.net.name)
     copies: dict[Any, Any] = {None: None}
     for blob in (*body.net.inputs.values(), *(x for x in body.net.blobs.values() if x._held is not None)):
-        tensor, held = of.TensorType(blob.shape, np.float64 if blob.dtype.kind == "f" else blob.dtype), blob._held
+        tensor, held = of.TensorType(blob.shape, np.float64 if is_float(blob.dtype) else blob.dtype), blob._held
         if held is None:
             copies[blob] = target.input(blob.name, tensor.shape, tensor.dtype)
         else:

@@ -13,7 +13,7 @@ import typer
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.state import host_array
-from opframe.schema.tensor import Array, Shape, TensorType
+from opframe.schema.tensor import BFLOAT16, Array, Shape, TensorType
 
 UNNAMED = ""  # the key of a .npy file that is given without a name
 
@@ -82,4 +82,6 @@ def _read(name: str, path: Path) -> dict[str, Array]:
         raise wrong_input(f"{str(path)!r} has no array {name!r}; it has {list(arrays)}")
     if name:
         arrays = {name: arrays.get(name, next(iter(arrays.values())))}
+    # NumPy writes a bfloat16 as two plain bytes.
+    arrays = {key: array.view(BFLOAT16) if array.dtype == "V2" else array for key, array in arrays.items()}
     return {key: host_array(array, f"{key} in {path}" if key else str(path)) for key, array in arrays.items()}

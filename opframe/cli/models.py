@@ -19,7 +19,7 @@ from opframe.cli.plugins import Plugins
 from opframe.graph import printing
 from opframe.runtime.devices import get_device
 from opframe.schema.size import names_in
-from opframe.schema.tensor import Array
+from opframe.schema.tensor import HALVES, Array
 
 
 def shapes(
@@ -114,6 +114,7 @@ def run(
 
 
 def _statistics(array: Array) -> list[str]:
+    array = array.astype(np.float32) if array.dtype in HALVES else array
     with np.errstate(all="ignore"):
         return [f"{reduce(array).item():.6g}" if array.size else "" for reduce in (np.min, np.mean, np.max)]
 

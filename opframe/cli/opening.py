@@ -12,7 +12,7 @@ from opframe.cli.plugins import load_plugins
 from opframe.graph.binding import bind_sizes
 from opframe.graph.state import Param, Stored, sizes_array
 from opframe.schema.size import names_in, substitute
-from opframe.schema.tensor import Array
+from opframe.schema.tensor import Array, is_float
 
 _UNKNOWN_SIZE = 2
 
@@ -68,5 +68,5 @@ def value_for(blob: of.Blob, given: Any, rng: np.random.Generator) -> Array:
     elif isinstance(given, np.ndarray):
         array = given
     else:
-        array = rng.standard_normal(shape) if blob.dtype.kind == "f" else np.ones(shape, blob.dtype)
+        array = rng.standard_normal(shape) if is_float(blob.dtype) else np.ones(shape, blob.dtype)
     return array

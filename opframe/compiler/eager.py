@@ -21,7 +21,7 @@ from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import call_error, infer
 from opframe.schema.size import names_in
-from opframe.schema.tensor import TensorType, c_strides
+from opframe.schema.tensor import TensorType, c_strides, is_float
 
 MOST_CALLS = 512
 
@@ -170,7 +170,7 @@ def _remember_numbers(schema: OpSchema, attrs: Mapping[str, Any], given: tuple[A
     """Let a call such as `Mul(x, 2)` take the quick path next time. An integer would need its range checked."""
     dtypes = {i: converted[i].dtype for i, x in enumerate(given) if type(x) in (int, float)}
     unchanged = all(x is y or i in dtypes for i, (x, y) in enumerate(zip(given, converted)))
-    if len(given) < len(converted) or not (dtypes and unchanged) or any(d.kind != "f" for d in dtypes.values()):
+    if len(given) < len(converted) or not (dtypes and unchanged) or any(not is_float(d) for d in dtypes.values()):
         return
 
     def converting() -> Runner:

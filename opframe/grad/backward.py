@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from opframe.errors import GradientError, ShapeError
 from opframe.grad.makers import carries_gradient, input_gradients, is_written, zeros_like
 from opframe.grad.partials import Partials
-from opframe.graph.expansion import DEEPEST_COMPOSITION, compose
+from opframe.graph.expansion import DEEPEST_COMPOSITION, compose, in_float32
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import check_stands_for, needed_ops
 from opframe.graph.state import Param, Stored, host_array
-from opframe.schema.tensor import TensorType, shapes_differ
+from opframe.schema.tensor import TensorType, is_float, shapes_differ
+from opframe.schema.widening import widened_positions
 
 
 def grad(outputs: Blob | Sequence[Blob], inputs: Blob | Sequence[Blob], seed: Any = None) -> Any:
@@ -38,7 +41,7 @@ def backward(ys: Sequence[Blob], xs: Sequence[Blob], seeds: Sequence[Any]) -> li
     """The gradients, with `None` for an input that no gradient reaches."""
     net = ys[0].net
     for blob in (*ys, *xs):
-        if net._check_own(blob, "what is differentiated").dtype.kind != "f":
+        if not is_float(net._check_own(blob, "what is differentiated").dtype):
             maker = f", an output of {blob._op.type}," if blob._op else ""
             raise GradientError(f"only float tensors have gradients, but {blob.name!r}{maker} is {blob.type}")
     with net._all_or_nothing():
@@ -58,7 +61,7 @@ def _seed_for(y: Blob, seed: Any) -> Any:
     if seed is None:
         if any(size != 1 for size in y.shape):
             raise GradientError(f"of.grad needs a seed, because {y.name!r} is {y.type} and not a scalar")
-        seed = y.dtype.type(1).reshape((1,) * y.ndim)
+        seed = np.ones((1,) * y.ndim, y.dtype)
     if not isinstance(seed, Blob):
         array = y.net._own_copy(host_array(seed, "the seed", y.dtype))
         seed = y.net._constant(TensorType(array.shape, array.dtype), Stored(array))
@@ -91,19 +94,19 @@ class _Sweep:
         for op in ops:
             self._mark_cut_off(op)
             if self._varying_inputs(op):
-                self.varying.update(blob for blob in op.outputs if blob.dtype.kind == "f")
+                self.varying.update(blob for blob in op.outputs if is_float(blob.dtype))
                 reached.append((op, depth))
         return reached
 
     def _mark_cut_off(self, op: Op) -> None:
         schema = op._schema
         for position, blob in enumerate(op.inputs):
-            if blob in self.cut_off and blob.dtype.kind != "f" and carries_gradient(schema, position):
+            if blob in self.cut_off and not is_float(blob.dtype) and carries_gradient(schema, position):
                 self.cut_off.update(dict.fromkeys(op.outputs, self.cut_off[blob]))
-                self.varying.update(output for output in op.outputs if output.dtype.kind == "f")
+                self.varying.update(output for output in op.outputs if is_float(output.dtype))
         wanted = {schema.input_at(position).name for position in self._varying_inputs(op)}
         if wanted and not (is_written(schema, wanted) or schema.has_loop or schema.rules.composition):
-            self.cut_off.update((blob, op) for blob in op.outputs if blob.dtype.kind != "f")
+            self.cut_off.update((blob, op) for blob in op.outputs if not is_float(blob.dtype))
 
     def refuse_cut_off(self) -> None:
         for blob, op in self.cut_off.items():
@@ -122,7 +125,11 @@ class _Sweep:
             with self.net._added_at(op.origin):
                 upstream = [self.total(blob) for blob in op.outputs]
                 positions = self._varying_inputs(op)
-                if op._schema.has_loop or is_written(op._schema, {op._schema.input_at(k).name for k in positions}):
+                has_own = is_written(op._schema, {op._schema.input_at(k).name for k in positions})
+                # What a plugin writes is followed in 16 bits, since it may have kernels for those.
+                if widened_positions(op._schema, op._typed.inputs) and (op._schema.is_built_in or not has_own):
+                    pending += self._mark(self._widen(op, upstream), depth)
+                elif op._schema.has_loop or has_own:
                     self._pass_back(op, upstream, positions)
                 else:
                     pending += self._mark(self._expand(op, upstream, positions, depth), depth + 1)
@@ -135,6 +142,12 @@ class _Sweep:
             if partial is not None:
                 self.partials_of(op.inputs[position]).add(partial, is_new=partial._op in made)
 
+    def _widen(self, op: Op, upstream: Sequence[Blob | None]) -> list[Op]:
+        """The gradient of an op on 16-bit floats is that of the op in float32, so it is rounded only once."""
+        first = len(self.net._ops)
+        self._seed(op, in_float32(self.net, op, *op.inputs), upstream)
+        return self.net._ops[first:]
+
     def _expand(self, op: Op, upstream: Sequence[Blob | None], positions: Sequence[int], depth: int) -> list[Op]:
         """Decompose the op, and seed what stands for its outputs."""
         first = len(self.net._ops)
@@ -146,11 +159,14 @@ class _Sweep:
                 f"{op.type} has no gradient written for {names}, so differentiation stops there; "
                 f"add `gradient` to its schema, or register an of.gradient\n  added at {op.origin}"
             )
-        for old, new, given in zip(op.outputs, compose(op._schema, op._typed, *op.inputs), upstream):
+        self._seed(op, compose(op._schema, op._typed, *op.inputs), upstream)
+        return self.net._ops[first:]
+
+    def _seed(self, op: Op, outputs: Sequence[Blob], upstream: Sequence[Blob | None]) -> None:
+        for old, new, given in zip(op.outputs, outputs, upstream):
             check_stands_for(op, old, new)
             if given is not None:
                 self.partials_of(new).add(given)
-        return self.net._ops[first:]
 
 
 def _drop_unused(net: Net, first_op: int, first_blob: int, gradients: Sequence[Blob]) -> None:

@@ -16,7 +16,7 @@ from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import needed_ops
 from opframe.graph.state import host_array
 from opframe.schema.declaration import as_tuple
-from opframe.schema.tensor import Array
+from opframe.schema.tensor import Array, is_float
 
 MOST_KINKS_SOUGHT = 6  # in a large input, where finding each takes a search
 NUDGE = 1e-3
@@ -48,7 +48,7 @@ def gradcheck(function: Callable[..., Any], *inputs: Any, seed: int = 0, device:
     if not callable(function):
         raise GradientError(f"gradcheck needs a function of blobs, but is given {function!r:.80}")
     arrays = [None if x is None else host_array(x, f"input {i} of gradcheck") for i, x in enumerate(inputs)]
-    arrays = [x.astype(np.float64) if x is not None and x.dtype.kind == "f" else x for x in arrays]
+    arrays = [x.astype(np.float64) if x is not None and is_float(x.dtype) else x for x in arrays]
     check = _Check(function, arrays, seed, device)
     try:
         return check.run()
@@ -79,10 +79,10 @@ class _Check:
         net._widens = True
         self.blobs = [None if x is None else net.input(f"input {i}", x.shape, x.dtype) for i, x in enumerate(arrays)]
         self.feeds: dict[str, Any] = {blob.name: array for blob, array in zip(self.blobs, arrays) if blob is not None}
-        self.floats = {i: blob for i, blob in enumerate(self.blobs) if blob is not None and blob.dtype.kind == "f"}
+        self.floats = {i: blob for i, blob in enumerate(self.blobs) if blob is not None and is_float(blob.dtype)}
         self.floats = {i: blob for i, blob in self.floats.items() if positions is None or i in positions}
         listed = as_tuple(function(*self.blobs))
-        self.outputs = [blob for blob in listed if isinstance(blob, Blob) and blob.dtype.kind == "f"]
+        self.outputs = [blob for blob in listed if isinstance(blob, Blob) and is_float(blob.dtype)]
         if not self.outputs or not self.floats:
             raise GradientError("gradcheck needs a float input, and a function that gives float blobs")
         net._updates.clear()  # every run must see the same params and random keys
@@ -166,7 +166,7 @@ class _Check:
     def _check_alone(self, op: Op) -> WrongGradient | None:
         present = [blob for blob in op.inputs if blob is not None]
         values = dict(zip(present, self._fetch(present, self.feeds)))
-        if any(value.dtype.kind == "f" and not np.isfinite(value).all() for value in values.values()):
+        if any(is_float(value.dtype) and not np.isfinite(value).all() for value in values.values()):
             return None  # an earlier op made it
 
         def alone(*blobs: Any) -> Any:

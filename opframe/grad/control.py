@@ -10,6 +10,7 @@ from opframe.grad.makers import zeros_like
 from opframe.graph.control import Body
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.tracing import append_if, append_scan, inlined
+from opframe.schema.tensor import is_float
 
 Seeds = Sequence[Blob | None]
 
@@ -43,7 +44,7 @@ def scan_gradients(op: Op, upstream: Seeds, positions: Sequence[int]) -> Sequenc
     length, reverse, stepped = op.attrs["length"], op.attrs["reverse"], count + op.attrs["sequences"]
     if not all(body.is_outer(size) for state in body.takes[:count] for size in state.shape):
         raise GradientError(f"a loop whose state changes its shape has no gradient\n  added at {op.origin}")
-    captured, floats = op.inputs[stepped:], [k for k in range(count) if op.inputs[k].dtype.kind == "f"]
+    captured, floats = op.inputs[stepped:], [k for k in range(count) if is_float(op.inputs[k].dtype)]
     summed, stacked = [k for k in positions if k >= stepped], [k for k in positions if count <= k < stepped]
     seeded = [k for k in range(count, len(upstream)) if upstream[k] is not None]
 

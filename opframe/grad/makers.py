@@ -10,7 +10,7 @@ from opframe.graph.rewriting import follow_line, named_inputs
 from opframe.loops.gradients import Derivative, gradient_schema
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema, as_tuple
-from opframe.schema.tensor import shapes_differ
+from opframe.schema.tensor import is_float, shapes_differ
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -100,7 +100,7 @@ def _follow_lines(net: Net, op: Op, upstream: Sequence[Blob | None], wanted: fro
     schema = op._schema
     tensors = {operand.name: blob for operand, blob in schema.by_output(op.outputs)} | named_inputs(op, op.inputs)
     for (operand, blob), given in zip(schema.by_output(op.outputs), upstream):
-        if given is not None or blob.dtype.kind == "f":
+        if given is not None or is_float(blob.dtype):
             tensors[f"d{operand.name}"] = zeros_like(blob) if given is None else given
     made: dict[str, Any] = {}
     for names, line in (schema.gradient or {}).items():

@@ -19,7 +19,7 @@ from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import Typed, call_error, infer
 from opframe.schema.size import Dim, Size, names_in, symbol
-from opframe.schema.tensor import Array, Shape, TensorType, shapes_differ
+from opframe.schema.tensor import Array, Shape, TensorType, is_float, shapes_differ
 
 _KEY_TYPE = TensorType((), "int64")
 _STREAM_BITS = 40  # a random key counts runs in its low bits, and the rest number its stream
@@ -72,7 +72,7 @@ class NetCore:
         """A tensor that the net keeps between runs, starting as a copy of `value`."""
         array = self._own_copy(host_array(value, f"the param {name!r}"))
         tensor = TensorType(array.shape, array.dtype)
-        return self._add_param(name, Param(Stored(array), tensor, bool(trainable) and array.dtype.kind == "f"))
+        return self._add_param(name, Param(Stored(array), tensor, bool(trainable) and is_float(array.dtype)))
 
     def output(self, name: str, blob: Blob) -> Blob:
         """Return `blob` from each run, under `name`."""

@@ -1,4 +1,4 @@
-"""Decomposing an op into others: its composition, or itself in the other order."""
+"""Decomposing an op into others: its composition, or itself in the other order or in float32."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from opframe.errors import SchemaError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
+from opframe.graph.state import Stored
 from opframe.schema.declaration import Operand, OpSchema, as_tuple
-from opframe.schema.inference import Typed
+from opframe.schema.inference import Typed, infer
 from opframe.schema.keywords import call_rule, sees_channels_first
-from opframe.schema.tensor import channels_first_axes, channels_last_axes
+from opframe.schema.tensor import TensorType, channels_first_axes, channels_last_axes
+from opframe.schema.widening import FLOAT32, widened_positions, widened_types
 
 DEEPEST_COMPOSITION = 32
 OTHER_ORDER = {"NCHW": "NHWC", "NHWC": "NCHW"}
@@ -50,6 +52,26 @@ def in_other_order(net: Net, op: Op, *inputs: Blob | None) -> tuple[Blob, ...]:
         return net._add(op._key, moved, **{**op.attrs, "order": order})
 
     return through_order(op._schema, order, inputs, run, transpose_blob)
+
+
+def in_float32(net: Net, op: Op, *inputs: Blob | None) -> tuple[Blob, ...]:
+    """The op on its 16-bit floats as float32, with each result rounded to the op's own dtype."""
+
+    def widened(blob: Blob) -> Any:
+        # A number stays a constant, which passes can read.
+        if type(blob._held) is Stored and set(blob.shape) <= {1}:
+            return net._constant(TensorType(blob.shape, FLOAT32), Stored(blob._held.on_host().astype(FLOAT32)))
+        return net._add("Cast", [blob], to=FLOAT32)
+
+    positions = widened_positions(op._schema, op._typed.inputs)
+    wide = [widened(blob) if blob is not None and k in positions else blob for k, blob in enumerate(inputs)]
+    if op._schema.decides and op._schema.rules.composition:  # its ops name the size anew, and the casts must follow
+        results = compose(op._schema, infer(op._schema, widened_types(op._schema, op._typed.inputs), op.attrs), *wide)
+    else:
+        results = as_tuple(net._add(op._key, wide, **op.attrs))
+    return tuple(
+        y if y.dtype == own.dtype else net._add("Cast", [y], to=own.dtype) for y, own in zip(results, op.outputs)
+    )
 
 
 def compose(schema: OpSchema, typed: Typed, *inputs: Blob | None) -> tuple[Blob, ...]:

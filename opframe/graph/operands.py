@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opframe.schema.declaration import OpSchema
-from opframe.schema.tensor import DTYPES
+from opframe.schema.tensor import DTYPES, is_float
 
 
 def expected_dtype(schema: OpSchema, inputs: Sequence[Any], position: int) -> Any:
@@ -19,7 +19,7 @@ def expected_dtype(schema: OpSchema, inputs: Sequence[Any], position: int) -> An
         if isinstance(getattr(other, "dtype", None), np.dtype):
             return other.dtype.newbyteorder("=")
     allowed = schema.types[variable]
-    if all(dtype.kind == "f" for dtype in allowed) or any(isinstance(other, float) for other in siblings):
+    if all(is_float(dtype) for dtype in allowed) or any(isinstance(other, float) for other in siblings):
         return DTYPES["float64"] if DTYPES["float64"] in allowed else None
     is_narrow = all(dtype.kind in "iu" for dtype in allowed) and DTYPES["int64"] not in allowed
     return allowed[0] if len(allowed) == 1 or is_narrow else None  # a plain int would be an int64, and be refused

@@ -17,7 +17,7 @@ from opframe.schema import catalog, installed
 from opframe.schema.attributes import Attribute
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.size import Size, names_in
-from opframe.schema.tensor import DTYPES, Array, TensorType
+from opframe.schema.tensor import DTYPES, Array, TensorType, is_float
 
 T = TypeVar("T")
 
@@ -200,7 +200,7 @@ def _add_source(net: NetCore, node: dict[str, Any], take: Callable[[str], Array]
         if kind == "constant":
             net._constant(tensor, Stored(array), name)
         else:
-            net._add_param(name, Param(Stored(array), tensor, _field(node, "trainable", bool) and dtype.kind == "f"))
+            net._add_param(name, Param(Stored(array), tensor, _field(node, "trainable", bool) and is_float(dtype)))
     else:
         raise FormatError(f"a node has the kind {kind!r:.80}, which is not known")
 

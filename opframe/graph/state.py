@@ -3,6 +3,7 @@
 import itertools
 import operator
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opframe.errors import GraphError, ShapeError, suggestion
-from opframe.schema.tensor import Array, DType, Shape, TensorType, as_dtype
+from opframe.schema.tensor import BFLOAT16, Array, DType, Shape, TensorType, as_dtype, is_float
 
 
 class Stored:
@@ -48,11 +49,16 @@ def host_array(value: Any, what: str, dtype: Any = None, may_overflow: bool = Fa
     try:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
             is_torch = hasattr(value, "resolve_neg")  # DLPack would drop its lazy signs, and refuse its gradient
-            value = np.from_dlpack(value.detach().resolve_conj().resolve_neg() if is_torch else value)
+            value = value.detach().resolve_conj().resolve_neg() if is_torch else value
+            if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # NumPy's DLPack lacks it
+                value = np.from_dlpack(value.view(sys.modules["torch"].int16 if is_torch else np.int16)).view(BFLOAT16)
+            else:
+                value = np.from_dlpack(value)
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask; fill it first")
         array = np.asarray(value)
-        if dtype is not None and not isinstance(value, np.ndarray) and array.dtype.kind in "biuf":
+        is_real = array.dtype.kind in "biu" or is_float(array.dtype)
+        if dtype is not None and not isinstance(value, np.ndarray) and is_real:
             if array.ndim and array.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
                 array = np.array(value, object)  # as floats, its large integers would be rounded
             # Scalars and lists take the dtype that is expected.

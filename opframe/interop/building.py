@@ -16,7 +16,7 @@ from opframe.graph.state import Param, Stored, host_array, param_copy
 from opframe.ops.shorthands import reshaped
 from opframe.schema import catalog
 from opframe.schema.size import Dim, Size
-from opframe.schema.tensor import Array, TensorType
+from opframe.schema.tensor import Array, TensorType, is_float
 
 LARGEST_FILE = 2**31 - 1  # protobuf's own limit
 LARGEST_FILL = 2**32  # bytes of one weight that a file describes and does not hold
@@ -81,14 +81,14 @@ def dependency_order(reads: Sequence[Sequence[str]], writes: Sequence[Sequence[s
 
 def weight(array: Array) -> Param:
     """A cell that takes the array over, without a copy."""
-    return Param(Stored(array), TensorType(array.shape, array.dtype), array.dtype.kind == "f")
+    return Param(Stored(array), TensorType(array.shape, array.dtype), is_float(array.dtype))
 
 
 def filled_weight(tensor: TensorType, fill: Callable[[Any], Array]) -> Param:
     """`fill(shape)` runs when the value is first read, so a declared shape alone costs no memory."""
     if math.prod(tensor.shape) * tensor.dtype.itemsize > LARGEST_FILL:  # type: ignore[operator]
         raise FormatError(f"filling a weight of {tensor} is past the limit of {LARGEST_FILL} bytes")
-    return Param(Stored(tensor.shape, "unfilled", fill), tensor, tensor.dtype.kind == "f")
+    return Param(Stored(tensor.shape, "unfilled", fill), tensor, is_float(tensor.dtype))
 
 
 def given_weight(name: str, value: Any, declared: TensorType | None) -> Param:
@@ -109,7 +109,7 @@ def given_weight(name: str, value: Any, declared: TensorType | None) -> Param:
 
 def add_weight(net: Net, name: str, cell: Param) -> Blob:
     """Floats are params. Anything else is a constant, which may give a size."""
-    if cell.type.dtype.kind == "f":
+    if is_float(cell.type.dtype):
         return net._add_param(name, cell)
     return net._constant(cell.type, cell.stored, name)
 

@@ -18,6 +18,7 @@ from opframe.ops import built_in as ops
 from opframe.runtime.ranks import Ranks, communicator, in_job, name_of, start_mpi
 from opframe.runtime.threads import get_num_threads, set_num_threads
 from opframe.schema.size import names_in
+from opframe.schema.tensor import is_float
 
 __all__ = ["data_parallel"]
 
@@ -138,7 +139,7 @@ class _Rewriter:
         parallel = copier.finish()
         # Running statistics, and whatever else a rank learns from its own data, must not drift apart.
         local = _local_blobs(parallel)
-        drifting = [blob for blob in net._updates.values() if copier[blob] in local and blob.dtype.kind == "f"]
+        drifting = [blob for blob in net._updates.values() if copier[blob] in local and is_float(blob.dtype)]
         means = self._averaged(list(dict.fromkeys(drifting)))
         parallel._updates.update({copier[param]: means[v] for param, v in net._updates.items() if v in means})
         return parallel

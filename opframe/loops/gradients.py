@@ -13,7 +13,7 @@ from opframe.loops.rules import formula_of, loop_of, loop_types
 from opframe.schema import catalog
 from opframe.schema.declaration import Operand, OpSchema, Rules, derived
 from opframe.schema.inference import Typed, infer
-from opframe.schema.tensor import DTYPE_GROUPS
+from opframe.schema.tensor import DTYPE_GROUPS, HALVES, is_float
 
 HIGHEST_ORDER = 8
 
@@ -85,12 +85,15 @@ def _gradient_schema(forward: OpSchema, derivative: Derivative, is_indexed: bool
         seeds.append(renamed(output, f"d{output.name}", dtype=dtype, optional=False, **plain))
     outputs = [renamed(forward.input_at(k), f"d{inputs[k].name}", optional=len(wanted) > 1, **plain) for k in wanted]
     rules = Rules(loop=_gradient_loop, types=loop_types) if is_indexed else Rules(formula=_gradient_formula)
+    # A gradient adds, even that of an op which only moves its data, so it takes no complex numbers and is widened.
+    types = {y.dtype: tuple(filter(is_float, forward.types[y.dtype])) for y in outputs if y.dtype in forward.types}
+    types |= {seed.dtype: DTYPE_GROUPS["float"] + HALVES for seed in seeds}
     return derived(
         GradientSchema,
         forward,
         name=f"{forward.name}Gradient",
         doc=f"The gradient of {forward.name}, from its rule.",
-        types={**forward.types, **{seed.dtype: DTYPE_GROUPS["float"] for seed in seeds}},
+        types={**forward.types, **types},
         inputs=(*inputs, *seeds),
         outputs=tuple(outputs),
         ordered=frozenset(ordered),

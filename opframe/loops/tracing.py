@@ -16,14 +16,14 @@ from opframe.loops.nodes import Node
 from opframe.loops.tensors import is_authors
 from opframe.loops.values import Trace, Value, as_node, current_trace
 from opframe.schema.declaration import as_tuple
-from opframe.schema.tensor import DType
+from opframe.schema.tensor import DType, is_float
 
 MOST_NODES = 20_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 def own_float(dtypes: Sequence[DType]) -> DType:
-    floats = [dtype for dtype in dtypes if dtype.kind == "f"]
+    floats = [dtype for dtype in dtypes if is_float(dtype)]
     return np.result_type(np.float32, *floats) if floats else np.dtype(np.float64)
 
 

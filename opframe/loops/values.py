@@ -15,7 +15,7 @@ from opframe.loops.loop import Check
 from opframe.loops.nodes import Node
 from opframe.loops.primitives import BOOL, COMPARISONS, FLOAT_ONLY, INT64
 from opframe.schema.size import Size
-from opframe.schema.tensor import HALVES, DType, as_dtype
+from opframe.schema.tensor import HALVES, DType, as_dtype, is_float
 
 if TYPE_CHECKING:
     from opframe.loops.tensors import Tensor
@@ -53,7 +53,7 @@ def as_node(scalar: Scalar, dtype: DType | None = None) -> Node:
 def _literal(scalar: object) -> float:
     if hasattr(scalar, "traced_as"):
         raise SchemaError(f"a rule computes with single elements, but uses the whole {scalar}; index it first")
-    if (number := np.asarray(scalar)).ndim or number.dtype.kind not in "biuf":
+    if (number := np.asarray(scalar)).ndim or not (number.dtype.kind in "biu" or is_float(number.dtype)):
         what = f"an array of shape {number.shape}" if number.ndim else f"{scalar!r:.80}"
         raise SchemaError(f"a rule works on scalars, but uses {what}; a table of numbers must be an input")
     item: float = number.item()
@@ -68,7 +68,7 @@ def common_dtype(scalars: Sequence[Scalar], compares: bool = False) -> DType:
     trace = _trace()
     dtypes = [s.dtype if isinstance(s, Value) else INT64 for s in scalars if isinstance(s, Value | Size)]
     literals = [_literal(s) for s in scalars if not isinstance(s, Value | Size)]
-    if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
+    if floats := [dtype for dtype in dtypes if is_float(dtype)]:
         return np.result_type(*(floats if trace.is_indexed else dtypes))
     if any(isinstance(literal, float) for literal in literals):
         return trace.real
@@ -87,7 +87,11 @@ def float_dtype(scalars: Sequence[Scalar]) -> DType:
 
 
 def require_arithmetic(dtype: DType) -> None:
-    if dtype.kind == "c" or dtype in HALVES:
+    if dtype in HALVES:
+        raise SchemaError(
+            f"a rule cannot compute in {dtype}; with `types: {{T: [float, half]}}` it is given float32 in its place"
+        )
+    if dtype.kind == "c":
         raise SchemaError(f"a rule cannot compute in {dtype}; it has float32, float64, the integers and bool")
 
 

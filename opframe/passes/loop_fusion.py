@@ -13,6 +13,7 @@ from opframe.passes.joining import joined_op
 from opframe.passes.premises import Premises
 from opframe.passes.queries import first_kernel, runs_as_loop
 from opframe.runtime.selection import candidates
+from opframe.schema.tensor import HALVES, is_float
 
 MOST_OPERANDS = 15
 MOST_INSTRUCTIONS = 96
@@ -41,9 +42,7 @@ def _only_moves(op: Op, device: str) -> bool:
     if op.outputs[0].dtype.kind == "c" or not candidates(schema, op._typed, device)[0].is_built_in:
         return False
     steps = nodes.walk(loop_of(schema, op._typed).loop.outputs)
-    is_copy = all(
-        step.op in ("Build", "Array", "Read", "Where", "Constant") for step in steps if step.dtype.kind == "f"
-    )
+    is_copy = all(step.op in ("Build", "Array", "Read", "Where", "Constant") for step in steps if is_float(step.dtype))
     # Vectors cannot follow a last axis that is taken apart, as a shuffle of channels does.
     rows = [step.places[-1] for step in steps if step.op == "Read" and step.places]
     is_shuffle = any(len(row.free) > 1 for row in rows)
@@ -60,6 +59,8 @@ def _is_cheap_to_repeat(op: Op) -> bool:
     """Computing it in each reader moves no more memory than reading its result would."""
     if not op._schema.is_pointwise:
         return len(op.inputs) == 1
+    if op.outputs[0].dtype in HALVES:  # what is stored should be the 16 bits, and not the float32 before them
+        return False
     large = {blob for blob in data_inputs(op) if typical_elements(blob) == typical_elements(op.outputs[0])}
     steps = [step.op for step in formula_of(op._schema, op._typed).steps if step.op != "Constant"]
     return len(large) <= 1 and len(steps) <= CHEAP_INSTRUCTIONS and {*FLOAT_ONLY, "Pow", "Div"}.isdisjoint(steps)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from opframe.errors import DeviceError, SchemaError, ShapeError
-from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, compose, in_other_order
+from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, compose, in_float32, in_other_order
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.queries import checked_inputs, constant_blobs, is_dynamic
-from opframe.graph.rewriting import Copier, rewrite, users_of
+from opframe.graph.rewriting import Copier, pruned, rewrite, users_of
 from opframe.passes.premises import NeedsSizes
 from opframe.runtime.call import Placement, Round
 from opframe.runtime.fused import host_of
@@ -20,6 +20,7 @@ from opframe.runtime.schedule import Lowered
 from opframe.runtime.selection import Planned, Request, candidates, plan_request
 from opframe.schema.inference import infer
 from opframe.schema.tensor import channels_first_axes, channels_last_axes, permuted
+from opframe.schema.widening import widened_positions
 
 Decomposition = Callable[..., Any]  # (net, op, *inputs) -> outputs
 
@@ -56,6 +57,8 @@ def _decomposed(net: Net, decompositions: Mapping[Op, Decomposition]) -> Net:
         return op in decompositions
 
     decomposed = rewrite(net, visit)
+    if in_float32 in decompositions.values():  # the cast of an input that lends only its shape is dead
+        decomposed = pruned(decomposed)
     if any(map(is_dynamic, decomposed._ops)):
         raise NeedsSegments(decomposed)
     return decomposed
@@ -65,9 +68,18 @@ def _endless(ops: Iterable[Op]) -> SchemaError:
     return SchemaError(f"{next(iter(ops)).type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels")
 
 
+def widen_halves(net: Net, device: str) -> Net:
+    """Put casts around each op that computes on 16-bit floats, unless a kernel is registered for that very dtype."""
+    narrow = [
+        op for op in net._ops if widened_positions(op._schema, op._typed.inputs) and not orders_on_offer(op, device)
+    ]
+    return _decomposed(net, dict.fromkeys(narrow, in_float32)) if narrow else net
+
+
 def decompose_compositions(net: Net, device: str) -> Net:
     """Decompose the composed ops for which the device has no kernel in either order."""
     for _ in range(DEEPEST_COMPOSITION):
+        net = widen_halves(net, device)
         composed = [op for op in net._ops if op._schema.rules.composition and not orders_on_offer(op, device)]
         if not composed:
             return net
@@ -106,6 +118,7 @@ class Lowering:
 
     def lower(self, net: Net) -> tuple[Lowered, list[Planned]]:
         for _ in range(DEEPEST_COMPOSITION):
+            net = widen_halves(net, self.device)
             constant, users = constant_blobs(net, self.folds), users_of(net)
             requests = self._requests(net, constant, users)
             numbers = {op: self._ask(request) for op, request in requests.items()}
@@ -155,6 +168,8 @@ class Lowering:
         is_movable = schema.ordered and not schema.order_changes_meaning and host_of(schema) is schema
         if is_movable and self._ask(_in_other_order(request)) is not None:
             return in_other_order
+        if widened_positions(schema, op._typed.inputs):
+            return in_float32
         if schema.rules.composition:
             return _as_composition
         if self.device == "cpu" and has_reference(schema):

@@ -1,6 +1,6 @@
 """Running an op's NumPy reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,31 @@ from opframe.schema.inference import Typed, infer, sizes_in, summary
 from opframe.schema.keywords import call_rule, sees_channels_first
 from opframe.schema.size import substitute
 from opframe.schema.tensor import Array
+from opframe.schema.widening import FLOAT32, widened_positions, widened_types
+
+_Runner = Callable[[OpSchema, Typed, Sequence[Array | None]], tuple[Any, ...]]
 
 
 def has_reference(schema: OpSchema) -> bool:
     return bool(schema.rules.reference) or schema.has_loop
 
 
+def _in_float32(run: _Runner, schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]) -> tuple[Any, ...]:
+    positions = widened_positions(schema, typed.inputs)
+    wide = [x.astype(FLOAT32) if x is not None and k in positions else x for k, x in enumerate(arrays)]
+    call = infer(schema, widened_types(schema, typed.inputs), typed.attrs)
+    results = list(run(schema, call, wide))
+    for k, (y, own, other) in enumerate(zip(results, typed.outputs, call.outputs)):
+        if y is not None and y.dtype.kind == "f" and own.dtype != other.dtype:
+            with np.errstate(all="ignore"):
+                results[k] = y.astype(own.dtype)
+    return tuple(results)
+
+
 def run_interpreter(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]) -> tuple[Array, ...]:
     """The op's loop, run in NumPy."""
+    if widened_positions(schema, typed.inputs):
+        return _in_float32(run_interpreter, schema, typed, arrays)
     loop, sizes = loop_of(schema, typed)
     try:
         return tuple(interpret(loop, sizes, arrays))  # type: ignore[arg-type]
@@ -33,6 +50,8 @@ def run_interpreter(schema: OpSchema, typed: Typed, arrays: Sequence[Array | Non
 
 def run_reference(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]) -> tuple[Any, ...]:
     """What the reference returns, unchecked. A rule is its own reference."""
+    if widened_positions(schema, typed.inputs):
+        return _in_float32(run_reference, schema, typed, arrays)
     if (rule := schema.rules.reference or schema.rules.pointwise) is None:
         return run_interpreter(schema, typed, arrays)
     inputs = [

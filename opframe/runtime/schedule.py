@@ -19,7 +19,7 @@ from opframe.runtime.selection import Planned, Request, array_type, plan_request
 from opframe.schema import catalog
 from opframe.schema.inference import infer
 from opframe.schema.size import substitute
-from opframe.schema.tensor import ArrayType
+from opframe.schema.tensor import ArrayType, is_inexact
 from opframe.schema.values import value_range
 
 Sizes = Mapping[str, int]
@@ -208,7 +208,7 @@ class Schedule:
 
     def _add_finite_checks(self, op: Op, outputs: list[View | None]) -> None:
         inputs, to_host = data_inputs(op), self._device.to_host
-        watched = [(blob, view) for blob, view in zip(op.outputs, outputs) if view and blob.dtype.kind in "fc"]
+        watched = [(blob, view) for blob, view in zip(op.outputs, outputs) if view and is_inexact(blob.dtype)]
 
         def check(*arrays: Any) -> None:
             for (blob, _), array in zip(watched, arrays):
@@ -264,7 +264,7 @@ class _PackingLaunch:
 
 
 def _first_non_finite(blob: Blob, array: Any) -> str | None:
-    if array.dtype.kind not in "fc" or (finite := np.isfinite(array)).all():
+    if not is_inexact(array.dtype) or (finite := np.isfinite(array)).all():
         return None
     index = [int(i) for i in np.unravel_index(np.argmin(finite), array.shape)]
     return f'{array[tuple(index)]} in "{blob.name}" at {index}'

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from opframe.schema.attributes import Attribute
 from opframe.schema.expression import Expression
@@ -99,6 +99,7 @@ class OpSchema:
     decides: Mapping[str, Expression | None] = field(default_factory=dict)
     rules: Rules = field(default_factory=Rules)
     is_built_in: bool = False
+    is_fused: ClassVar[bool] = False  # whether a pass has made it
 
     @property
     def key(self) -> str:

@@ -24,6 +24,7 @@ from opframe.schema.tensor import (
     permuted,
     shapes_differ,
 )
+from opframe.schema.widening import FLOAT32, widened_positions, widened_types
 from opframe.schema.window import Window
 
 
@@ -331,6 +332,8 @@ class _Inference:
 
     def _outputs(self) -> tuple[TensorType, ...]:
         schema, rule = self.schema, self.schema.rules.shape
+        if (schema.rules.types or schema.rules.composition) and widened_positions(schema, self.typed.inputs):
+            return self._rounded_outputs()
         if schema.rules.types is None:
             return self._by_rule(rule) if rule else tuple(map(self._declared_output, schema.outputs))
         written = [o.pattern is not None and not o.variadic for o in schema.outputs]
@@ -340,6 +343,14 @@ class _Inference:
             else [self._declared_output(o) if w else None for o, w in zip(schema.outputs, written)]
         )
         return tuple(schema.rules.types(schema, self.typed, declared))
+
+    def _rounded_outputs(self) -> tuple[TensorType, ...]:
+        """Rules and compositions never see the 16-bit floats that an op computes on."""
+        wide = _Inference(self.schema, widened_types(self.schema, self.typed.inputs), self.attrs).run()
+        return tuple(
+            TensorType(y.shape, self.dtype_of(operand)) if y.dtype == FLOAT32 else y
+            for operand, y in self.schema.by_output(wide.outputs)
+        )
 
     def _by_rule(self, rule: Callable[..., Any]) -> tuple[TensorType, ...]:
         schema = self.schema

@@ -56,6 +56,10 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
 
 
+def is_inexact(dtype: DType) -> bool:
+    return dtype.kind == "c" or is_float(dtype)
+
+
 def as_dim(value: Any) -> Dim:
     if type(value) is int or isinstance(value, Size):
         return value
@@ -157,6 +161,11 @@ def channels_last_axes(rank: int) -> tuple[int, ...]:
 def channels_first_axes(rank: int) -> tuple[int, ...]:
     """The transpose from NHWC to NCHW."""
     return (0, rank - 1, *range(1, rank - 1)) if rank > 2 else tuple(range(rank))
+
+
+def inverse_axes(axes: Sequence[int]) -> tuple[int, ...]:
+    """The transpose that undoes this one."""
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
 def permuted(tensor: TensorType, axes: Sequence[int]) -> TensorType:

@@ -74,10 +74,10 @@ def assert_lean(variant, folder):
     command = [_ptxas(), "-v", "-arch=sm_90", "kernel.ptx"]
     report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report) == ["0"] * 3, label
-    assert ".f64" not in ptx or "float64" in label or "<f8" in label, label
+    assert ".f64" not in ptx or "float64" in label, label
     kernel = dict(variant.options).get("kernel")
     on_data = {step.op for step in kernel.steps if step not in kernel.index_values} if kernel else set()
-    if on_data.isdisjoint(["Div", "FloorDiv", "Mod"]) or not re.search(r"(Div|Mod):.[iu]", label):
+    if on_data.isdisjoint(["Div", "FloorDiv", "Mod"]) or not re.search(r"(Div|Mod):u?int", label):
         assert not re.search(r"\b(div|rem)\.[su]", ptx), label
     return ptx
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import from_dtype
 from numba.np.numpy_support import as_dtype
 
@@ -14,7 +15,7 @@ from opframe.loops.tracing import trace
 from opframe.schema.tensor import FLOAT16, DType
 
 from ...rules import casts, lowering, polynomials
-from ...rules.values import I32, Value, where
+from ...rules.values import I32, Value, register_type, where
 from ..native import host
 from ..native.simd import Emit, Emitter, Vector, primitive
 from .code import Variable, without_unrolling
@@ -70,7 +71,9 @@ _FUNCTIONS = {op: functools.partial(_function, op) for op in (*POLYNOMIALS, *_IN
 
 
 def cast(value: Value, dtype: DType) -> Value:
-    """Between floats and int64, AVX2 converts lane by lane. Nearly all such numbers fit int32, where it need not."""
+    if {value.dtype, dtype} == {FLOAT16, np.dtype(np.float32)} and host.has("f16c"):
+        return _by_f16c(value, dtype)
+    # Between floats and int64, AVX2 converts lane by lane. Nearly all such numbers fit int32, where it need not.
     is_wide = (
         INT64 in (value.dtype, dtype) and "f" in (value.dtype.kind, dtype.kind) and FLOAT16 not in (value.dtype, dtype)
     )
@@ -84,6 +87,15 @@ def cast(value: Value, dtype: DType) -> Value:
         with small:
             result.set(value.convert(np.int32).convert(dtype))
     return result.get()
+
+
+def _by_f16c(value: Value, dtype: DType) -> Value:
+    """One instruction between float16 and float32."""
+    builder, wanted = value.builder, register_type(dtype, value.lanes)
+    half = ir.HalfType() if value.lanes == 1 else ir.VectorType(ir.HalfType(), value.lanes)
+    if dtype == FLOAT16:
+        return Value(builder, builder.bitcast(builder.fptrunc(value.ir, half), wanted), dtype)
+    return Value(builder, builder.fpext(builder.bitcast(value.ir, half), wanted), dtype)
 
 
 def _cast_lane_by_lane(value: Value, result: Variable) -> None:

@@ -10,6 +10,7 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs, decided_names
 from opframe.graph.rewriting import Copier, needed_ops
 from opframe.runtime.caching import PlanCache
+from opframe.schema.tensor import is_inexact
 
 _MOST_DEVICES = 16
 
@@ -36,7 +37,7 @@ class Graph:
         given = set(inputs)
         left = [op for op in ops if not given.issuperset(op.outputs) and set(names).isdisjoint(decided_names(op))]
         self.ops = needed_ops(left, outputs, data_only=True)
-        self.inert = [i for i, blob in enumerate(outputs) if i in inert or blob.dtype.kind not in "fc"]
+        self.inert = [i for i, blob in enumerate(outputs) if i in inert or not is_inexact(blob.dtype)]
         self.runners: PlanCache[Any] = PlanCache(_MOST_DEVICES)
         self._recordings: dict[Mask, Recording] = {}
 

@@ -15,7 +15,15 @@ from opframe.graph.rewriting import Copier
 from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name, untraced
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.retracing import note_traced
-from opframe.interop.torch.tensors import are_real, check_tensor, common_device, is_autocast, signature, types_of
+from opframe.interop.torch.tensors import (
+    are_real,
+    check_tensor,
+    common_device,
+    is_autocast,
+    signature,
+    to_tensor,
+    types_of,
+)
 from opframe.runtime.caching import PlanCache
 from opframe.schema.size import Dim
 from opframe.schema.tensor import TensorType
@@ -144,7 +152,7 @@ class NetModule(nn.Module):
                 if part not in owner._modules:
                     owner.add_module(part, nn.Module())
                 owner = getattr(owner, part)
-        tensor = torch.from_numpy(self._model.net.params[name].copy())
+        tensor = to_tensor(self._model.net.params[name].copy())
         if self._model.net.params._cells[name].trainable and name not in self._model.updated:
             owner.register_parameter(parts[-1], nn.Parameter(tensor))
         else:

@@ -33,7 +33,7 @@ from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import call_error, complete_attributes, complete_inputs
 from opframe.schema.size import names_in, substitute
-from opframe.schema.tensor import DTYPES, TensorType, channels_first_axes, channels_last_axes
+from opframe.schema.tensor import DTYPES, TensorType, channels_first_axes, channels_last_axes, is_float
 
 _functions: dict[tuple[OpSchema, str], "TorchOp"] = {}
 
@@ -210,7 +210,7 @@ class TorchOp(CustomOpDef):
             with contextlib.suppress(Exception):  # some rule needs numbers
                 graph, _ = built = self._graphs.for_types(general, tuple(sizes), as_nhwc)
                 if sizes:
-                    graph.recording(tuple(blob.dtype.kind == "f" for blob in graph.inputs))
+                    graph.recording(tuple(is_float(blob.dtype) for blob in graph.inputs))
                 if [substitute(y.shape, sizes) for y in graph.outputs] == [y.shape for y in exact.outputs]:
                     return built, tuple(sizes.values())
         return self._graphs.for_tensors(inputs, as_nhwc)

@@ -14,7 +14,7 @@ from opframe.compiler import eager
 from opframe.compiler.eager import contiguous
 from opframe.compiler.function import Function, Options
 from opframe.interop.torch.graphs import Graph
-from opframe.interop.torch.tensors import CPU, TORCH_DTYPES
+from opframe.interop.torch.tensors import CPU, TORCH_DTYPES, to_array, to_tensor
 from opframe.runtime.devices import KERNEL_PACKAGE, get_device
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
@@ -55,16 +55,16 @@ class _Runner:
     def on_cpu(self, tensors: Sequence[Tensor], values: Sequence[int]) -> list[Tensor]:
         arrays, is_dense = [], True
         for tensor in tensors:
-            arrays.append(array := tensor.numpy(force=True))
+            arrays.append(array := to_array(tensor))
             is_dense = is_dense and (flags := array.flags).c_contiguous and flags.aligned
         sizes = dict(zip(self._names, values)) if values else {}
         team, outer = torch.get_num_threads(), threads.borrowed.team
         threads.borrowed.team = team if team > 1 and _shares_threads() else 0
         try:
             if not is_dense:
-                return [*map(torch.from_numpy, self._on_strided(arrays, sizes))]
+                return [*map(to_tensor, self._on_strided(arrays, sizes))]
             plan, positions = self._function.plan(sizes), self._positions
-            return [*map(torch.from_numpy, plan.run([arrays[positions[name]] for name in plan.feed_names]))]
+            return [*map(to_tensor, plan.run([arrays[positions[name]] for name in plan.feed_names]))]
         finally:
             threads.borrowed.team = outer
 

@@ -5,12 +5,13 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from opframe.errors import DeviceError, ShapeError
 from opframe.schema.size import Dim, Size, symbol
-from opframe.schema.tensor import DTYPES, TensorType
+from opframe.schema.tensor import BFLOAT16, DTYPES, Array, TensorType
 
 CPU = torch.device("cpu")
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
@@ -35,7 +36,20 @@ def check_tensor(tensor: Any, what: str) -> None:
     if tensor.device.type not in ("cpu", "cuda", "meta"):
         raise DeviceError(f"{what} is on the device {tensor.device}, but opframe runs on cpu and cuda")
     if tensor.dtype not in _NUMPY_DTYPES:
-        raise ShapeError(f"{what} is {tensor.dtype}, which opframe does not have; call its float(), or use autocast")
+        raise ShapeError(f"{what} is {tensor.dtype}, which opframe does not have; call its float()")
+
+
+def to_array(tensor: Tensor) -> Array:
+    """The same memory. PyTorch and NumPy can share a bfloat16 only as its bits."""
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> Tensor:
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def is_autocast(tensor: Tensor) -> bool:
