@@ -1,4 +1,4 @@
-"""The distinct convolutions of three nets in float32, beside the faster of PyTorch's two memory formats.
+"""The distinct convolutions of five nets in float32, beside the faster of PyTorch's two memory formats.
 
 Forward is a compiled NHWC net with weights and bias as params. Backward gives the gradients for input and
 weights, and the weights are fed anew on each run, as in training. Both sides allocate their results. The

@@ -56,7 +56,31 @@ def _shufflenet() -> Iterator[_Layer]:
             yield _Layer(width, width, side, group=4)
 
 
-_ARCHITECTURES = {"resnet50": _resnet50, "mobilenet_v2": _mobilenet_v2, "shufflenet": _shufflenet}
+def _resnext50() -> Iterator[_Layer]:
+    """The grouped layers of the 32 x 4d net. The others are like ResNet-50's."""
+    side = 56
+    for width, first_stride in ((128, 1), (256, 2), (512, 2), (1024, 2)):
+        for stride in (first_stride, 1):
+            yield _Layer(width, width, side, kernel=3, stride=stride, group=32)
+            side //= stride
+
+
+def _regnet() -> Iterator[_Layer]:
+    """The grouped layers of RegNetY-400MF, whose groups have 8 channels."""
+    side = 112
+    for width, blocks in ((48, 1), (104, 3), (208, 6), (440, 6)):
+        for stride in [2] + [1] * (blocks - 1):
+            yield _Layer(width, width, side, kernel=3, stride=stride, group=width // 8)
+            side //= stride
+
+
+_ARCHITECTURES = {
+    "resnet50": _resnet50,
+    "mobilenet_v2": _mobilenet_v2,
+    "shufflenet": _shufflenet,
+    "resnext50": _resnext50,
+    "regnet": _regnet,
+}
 NETS = tuple(_ARCHITECTURES)
 
 

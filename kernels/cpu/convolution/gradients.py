@@ -7,6 +7,7 @@ from typing import NamedTuple
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 from opframe.schema.tensor import c_strides
+from opframe.schema.window import Window
 
 from ..native.tasks import Buffer
 from ..native.threads import Program
@@ -37,6 +38,11 @@ def _phases(size: int, kernel: int, stride: int, dilation: int, pad: int) -> lis
     return phases
 
 
+def phases_of(window: Window) -> list[list[Phase]]:
+    """Of each spatial axis."""
+    return list(map(_phases, window.size, window.kernel, window.stride, window.dilation, window.pad_begin))
+
+
 @planner("ConvInputGradient", device="cpu", order="NHWC", dtypes="float")
 def plan_input_gradient(call: Call) -> Program | None:
     return None if is_scattered(call.window) else direct_input_gradient(call)
@@ -48,7 +54,7 @@ def direct_input_gradient(call: Call) -> Program:
     window, groups, dtype = call.window, call.attrs["group"], gradient.dtype
     dy, w, dx = (Buffer(slot, dtype) for slot in range(3))
     channels, filters = weights.shape[-1], weights.shape[0] // groups
-    axes = list(map(_phases, window.size, window.kernel, window.stride, window.dilation, window.pad_begin))
+    axes = phases_of(window)
     begins = [max([0, *(-p.outputs[0] for p in phases if p.taps)]) for phases in axes]
     ends = [
         max([0, *(p.outputs[-1] + p.positions - size for p in phases if p.taps)])

@@ -1,0 +1,186 @@
+"""Plans the float32 convolutions over images whose results would not fill the product's microkernel.
+
+They are narrow groups, as in ResNeXt and RegNet, with both their gradients, and the input gradient of a first layer.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from opframe.runtime.call import Call
+from opframe.runtime.registry import planner, takes_placement
+from opframe.schema.size import ceil_div
+from opframe.schema.tensor import ArrayType, c_strides
+
+from ..loops.epilogues import rule_table
+from ..native.tasks import Buffer, Step
+from ..native.threads import Program
+from ..product import microkernel
+from ..product.blocking import ITEMS_A_THREAD
+from . import narrow_tiles as tiles
+from .gradients import phases_of
+from .narrow_tiles import QUAD, Division, Ends, Lattice
+from .padding import is_scattered
+
+Integers = npt.NDArray[np.int64]
+
+FLOAT = np.dtype(np.float32)
+WIDTHS = (4, 8, 16)
+PART_BLOCKS, MOST_PARTS = 4, 32  # adding up a part's sums costs about as much as a few pixels do
+
+
+class Walk(NamedTuple):
+    lattice: Lattice
+    taps: Integers  # the kernel's, in the order of the phases
+    blocks: int
+
+
+def _lanes(channels: int) -> int:
+    return min(microkernel.REGISTERS.lanes(FLOAT), 1 << channels.bit_length() - 1)
+
+
+def _is_listable(call: Call) -> bool:
+    window, has_pixels = call.window, all(tensor.size for tensor in (*call.inputs[:2], *call.outputs))
+    is_small = math.prod(window.kernel) <= tiles.MOST_TAPS and not is_scattered(window)
+    return len(window.size) == 2 and has_pixels and is_small
+
+
+def _is_narrow(call: Call, weights: ArrayType) -> bool:
+    groups, width = call.attrs["group"], weights.shape[-1]
+    return groups > 1 and width in WIDTHS and weights.shape[0] == groups * width and _is_listable(call)
+
+
+def _blocks(pixels: int) -> int:
+    return ceil_div(pixels, tiles.MOST_PIXELS)
+
+
+def _forward_walk(call: Call, source: ArrayType, pixel_stride: int) -> Walk:
+    window, (batch, height, width, channels) = call.window, source.shape
+    corners = np.indices(window.kernel).reshape(2, -1).T * window.dilation - window.pad_begin
+    phases, strides = np.array([*window.output, 0, 0, len(corners)]), c_strides((batch, *window.output, pixel_stride))
+    tables = phases, 1, np.ascontiguousarray(corners), np.zeros(channels, FLOAT)
+    lattice = Lattice(batch, height, width, channels, tuple(window.stride), tuple(strides[:3]), *tables)
+    return Walk(lattice, np.arange(len(corners)), _blocks(batch * math.prod(window.output)))
+
+
+def _backward_walk(call: Call) -> Walk:
+    window, (batch, height, width, channels) = call.window, call.inputs[0].shape
+    image_stride, row_stride, pixel_stride, _ = c_strides(call.outputs[0].shape)
+    phases, corners, taps = [], list[tuple[int, int]](), list[int]()
+    for down, across in itertools.product(*phases_of(window)):
+        corner = down.first * row_stride + across.first * pixel_stride
+        phases.append((down.positions, across.positions, corner, len(taps), len(down.taps) * len(across.taps)))
+        corners += itertools.product(down.outputs, across.outputs)
+        taps += (row * window.kernel[1] + column for row in down.taps for column in across.taps)
+    strides = image_stride, row_stride * window.stride[0], pixel_stride * window.stride[1]
+    tables = np.array(phases), len(phases), np.array(corners, np.int64), np.zeros(channels, FLOAT)
+    lattice = Lattice(batch, height, width, channels, (1, 1), strides, *tables)
+    return Walk(lattice, np.array(taps, np.int64), _blocks(batch * phases[0][0] * phases[0][1]))
+
+
+def _division(call: Call, channels: int, blocks: int, items: int) -> Division:
+    """The channels are divided only where the pixels give too few `items`."""
+    spans = min(ceil_div(ITEMS_A_THREAD * call.threads, items), channels // _lanes(channels))
+    return Division(channels, blocks, spans if call.threads > 1 else 1)
+
+
+def _grouped_order(weights: ArrayType, taps: Integers, transposed: bool) -> tuple[Integers, Integers]:
+    """Where each vector's weights start, and where they lie from there in the order in which they are packed."""
+    (channels, *_, width), filter_size = weights.shape, math.prod(weights.shape[1:])
+    lanes = _lanes(channels)
+    output_stride, input_stride = (1, filter_size) if transposed else (filter_size, 1)
+
+    def place(output: Integers) -> Integers:
+        return output // width * width * filter_size + output % width * output_stride
+
+    tap, quad, diagonal, lane = np.ix_(taps, np.arange(0, width, QUAD), np.arange(QUAD), np.arange(lanes))
+    order = place(lane ^ diagonal) + tap * width + (quad + lane % QUAD) * input_stride
+    return place(np.minimum(np.arange(0, channels, lanes), channels - lanes)), order.ravel()
+
+
+def _packed(call: Call, starts: Integers, order: Integers) -> Buffer:
+    size, arrays = len(starts) * len(order), (Buffer(0, FLOAT), Buffer(1, FLOAT))
+    pack = Step(tiles.gather_weights, len(starts), *arrays, starts, order, len(order), bytes=12 * size)
+    layout = ("narrow", starts.tobytes(), order.tobytes())
+    return Buffer(call.packed([1], size, FLOAT, Program([pack], call.threads), layout), FLOAT)
+
+
+def _flops(call: Call, weights: ArrayType) -> int:
+    return int(2 * call.inputs[0].shape[0] * math.prod(call.window.output) * weights.size)
+
+
+def _plan_groups(call: Call, walk: Walk, transposed: bool) -> Program:
+    weights, epilogue = call.inputs[1], call.epilogue
+    channels, width = weights.shape[0], weights.shape[-1]
+    y = Buffer(len(call.inputs), FLOAT, call._output_rows.offset)
+    ends = Ends(
+        bias=Buffer(2, FLOAT),
+        has_bias=not transposed and call.inputs[2] is not None,
+        addend=y if epilogue.addend is None else Buffer(epilogue.addend, FLOAT),
+        has_addend=epilogue.addend is not None,
+        low=FLOAT.type(epilogue.low),
+        high=FLOAT.type(epilogue.high),
+        rule=rule_table(epilogue.rule, FLOAT),
+    )
+    packed = _packed(call, *_grouped_order(weights, walk.taps, transposed))
+    division = _division(call, channels, walk.blocks, walk.blocks)
+    arguments = Buffer(0, FLOAT), packed, y, walk.lattice, division, len(walk.taps), ends
+    convolve = tiles.grouped_task(_lanes(channels), width)
+    return Program(
+        [Step(convolve, walk.blocks * division.spans, *arguments, flops=_flops(call, weights))], call.threads
+    )
+
+
+def _plan_thin(call: Call, walk: Walk) -> Program:
+    weights = call.inputs[1]
+    (filters, *_, channels), filter_size = weights.shape, math.prod(weights.shape[1:])
+    lanes = _lanes(filters & -filters)
+    # The lanes past the last channel repeat it, and are not stored.
+    vector, diagonal, lane = np.ix_(np.arange(0, filters, lanes), np.arange(QUAD), np.arange(lanes))
+    order = (vector + lane) * filter_size + np.minimum(lane % QUAD ^ diagonal, channels - 1)
+    arrays = Buffer(0, FLOAT), _packed(call, walk.taps * channels, order.ravel()), Buffer(2, FLOAT)
+    arguments = *arrays, walk.lattice, Division(channels, walk.blocks, 1)
+    return Program([Step(tiles.thin_task(lanes), walk.blocks, *arguments, flops=_flops(call, weights))], call.threads)
+
+
+@planner("Conv", device="cpu", order="NHWC", dtypes=("float32",), epilogue=True, priority=1)
+@takes_placement
+def plan_conv(call: Call) -> Program | None:
+    if not _is_narrow(call, call.inputs[1]):
+        return None
+    return _plan_groups(call, _forward_walk(call, call.inputs[0], call._output_rows.row_stride), transposed=False)
+
+
+@planner("ConvInputGradient", device="cpu", order="NHWC", dtypes=("float32",), priority=1)
+def plan_input_gradient(call: Call) -> Program | None:
+    filters, *_, channels = call.inputs[1].shape
+    if _is_narrow(call, call.inputs[1]):
+        return _plan_groups(call, _backward_walk(call), transposed=True)
+    if call.attrs["group"] == 1 and channels <= QUAD and filters % QUAD == 0 and _is_listable(call):
+        return _plan_thin(call, _backward_walk(call))
+    return None
+
+
+@planner("ConvWeightGradient", device="cpu", order="NHWC", dtypes=("float32",), priority=1)
+def plan_weight_gradient(call: Call) -> Program | None:
+    (gradient,) = call.outputs
+    if not _is_narrow(call, gradient):
+        return None
+    channels, width = gradient.shape[0], gradient.shape[-1]
+    walk = _forward_walk(call, call.inputs[1], channels)
+    starts, order = _grouped_order(gradient, walk.taps, transposed=False)
+    parts, part_size = (
+        1 << min(ceil_div(walk.blocks, PART_BLOCKS), MOST_PARTS).bit_length() - 1,
+        starts.size * order.size,
+    )
+    dy, x, dw, partial = (Buffer(slot, FLOAT) for slot in (0, 1, 2, call.workspace(parts * part_size, FLOAT)))
+    division, sizes = _division(call, channels, walk.blocks, parts), (len(order), parts, part_size)
+    correlate, arguments = tiles.correlating_task(_lanes(channels), width), (x, dy, partial, walk.lattice, division)
+    steps = [
+        Step(correlate, parts * division.spans, *arguments, parts, flops=_flops(call, gradient)),
+        Step(tiles.scatter_sums, len(starts), partial, dw, starts, order, sizes, bytes=4 * (parts + 3) * part_size),
+    ]
+    return Program(steps, call.threads)
