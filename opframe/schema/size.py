@@ -4,12 +4,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from opframe.errors import ShapeError
 
 MOST_TERMS = 1000
 LONGEST_TEXT = 20_000
+_LARGEST_SCALE = 2**128  # far below what a float holds, since bounds mix integers with infinity
 TYPICAL_SIZE = 96  # what choices that affect only speed take a symbolic size to be
 
 
@@ -193,7 +194,9 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
 
 def _quotient_atom(dividend: Dim, divisor: Dim) -> Dim:
     texts = [text if text.isidentifier() or text.isdigit() else f"({text})" for text in map(str, (dividend, divisor))]
-    return _from_atom(_Atom("//".join(texts), "//", (dividend, divisor)))
+    atom = _Atom("//".join(texts), "//", (dividend, divisor))
+    low, high = _atom_bounds(atom)
+    return int(low) if low == high else _from_atom(atom)  # `min(H, 3)//4` is 0
 
 
 def _exact_quotient(dividend: Dim, divisor: Size) -> Dim | None:
@@ -261,10 +264,33 @@ def broadcast(*sizes: Dim) -> Dim:
     return _from_atom(_Atom(f"broadcast({', '.join(map(str, operands))})", "broadcast", operands))
 
 
+@functools.lru_cache(maxsize=1024)
 def _bounds(value: Dim) -> tuple[float, float]:
+    """Where each term alone bounds nothing, a quotient `a//d` is written as `(a - r)/d`, with r from 0 to d - 1.
+
+    The names may then cancel: `H - 4*(H//4)` is `r`, and so lies between 0 and 3.
+    """
+    terms, scale, least, most = dict(_terms(value)), 1, 0, 0  # scale*value is the terms plus from `least` to `most`
+    while (bounds := _termwise_bounds(terms)) == (-math.inf, math.inf):
+        quotients = [f[0] for f in terms if len(f) == 1 and f[0].kind == "//" and isinstance(f[0].operands[1], int)]
+        if not quotients or scale > _LARGEST_SCALE:
+            break
+        atom = max(quotients, key=lambda atom: len(atom.text))  # its dividend may hold the others
+        coefficient, (dividend, divisor) = terms.pop((atom,)), cast(tuple[Dim, int], atom.operands)
+        terms = {factors: c * divisor for factors, c in terms.items()}
+        for factors, c in _terms(dividend).items():
+            terms[factors] = terms.get(factors, 0) + c * coefficient
+        terms, scale = {factors: c for factors, c in terms.items() if c}, scale * divisor
+        least = least * divisor - max(coefficient, 0) * (divisor - 1)
+        most = most * divisor - min(coefficient, 0) * (divisor - 1)
+    low, high = bounds
+    return low if math.isinf(low) else -(-(low + least) // scale), high if math.isinf(high) else (high + most) // scale
+
+
+def _termwise_bounds(terms: _Terms) -> tuple[float, float]:
     low: float = 0
     high: float = 0
-    for factors, coefficient in _terms(value).items():
+    for factors, coefficient in terms.items():
         ends: list[float] = [coefficient]
         for atom in factors:
             products = [a * b if a and b else 0 for a in ends for b in _atom_bounds(atom)]

@@ -11,8 +11,8 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Param, Stored
 from opframe.interop.building import freeze, listed
-from opframe.interop.onnx.folding import MOST_FOLDED, fold, is_small, simplest
-from opframe.ops.shorthands import arange, cast
+from opframe.interop.onnx.folding import LONGEST_SIZE, MOST_FOLDED, fold, is_small, simplest
+from opframe.ops.shorthands import arange, cast, reshaped
 from opframe.schema.size import Dim, Size
 from opframe.schema.tensor import Array, TensorType
 
@@ -64,6 +64,7 @@ class Values:
         self.known: dict[Blob, Array] = {}
         self._fed: set[Blob] = set()  # those that do depend on one
         self._frozen: set[Blob] = set()
+        self._named: dict[Dim, Blob] = {}  # by a long size, the tensor whose last size stands for it
 
     def source(self, blob: Blob) -> Blob:
         """Take note of an input, a param or a constant."""
@@ -96,6 +97,17 @@ class Values:
                     continue
             kept.append(op)
         ops[first:] = kept
+
+    def shortened(self, size: Dim, longest: int = LONGEST_SIZE) -> Dim:
+        """The size, or a new name for it if its text is long. An expression can double with each layer of a model."""
+        if len(str(size)) <= longest:
+            return size
+        if size not in self._named or self._named[size]._op not in self.net._ops:  # a body takes its ops away
+            self._named[size] = self.net._add("AsSize", [self.constant(size, TensorType((), "int64"))])
+        return self._named[size].shape[1]
+
+    def with_short_sizes(self, operand: Any) -> Any:
+        return reshaped(operand, [*map(self.shortened, operand.shape)]) if isinstance(operand, Blob) else operand
 
     def is_fed(self, blob: Blob) -> bool:
         return blob in self._fed

@@ -21,6 +21,7 @@ from opframe.schema.tensor import Array, TensorType
 from opframe.schema.values import value_range
 
 MOST_FOLDED = 64  # elements: a begin and an end for each axis, at the highest rank
+LONGEST_SIZE = 1500  # characters: a run works out a longer size, so that no chain of ops reaches the limit of its text
 
 
 def is_small(tensor: TensorType) -> bool:
@@ -85,7 +86,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "LessOrEqual": lambda a, b: _decided(at_least(b, a)),
     "Where": lambda condition, a, b: a if _decided(None if isinstance(condition, Size) else bool(condition)) else b,
 }
-_MOVES = {"Identity", "Reshape", "Transpose", "Expand", "Concat", "Split", "Slice", "Gather", "Tile"}
+MOVES = {"Identity", "Reshape", "Transpose", "Expand", "Concat", "Split", "Slice", "Gather", "Tile"}
 _REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 
 
@@ -100,9 +101,11 @@ def fold(op: Op, known: Mapping[Blob, Array]) -> list[Array] | None:
             results = _evaluate(op, [None if blob is None else known[blob] for blob in op.inputs])
         else:
             results = [_rounded_down(op, known)]
-    except _Undecided:
+    except (_Undecided, ShapeError):  # a run reports a bad index with its node, and works out an overlong size
         return None
-    return [simplest(result, blob.type) for result, blob in zip(results, op.outputs)]
+    arrays = [simplest(result, blob.type) for result, blob in zip(results, op.outputs)]
+    is_long = any(len(str(item)) > LONGEST_SIZE for array in arrays if array.dtype == object for item in array.flat)
+    return None if is_long else arrays
 
 
 def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -111,13 +114,10 @@ def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
         raise _Undecided
     symbolic = [array is not None and array.dtype == object for array in inputs]
     checked = checked_inputs(op)
-    if (op._key in _MOVES and not any(symbolic[k] for k in checked)) or not any(symbolic):
-        try:
-            for k in checked:
-                value_range(op.type, op._schema.input_at(k), op._typed.known).check(inputs[k])
-            return run_reference(op._schema, op._typed, inputs)
-        except ShapeError:  # a run reports a bad index, with its node
-            raise _Undecided from None
+    if (op._key in MOVES and not any(symbolic[k] for k in checked)) or not any(symbolic):
+        for k in checked:
+            value_range(op.type, op._schema.input_at(k), op._typed.known).check(inputs[k])
+        return run_reference(op._schema, op._typed, inputs)
     if op._key in _REDUCTIONS and inputs[0].size and op.outputs[0].dtype.kind == "i":
         combine = np.frompyfunc(_ON_SIZES[_REDUCTIONS[op._key]], 2, 1)
         return [functools.reduce(lambda x, axis: combine.reduce(x, axis, keepdims=True), op.attrs["axes"], inputs[0])]
@@ -160,7 +160,4 @@ def _rounded_down(op: Op, known: Mapping[Blob, Array]) -> Any:
         floored = functools.partial(scaled_size, factor=factor, dtype=dtype, divides=divides)
         return floored(maximum(size, 0)) - floored(maximum(-size, 0)) if op._key == "Cast" else floored(size)
 
-    try:
-        return _each(scaled, [known[blob] for blob in scaling.inputs])
-    except ShapeError:  # the expression has grown too long
-        raise _Undecided from None
+    return _each(scaled, [known[blob] for blob in scaling.inputs])

@@ -128,6 +128,8 @@ class Scope:
             outputs = as_tuple(self._results_of(proto, wanted, place))
             if any(wanted[len(outputs) :]):
                 raise FormatError(f"{proto.op_type} gives {len(outputs)} outputs here, but the node has {len(writes)}")
+            if not self._is_body:  # a size that a body names would change from step to step
+                outputs = tuple(map(model.values.with_short_sizes, outputs))
             for name, output in zip(writes, outputs):
                 if not name or output is None:
                     continue

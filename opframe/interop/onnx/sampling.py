@@ -66,12 +66,21 @@ def _are_numbers(items: Sequence[Any]) -> bool:
     return all(isinstance(item, int | float) for item in items)
 
 
-def _scaled_lengths(before: Sequence[Dim], factors: Sequence[float]) -> list[Dim] | None:
+def _scaled_length(node: Node, old: Dim, factor: float) -> Dim:
+    try:
+        return scaled_size(old, factor, np.dtype(np.float32))
+    except ShapeError:  # the expression repeats the old size for each bit of a float
+        return scaled_size(node.values.shortened(old, longest=0), factor, np.dtype(np.float32))
+
+
+def _scaled_lengths(node: Node, before: Sequence[Dim], factors: Sequence[float]) -> list[Dim] | None:
     """As float32 gives them, if that is not what the op makes of the factors itself."""
     if not all(0 < factor < math.inf for factor in factors):  # the op refuses them
         return None
-    lengths = [scaled_size(old, factor, np.dtype(np.float32)) for old, factor in zip(before, factors)]
-    return None if lengths == [old * a // b for old, (a, b) in zip(before, map(as_ratio, factors))] else lengths
+    lengths = [_scaled_length(node, old, factor) for old, factor in zip(before, factors)]
+    if lengths == [old * a // b for old, (a, b) in zip(before, map(as_ratio, factors))]:
+        return None
+    return [node.values.shortened(length) for length in lengths]
 
 
 def _resize(
@@ -96,7 +105,7 @@ def _resize(
         factor = (min if policy == "not_larger" else max)(new / old for new, old in zip(lengths, before))
         factors, lengths = [factor] * len(axes), [math.floor(factor * old + 0.5) for old in before]
     elif factors:
-        lengths = _scaled_lengths(before, factors)
+        lengths = _scaled_lengths(node, before, factors)
 
     def on_every_axis(values: Any, untouched: Any) -> list[Any]:
         by_axis = dict(zip(axes, values or ()))

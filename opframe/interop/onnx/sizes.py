@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from opframe.errors import ShapeError
-from opframe.graph.nodes import Blob
+from opframe.graph.nodes import Blob, Op
 from opframe.interop.onnx.conversion import Node
-from opframe.interop.onnx.folding import MOST_FOLDED, is_small
+from opframe.interop.onnx.folding import MOST_FOLDED, MOVES, is_small
 from opframe.ops.control import as_size
 from opframe.ops.shorthands import reshaped
-from opframe.schema.size import Dim, differ
+from opframe.runtime.reference import run_reference
+from opframe.schema.size import Dim, differ, names_in
+from opframe.schema.tensor import Array
+
+_DEEPEST_RETRACING = 64  # ops, well within Python's stack
 
 
 def one_value(node: Node, blob: Blob) -> Any:
@@ -29,17 +33,40 @@ def element(node: Node, blob: Blob) -> Any:
 
 
 def elements(node: Node, blob: Blob | None, attribute: str = "") -> Any:
-    """Like `node.items`. What a list joins is taken apart, so that one unknown size leaves the others known."""
+    """Like `node.items`. How a list was put together is retraced, so that one unknown size leaves the others known."""
     if blob is None or node.knows(blob):
         return node.items(blob, attribute)
     node.require_fixed(f"the length of {blob.name!r}", blob.shape)
     if not is_small(blob.type):
         raise ShapeError(f"{node.type} reads up to {MOST_FOLDED} sizes at run time, but is given {blob}")
-    if (op := blob._op) is not None and blob.ndim == 1:
-        if op._key == "Concat":
-            return tuple(item for part in op.inputs for item in elements(node, part))
-        if op._key == "Identity" or (op._key == "Cast" and op.inputs[0].dtype.kind == "i" and blob.dtype == np.int64):
-            return elements(node, op.inputs[0])
+    return tuple(_retraced(node, blob, {}).flat)
+
+
+def _retraced(node: Node, blob: Blob, seen: dict[Blob, Array], depth: int = 0) -> Array:
+    """The elements of a small tensor, as an array of objects. PyTorch reverses and transposes its list of pads."""
+    if blob in seen:
+        return seen[blob]
+    if node.knows(blob):
+        items = node.items(blob)
+    elif (op := blob._op) is None or depth == _DEEPEST_RETRACING or not _only_moves(node, op):
+        items = _read_at_run_time(node, blob)
+    else:
+        inputs = [_retraced(node, x, seen, depth + 1) for x in op.inputs]
+        results = inputs if op._key == "Cast" else run_reference(op._schema, op._typed, inputs)
+        items = np.ravel(results[op.outputs.index(blob)])
+    seen[blob] = np.fromiter(items, object).reshape(blob.shape)  # type: ignore[arg-type]
+    return seen[blob]
+
+
+def _only_moves(node: Node, op: Op) -> bool:
+    if op._key == "Cast":
+        return bool(op.inputs[0].dtype.kind == "i" and op.outputs[0].dtype == np.int64)
+    # A Gather's indices may be unknown, or out of range.
+    is_move = op._key in MOVES and op._key != "Gather"
+    return is_move and all(is_small(x.type) for x in op.inputs) and not any(names_in(tuple(op.attrs.values())))
+
+
+def _read_at_run_time(node: Node, blob: Blob) -> tuple[Any, ...]:
     flat = reshaped(node.cast(blob, np.int64) if blob.dtype.kind == "i" else blob, (int(np.prod(blob.shape)),))  # type: ignore[arg-type]
     return tuple(node.add("Gather", flat, index) for index in range(flat.shape[0]))
 
