@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opframe.runtime.call import Call, Launch, size_class
-from opframe.runtime.registry import planner
+from opframe.runtime.call import Access, Call, Launch, size_class
+from opframe.runtime.registry import planner, takes_accesses
 from opframe.schema.indexing import by_heads
+from opframe.schema.inference import Typed
 from opframe.schema.size import Dim, Size, ceil_div
 from opframe.schema.tensor import DType, c_strides
 
@@ -198,13 +199,21 @@ def _mask_strides(shape: tuple[Dim, ...], now: tuple[int, ...]) -> Strides:
     return Strides(*[0] * (4 - len(shape)), *strides)
 
 
+def _takes_view(typed: Typed, slot: int, access: Access) -> bool:
+    """Any but of the mask, while the features stay adjacent."""
+    return slot != 3 and bool(access.columns or (access.axes and access.axes[-1] == len(access.axes) - 1))
+
+
 @planner("Attention", device="cpu")
+@takes_accesses(_takes_view)
 def plan_attention(call: Call) -> Launch | None:
     attrs, dtype, mask = call.attrs, call.inputs[0].dtype, call.inputs[3]
     heads = [attrs["q_num_heads"], attrs["kv_num_heads"], attrs["kv_num_heads"], attrs["q_num_heads"]]
+    accesses = [call._access(slot) for slot in (0, 1, 2, 4)]
 
     def views(of: Any) -> list[Any]:
-        return [by_heads(x.shape, count) for x, count in zip((*of.inputs[:3], *of.outputs), heads)]
+        seen = [access.view(x.shape) for x, access in zip((*of.inputs[:3], *of.outputs), accesses)]
+        return [by_heads(shape, count, strides) for (shape, strides, _), count in zip(seen, heads)]
 
     ((batch, heads_now, length_now, depth), _), ((_, shared_now, keys_now, width), _) = views(call)[::2]
     if keys_now > _MOST_KEYS:
@@ -226,7 +235,7 @@ def plan_attention(call: Call) -> Launch | None:
     step = Step(
         _attention_task(dtype),
         described.inputs[0].shape[0] * shared * ceil_div(job.group * length, block_width),
-        (*(Buffer(slot, dtype) for slot in range(5)), scratch),
+        (*(Buffer(slot, dtype, (call._access(slot).columns or [0])[0]) for slot in range(5)), scratch),
         tuple(strides),
         job,
         scale,

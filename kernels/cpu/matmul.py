@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from opframe.runtime.call import Call, Launch, size_class
-from opframe.runtime.registry import planner
+from opframe.runtime.call import Access, Call, Launch, size_class
+from opframe.runtime.registry import planner, takes_accesses
+from opframe.schema.inference import Typed
 from opframe.schema.size import Size, names_in
 from opframe.schema.tensor import DType, c_strides
 
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
+from .product.bfloat16 import has_only_left_narrow, in_words, reads_in_words
 from .product.description import Axis, Product
 from .product.dots import dot_steps
 from .product.grids import grid, offset_at
@@ -27,34 +29,51 @@ LEAST_DOT_K = 64  # every result costs a sum across lanes
 Sizes = tuple[int, ...]
 
 
-def _batch_strides(shape: Sizes, rank: int) -> list[int]:
-    strides = [stride if size > 1 else 0 for size, stride in zip(shape[:-2], c_strides(shape))]
-    return [0] * (rank - len(shape)) + strides
+def _batch_strides(shape: Sizes, strides: Sizes, rank: int) -> list[int]:
+    return [0] * (rank - len(shape)) + [stride if size > 1 else 0 for size, stride in zip(shape[:-2], strides)]
 
 
-def matrix_product(dtype: DType, a: Sizes, b: Sizes, transpose_a: bool = False, transpose_b: bool = False) -> Product:
+def _matrices(shape: Sizes, access: Access, is_transposed: bool = False) -> tuple[Sizes, Sizes]:
+    """Their sizes and strides."""
+    sizes, strides, _ = access.view(shape)
+    order = [*range(len(sizes) - 2), *((-1, -2) if is_transposed else (-2, -1))]
+    return tuple(sizes[axis] for axis in order), tuple(strides[axis] for axis in order)
+
+
+def _strided_product(dtype: DType, *operands: tuple[Sizes, Sizes]) -> Product:
+    (a, of_a), (_, of_b), (y, of_y) = operands
+    batch = [Axis(*axis) for axis in zip(y[:-2], *(_batch_strides(*operand, len(y)) for operand in operands))]
+    rows = [Axis(y[-2], left=of_a[-2], result=of_y[-2])]
+    while batch and not batch[-1].right and of_a[-1] == 1 and of_y == c_strides(y):
+        rows.insert(0, batch.pop())
+    k, columns = Axis(a[-1], left=of_a[-1], right=of_b[-2]), Axis(y[-1], right=of_b[-1])
+    return Product(dtype, tuple(batch), tuple(rows), (k,), columns)
+
+
+def matrix_product(dtype: DType, a: Sizes, b: Sizes) -> Product:
     """Of contiguous matrices of the shapes `a` and `b`, whose batch axes broadcast."""
-    rows, k = a[:-3:-1] if transpose_a else a[-2:]
-    columns = b[-2 if transpose_b else -1]
-    y = (*np.broadcast_shapes(a[:-2], b[:-2]), rows, columns)
-    row_step, left_step = (1, rows) if transpose_a else (k, 1)
-    right_step, column_stride = (1, k) if transpose_b else (columns, 1)
-    batch = [Axis(*axis) for axis in zip(y[:-2], *(_batch_strides(shape, len(y)) for shape in (a, b, y)))]
-    row_axes = [Axis(rows, left=row_step, result=columns)]
-    while batch and not batch[-1].right and not transpose_a:
-        row_axes.insert(0, batch.pop())
-    k_axis = Axis(k, left=left_step, right=right_step)
-    return Product(dtype, tuple(batch), tuple(row_axes), (k_axis,), Axis(columns, right=column_stride))
+    y = (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
+    return _strided_product(dtype, *(_matrices(shape, Access()) for shape in (a, b, y)))
 
 
 def _describe(call: Call) -> Product | None:
-    a, b = call.inputs
-    return matrix_product(a.dtype, a.shape, b.shape, **call.attrs) if min(a.ndim, b.ndim) > 1 else None
+    tensors, flips = (*call.inputs, *call.outputs), (call.attrs["transpose_a"], call.attrs["transpose_b"], False)
+    if min(tensor.ndim for tensor in tensors) < 2:
+        return None
+    operands = [_matrices(tensor.shape, call._access(slot), flips[slot]) for slot, tensor in enumerate(tensors)]
+    return _strided_product(tensors[2].dtype, *operands)
+
+
+def _takes_transpose(typed: Typed, slot: int, access: Access) -> bool:
+    """The innermost axis in memory must be one of a matrix's two, and in the result that of its columns."""
+    if access.axes is None or min(tensor.ndim for tensor in typed.inputs if tensor) < 2:
+        return False
+    return len(access.axes) - 1 in access.axes[-1 if slot == 2 else -2 :]
 
 
 def _for_class(call: Call, product: Product) -> Product:
     """Where only the rows of a layer vary, one blocking serves a class of sizes, and the steps take the true count."""
-    if call._symbolic is None:
+    if call._symbolic is None or any(access.axes for access in call._accesses):
         return product
     left, right = (tensor.shape for tensor in call._symbolic.inputs[:2])
     if len(right) != 2 or call.attrs.get("transpose_a") or any(names_in((left[-1], right))):
@@ -66,14 +85,14 @@ def _for_class(call: Call, product: Product) -> Product:
 
 
 def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buffer, bias: Buffer | None) -> Launch:
-    product = _for_class(call, product)
+    product = _for_class(call, in_words(call, product))
     methods = [
         partial(
             product_steps, product=product, left=left, right=right, result=result, bias=bias, epilogue=call.epilogue
         )
     ]
     (k,) = product.k
-    if k.left == k.right == 1 and k.size >= LEAST_DOT_K:
+    if k.left == k.right == 1 and k.size >= LEAST_DOT_K and not call._accesses:
         dots = partial(dot_steps, product=product, left=left, right=right, result=result, bias=bias)
         few = math.prod(axis.size for axis in product.rows) <= (
             MOST_CONSTANT_DOT_ROWS if call.constant[1] else MOST_DOT_ROWS
@@ -84,6 +103,7 @@ def _plan(call: Call, product: Product, left: Buffer, right: Buffer, result: Buf
 
 
 @planner("MatMul", device="cpu", dtypes="float", epilogue=True)
+@takes_accesses(_takes_transpose)
 def plan_matmul(call: Call) -> Launch | None:
     if (product := _describe(call)) is None:
         return None
@@ -92,12 +112,15 @@ def plan_matmul(call: Call) -> Launch | None:
 
 
 @planner("FC", device="cpu", dtypes="float", epilogue=True)
-def plan_fc(call: Call) -> Launch:
-    features, weights, bias = call.inputs
+@takes_accesses(reads_in_words)
+def plan_fc(call: Call) -> Launch | None:
+    if has_only_left_narrow(call):
+        return None
+    (features, weights, bias), dtype = call.inputs, call.outputs[0].dtype
     columns, k = weights.shape
     rows = Axis(math.prod(features.shape[:-1]), left=k, result=columns)
-    product = Product(weights.dtype, (), (rows,), (Axis(k, left=1, right=1),), Axis(columns, right=k))
-    x, w, b, y = (Buffer(slot, weights.dtype) for slot in range(4))
+    product = Product(dtype, (), (rows,), (Axis(k, left=1, right=1),), Axis(columns, right=k))
+    x, w, b, y = (Buffer(slot, dtype) for slot in range(4))
     return _plan(call, product, x, w, y, None if bias is None else b)
 
 

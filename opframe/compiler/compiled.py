@@ -26,13 +26,16 @@ MOST_FUNCTIONS = 16
 _PLAIN = 0x101  # NumPy's flags for C order and for alignment
 
 
-def compile(net: Net, device: str = "cpu", *, optimize: bool = True, check_finite: bool = False) -> "Compiled":
+def compile(
+    net: Net, device: str = "cpu", *, optimize: bool = True, check_finite: bool = False, precision: str = "float32"
+) -> "Compiled":
     """A function `run(feeds, fetch=(), stream=None)` that gives the net's outputs and applies its updates.
 
     `optimize=False` runs the ops exactly as they were written. So does `check_finite`, which also raises
-    `NonFiniteError` at the first op that gives a NaN or an infinity.
+    `NonFiniteError` at the first op that gives a NaN or an infinity. `precision="bfloat16"` rounds the float32
+    operands of products and convolutions to bfloat16; they still sum in float32.
     """
-    return Compiled(net, device, optimize, check_finite)
+    return Compiled(net, device, optimize, check_finite, precision)
 
 
 def _signature(feeds: dict[str, Any]) -> Any:
@@ -47,16 +50,20 @@ def _signature(feeds: dict[str, Any]) -> Any:
 class Compiled:
     """What `of.compile` gives. It runs the net as it was then, with the params as they are now."""
 
-    def __init__(self, net: Net, device: str, optimize: bool, check_finite: bool) -> None:
+    def __init__(self, net: Net, device: str, optimize: bool, check_finite: bool, precision: str = "float32") -> None:
         if not isinstance(net, Net):
             raise GraphError(f"of.compile needs a Net, but is given {net!r:.80}")
+        if precision not in ("float32", "bfloat16"):
+            raise GraphError(f"the precision is 'float32' or 'bfloat16', but is given as {precision!r:.80}")
         self._net = frozen = Net()
         vars(frozen).update(vars(net))
         frozen._ops, frozen._inputs = list(net._ops), dict(net._inputs)
         frozen._outputs, frozen._updates = dict(net._outputs), dict(net._updates)
         self._device = get_device(device)
         # A NaN can be traced to its op only while the ops are as they were written.
-        self._options = Options(self._device, optimize and not check_finite, check_finite)
+        self._options = Options(
+            self._device, optimize and not check_finite, check_finite, rounds=precision != "float32"
+        )
         self._functions: PlanCache[Function] = PlanCache(MOST_FUNCTIONS)  # by what is fed and what is fetched
         self._by_signature: PlanCache[Plan | SegmentedPlan] = PlanCache(MOST_PLANS)  # for feeds that need no conversion
         self._latest: Plan | SegmentedPlan | None = None

@@ -15,7 +15,8 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Op
 from opframe.graph.queries import is_dynamic
 from opframe.graph.rewriting import Copier, pruned
-from opframe.passes.lowering import Lowering, NeedsSegments
+from opframe.passes.lowering import Lowering, NeedsSegments, decompose_compositions
+from opframe.passes.operand_rounding import round_operands
 from opframe.passes.pipeline import optimize
 from opframe.passes.premises import NeedsSizes, Premises
 from opframe.runtime.caching import PlanCache
@@ -40,6 +41,7 @@ class Options(NamedTuple):
     check_finite: bool = False
     strides: Mapping[str, tuple[int, ...]] = {}  # of the inputs that are not contiguous, by name
     kernels: Sequence[Kernel] | None = None  # the only ones to ask, for a test of each on its own
+    rounds: bool = False  # whether the operands of products are rounded to bfloat16
 
 
 class _Variant(NamedTuple):
@@ -107,7 +109,7 @@ class Function:
 
     def _variant(self, sizes: Sizes) -> _Variant:
         """A size of 0 or 1 changes what ops do, as in broadcasting, so the names in such a size become numbers."""
-        device, optimizes, _, strides, only = self.options
+        device, optimizes, _, strides, only, rounds = self.options
         if self._is_dynamic:
             return self._segmented(pruned(self.net), Premises(sizes))
         fixed = {*self._fixed, *(name for name, size in sizes.items() if size < 2)}
@@ -128,7 +130,10 @@ class Function:
                 device.name, (ArrayType(substitute(tensor.shape, sizes), tensor.dtype) for tensor in made)
             )
             try:
-                net = optimize(net, device.name, premises) if optimizes else net
+                if optimizes:
+                    net = optimize(net, device.name, premises, rounds)
+                elif rounds:
+                    net = round_operands(decompose_compositions(net, device.name), device.name)
                 # Read once: the launches run as one program, so all their scratch must be sized for one number.
                 lowered, kernels = Lowering(device.name, get_num_threads(), sizes, optimizes, strides, only).lower(net)
                 for blob in lowered.net._blobs.values() if sizes else ():

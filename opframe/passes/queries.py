@@ -2,7 +2,8 @@
 
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Stored
-from opframe.runtime.fused import host_of
+from opframe.runtime.call import Epilogue
+from opframe.runtime.fused import epilogue_of
 from opframe.runtime.registry import Kernel
 from opframe.runtime.selection import candidates
 from opframe.schema.tensor import Array
@@ -11,7 +12,7 @@ from opframe.schema.tensor import Array
 def first_kernel(op: Op, device: str) -> Kernel | None:
     """The kernel that would be asked first, if the op may still be fused with others."""
     has_checks = any(operand.values for operand in op._schema.inputs)
-    has_epilogue = host_of(op._schema) is not op._schema
+    has_epilogue = epilogue_of(op._schema) != Epilogue()
     return None if has_epilogue or has_checks else next(iter(candidates(op._schema, op._typed, device)), None)
 
 

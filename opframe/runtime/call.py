@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from opframe.loops.loop import BoundLoop, Formula
 from opframe.schema.size import Dim, ceil_div
-from opframe.schema.tensor import ArrayType
+from opframe.schema.tensor import ArrayType, DType, c_strides
 from opframe.schema.window import Window
 
 # launch(*inputs, *outputs, *extras); an absent input or an unwanted output is None.
@@ -57,12 +57,32 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Access:
+    """An op beside a kernel that has become the kernel's way of reading an input, or of writing its output."""
+
+    axes: tuple[int, ...] | None = None  # the kernel sees the array transposed so
+    columns: range | None = None  # it sees these places of the last axis
+    widened_to: DType | None = None  # it sees each element cast so
+    shuffled: int = 1  # it sees the last axis after a ChannelShuffle of this many groups
+
+    def view(self, shape: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...], int]:
+        """The sizes, strides and offset that the kernel sees of an array of this shape."""
+        strides = c_strides(shape)
+        if self.axes is not None:
+            return tuple(shape[axis] for axis in self.axes), tuple(strides[axis] for axis in self.axes), 0
+        if self.columns is not None:
+            return (*shape[:-1], len(self.columns)), strides, self.columns.start
+        return tuple(shape), strides, 0
+
+
+@dataclass(frozen=True)
 class Packing:
     """An array that `launch(*sources, packed)` makes from some of the inputs."""
 
     sources: tuple[int, ...]
     launch: Launch
     layout: Hashable
+    replaces_sources: bool = False  # then the launch gets None for them, and a folded one need not be kept
 
 
 @dataclass(frozen=True)
@@ -102,6 +122,8 @@ class Call:
     # For a planner marked `takes_placement`.
     _placement: Placement | None = None
     _already_placed: Sequence[bool] = ()
+    # For a planner marked `takes_accesses`: one for each input and then the output, whose types are as they are stored.
+    _accesses: Sequence[Access] = ()
     # Whether each input is also read, in the same role, by other ops of the plan, as a weight of an unrolled RNN is.
     _reused: Sequence[bool] = ()
     _extras: list[Extra] = field(default_factory=list)
@@ -110,6 +132,9 @@ class Call:
     def _output_rows(self) -> Placement:
         """Where the rows of the first output, along its last axis, lie in the array that the launch gets."""
         return self._placement or Placement(0, self.outputs[0].shape[-1])
+
+    def _access(self, slot: int) -> Access:
+        return self._accesses[slot] if self._accesses else Access()
 
     def _serving_class(self, resize: Resize) -> Launch:
         """The launch for this call. `resize` will be asked first for other sizes of its class, with the same extras."""
@@ -139,6 +164,10 @@ class Call:
         dtype, decides its contents: plans for other input sizes share the array when that is equal.
         """
         return self._append(shape, dtype, Packing(tuple(sources), pack, layout))
+
+    def _packed_in_place_of(self, slot: int, size: int, dtype: npt.DTypeLike, pack: Launch, layout: Hashable) -> int:
+        """As `packed`, for an input that the launch never reads itself."""
+        return self._append(size, dtype, Packing((slot,), pack, layout, replaces_sources=True))
 
     def _append(self, shape: int | Sequence[int], dtype: npt.DTypeLike, packing: Packing | None) -> int:
         sizes = tuple(map(int, shape)) if isinstance(shape, Sequence) else (int(shape),)

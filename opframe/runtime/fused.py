@@ -4,26 +4,28 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opframe.graph.nodes import Blob, Op
 from opframe.loops.loop import BoundLoop, Formula, Loop, spelling
-from opframe.runtime.call import Epilogue
+from opframe.runtime.call import Access, Epilogue
 from opframe.schema import catalog
 from opframe.schema.declaration import Operand, OpSchema, Rules, derived
 from opframe.schema.inference import Typed
-from opframe.schema.tensor import DType
+from opframe.schema.tensor import DType, inverse_axes
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class FusedSchema(OpSchema):
     """Its name lists the ops that it stands for, and its key what it computes."""
 
+    is_fused = True
     digest: str
-    # If it is an op with kernels of its own, and more work on the result: that op, and the work.
+    # If it is an op with kernels of its own, and more work: that op, the work on its result, and that on its operands.
     host: OpSchema | None = None
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
+    accesses: tuple[Access, ...] = ()
 
     @property
     def key(self) -> str:
@@ -33,6 +35,14 @@ class FusedSchema(OpSchema):
 def host_of(schema: OpSchema) -> OpSchema:
     """The op whose kernels run this one."""
     return schema.host if isinstance(schema, FusedSchema) and schema.host else schema
+
+
+def epilogue_of(schema: OpSchema) -> Epilogue:
+    return schema.epilogue if isinstance(schema, FusedSchema) else Epilogue()
+
+
+def accesses_of(schema: OpSchema) -> tuple[Access, ...]:
+    return schema.accesses if isinstance(schema, FusedSchema) else ()
 
 
 def _digest(text: str) -> str:
@@ -75,6 +85,47 @@ def loop_op(
     return Op(schema, typed, tuple(inputs), tuple(outputs), origin)
 
 
+def _with_accesses_apart(
+    host: OpSchema, accesses: Sequence[Access], inputs: Sequence[Blob], attrs: Mapping[str, Any]
+) -> Blob:
+    net, seen = inputs[0].net, list(inputs)
+    for slot, (x, access) in enumerate(zip(inputs, accesses)):
+        if access.axes is not None:
+            seen[slot] = net._add("Transpose", [x], axes=access.axes)
+        elif access.columns is not None:
+            seen[slot] = net._add("Slice", [x], starts=access.columns.start, ends=access.columns.stop, axes=-1)
+        elif access.widened_to is not None:
+            seen[slot] = net._add("Cast", [x], to=access.widened_to)
+    result: Blob = net._add(host.key, seen, **attrs)
+    if accesses and accesses[-1].axes is not None:
+        result = net._add("Transpose", [result], axes=inverse_axes(accesses[-1].axes))
+    return result
+
+
+def with_accesses(host: Op, accesses: tuple[Access, ...], inputs: Sequence[Blob | None], output: Blob) -> Op:
+    """The host, reading `inputs` and writing `output` through the accesses."""
+    types = tuple(None if blob is None else blob.type for blob in inputs)
+    typed = dataclasses.replace(host._typed, inputs=types, outputs=(output.type,))
+    return Op(_accessing_schema(host._schema, accesses), typed, tuple(inputs), (output,), host.origin)
+
+
+@functools.lru_cache(maxsize=4096)
+def _accessing_schema(host: OpSchema, accesses: tuple[Access, ...]) -> FusedSchema:
+    def apart(*inputs: Blob, **attrs: Any) -> Blob:
+        return _with_accesses_apart(host, accesses, inputs, attrs)
+
+    names = ["Transpose" if one.axes else "Slice" if one.columns else "Cast" * (one != Access()) for one in accesses]
+    return derived(
+        FusedSchema,
+        host,
+        name=" + ".join(filter(None, [*dict.fromkeys(names[:-1]), host.name, names[-1]])),
+        rules=Rules(composition=apart),
+        digest=_digest(f"{host.key} {accesses}"),
+        host=host,
+        accesses=accesses,
+    )
+
+
 def with_epilogue(host: Op, follower: Op, epilogue: Epilogue, addend: Blob | None = None) -> Op:
     """The host, doing the work of the one op that reads its result. The addend becomes its last input."""
     schema = hosting_schema(host._schema, follower.type, epilogue, None if addend is None else addend.dtype)
@@ -88,7 +139,7 @@ def hosting_schema(host: OpSchema, follower: str, epilogue: Epilogue, addend: DT
     def apart(*inputs: Blob, **attrs: Any) -> Blob:
         """For when every kernel turns the epilogue down."""
         net, count = inputs[0].net, len(host.inputs)
-        result: Blob = net._add(host.key, inputs[:count], **attrs)
+        result = _with_accesses_apart(host_of(host), accesses_of(host), inputs[:count], attrs)
         result = result if addend is None else result + inputs[count]
         result = net._add("Max", [result, epilogue.low]) if epilogue.low > -math.inf else result
         result = net._add("Min", [result, epilogue.high]) if epilogue.high < math.inf else result
@@ -103,6 +154,7 @@ def hosting_schema(host: OpSchema, follower: str, epilogue: Epilogue, addend: DT
         inputs=(*host.inputs, *([] if addend is None else [_operand("addend", addend)])),
         rules=Rules(composition=apart),
         digest=_digest(f"{host.key} {epilogue} {addend}"),
-        host=host,
+        host=host_of(host),
+        accesses=accesses_of(host),
         epilogue=dataclasses.replace(epilogue, addend=None if addend is None else len(host.inputs) + len(host.outputs)),
     )

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import numpy.typing as npt
 
 from opframe.errors import SchemaError
-from opframe.runtime.call import Call, Launch
+from opframe.runtime.call import Access, Call, Launch
 from opframe.runtime.context import Context
 from opframe.runtime.devices import KERNEL_PACKAGE, check_device, load_kernels
 from opframe.schema import catalog
+from opframe.schema.inference import Typed
 from opframe.schema.keywords import keywords_of
 from opframe.schema.tensor import DTYPE_GROUPS, DType, as_dtype
 
@@ -20,6 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # In place of an op's name: the planners for any op that has a pointwise rule, or an indexed one.
 POINTWISE, INDEXED = GENERIC = "<pointwise>", "<indexed>"
+
+TakesAccess = Callable[[Typed, int, Access], bool]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Kernel:
     @property
     def takes_placement(self) -> bool:
         return getattr(self.plan, "takes_placement", False)
+
+    @property
+    def takes_access(self) -> TakesAccess | None:
+        return getattr(self.plan, "takes_access", None)
 
     def serves(self, order: str | None, dtype: DType) -> bool:
         return self.order in (None, order) and (self.dtypes is None or dtype in self.dtypes)
@@ -131,6 +138,16 @@ def takes_placement(plan: F) -> F:
     """Marks a built-in planner that honours `call._placement` or, for Concat, `call._already_placed`."""
     plan.takes_placement = True  # type: ignore[attr-defined]
     return plan
+
+
+def takes_accesses(takes: TakesAccess) -> Callable[[F], F]:
+    """Marks a built-in planner that honours `call._accesses`. `takes(typed, slot, access)` says which it can."""
+
+    def mark(plan: F) -> F:
+        plan.takes_access = takes  # type: ignore[attr-defined]
+        return plan
+
+    return mark
 
 
 def kernel(

@@ -166,6 +166,9 @@ class Schedule:
                 writes.append(extras[-1].allocation)
         if not is_folded:
             writes.append(Allocation(ArrayType((), np.dtype(np.uint8)), "workspace", number))
+        for packing in (extra.packing for extra in planned.extras):
+            if packing and packing.replaces_sources:
+                inputs = [None if slot in packing.sources else view for slot, view in enumerate(inputs)]
         own = len(inputs) - planned.trailing
         arrays = [*inputs[:own], *outputs, *inputs[own:], *extras]
         in_place, launch_at = bool(planned.kernel and planned.kernel.in_place), _KernelLaunch(number)

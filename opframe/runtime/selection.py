@@ -9,14 +9,15 @@ from opframe.runtime.caching import PlanCache
 from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement, Resize, Round, planning_round, size_class
 from opframe.runtime.devices import needing_memory
 from opframe.runtime.filling import must_fill
-from opframe.runtime.fused import FusedSchema, host_of
+from opframe.runtime.fused import accesses_of, epilogue_of, host_of
 from opframe.runtime.reference import reference_launch
 from opframe.runtime.registry import Kernel, kernels_for
 from opframe.runtime.threads import get_num_threads
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed, summary
 from opframe.schema.size import Size, substitute
-from opframe.schema.tensor import ArrayType, c_strides
+from opframe.schema.tensor import HALVES, ArrayType, c_strides
+from opframe.schema.widening import widened_positions
 
 _MOST_CLASSES = 32
 
@@ -54,9 +55,12 @@ def array_type(tensor: Any) -> Any:
 
 def candidates(schema: OpSchema, typed: Typed, device: str, order: str | None = None) -> list[Kernel]:
     """The kernels registered for this call's dtype, and for its order or the given one."""
-    dtype = next((tensor for tensor in typed.inputs if tensor), typed.outputs[0]).dtype
+    inputs = () if accesses_of(schema) else typed.inputs  # which may be stored in a narrower dtype
+    dtype = next((tensor for tensor in inputs if tensor), typed.outputs[0]).dtype
     order = order or (typed.attrs["order"] if schema.ordered else None)
     kernels = kernels_for(host_of(schema).key, device)
+    if widened_positions(schema, typed.inputs):  # it runs in float32, unless a kernel names its 16-bit dtype
+        kernels = [kernel for kernel in kernels if dtype in HALVES and kernel.dtypes]
     own = [kernel for kernel in kernels if not kernel.is_generic and kernel.serves(kernel.order, dtype)]
     # A kernel that was written for the op wins over its rule, even where that takes transposes.
     if own and not schema.order_changes_meaning and not any(kernel.serves(order, dtype) for kernel in own):
@@ -133,7 +137,9 @@ def _nothing(*arrays: Any) -> None:
 
 def _call_for(kernel: Kernel, request: Request) -> Call | None:
     schema, typed = host_of(request.schema), request.typed
-    epilogue = request.schema.epilogue if isinstance(request.schema, FusedSchema) else Epilogue()
+    epilogue, accesses = epilogue_of(request.schema), accesses_of(request.schema)
+    if accesses and not kernel.takes_access:
+        return None
     if (epilogue != Epilogue() and not kernel.epilogue) or (epilogue.rule and not kernel.is_built_in):
         return None
     inputs = [array_type(tensor) for tensor in typed.inputs[: None if epilogue.addend is None else -1]]
@@ -143,6 +149,7 @@ def _call_for(kernel: Kernel, request: Request) -> Call | None:
     call.window = typed.window  # type: ignore[assignment]
     call._placement, call._already_placed = request.placement, request.already_placed
     call.constant = request.constant[: len(inputs)] or (False,) * len(inputs)
+    call._accesses = accesses
     call._reused = request.reused[: len(inputs)]
     given = request.strides if kernel.strides and request.strides else [None] * len(inputs)
     call.strides = [strides or (c_strides(tensor.shape) if tensor else ()) for tensor, strides in zip(inputs, given)]

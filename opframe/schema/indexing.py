@@ -56,9 +56,10 @@ def sliced_view(attrs: Mapping[str, Any], shape: Sequence[int], strides: Sequenc
     return [step * stride for (_, step, _), stride in zip(ranges, strides)], offset
 
 
-def by_heads(shape: Sequence[Any], heads: Any) -> tuple[tuple[Dim, ...], tuple[Dim, ...]]:
+def by_heads(shape: Sequence[Any], heads: Any, strides: Sequence[Any] = ()) -> tuple[tuple[Dim, ...], tuple[Dim, ...]]:
     """The sizes and strides, as [batch, head, position, feature], of a tensor of Attention. Rank 3 has `heads` last."""
+    strides = strides or c_strides(shape)
     if len(shape) == 4:
-        return tuple(shape), c_strides(shape)
+        return tuple(shape), tuple(strides)
     batch, length, joined = shape
-    return (batch, heads, length, joined // heads), (length * joined, joined // heads, joined, 1)
+    return (batch, heads, length, joined // heads), (strides[0], joined // heads, strides[1], 1)

@@ -77,6 +77,8 @@ def disguised(schema, inputs, attrs, disguise):
     sizes = {name: disguise(attrs[name]) for name in size_attributes(schema, attrs)}
     if schema.name == "Reshape":  # a written 0 or -1 is an instruction, which a symbolic size never is
         sizes["shape"] = tuple(old if old <= 0 else new for old, new in zip(attrs["shape"], sizes["shape"]))
+    if schema.name in ("GatherND", "ScatterND"):  # the number of coordinates decides a rank
+        types[1] = of.TensorType((*types[1].shape[:-1], inputs[1].shape[-1]), types[1].dtype)
     return types, attrs | sizes
 
 

@@ -175,21 +175,21 @@ def test_inputs_and_params(load):
 
 
 def test_only_the_backend_takes_an_attribute_from_a_feed(load):
-    proto = model("(float[N, 3] x, int64[1] s) => (float y) { t = Abs(s)  y = ReduceSum(x, t) }")
+    proto = model("(float[N, 4, 1] x, int64 s) => (float y) { t = Abs(s)  y = DFT<onesided = 1>(x, , t) }", 20)
     with pytest.raises(of.FormatError, match=r"comes from the input 's'.*params="):
         load(proto)
-    assert load(proto, params={"s": [0]}).outputs["y"].shape == (1, 3)
+    assert load(proto, params={"s": 1}).outputs["y"].shape == (of.Size("N"), 3, 2)
     prepared = Backend.prepare(proto)
-    for rows, axis, shape in [(2, 0, (1, 3)), (2, 1, (2, 1)), (2, 1, (2, 1)), (4, 1, (4, 1))]:
-        assert prepared.run([floats(rows, 3), np.array([axis])])["y"].shape == shape
+    for rows, axis, shape in [(6, 0, (4, 4, 2)), (2, 1, (2, 3, 2)), (2, 1, (2, 3, 2)), (4, 1, (4, 3, 2))]:
+        assert prepared.run([floats(rows, 4, 1), np.array(axis)])["y"].shape == shape
     with pytest.raises(of.GraphError, match="needs the input 's'"):
         prepared.run({"x": floats(6)})
     assert Backend.supports_device("CPU") and not Backend.supports_device("TPU")
 
 
 def test_missing_ops_are_listed_at_once_and_a_plugin_supplies_one(load, tmp_path, monkeypatch):
-    proto = model("(float[2] x) => (float y) { a = Hardmax(x)  b = my.Relu(a)  y = my.Times<by = 3.0>(b) }")
-    with pytest.raises(of.FormatError, match=r"Hardmax, Relu \(my\), Times \(my\)\n.*plugin"):
+    proto = model("(float[2] x) => (float y) { a = StringConcat(x, x)  b = my.Relu(a)  y = my.Times<by = 3.0>(b) }")
+    with pytest.raises(of.FormatError, match=r"Relu \(my\), StringConcat, Times \(my\)\n.*plugin"):
         load(proto)
     monkeypatch.setattr(catalog, "schemas", dict(catalog.schemas))
     (tmp_path / "times.yaml").write_text(

@@ -217,7 +217,7 @@ def branches(then):
 
 
 BAD = {
-    "does not support: SequenceConstruct, SequenceLength": branches("s = SequenceConstruct(x)  t = SequenceLength(s)"),
+    "does not support: Optional": branches("s = Optional(x)  t = OptionalGetElement(s)"),
     "reads 'nothing', which no input": branches("t = Neg(nothing)"),
     "node 0, then_branch, node 0: it is not a valid Relu": branches("t = Relu<alpha = 1.0>(x)"),
     "same dtypes and ranks": branches("t = ReduceSum<keepdims = 0>(x)"),

@@ -59,8 +59,7 @@ def test_a_spelling_becomes_one_op_and_keeps_its_masked_and_undefined_rows(rng, 
         feeds["mask"][0, 0, 0], feeds["mask"][1, 0, :, :-1], feeds["mask"][0, 0, 1] = -np.inf, -np.inf, -3e38
         feeds["q"][1, 2, 0] = np.nan
         np.testing.assert_allclose(run(feeds)["y"], plain(feeds)["y"], atol=2e-5)
-    assert "Attention" in labels(run) and not {"Softmax", "MatMul", "Expand"} & set(labels(run))
-    assert labels(run).count("Transpose") == (spelling is grouped)  # whose result keeps its heads first
+    assert "Attention" in " ".join(labels(run)) and not {"Softmax", "MatMul", "Expand", "Transpose"} & set(labels(run))
 
 
 def test_weights_that_something_else_reads_stay(rng):
@@ -90,13 +89,16 @@ def spelled_layer_norm(x, scale):
     return centred / ops.Sqrt(ops.ReduceMean(centred**2, axes=-1) + 1e-5) * scale
 
 
-@pytest.mark.parametrize("normalise", [ops.LayerNormalization, ops.RMSNormalization, spelled_layer_norm])
-def test_a_normalisation_is_one_step(rng, normalise):
+@pytest.mark.parametrize(
+    ("normalise", "centres"),
+    [(ops.LayerNormalization, True), (ops.RMSNormalization, False), (spelled_layer_norm, True)],
+)
+def test_a_normalisation_is_one_step(rng, normalise, centres):
     net, scale = of.Net(), rng.standard_normal(40, "float32")
     net.output("y", normalise(net.input("x", ("N", "L", 40)), net.param("scale", scale)))
     run = of.compile(net)
     for x in (rng.standard_normal((n, length, 40), "float32") + 100 for n, length in [(2, 7), (3, 8), (1, 1)]):
-        wide = x.astype(float) if normalise is ops.RMSNormalization else x - x.mean(-1, float, keepdims=True)
+        wide = x - centres * x.mean(-1, float, keepdims=True)
         expected = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-5) * scale
         np.testing.assert_allclose(run({"x": x})["y"], expected, atol=2e-4)
         assert len(labels(run)) == 1

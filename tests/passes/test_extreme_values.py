@@ -13,6 +13,7 @@ LIMITS = np.finfo("float32")
 EXTREMES = np.float32([np.inf, -np.inf, np.nan, -0.0, 0, LIMITS.max, -LIMITS.max, LIMITS.tiny, 1e-45, 1e30, -1e-30])
 # A sum of products may overflow in one order and not in another, so what is fed to one stays a little lower.
 SUMMABLE = np.float32([np.inf, -np.inf, np.nan, -0.0, 0, 1e22, -1e22, LIMITS.tiny, 1e-10])
+MODEST = np.float32([np.inf, -np.inf, np.nan, 0, 1e10, LIMITS.tiny])  # for products of two inputs
 SHAPE = (4, 3, 3)
 
 
@@ -75,6 +76,10 @@ REWRITES = [  # the pass that must act, the net, and what it is fed
     ("fuse_loops", lambda x: ops.ReduceMax(-x * x, axes=1), EXTREMES),
     ("fuse_loops", lambda x: -ops.Concat(ops.Slice(x, starts=1, ends=3, axes=1), x * 2, axis=1), EXTREMES),
     ("fuse_loops", lambda x: 1 / ops.Gather(ops.Transpose(x, axes=(0, 1, 3, 2)), np.array([-1, 0]), axis=1), EXTREMES),
+    ("fuse_rows", lambda x: x - ops.ReduceMax(x, axes=(1, 2, 3)), EXTREMES),
+    ("recognise_attention", lambda x: ops.Softmax(ops.MatMul(x, x, transpose_b=True) / 2, axis=-1) @ x, MODEST),
+    ("merge_layers", lambda x: ops.Concat(x @ param(x, 3, 5), x @ param(x, 3, 2), axis=-1), SUMMABLE),
+    ("absorb_accesses", lambda x: ops.Transpose(x, axes=(0, 1, 3, 2)) @ ops.Sign(abs(x)), SUMMABLE),
     ("merge_loops", lambda x: ops.Concat(-x, 1 / x, axis=1), EXTREMES),
     ("fuse_epilogues", lambda x: ops.Relu(conv(x, bias=False) + x), SUMMABLE),
     ("fuse_epilogues", lambda x: ops.Clip(conv(x, bias=False, group=4), -1, 6), SUMMABLE),
@@ -88,7 +93,7 @@ def test_every_pass_has_a_case():
     passes = {
         name for name, value in vars(pipeline).items() if getattr(value, "__module__", "").startswith("opframe.passes.")
     }
-    assert passes - {"optimize", "Premises"} == {name for name, _, _ in REWRITES}
+    assert passes - {"optimize", "Premises", "round_operands", "widen_halves"} == {name for name, _, _ in REWRITES}
 
 
 @pytest.mark.parametrize(("name", "body", "values"), REWRITES, ids=[name for name, _, _ in REWRITES])

@@ -1,5 +1,6 @@
 """What is left to run once each pass has done its work."""
 
+import itertools
 import subprocess
 import sys
 
@@ -87,11 +88,26 @@ def test_spelled_out_gelu_and_layer_norm(b):
     assert b.steps(layer, (2, 3, 16)) == [
         "FC + Div + Erf + Add + Mul + Mul",
         "FC + Add",
-        "ReduceMean",
-        "Sub + Pow + ReduceMean",
-        "Add + Sqrt",
-        "Sub + Div + Mul + Add",
+        "ReduceMean + Sub + Pow + ReduceMean + Add + Sqrt + Sub + Div + Mul + Add",
     ]
+
+
+def test_layers_that_share_an_input_are_one_step_which_attention_reads_in_place(b):
+    def block(x):
+        q, k, v = (x @ b.param(16, width) + b.param(width) for width in (24, 12, 6))
+        return ops.Attention(q, k, v, q_num_heads=4, kv_num_heads=2)
+
+    assert b.steps(block, (2, 7, 16)) == ["FC", "Slice + Attention"]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_transposes_round_a_product_become_its_strides(b, order):
+    def block(x):
+        left, right = ops.Transpose(x, axes=(0, *np.add(order, 1))), ops.Transpose(x, axes=(0, 2, 3, 1))
+        return ops.Relu(ops.Transpose(ops.MatMul(left, right, transpose_a=order[0] == 1), axes=(2, 0, 1, 3)))
+
+    copied = ["Transpose"] * (order[0] == 2)  # the innermost axis has become one of the batch
+    assert b.steps(block, (2, 18, 18, 18)) == [*copied, "Transpose + MatMul + Transpose + Relu"]
 
 
 PLUGINS = """

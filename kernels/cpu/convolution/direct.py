@@ -1,11 +1,16 @@
 """Direct convolution, channels last: rows are pixels, columns filters, and K the taps and channels."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from opframe.runtime.call import Call
-from opframe.runtime.registry import planner, takes_placement
-from opframe.schema.tensor import ArrayType, c_strides
+from opframe.runtime.registry import planner, takes_accesses, takes_placement
+from opframe.schema.tensor import BFLOAT16, ArrayType, c_strides
 
 from ..native.tasks import Buffer
 from ..native.threads import Program
+from ..product.bfloat16 import has_only_left_narrow, in_words, reads_in_words
 from ..product.description import Axis, Product
 from ..product.planning import product_steps
 from .padding import Images, is_scattered, window_images
@@ -35,15 +40,18 @@ def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
 
 @planner("Conv", device="cpu", order="NHWC", dtypes="float", epilogue=True)
 @takes_placement
+@takes_accesses(reads_in_words)
 def plan_conv(call: Call) -> Program | None:
-    return None if is_scattered(call.window) else direct_conv(call)
+    return None if is_scattered(call.window) or has_only_left_narrow(call) else direct_conv(call)
 
 
 def direct_conv(call: Call) -> Program:
     features, weights, bias = call.inputs
-    x, w, b, y = (Buffer(slot, features.dtype) for slot in range(4))
+    x, w, b, y = (Buffer(slot, call.outputs[0].dtype) for slot in range(4))
     y += call._output_rows.offset
-    images = window_images(call, x, features.shape)
-    product = conv_product(call, images, weights)
-    steps = product_steps(call, product, images.buffer, w, y, None if bias is None else b, call.epilogue)
+    images = window_images(call, Buffer(0, np.uint16) if features.dtype == BFLOAT16 else x, features.shape)
+    product = in_words(call, conv_product(call, images, weights))
+    steps = product_steps(
+        call, product, replace(images.buffer, dtype=x.dtype), w, y, None if bias is None else b, call.epilogue
+    )
     return Program([*images.steps, *steps], call.threads)

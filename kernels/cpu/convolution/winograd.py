@@ -215,7 +215,7 @@ def _transformed_filters(call: Call, product: Product, side: int, offset: int) -
         program(weights, np.empty(product.packed_size, FLOAT), transformed)
 
     layout = ("winograd", side, product.k, product.columns)
-    return [], Buffer(call.packed([1], size, FLOAT, pack, layout), FLOAT)
+    return [], Buffer(call._packed_in_place_of(1, size, FLOAT, pack, layout), FLOAT)
 
 
 def _blocks(layer: Layer, side: int, panels: np.ndarray, threads: int) -> tuple[int, int]:

@@ -47,7 +47,7 @@ def _rows_outermost(product: Product) -> bool:
 def _streams(product: Product) -> bool:
     """Whether the panels stay in the caches, while the rows and their results come and go."""
     small = product.packed_size * product.dtype.itemsize <= 2 * host.L2_BYTES
-    return small and _rows_outermost(product) and k_runs(product)[2] == 1
+    return small and _rows_outermost(product) and not product.is_staged
 
 
 def _row_bytes(product: Product, array: str) -> int:
@@ -92,7 +92,7 @@ def finer_blocks(
     return down, across
 
 
-def blocking_of(product: Product, threads: int, packed: bool, staged: bool, parts: int) -> Blocking:
+def blocking_of(product: Product, threads: int, packed: bool, parts: int) -> Blocking:
     itemsize = product.dtype.itemsize
     batch, rows, k = count(product.batch), count(product.rows), count(product.k)
     panels, width = len(product.panels), product.width
@@ -104,7 +104,7 @@ def blocking_of(product: Product, threads: int, packed: bool, staged: bool, part
         column_blocks = min(ceil_div(rows * width * itemsize, row_blocks * RESULT_BYTES), panels)
 
     # To pack or stage an operand again costs about three times as much as to read it again.
-    row_weight = (1 if packed else 3) / (3 if staged else 1)
+    row_weight = (1 if packed else 3) / (3 if product.is_staged else 1)
     aspect, each = rows / (row_weight * width), ITEMS_A_THREAD if packed else 1
     row_blocks, column_blocks = finer_blocks(
         (row_blocks, column_blocks), (tiles, panels), aspect, parts * batch, threads, each

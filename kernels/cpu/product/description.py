@@ -11,7 +11,7 @@ from opframe.schema.size import Dim
 
 from . import microkernel
 from .grids import merged
-from .microkernel import Registers
+from .microkernel import PLAIN, Registers, Update
 from .panels import NR, panel_table
 
 
@@ -40,9 +40,9 @@ _panels = lru_cache(maxsize=256)(panel_table)
 
 
 @lru_cache(maxsize=256)
-def _widths(registers: Registers, dtype: np.dtype[Any], columns: int) -> tuple[int, int]:
+def _widths(registers: Registers, dtype: np.dtype[Any], columns: int, update: Update) -> tuple[int, int]:
     """Of all the panels together, and of the widest."""
-    widths = _panels(registers, dtype, columns)[:, NR].tolist()
+    widths = _panels(registers, dtype, columns, update)[:, NR].tolist()
     return sum(widths), max(widths, default=0)
 
 
@@ -60,6 +60,7 @@ class Product:
     columns: Axis
     true_rows: Dim | None = None  # if `rows` are only the most that a class of sizes has
     registers: Registers = field(default_factory=lambda: microkernel.REGISTERS)
+    update: Update = PLAIN
 
     @property
     def row_count(self) -> Dim:
@@ -67,15 +68,15 @@ class Product:
 
     @property
     def panels(self) -> np.ndarray:
-        return _panels(self.registers, self.dtype, self.columns.size)
+        return _panels(self.registers, self.dtype, self.columns.size, self.update)
 
     @property
     def width(self) -> int:
-        return _widths(self.registers, self.dtype, self.columns.size)[0]
+        return _widths(self.registers, self.dtype, self.columns.size, self.update)[0]
 
     @property
     def widest_panel(self) -> int:
-        return _widths(self.registers, self.dtype, self.columns.size)[1]
+        return _widths(self.registers, self.dtype, self.columns.size, self.update)[1]
 
     @property
     def matrices(self) -> list[Axis]:
@@ -87,6 +88,10 @@ class Product:
         return count(self.matrices) * count(self.k) * self.width
 
     @property
+    def is_staged(self) -> bool:
+        return k_runs(self)[2] != self.update.left_stride
+
+    @property
     def is_empty(self) -> bool:
         return count([*self.batch, *self.rows, self.columns]) == 0
 
@@ -96,11 +101,14 @@ def k_runs(product: Product) -> tuple[np.ndarray, int, int]:
     """K in a row of the left operand is some evenly spaced runs. This gives their starts, length and inner stride.
 
     For a 3 x 3 window on 8 channels of an image 10 pixels wide, it gives `([0, 80, 160], 24, 1)`. An inner stride
-    other than 1 means that the left operand is transposed, and must be staged.
+    that the microkernel does not take means that the left operand is transposed, and must be staged.
     """
     *outer, (length, inner) = merged(along(product.k, "left"))
-    if inner != 1 and (outer or merged(along(product.rows, "left")) != [(count(product.rows), 1)]):
-        outer, length, inner = [*outer, (length, inner)], 1, 1
+    is_transposed = not outer and merged(along(product.rows, "left")) == [(count(product.rows), 1)]
+    if length < 2:
+        inner = product.update.left_stride
+    elif inner != product.update.left_stride and not (is_transposed and product.update == PLAIN):
+        outer, length, inner = [*outer, (length, inner)], 1, product.update.left_stride
     starts = np.zeros(1, np.int64)
     for size, stride in outer:
         starts = np.add.outer(starts, np.arange(size) * stride).ravel()

@@ -109,12 +109,14 @@ def invoke(routine: int, begin: int, end: int, arguments: Any) -> None:
     call_native(routine, words, 0, begin, end, 0)
 
 
-# From the lanes and the vectors of a panel: `add_product(sums, rows_held, rows, at, panel_row)`, which adds one row of
-# the panel to a tile; how many elements of a left row that takes; and whether the left operand may be staged.
-Update = Callable[[int, int], tuple[Callable[..., None], int, bool]]
+class Update(NamedTuple):
+    """How one row of a panel is added to a tile, which is also known as a rank-1 update."""
+
+    code: Callable[[int, int], Callable[..., None]]  # from the lanes and the vectors of a panel
+    left_stride: int = 1  # how many elements of a left row it takes
 
 
-def plain_update(lanes: int, vectors: int) -> tuple[Callable[..., None], int, bool]:
+def _multiply_adds(lanes: int, vectors: int) -> Callable[..., None]:
     @inlined
     def add_product(sums: Any, rows_held: int, rows: Any, at: int, panel_row: Any) -> None:
         weights = local(zeros(panel_row, lanes), vectors)
@@ -124,11 +126,14 @@ def plain_update(lanes: int, vectors: int) -> tuple[Callable[..., None], int, bo
             for v in range(vectors):
                 sums[r * vectors + v] = fma(rows[r][at], weights[v], sums[r * vectors + v])
 
-    return add_product, 1, True
+    return add_product
+
+
+PLAIN = Update(_multiply_adds)
 
 
 @functools.cache
-def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, update: Update = plain_update) -> int:
+def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, update: Update = PLAIN) -> int:
     """The routine for panels of `vectors` vectors; 0 stands for a part of one."""
     masked, vectors = vectors == 0, max(vectors, 1)
     lanes, mr = registers.lanes(dtype), registers.mr(vectors)
@@ -136,7 +141,7 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
     sum_count, nr = mr * vectors, vectors * lanes
     line = host.CACHE_LINE // dtype.itemsize
     lines = ceil_div(nr, line)
-    add_product, left_stride, may_stage = update(lanes, vectors)
+    add_product, left_stride, may_stage = update.code(lanes, vectors), update.left_stride, update == PLAIN
 
     @inlined
     def column_of(vector: int, columns: int) -> int:

@@ -11,7 +11,7 @@ from ..native.frontend import inlined
 from ..native.host import CACHE_LINE
 from ..native.simd import load, load_first, local, opaque, prefetch, shuffler, store, zeros
 from ..native.tasks import Step, task
-from .microkernel import STAGED_ROWS, Registers, Update, plain_update, strip_routine
+from .microkernel import PLAIN, STAGED_ROWS, Registers, Update, strip_routine
 
 # A panel table has a row of these words for each panel. A panel is K rows of NR elements, and
 # every panel before it is full, so it starts at `FIRST_COLUMN * K`.
@@ -21,7 +21,7 @@ ROWS_AT_ONCE = 8  # source rows read side by side: few enough streams for the ca
 ROWS_AHEAD = 2 * ROWS_AT_ONCE
 
 
-def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int, update: Update = plain_update) -> np.ndarray:
+def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int, update: Update = PLAIN) -> np.ndarray:
     """Divides `columns` into panels. A lone vector makes a slow tile, so it joins the panel before it."""
     lanes, usual = registers.lanes(dtype), registers.usual_vectors
     # Every width is compiled now, so that no other size compiles anything.

@@ -81,7 +81,7 @@ def product_steps(
         weights = replace(product, batch=tuple(product.matrices), rows=(), true_rows=None)
         pack = _packing(weights, right.offset, call.threads)
         layout = packed_layout(product, right)
-        right = Buffer(call.packed([right.slot], size, dtype, pack, layout), dtype)
+        right = Buffer(call._packed_in_place_of(right.slot, size, dtype, pack, layout), dtype)
     else:
         uses = count([*product.batch, *product.rows]) // count(product.matrices)
         if planning_round.get() is not Round.LATER:
@@ -159,8 +159,8 @@ def multiply_step(
     arrays, finish = finishing(product, operands, bias, epilogue or Epilogue())
     starts, length, inner_stride = k_runs(product)
     k, outputs = count(product.k), count([*product.batch, *product.rows, product.columns])
-    staged = inner_stride != 1
-    blocking = blocking_of(product, call.threads, packed, staged, parts)
+    staged = product.is_staged
+    blocking = blocking_of(product, call.threads, packed, parts)
 
     def scratch(size: int) -> Buffer:
         size += -size % host.CACHE_LINE

@@ -1,0 +1,65 @@
+"""Turn the transposes, slices and widening casts beside an op into its kernel's way of reading and writing."""
+
+from opframe.graph.net import Net
+from opframe.graph.nodes import Blob, Op
+from opframe.graph.queries import constant_blobs
+from opframe.graph.rewriting import Copier, users_of
+from opframe.passes.queries import first_kernel
+from opframe.runtime.call import Access
+from opframe.runtime.fused import with_accesses
+from opframe.runtime.registry import TakesAccess
+from opframe.runtime.selection import candidates
+from opframe.schema.indexing import slice_ranges
+from opframe.schema.tensor import BFLOAT16, inverse_axes
+
+
+def _as_access(op: Op) -> Access | None:
+    if op._key == "Transpose":
+        return Access(axes=tuple(op.attrs["axes"]))
+    if op._key == "Cast":
+        return Access(widened_to=op.outputs[0].dtype) if op.inputs[0].dtype == BFLOAT16 else None
+    if op._key == "Slice" and op.inputs[0].ndim:
+        *others, (start, step, count) = slice_ranges(shape := op.inputs[0].shape, op.attrs)
+        is_plain = step == 1 and all(isinstance(size, int) for size in (start, count, shape[-1])) and count > 0
+        if is_plain and others == [(0, 1, size) for size in shape[:-1]]:
+            return Access(columns=range(start, start + count))
+    return None
+
+
+def _taker(op: Op, device: str) -> TakesAccess | None:
+    """A plugin's kernel is asked first, and must go on being asked."""
+    if len(op.outputs) > 1 or not (first := first_kernel(op, device)) or not first.is_built_in:
+        return None
+    return next(filter(None, (kernel.takes_access for kernel in candidates(op._schema, op._typed, device))), None)
+
+
+def _absorbing(
+    op: Op, takes: TakesAccess, users: dict[Blob, list[Op | None]], constant: set[Blob], absorbed: set[Op]
+) -> Op | None:
+    """`absorbed` gains the op that follows, if this one takes over its work."""
+    accesses, blobs = [Access()] * (len(op.inputs) + 1), [*op.inputs, *op.outputs]
+    for slot, blob in enumerate(op.inputs):
+        access = _as_access(blob._op) if blob is not None and blob._op and blob._op not in absorbed else None
+        # Moving a constant costs nothing in a run, but widening it would double its memory.
+        if access and (access.widened_to or blob not in constant) and takes(op._typed, slot, access):
+            accesses[slot], blobs[slot] = access, blob._op.inputs[0]  # type: ignore[union-attr]
+    follower, *others = users[op.outputs[0]] or [None]
+    if follower and not others and follower._key == "Transpose":
+        access = Access(axes=inverse_axes(follower.attrs["axes"]))
+        if takes(op._typed, len(op.inputs), access):
+            accesses[-1], blobs[-1] = access, follower.outputs[0]
+            absorbed.add(follower)
+    return None if set(accesses) == {Access()} else with_accesses(op, tuple(accesses), blobs[:-1], blobs[-1])
+
+
+def absorb_accesses(net: Net, device: str) -> Net:
+    users, constant, absorbed = users_of(net), constant_blobs(net), set[Op]()
+    takers = {op: takes for op in net._ops if (takes := _taker(op, device))}
+    fused = {op: new for op, takes in takers.items() if (new := _absorbing(op, takes, users, constant, absorbed))}
+    if not fused:
+        return net
+    copier = Copier(net)
+    for op in net._ops:
+        if op not in absorbed:
+            copier.copy(fused.get(op, op))
+    return copier.finish()
