@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 
 from opframe.errors import ShapeError
-from opframe.ops.definitions import cases, reference, shape_rule
+from opframe.graph.nodes import Blob
+from opframe.ops import built_in as ops
+from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.matrices import matmul_type
 from opframe.ops.random_shapes import Call, narrowed, random_axis, random_shape
+from opframe.ops.shorthands import cast, reshaped, with_axes
 from opframe.ops.windows import conv
 from opframe.schema.size import differ
 from opframe.schema.tensor import Array, Shape, TensorType, shapes_differ
@@ -145,6 +148,27 @@ def matmul_integer(a: Array, b: Array, a_zero_point: Any, b_zero_point: Any) -> 
     return _wrapped((left - _per_line(a_zero_point, 0)) @ (right - _per_line(b_zero_point, 1)))
 
 
+def _as_matrices(a: Blob, b: Blob) -> tuple[Blob, Blob]:
+    return with_axes(a, before=int(a.ndim == 1)), with_axes(b, after=int(b.ndim == 1))
+
+
+def _by_row(values: Blob) -> Any:
+    return with_axes(values, after=int(values.ndim == 1))
+
+
+@composition("MatMulInteger")
+def matmul_integer_ops(a: Blob, b: Blob, a_zero_point: Blob | None, b_zero_point: Blob | None) -> Any:
+    """For zero points that vary by row or along the batch: `(a - za)(b - zb) = a b - a zb - za (b - zb)`."""
+    left, right = _as_matrices(a, b)
+    y, centred = ops.MatMulInteger(left, right), cast(right, np.int32)
+    if b_zero_point is not None:
+        zero = cast(b_zero_point, np.int32)
+        y, centred = y - ops.ReduceSum(cast(left, np.int32), axes=(-1,), keepdims=True) * zero, centred - zero
+    if a_zero_point is not None:
+        y -= _by_row(cast(a_zero_point, np.int32)) * ops.ReduceSum(centred, axes=(-2,), keepdims=True)
+    return reshaped(y, matmul_integer_type(a.type, b.type, None, None).shape)
+
+
 @shape_rule("QLinearMatMul")
 def qlinear_matmul_type(*inputs: Any) -> TensorType:
     a, a_scale, a_zero_point, b, b_scale, b_zero_point, y_scale, y_zero_point = inputs
@@ -161,6 +185,16 @@ def qlinear_matmul(*inputs: Any) -> Any:
     sums = matmul_integer(np.atleast_2d(a), b[:, None] if b.ndim == 1 else b, a_zero_point, b_zero_point)
     y = _requantized(sums, _per_line(a_scale, 0) * _per_line(b_scale, 1), y_scale, y_zero_point)
     return y.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+
+
+@composition("QLinearMatMul")
+def qlinear_matmul_ops(*inputs: Blob) -> Any:
+    """For scales that vary by row or along the batch."""
+    a, a_scale, a_zero_point, b, b_scale, b_zero_point, y_scale, y_zero_point = inputs
+    sums = ops.MatMulInteger(*_as_matrices(a, b), a_zero_point, b_zero_point)
+    multiplier = ops.Min(_by_row(a_scale) * b_scale / y_scale, np.finfo(np.float32).max)
+    y = cast(ops.Round(cast(sums, np.float32) * multiplier) + cast(y_zero_point, np.float32), y_zero_point.dtype)
+    return reshaped(y, matmul_integer_type(a.type, b.type, None, None).shape)
 
 
 # Cases hold arrays: the battery's own integers are small, and its scales would saturate every result.

@@ -37,12 +37,13 @@ def method(request, monkeypatch):
     return request.param
 
 
-def run(op, inputs, epilogue=None, **attrs):
+def run(op, inputs, epilogue=None, constant=False, **attrs):
     """The kernel's result and the reference's."""
     schema = catalog.get(op)
     inputs = [*inputs, *[None] * (len(schema.inputs) - len(inputs))]
     typed = infer(schema, [None if x is None else of.TensorType(x.shape, x.dtype) for x in inputs], attrs)
-    planned = select(Request(hosting_schema(schema, "Clip", epilogue) if epilogue else schema, typed, "cpu"))
+    fused = hosting_schema(schema, "Clip", epilogue) if epilogue else schema
+    planned = select(Request(fused, typed, "cpu", constant=(False, *[constant] * (len(inputs) - 1))))
     result = launch_planned(planned.launch, inputs, typed.outputs, planned.extras)
     return result, run_reference(schema, typed, inputs)[0]
 
@@ -75,6 +76,8 @@ CONVOLUTIONS = {
     "winograd with remainders": ((3, 8, 10, 37), (21, 3, 3, 37), {"pad": (0, 1, 3, 0)}),
     "depthwise": ((2, 9, 8, 43), (43, 3, 3, 1), {"group": 43, "stride": 2, "pad": 1}),
     "narrow depthwise": ((1, 11, 3), (3, 4, 1), {"group": 3, "dilation": 2, "pad": 9}),
+    "depthwise volume": ((1, 3, 4, 5, 70), (70, 2, 3, 2, 1), {"group": 70, "dilation": (1, 1, 2), "pad": 1}),
+    "depthwise of a few channels": ((2, 6, 7, 5), (5, 5, 5, 1), {"group": 5, "stride": (1, 2), "pad": 2}),
     "volume": ((1, 4, 5, 6, 9), (17, 2, 3, 2, 9), {"auto_pad": "SAME_UPPER"}),
     "no channels": ((1, 4, 4, 0), (18, 3, 3, 0), {"pad": 1}),
 }
@@ -101,6 +104,20 @@ def test_matrix_products(method, rng, a, b):
         *inputs, _ = layer(rng, a, b, b[-1] if len(b) > 1 else 1, dtypes)
         np.testing.assert_array_equal(*run("QLinearMatMul", inputs))
         np.testing.assert_array_equal(*run("MatMulInteger", [inputs[i] for i in (0, 3, 2, 5)]))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 24, 5), (7, 61, 67), (100, 2100, 40)])
+def test_small_weights_are_exact_on_the_host(rng, rows, depth, columns):
+    """The sums of the planted weights lie on both sides of what int16 holds, where the activations are largest."""
+    planted = [(64, 64, 0, 0), (32, 32, 32, 32), (32, 32, 32, 33), (64, 64, 64, 64), (64, 65, 0, 0), (128, 0, 0, 0)]
+    for (x_dtype, w_dtype, _), sign in zip(DTYPES, (1, -1, 1, -1)):
+        a, zero = integers(rng, (rows, depth), x_dtype), np.array(100 if w_dtype == "uint8" else -1, w_dtype)
+        a[0] = np.iinfo(x_dtype).max
+        for weights in planted:
+            centred = np.clip(rng.normal(0, 15, (depth, columns)), -64, 64).astype(int)
+            centred[[16, 17, 20, 21], 3] = np.multiply(weights, sign)
+            inputs = [a, (centred + zero).astype(w_dtype), integers(rng, (), x_dtype), zero]
+            np.testing.assert_array_equal(*run("MatMulInteger", inputs, constant=True))
 
 
 @pytest.mark.parametrize(("channels", "kernel"), [(4096, 1), (MOST_CHANNELS, 3), (MOST_CHANNELS + 1, 3)])
@@ -151,7 +168,7 @@ def test_the_microkernel_compiles_to_its_instruction_and_does_not_spill(name):
     script = """
 from opframe_kernels.cpu.quantized.microkernel import METHOD, strip_step
 vectors = METHOD.vectors_for(256)
-print(METHOD.height(vectors) * vectors, strip_step(METHOD, vectors).assembly())
+print(METHOD.mr(vectors) * vectors, strip_step(METHOD, vectors).assembly())
 """
     sums, assembly = python("-c", script, cpu=cpu, features=features).split(maxsplit=1)
     # Between a label and a jump, nothing multiplies more than the unrolled loop of the tallest tile.

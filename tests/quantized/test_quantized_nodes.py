@@ -13,7 +13,7 @@ import opframe as of
 from opframe.interop.onnx import Backend
 
 OPS = ("QuantizeLinear", "DequantizeLinear", "ConvInteger", "QLinearConv", "MatMulInteger", "QLinearMatMul")
-UNSUPPORTED = re.compile("e4m3|e5m2|float4|int4|int2|blocked")
+UNSUPPORTED = re.compile("e4m3|e5m2|float4|int4|int2")
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -10,12 +10,12 @@ from opframe.runtime.registry import planner, takes_placement
 from ...rules.quantizing import conversion, slots_of
 from ..convolution.depthwise import is_depthwise
 from ..convolution.direct import conv_product
-from ..convolution.padding import window_images
+from ..convolution.padding import is_scattered, window_images
 from ..loops.planning import Operand, formula_steps
 from ..matmul import matrix_product
 from ..native.tasks import Buffer
 from ..native.threads import Program
-from .depthwise import depthwise_steps
+from .depthwise import FEWEST_CHANNELS, depthwise_steps
 from .product import integer_product_steps
 from .terms import can_finish
 from .winograd import suits_winograd, winograd_steps
@@ -37,7 +37,9 @@ def plan_integer_conv(call: Call) -> Program | None:
         return None
     slots = slots_of(call)
     features, weights = call.inputs[slots.x], call.inputs[slots.w]
-    if is_depthwise(call, weights):
+    if is_depthwise(call, weights) and is_scattered(call.window):
+        return None
+    if is_depthwise(call, weights) and weights.shape[0] >= FEWEST_CHANNELS:
         return None if call._placement else Program(depthwise_steps(call), call.threads)
     padding = None if call.inputs[slots.x_zero_point] is None else Buffer(slots.x_zero_point, np.uint8)
     if suits_winograd(call, weights):
@@ -50,7 +52,7 @@ def plan_integer_conv(call: Call) -> Program | None:
 @planner("MatMulInteger", device="cpu")
 @planner("QLinearMatMul", device="cpu", epilogue=True)
 def plan_integer_matmul(call: Call) -> Program | None:
-    """Scales and zero points that vary by row, or along the batch, are left to the reference."""
+    """Scales and zero points that vary by row, or along the batch, are left to the composition."""
     slots = slots_of(call)
     per_row = [call.inputs[slot] for slot in (slots.x_zero_point, *slots.scales[:1])]
     per_column = [call.inputs[slot] for slot in (slots.w_zero_point, *slots.scales[1:2])]

@@ -5,7 +5,8 @@ panel's sums while they are in the first-level cache. VNNI multiplies the bytes 
 
     sum (x - zx)(w - zw) = sum x w - zx * sum (w - zw) - zw * sum x
 
-where the weights' own sum is packed with them, and the last term is skipped if zw is 0, as it usually is.
+where the weights' own sum is packed with them, and the last term is skipped if zw is 0, as it usually is. Without
+VNNI, a panel of small weights is multiplied in bytes too, with zw subtracted ahead (`small_weights.py`).
 """
 
 import functools
@@ -30,11 +31,12 @@ from ..product.planning import packed_batch
 from ..product.staging import WORD, Blocking, locate, plan_blocking, plan_staging, prefetch_stride
 from . import microkernel
 from .microkernel import Method, Strip, dot_of, strip_step
+from .small_weights import pack_turns, places_room, takes_small_weights, turns_step
 from .terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
 
 MOST_ROWS = 96  # of an item, whose sums lie on the stack
 BLOCK_BYTES = host.L1_BYTES // 2  # of a panel, which every tile reads again while the next block arrives
-HEADER_ROWS = 2  # before a panel's words: each column's sum, and its zero point as a signed byte
+HEADER_ROWS = 3  # before a panel's words: each column's sum, its zero point as a signed byte, and a count of turns
 
 
 class Left(NamedTuple):
@@ -54,6 +56,7 @@ class Right(NamedTuple):
     words: int
     block_words: int
     routine: int
+    small_routine: int  # or 0, if no panel is packed in turns
 
 
 class Result(NamedTuple):
@@ -64,7 +67,7 @@ class Result(NamedTuple):
 
 
 @functools.cache
-def _pack_task(per_word: int) -> Task:
+def _pack_task(per_word: int, tries_turns: bool) -> Task:
     element = np.int8 if per_word == 4 else np.int16
 
     @task
@@ -88,6 +91,9 @@ def _pack_task(per_word: int) -> Task:
                     target[(k & -per_word) * width + (k & per_word - 1)] = value - (128 if per_word == 4 else zero)
                     total += value - zero
                 sums[column], zero_points[column] = total, zero - 128
+            if tries_turns:
+                columns_at, panel = source + first * column_stride, sums + HEADER_ROWS * width
+                sums[2 * width] = pack_turns(w, columns_at, channel + first, held, sizes, panel)
 
     return pack_integers
 
@@ -119,12 +125,9 @@ def _stager(per_word: int, lanes: int) -> Callable[..., None]:
 
 
 @functools.cache
-def _multiply_task(method: Method, vectors: int) -> Task:
-    lanes, mr, has_vnni = method.lanes, method.mr(vectors), method.per_word == 4
-    width, longest, dot = lanes * vectors, lanes * method.per_word, dot_of(method.per_word, method.instruction)
-    stage_long, stage_medium, stage_short, stage_bytes = (_stager(method.per_word, n) for n in (longest, 8, 4, 1))
-    bias_at, multipliers_at, put = finisher(width)
-    row_room, sum_room = MOST_ROWS + OFFSET_LANES, MOST_ROWS * vectors
+def _rows_stager(per_word: int, lanes: int) -> Callable[..., None]:
+    longest, row_room = lanes * per_word, MOST_ROWS + OFFSET_LANES
+    stage_long, stage_medium, stage_short, stage_bytes = (_stager(per_word, n) for n in (longest, 8, 4, 1))
 
     @outlined
     def stage(left: Left, entry: int, top: int, rows: int) -> None:
@@ -140,6 +143,21 @@ def _multiply_task(method: Method, vectors: int) -> Task:
         elif left.run_length:
             stage_bytes(left, origin, offsets, rows, zero)
 
+    return stage
+
+
+@functools.cache
+def _multiply_task(method: Method, vectors: int) -> Task:
+    lanes, mr, has_vnni = method.lanes, method.mr(vectors), method.per_word == 4
+    width, longest, dot = lanes * vectors, lanes * method.per_word, dot_of(method.per_word, method.instruction)
+    has_turns, stage, stage_bytes = (
+        takes_small_weights(method),
+        _rows_stager(method.per_word, lanes),
+        _rows_stager(4, lanes),
+    )
+    bias_at, multipliers_at, put = finisher(width)
+    sum_room, block_turns = MOST_ROWS * vectors, BLOCK_BYTES // (2 * width * WORD)
+
     @inlined
     def add_up_rows(left: Left, rows: int, words: int, totals: Any) -> None:
         for row in range(rows):
@@ -149,26 +167,45 @@ def _multiply_task(method: Method, vectors: int) -> Task:
                 total = dot(total, load(staged + at, lanes), splat(np.int32(0x01010101), lanes))
             totals[row] = sum_lanes(total)
 
+    @inlined
+    def multiply_turns(left: Left, right: Right, rows: int, panel: Any, turns: int, start: Any, sums: Any) -> None:
+        blocks, body = ceil_div(turns, block_turns), panel + places_room(right.words, width)
+        for index in range(blocks):
+            first, stop = index * turns // blocks, (index + 1) * turns // blocks
+            so_far, row_stride = (sums, width) if index else (start, 0)
+            ahead = pointer_to(body + 2 * stop * width if stop < turns else panel + right.words * width, np.uint8)
+            block, stride = body + 2 * first * width, min(8 * width * WORD // rows + 1, host.CACHE_LINE)
+            strip = Strip(left.staged, left.row_stride, stop - first, block, so_far, row_stride, sums, ahead, stride)
+            invoke(right.small_routine, 0, rows, (strip, panel + first))
+
     @task
     def multiply_integers(
         begin: int, end: int, left: Left, right: Right, result: Result, output: Output, blocking: Blocking
     ) -> None:
         sums = pointer_to(local(zeros(np.int32, lanes), sum_room), np.int32)  # aligned as its vectors
         start, totals = local(np.int32, width), local(np.int32, MOST_ROWS)
-        staged, has_totals, limits = -1, False, limits_of(output)
+        staged = -1
+        has_totals, limits = False, limits_of(output)
         for item in range(begin, end):
             entry, top, rows, first, stop = locate(item, blocking)
-            if staged != entry * blocking.rows + top:
-                staged, has_totals = entry * blocking.rows + top, False
-                stage(left, entry, top, rows)
             matrix, channel = right.packed + offset_at(right.batch, entry), offset_at(result.channels, entry)
             place = offset_at(result.batch, entry) + top * result.row_stride
             ahead_stride = prefetch_stride(rows, mr, width)
             for index in range(first, stop):
                 header, column = matrix + index * (HEADER_ROWS + right.words) * width, index * width
-                bias = bias_at(output, channel + column)
-                store(start, bias - load(header, width) * zero_of(left.x, 0) if has_vnni else bias)
-                for done in range(0, max(right.words, 1), right.block_words):
+                bias, turns = bias_at(output, channel + column), header[2 * width] if has_turns else 0
+                wanted = 2 * (entry * blocking.rows + top) + min(turns, 1)
+                if staged != wanted:
+                    staged = wanted
+                    has_totals = False
+                    if turns:
+                        stage_bytes(left, entry, top, rows)
+                    else:
+                        stage(left, entry, top, rows)
+                store(start, bias - load(header, width) * zero_of(left.x, 0) if has_vnni or turns else bias)
+                if turns:
+                    multiply_turns(left, right, rows, header + HEADER_ROWS * width, turns, start, sums)
+                for done in range(0, 0 if turns else max(right.words, 1), right.block_words):
                     words, block = min(right.block_words, right.words - done), header + (HEADER_ROWS + done) * width
                     so_far, row_stride = (sums, width) if done else (start, 0)
                     ahead = pointer_to(block + words * width, np.uint8)
@@ -203,7 +240,10 @@ def _packed_right(call: Call, product: Product, method: Method, vectors: int) ->
     packed = 2 if is_kept else call.workspace(matrices * size, np.int32)
     weights = bytes_of(call, slots.w, slots.w_zero_point, at=(0, 1) if is_kept else None)
     arguments = weights, Buffer(packed, np.int32), grids, sizes
-    pack = Step(_pack_task(method.per_word), matrices * panels, *arguments, bytes=16 * WORD * matrices * size)
+    tries_turns = is_kept and takes_small_weights(method)
+    pack = Step(
+        _pack_task(method.per_word, tries_turns), matrices * panels, *arguments, bytes=16 * WORD * matrices * size
+    )
     if is_kept:
         sources, layout = (slots.w, slots.w_zero_point), (method, sizes)
         packed = call.packed(sources, matrices * size, np.int32, Program([pack], call.threads), layout)
@@ -215,6 +255,7 @@ def _packed_right(call: Call, product: Product, method: Method, vectors: int) ->
         words,
         block_words,
         strip_step(method, vectors).entry,
+        turns_step(method, vectors).entry if tries_turns else 0,
     )
     return [] if is_kept else [pack], right
 
