@@ -21,7 +21,7 @@ from opframe.graph.versions import VERSION, migrations_from
 from opframe.schema.tensor import Array
 
 _VERSION_KEY, _GRAPH_KEY, _METADATA_KEY = "opframe.version", "opframe.graph", "opframe.metadata"
-_STORED_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64))}
+_STORED_DTYPES = {"BOOL", "F16", "BF16", "F32", "F64", *(f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64))}
 
 
 def save(net: NetCore, path: str | os.PathLike[str]) -> None:

@@ -116,7 +116,7 @@ def _composed(
     for member in members:
         tensors += _attached(member, tensors)
     first, *others = (tensors[number] for number in outputs)
-    at = [nodes.flattened(axis) for axis in first.axes]
+    at = [nodes.flattened(axis) for axis in first.axes] if others else []  # alone, it may be a scan or a scatter
     alike = [nodes.build(rewriting.element(other, at, [False] * len(at)), first.axes) for other in others]
     return Loop((first, *alike), arrays)
 

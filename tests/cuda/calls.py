@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from opframe import ops
+from opframe.runtime.devices import get_device
 from opframe.runtime.reference import run_reference
 from opframe.schema import catalog
 from opframe.schema.inference import infer
@@ -38,8 +39,13 @@ def like_result(op, inputs, attrs):
     return data(*result.shape, dtype=result.dtype)
 
 
+def uploaded(cuda, x):
+    """Numba's own copy needs Python's buffer protocol, which has no bfloat16."""
+    return get_device("cuda").adopt(x, "an input") if x.dtype == "bfloat16" else cuda.to_device(x)
+
+
 def assert_agrees(cuda, op, inputs, attrs):
-    results = getattr(ops, op)(*(None if x is None else cuda.to_device(x) for x in inputs), **attrs)
+    results = getattr(ops, op)(*(None if x is None else uploaded(cuda, x) for x in inputs), **attrs)
     label = f"{op} of {[x is not None and f'{x.dtype}{x.shape}' for x in inputs]}, {attrs}"
     for result, wanted in zip(results if isinstance(results, tuple) else [results], expected(op, inputs, attrs)):
         exact = wanted.dtype.kind != "f" or wanted.itemsize == 2 or op in ("RandomUniform", "Transpose", "Cast")
@@ -95,6 +101,18 @@ def pointwise(n):
     for to in ("float16", "int8", "uint64", "bool"):
         yield "Cast", [special], {"to": to}
     yield "RandomUniform", [np.array(-3)], {"shape": (5, 9 * n), "seed": -7}
+
+
+def halves(n):
+    for half in ("float16", "bfloat16"):
+        x, w = (data(rows, 8 * n, dtype="int8").astype(half) for rows in (3, 5))  # whose float32 sums are exact
+        yield "Mul", [x, w[0]], {}
+        yield "FC", [x / np.array(64, half), w], {}
+    yield "Cast", [np.array([np.inf, -0.0, 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, 1e-40], np.float32)], {"to": "bfloat16"}
+    yield "Transpose", [x], {}
+    yield "Pad", [x], {"pads": (1, 1, 0, 2), "value": 1.5}
+    yield "Gather", [x, np.array([2, 0])], {}
+    yield "NonZero", [np.array([0, -0.0, 2], half)], {}
 
 
 def reduction(n):
@@ -182,5 +200,6 @@ def selection(n):
 
 
 FAMILIES = {
-    family.__name__: family for family in (movement, pointwise, reduction, products, windows, sampling, selection)
+    family.__name__: family
+    for family in (movement, pointwise, halves, reduction, products, windows, sampling, selection)
 }

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -86,6 +87,19 @@ def test_minilm_at_any_batch_and_length():
         feeds = models.random_feeds(path, batch, length)
         feeds["attention_mask"][-1, length // 2 + 1 :] = 0
         assert_close(run(feeds)["last_hidden_state"], oracle.run(None, feeds)[0])
+
+
+@pytest.mark.slow
+def test_minilm_in_float16(tmp_path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    path = from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    onnx.save(convert_float_to_float16(onnx.load(path)), tmp_path / "half.onnx")
+    net, feeds = of.load(tmp_path / "half.onnx"), models.random_feeds(path, 2, 17)
+    feeds["attention_mask"][-1, 9:] = 0
+    result = of.compile(net)(feeds)["last_hidden_state"]
+    assert {value.dtype.name for value in net.params.values()} == {"float16"} == {result.dtype.name}
+    np.testing.assert_allclose(result, onnxruntime.InferenceSession(path).run(None, feeds)[0], atol=0.02)
 
 
 @pytest.mark.slow

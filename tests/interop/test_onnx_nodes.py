@@ -14,7 +14,7 @@ from onnx.backend.test.case import node as node_cases
 import opframe as of
 from opframe.interop.onnx import Backend
 
-DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "fdbhiqBHIQ?"}
+DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in (*"fdebhiqBHIQ?", "bfloat16")}
 
 CANNOT_APPLY = {
     r"training_dropout(_default)?(_mask)?|bernoulli.*": "the expected values come from NumPy's own random numbers",
@@ -53,7 +53,10 @@ def failure_of(case):
             for result, expected in zip(prepared.run(list(map(as_array, inputs))), outputs, strict=True):
                 pairs = zip(result, expected, strict=True) if isinstance(expected, list) else [(result, expected)]
                 for found, wanted in pairs:
-                    np.testing.assert_allclose(found, as_array(wanted), case.rtol, case.atol, strict=True)
+                    wanted, rtol = as_array(wanted), case.rtol
+                    if wanted.dtype == found.dtype == "bfloat16":  # with the tolerance of ONNX's own runner
+                        found, wanted, rtol = found.astype("float32"), wanted.astype("float32"), max(rtol, 2**-6)
+                    np.testing.assert_allclose(found, wanted, rtol, case.atol, strict=True)
     except (AssertionError, of.Error) as error:
         return f"{case.name}: {' '.join(str(error).split())[:200]}"
     return None

@@ -134,6 +134,15 @@ def test_any_param_name_works():
     }
 
 
+def test_a_net_in_bfloat16(rng):
+    net = of.Net()
+    net.output("y", net.input("x", ("N", 3), "bfloat16") * net.param("w", rng.standard_normal(3).astype("bfloat16")))
+    module, x = torch_module(net), torch.randn(1, 3).bfloat16()
+    (w,) = module.parameters()
+    (y := module(x)).sum().backward()
+    assert y.dtype == torch.bfloat16 and torch.equal(y, x * w) and torch.equal(w.grad, x[0])
+
+
 def test_autocast_feeds_it_float32(rng):
     module, x = torch_module(perceptron(rng, "float32")), torch.randn(2, 3).bfloat16()
     with torch.autocast("cpu"):

@@ -279,8 +279,9 @@ def test_plain_ops_take_anything_that_speaks_dlpack():
 
     x = torch.randn(2, 3)
     np.testing.assert_array_equal(ops.Transpose(Foreign(x)), x.T)
+    np.testing.assert_array_equal(ops.Transpose(x.bfloat16()).astype("float32"), x.bfloat16().float().T)
     with pytest.raises(of.Error, match="cannot be read as an array"):
-        ops.Transpose(x.bfloat16())
+        ops.Transpose(x.to(torch.float8_e5m2))
 
 
 @pytest.mark.parametrize(
@@ -330,8 +331,14 @@ def test_autocast_runs_halves_in_float32(half):
     assert_close(y, x.float() * 0.1)
     y.sum().backward()
     assert x.grad.dtype == half
-    with pytest.raises(of.ShapeError, match="float16"):
-        torch_op("Mul")(x, 0.1)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_outside_autocast_halves_stay_halves(half):
+    x, w = leaf(4, 3, dtype=half), leaf(4, 5, dtype=half)
+    y, expected = torch_op("MatMul")(x.T, w), (x.T.float() @ w.float()).to(half)
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(result, (x, w), y.detach()) for result in (y, expected)))
 
 
 def test_a_random_op_follows_pytorchs_generator():
@@ -381,7 +388,7 @@ def _dual(x):
         (lambda x: torch_op("Concat", axis=0)([x, x]), "one by one"),
         (lambda x: torch_op("Relu")(x.to_sparse()), "only dense"),
         (lambda x: torch_op("Relu")(torch.nested.nested_tensor([x, x], layout=torch.jagged)), "nested"),
-        (lambda x: torch_op("Transpose")(x.bfloat16()), "bfloat16"),
+        (lambda x: torch_op("Transpose")(x.to(torch.float8_e5m2)), "float8_e5m2"),
         (lambda x: torch_op("Add")(x, x.double()), "one dtype"),
         (lambda x: torch_op("Add")(x, x.to("meta")), "A is on cpu and B is on meta"),
         (lambda x: torch_op("Add")(x.int(), 0.5), "does not fit"),

@@ -109,13 +109,14 @@ def test_casts(source):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_every_float16_and_every_tie_between_two(dtype):
-    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_every_16_bit_float_and_every_tie_between_two(half, dtype):
+    halves = np.arange(2**16, dtype=np.uint16).view(half)
     wide = halves.astype(dtype)
     assert_identical(apply(lambda x: x.astype(dtype), halves), wide)
-    ties = np.append((wide[:-1] + wide[1:]) / 2, np.array([65520], dtype))
+    ties = np.append(wide[:-1] / 2 + wide[1:] / 2, np.array([65520], dtype))
     x = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, ties * 2)])
-    assert_identical(apply(lambda x: x.astype("float16"), x), x.astype("float16"))
+    assert_identical(apply(lambda x: x.astype(half), x).astype(dtype), x.astype(half).astype(dtype))
 
 
 def test_any_nonzero_byte_is_true():

@@ -5,13 +5,15 @@ import operator
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
 from opframe.errors import FormatError
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Stored
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.halves import rounded_once
 from opframe.interop.onnx.tensors import dtype_of
-from opframe.schema.tensor import DType
+from opframe.schema.tensor import DType, is_float
 
 
 @converts("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sum", "Exp", "Log", "Sqrt", "Erf", "Sin", "Cos", "Floor", "Round")
@@ -39,6 +41,7 @@ def extreme(node: Node, *inputs: Blob) -> Any:
 
 
 @converts("Mean")
+@rounded_once
 def mean(node: Node, *inputs: Blob) -> Any:
     return node.add("Sum", *inputs) / len(inputs)
 
@@ -71,9 +74,9 @@ def power(node: Node, X: Blob, exponent: Any) -> Any:
     exponent = node.setting(exponent)
     if _fits(node, exponent, X.dtype):
         return node.add("Pow", X, node.cast(exponent, X.dtype))
-    wide = np.float64 if "f" in (X.dtype.kind, exponent.dtype.kind) else np.int64
+    wide = np.float64 if is_float(X.dtype) or is_float(exponent.dtype) else np.int64
     base, parts = node.cast(X, wide), [exponent]
-    if wide is np.float64 and exponent.dtype.kind != "f" and exponent.dtype.itemsize == 8:
+    if wide is np.float64 and not is_float(exponent.dtype) and exponent.dtype.itemsize == 8:
         even = exponent / 2 * 2  # past 2**53 a float64 is always even, and a negative base would lose its sign
         parts = [even, exponent - even]
     powers = [node.add("Pow", base, node.cast(part, wide)) for part in parts]
@@ -82,7 +85,7 @@ def power(node: Node, X: Blob, exponent: Any) -> Any:
 
 def _fits(node: Node, blob: Blob, dtype: DType) -> bool:
     """Whether casting to `dtype` changes none of its values. A float exponent keeps its meaning only as a float."""
-    if blob.dtype.kind == "f" and dtype.kind != "f":
+    if is_float(blob.dtype) and not is_float(dtype):
         return False
     value = node.values.known.get(blob) if isinstance(blob._held, Stored) else None
     if value is None:
@@ -93,7 +96,7 @@ def _fits(node: Node, blob: Blob, dtype: DType) -> bool:
 
 @converts("Mod")
 def modulo(node: Node, A: Blob, B: Blob) -> Any:
-    if not node.attrs.get("fmod") and A.dtype.kind != "f" and A in node.values.known and B in node.values.known:
+    if not node.attrs.get("fmod") and not is_float(A.dtype) and A in node.values.known and B in node.values.known:
         dividend, divisor = node.values.known[A], node.values.known[B]
         if dividend.dtype == object and divisor.dtype != object and (divisor > 0).all():
             return node.constant(dividend % divisor.astype(object), A.dtype)
@@ -104,5 +107,5 @@ def modulo(node: Node, A: Blob, B: Blob) -> Any:
 def clip(node: Node, X: Blob, low: Blob | None = None, high: Blob | None = None) -> Any:
     if node.opset >= 11:
         return node.add("Clip", X, node.setting(low), node.setting(high))
-    largest = float(min(np.finfo(np.float32).max, np.finfo(X.dtype).max))  # the default of a float32 attribute
+    largest = min(float(finfo(np.float32).max), float(finfo(X.dtype).max))  # the default of a float32 attribute
     return node.add("Clip", X, node.attrs.get("min", -largest), node.attrs.get("max", largest))

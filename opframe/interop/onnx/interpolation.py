@@ -13,6 +13,7 @@ from opframe.interop.onnx.conversion import Node
 from opframe.interop.onnx.sizes import as_blob, as_sizes, is_known
 from opframe.ops.shorthands import reshaped
 from opframe.schema import catalog
+from opframe.schema.tensor import is_float
 
 _POLICIES = {"not_larger": "Min", "not_smaller": "Max"}
 
@@ -39,7 +40,7 @@ def resized_at_run_time(node: Node, X: Blob, given: Mapping[str, Any], factors: 
     ]
     before = [as_blob(node, X.shape[axis], np.float32) for axis, _, _ in changes]
     scales, counts = _scales_and_counts(node, before, [value for _, value, _ in changes], bool(factors), policy)
-    is_exact = X.dtype.kind == "f" or (attrs["mode"] == "nearest" and not box)
+    is_exact = is_float(X.dtype) or (attrs["mode"] == "nearest" and not box)
     Y, masks = X if is_exact else node.cast(X, np.promote_types(X.dtype, np.float32)), []
     real = np.float32 if attrs["mode"] == "nearest" else np.float64  # the file's own floats decide a tie
     for (axis, _, ends), scale, count in zip(changes, scales, as_sizes(node, counts)):

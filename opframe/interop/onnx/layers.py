@@ -9,8 +9,9 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.building import as_matrix, over_trailing_axes
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.halves import rounded_once
 from opframe.ops.shorthands import reshaped, with_axes
-from opframe.schema.tensor import broadcast_shapes, shapes_differ
+from opframe.schema.tensor import broadcast_shapes, is_float, shapes_differ
 
 
 @converts("Gemm")
@@ -20,7 +21,7 @@ def gemm(node: Node, A: Blob, B: Blob, C: Blob | None = None) -> Any:
     if B.ndim != 2:
         raise ShapeError(f"Gemm needs B to be a matrix, but is given {B}")
     addend = None if C is None or beta == 0 else C if beta == 1 else C * beta
-    if flip_b and not flip_a and alpha == 1 and A.dtype.kind == "f" and (addend is None or addend.shape == B.shape[:1]):
+    if flip_b and not flip_a and alpha == 1 and is_float(A.dtype) and (addend is None or addend.shape == B.shape[:1]):
         return node.add("FC", A, B, addend)
     Y = node.add("MatMul", A, B, transpose_a=flip_a, transpose_b=flip_b)
     if addend is not None and shapes_differ(broadcast_shapes(Y.shape, addend.shape), Y.shape):
@@ -65,6 +66,7 @@ def layer_normalization(node: Node, X: Blob, scale: Blob, bias: Blob | None = No
     if node.attrs.get("stash_type", 1) != 1:
         raise FormatError("LayerNormalization gives its statistics only with stash_type = 1, as float32")
     axes = range(Y._op.attrs["axis"], X.ndim)
+    X = node.cast(X, np.promote_types(X.dtype, np.float32))
     mean = node.add("ReduceMean", X, axes=axes)
     centred = X - mean
     spread = node.add("Sqrt", node.add("ReduceMean", centred * centred, axes=axes) + Y._op.attrs["epsilon"])
@@ -73,7 +75,7 @@ def layer_normalization(node: Node, X: Blob, scale: Blob, bias: Blob | None = No
 
 @converts("RMSNormalization")
 def rms_normalization(node: Node, X: Blob, scale: Blob) -> Any:
-    wide = np.promote_types(X.dtype, scale.dtype)
+    wide = X.dtype if X.dtype == scale.dtype else np.result_type(np.promote_types(X.dtype, np.float32), scale.dtype)
     return node.cast(
         node.add(node.type, node.cast(X, wide), node.cast(scale, wide), **node.pick("axis", "epsilon")), scale.dtype
     )
@@ -90,6 +92,7 @@ def group_normalization(node: Node, X: Blob, scale: Blob, bias: Blob) -> Any:
 
 
 @converts("LpNormalization")
+@rounded_once
 def lp_normalization(node: Node, X: Blob) -> Any:
     if (p := node.attrs.get("p", 2)) not in (1, 2):
         raise FormatError(f"LpNormalization needs p to be 1 or 2, but p = {p}")

@@ -10,6 +10,7 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.graph.tracing import append_scan
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.halves import rounded_once
 from opframe.ops import built_in as ops
 from opframe.ops.shorthands import moved, reshaped, sliced, with_axes
 from opframe.schema.size import Dim
@@ -119,6 +120,7 @@ def _run(step: Callable[..., list[Any]], states: list[Any], inputs: Any, is_live
 
 
 @converts("RNN", "GRU", "LSTM")
+@rounded_once
 def recurrent_layer(node: Node, X: Any, W: Any, R: Any, *optional: Any) -> Any:
     B, lengths, h, c, P = (*optional, *[None] * 5)[:5]
     if (directions := _BACKWARDS.get(node.attrs.get("direction", "forward"))) is None or (X.ndim, R.ndim) != (3, 3):

@@ -11,9 +11,11 @@ from opframe.graph.nodes import Blob
 from opframe.graph.tracing import append_scan
 from opframe.interop.onnx.axes import around_axis, over_marked_axes, resolved_axes
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.halves import rounded_once
 from opframe.ops import built_in as ops
 from opframe.ops.shorthands import cast, reshaped, with_axes
 from opframe.schema.size import differ
+from opframe.schema.tensor import HALVES, is_float
 
 
 def _reduced(kind: str, X: Blob, axes: Any, keepdims: bool = True) -> Any:
@@ -22,9 +24,11 @@ def _reduced(kind: str, X: Blob, axes: Any, keepdims: bool = True) -> Any:
     def over(op: str, terms: Any, keep: bool = keepdims) -> Any:
         return X.net._add(op, [terms], axes=axes, keepdims=keep) if axes else terms
 
-    if kind in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp") and X.dtype.kind != "f":
+    if kind in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare") and X.dtype in HALVES:
+        return cast(_reduced(kind, cast(X, np.float32), axes, keepdims), X.dtype)
+    if kind in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp") and not is_float(X.dtype):
         return cast(_reduced(kind, cast(X, np.float64), axes, keepdims), X.dtype)
-    if kind == "ReduceMean" and X.dtype.kind != "f":
+    if kind == "ReduceMean" and not is_float(X.dtype):
         return cast(over("ReduceSum", cast(X, np.int64)) / math.prod(X.shape[axis] for axis in axes), X.dtype)
     if kind == "ReduceLogSumExp":
         largest = over("ReduceMax", X, keep=True)
@@ -55,6 +59,7 @@ def running(node: Node, X: Blob, axis: Blob) -> Any:
 
 
 @converts("Det")
+@rounded_once
 def determinant(node: Node, X: Blob) -> Any:
     """Gaussian elimination, with a step for each column."""
     if X.ndim < 2 or differ(*X.shape[-2:]):

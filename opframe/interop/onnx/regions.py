@@ -8,6 +8,7 @@ import numpy as np
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.halves import rounded_once
 from opframe.interop.onnx.windows import window_attrs
 from opframe.ops import built_in as ops
 from opframe.ops.control import as_size
@@ -34,6 +35,7 @@ def _check_image(node: Node, X: Blob, boxes: Blob, width: int) -> None:
 
 
 @converts("RoiAlign")
+@rounded_once
 def roi_align(node: Node, X: Blob, boxes: Blob, images: Blob) -> Any:
     _check_image(node, X, boxes, 4)
     attrs, (batch, channels, height, width) = node.attrs, X.shape
@@ -71,6 +73,7 @@ def roi_align(node: Node, X: Blob, boxes: Blob, images: Blob) -> Any:
 
 
 @converts("MaxRoiPool")
+@rounded_once
 def max_roi_pool(node: Node, X: Blob, boxes: Blob) -> Any:
     _check_image(node, X, boxes, 5)
     if len(shape := node.attrs["pooled_shape"]) != 2:
@@ -97,6 +100,7 @@ def max_roi_pool(node: Node, X: Blob, boxes: Blob) -> Any:
 
 
 @converts("DeformConv")
+@rounded_once
 def deformable_conv(node: Node, X: Blob, W: Blob, offset: Blob, bias: Any = None, mask: Any = None) -> Any:
     plain = infer(catalog.by_key("Conv"), [X.type, W.type], window_attrs(node) | node.pick("group"))
     window, group, fields = plain.window, plain.attrs["group"], node.attrs.get("offset_group", 1)

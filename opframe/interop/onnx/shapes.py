@@ -17,7 +17,7 @@ from opframe.interop.onnx.folding import MOST_FOLDED
 from opframe.interop.onnx.sizes import as_blob, as_sizes, element, elements, is_known, one_value, sizes_of
 from opframe.ops.shorthands import reshaped
 from opframe.schema.size import Size, differ, maximum
-from opframe.schema.tensor import TensorType
+from opframe.schema.tensor import TensorType, is_float
 
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
@@ -36,7 +36,7 @@ def constant_of_shape(node: Node, shape: Blob) -> Any:
     value = node.attrs.get("value", np.zeros(1, np.float32)).reshape(())
     tensor = TensorType(sizes_of(node, shape), value.dtype)
     # This is how a file leaves a weight's values out.
-    if node.reads_initializer and node.knows(shape) and value.dtype.kind == "f":
+    if node.reads_initializer and node.knows(shape) and is_float(value.dtype):
         return filled_weight(tensor, lambda sizes: np.full(sizes, value))
     return node.add("Expand", value, shape=tensor.shape)
 
@@ -58,7 +58,7 @@ def range_of(node: Node, *bounds: Blob) -> Any:
     count: Any
     if isinstance(step, int | float) and step == 0:
         raise FormatError("Range needs a step other than 0")
-    if is_known(items) and isinstance(step, int) and dtype.kind != "f":
+    if is_known(items) and isinstance(step, int) and not is_float(dtype):
         count = maximum(-((start - limit) // step), 0)
     elif all(isinstance(item, float) for item in items):
         count = max(math.ceil((limit - start) / step), 0)
@@ -66,7 +66,7 @@ def range_of(node: Node, *bounds: Blob) -> Any:
         first, last = (item if isinstance(item, Size) else int(item) for item in (start, limit))
         count = maximum(-((first - last) // int(step)), 0)
     else:
-        first, last, by = (as_blob(node, item, np.float64 if dtype.kind == "f" else np.int64) for item in items)
+        first, last, by = (as_blob(node, item, np.float64 if is_float(dtype) else np.int64) for item in items)
         (count,) = as_sizes(node, [steps_between(node, first, last, by)])
     if all(isinstance(item, int | float) for item in (*items, count)) and count <= MOST_FOLDED:
         return node.constant(start + step * np.arange(count), dtype)
@@ -75,7 +75,7 @@ def range_of(node: Node, *bounds: Blob) -> Any:
 
 def steps_between(node: Node, start: Blob, limit: Blob, step: Blob) -> Any:
     """The length of a range. For a step of 0 it is -1, which no size can be."""
-    if step.dtype.kind == "f":
+    if is_float(step.dtype):
         count = node.cast(node.add("Max", -node.add("Floor", (start - limit) / step), 0), np.int64)
     else:
         sign = node.add("Where", step < 0, np.int64(-1), np.int64(1))

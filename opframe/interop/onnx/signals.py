@@ -9,6 +9,7 @@ from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.onnx.axes import resolved_axes
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.halves import rounded_once
 from opframe.interop.onnx.sizes import as_sizes, element, one_value
 from opframe.interop.onnx.tensors import dtype_of
 from opframe.ops import built_in as ops
@@ -69,6 +70,7 @@ def _joined(x: Complex) -> Any:
 
 
 @converts("DFT")
+@rounded_once
 def transform(node: Node, X: Blob, length: Blob | None = None, axis: Blob | None = None) -> Any:
     (along,) = resolved_axes([node.scalar(axis, node.attrs.get("axis", 1 if node.opset < 20 else -2))], X.ndim)
     if along == X.ndim - 1:
@@ -86,6 +88,7 @@ def transform(node: Node, X: Blob, length: Blob | None = None, axis: Blob | None
 
 
 @converts("STFT")
+@rounded_once
 def short_time_transform(node: Node, X: Blob, hop: Blob, window: Blob | None = None, length: Blob | None = None) -> Any:
     X = with_axes(X, after=1) if X.ndim == 2 else X  # as PyTorch writes it
     step, total = _size(node, hop), X.shape[1]

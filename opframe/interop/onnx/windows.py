@@ -9,6 +9,7 @@ import numpy as np
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.halves import rounded_once
 from opframe.interop.onnx.sizes import sizes_of
 from opframe.ops.shorthands import reshaped, transposed
 from opframe.schema import catalog
@@ -82,6 +83,7 @@ def max_unpool(node: Node, X: Blob, indices: Blob, output_shape: Blob | None = N
 
 
 @converts("LpPool", "GlobalLpPool")
+@rounded_once
 def lp_pool(node: Node, X: Blob) -> Any:
     if (p := node.attrs.get("p", 2)) < 1:
         raise FormatError(f"{node.type} needs p >= 1, but p = {p}")
