@@ -58,7 +58,7 @@ class Windows(NamedTuple):
 
 
 def _quarters(block: int) -> np.ndarray:
-    """The channel of each lane, as x86 interleaves: `[[0, 2, 4, 6], [1, 3, 5, 7], [8, 10, ...], [9, 11, ...]]` for 16."""
+    """The channel of each lane, as x86 interleaves. Of 16, the quarters start with 0, 1, 8 and 9, and step by 2."""
     return np.arange(block).reshape(-1, 2, min(block, 16) // 4, 2).transpose(1, 3, 0, 2).reshape(4, -1)
 
 
