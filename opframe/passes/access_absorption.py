@@ -26,11 +26,11 @@ def _as_access(op: Op) -> Access | None:
     return None
 
 
-def _taker(op: Op, device: str) -> TakesAccess | None:
+def _takers(op: Op, device: str) -> list[TakesAccess]:
     """A plugin's kernel is asked first, and must go on being asked."""
     if len(op.outputs) > 1 or not (first := first_kernel(op, device)) or not first.is_built_in:
-        return None
-    return next(filter(None, (kernel.takes_access for kernel in candidates(op._schema, op._typed, device))), None)
+        return []
+    return [takes for kernel in candidates(op._schema, op._typed, device) if (takes := kernel.takes_access)]
 
 
 def _absorbing(
@@ -49,13 +49,16 @@ def _absorbing(
         if takes(op._typed, len(op.inputs), access):
             accesses[-1], blobs[-1] = access, follower.outputs[0]
             absorbed.add(follower)
-    return None if set(accesses) == {Access()} else with_accesses(op, tuple(accesses), blobs[:-1], blobs[-1])
+    return None if set(accesses) == {Access()} else with_accesses(op, takes, tuple(accesses), blobs[:-1], blobs[-1])
 
 
 def absorb_accesses(net: Net, device: str) -> Net:
     users, constant, absorbed = users_of(net), constant_blobs(net), set[Op]()
-    takers = {op: takes for op in net._ops if (takes := _taker(op, device))}
-    fused = {op: new for op, takes in takers.items() if (new := _absorbing(op, takes, users, constant, absorbed))}
+    fused = {}
+    for op in net._ops:
+        ways = (_absorbing(op, takes, users, constant, absorbed) for takes in _takers(op, device))
+        if new := next(filter(None, ways), None):
+            fused[op] = new
     if not fused:
         return net
     copier = Copier(net)

@@ -10,6 +10,7 @@ from typing import Any
 from opframe.graph.nodes import Blob, Op
 from opframe.loops.loop import BoundLoop, Formula, Loop, spelling
 from opframe.runtime.call import Access, Epilogue
+from opframe.runtime.registry import TakesAccess
 from opframe.schema import catalog
 from opframe.schema.declaration import Operand, OpSchema, Rules, derived
 from opframe.schema.inference import Typed
@@ -26,6 +27,7 @@ class FusedSchema(OpSchema):
     host: OpSchema | None = None
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     accesses: tuple[Access, ...] = ()
+    taker: TakesAccess | None = None  # only the kernel that is marked with it has agreed to the accesses
 
     @property
     def key(self) -> str:
@@ -43,6 +45,10 @@ def epilogue_of(schema: OpSchema) -> Epilogue:
 
 def accesses_of(schema: OpSchema) -> tuple[Access, ...]:
     return schema.accesses if isinstance(schema, FusedSchema) else ()
+
+
+def taker_of(schema: OpSchema) -> TakesAccess | None:
+    return schema.taker if isinstance(schema, FusedSchema) else None
 
 
 def _digest(text: str) -> str:
@@ -102,15 +108,17 @@ def _with_accesses_apart(
     return result
 
 
-def with_accesses(host: Op, accesses: tuple[Access, ...], inputs: Sequence[Blob | None], output: Blob) -> Op:
+def with_accesses(
+    host: Op, taker: TakesAccess, accesses: tuple[Access, ...], inputs: Sequence[Blob | None], output: Blob
+) -> Op:
     """The host, reading `inputs` and writing `output` through the accesses."""
     types = tuple(None if blob is None else blob.type for blob in inputs)
     typed = dataclasses.replace(host._typed, inputs=types, outputs=(output.type,))
-    return Op(_accessing_schema(host._schema, accesses), typed, tuple(inputs), (output,), host.origin)
+    return Op(_accessing_schema(host._schema, taker, accesses), typed, tuple(inputs), (output,), host.origin)
 
 
 @functools.lru_cache(maxsize=4096)
-def _accessing_schema(host: OpSchema, accesses: tuple[Access, ...]) -> FusedSchema:
+def _accessing_schema(host: OpSchema, taker: TakesAccess, accesses: tuple[Access, ...]) -> FusedSchema:
     def apart(*inputs: Blob, **attrs: Any) -> Blob:
         return _with_accesses_apart(host, accesses, inputs, attrs)
 
@@ -123,6 +131,7 @@ def _accessing_schema(host: OpSchema, accesses: tuple[Access, ...]) -> FusedSche
         digest=_digest(f"{host.key} {accesses}"),
         host=host,
         accesses=accesses,
+        taker=taker,
     )
 
 
@@ -156,5 +165,6 @@ def hosting_schema(host: OpSchema, follower: str, epilogue: Epilogue, addend: DT
         digest=_digest(f"{host.key} {epilogue} {addend}"),
         host=host_of(host),
         accesses=accesses_of(host),
+        taker=taker_of(host),
         epilogue=dataclasses.replace(epilogue, addend=None if addend is None else len(host.inputs) + len(host.outputs)),
     )

@@ -9,7 +9,7 @@ from opframe.runtime.caching import PlanCache
 from opframe.runtime.call import Call, Epilogue, Extra, Launch, Placement, Resize, Round, planning_round, size_class
 from opframe.runtime.devices import needing_memory
 from opframe.runtime.filling import must_fill
-from opframe.runtime.fused import accesses_of, epilogue_of, host_of
+from opframe.runtime.fused import accesses_of, epilogue_of, host_of, taker_of
 from opframe.runtime.reference import reference_launch
 from opframe.runtime.registry import Kernel, kernels_for
 from opframe.runtime.threads import get_num_threads
@@ -138,7 +138,7 @@ def _nothing(*arrays: Any) -> None:
 def _call_for(kernel: Kernel, request: Request) -> Call | None:
     schema, typed = host_of(request.schema), request.typed
     epilogue, accesses = epilogue_of(request.schema), accesses_of(request.schema)
-    if accesses and not kernel.takes_access:
+    if accesses and kernel.takes_access is not taker_of(request.schema):
         return None
     if (epilogue != Epilogue() and not kernel.epilogue) or (epilogue.rule and not kernel.is_built_in):
         return None
