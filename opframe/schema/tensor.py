@@ -26,15 +26,16 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 HALVES = (FLOAT16, BFLOAT16)
 
 _FLOATS = ("float32", "float64")
+_HALVES = ("float16", "bfloat16")
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPE_GROUPS: dict[str, tuple[DType, ...]] = {
     group: tuple(map(np.dtype, names))
     for group, names in {
         "float": _FLOATS,
-        "half": HALVES,
+        "half": _HALVES,
         "int": _INTEGERS,
         "number": (*_FLOATS, *_INTEGERS),
-        "any": (*_FLOATS, *_INTEGERS, "bool", *HALVES, "complex64", "complex128"),
+        "any": (*_FLOATS, *_INTEGERS, "bool", *_HALVES, "complex64", "complex128"),
     }.items()
 }
 DTYPES = {dtype.name: dtype for dtype in DTYPE_GROUPS["any"]}

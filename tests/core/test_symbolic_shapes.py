@@ -113,7 +113,7 @@ def test_a_symbolic_gradient_binds_wherever_its_op_does(name):
         try:
             with_gradients(name, inputs, attrs)
         except of.GradientError as error:
-            assert "has no gradient written" in str(error) or "float16" in str(error)
+            assert "has no gradient written" in str(error)
             continue
         disguise = Disguise(rng)
         net, pairs = with_gradients(name, *disguised(schema, inputs, attrs, disguise), disguise.values)

@@ -269,7 +269,7 @@ BAD = {
     "not a valid Relu.*alpha": body("y = Relu<alpha = 1.0>(x)"),
     "not a valid Concat.*axis": body("y = Concat(x, x)"),
     "an input of Max has no name": body('y = Max("")'),
-    "BFLOAT16 is not supported": body("y = Cast<to = 16>(x)"),
+    "FLOAT8E4M3FN is not supported": body("y = Cast<to = 17>(x)"),
     "'x' has no shape": model("(float[] x) => (float y) { y = Relu(x) }"),
     "no fixed rank": model("(float[N, 1] x) => (float y) { y = Squeeze(x) }"),
 }

@@ -24,6 +24,7 @@ from opframe.interop.onnx.functions import (
     called,
     standard_function,
 )
+from opframe.interop.onnx.halves import SUMMING_FUNCTIONS, in_float32
 from opframe.interop.onnx.refusals import Refusals
 from opframe.interop.onnx.tensors import array_of
 from opframe.schema.declaration import as_tuple
@@ -153,8 +154,8 @@ class Scope:
         if not is_plugin:
             _check(proto, self._opset)
             if op not in CONVERTERS:
-                function, defaults = standard_function(proto, self._opset, inputs)
-                return self._call(*called(function, proto, defaults, wanted, self._opset), inputs, f"{place}, {op}")
+                expand = functools.partial(self._expand, proto, wanted, f"{place}, {op}")
+                return in_float32(expand, inputs) if op in SUMMING_FUNCTIONS else expand(*inputs)
         if (is_plugin or op not in TAKE_SEQUENCES) and any(isinstance(given, TensorList) for given in inputs):
             raise FormatError(f"{op} takes tensors, but is given a sequence")
         attrs = {attribute.name: self._attribute_value(attribute, place) for attribute in proto.attribute}
@@ -165,6 +166,10 @@ class Scope:
         reads_initializer = bool(inputs) and proto.input[0] in self.names.initializers
         node = Node(op, self._opset, attrs, self.model.values, list(proto.output), wanted, reads_initializer)
         return CONVERTERS[op](node, *inputs)
+
+    def _expand(self, proto: onnx.NodeProto, wanted: list[bool], place: str, *inputs: Any) -> Any:
+        function, defaults = standard_function(proto, self._opset, inputs)
+        return self._call(*called(function, proto, defaults, wanted, self._opset), [*inputs], place)
 
     def _call(self, graph: onnx.GraphProto, opset: int, wanted: list[bool], inputs: list[Any], place: str) -> Any:
         """`graph` is a function's body, with only the outputs that are wanted."""

@@ -14,7 +14,7 @@ from opframe.interop.onnx.windows import window_attrs
 from opframe.ops.quantized import is_single
 from opframe.ops.shorthands import reshaped
 from opframe.schema.size import ceil_div
-from opframe.schema.tensor import shapes_differ, with_size
+from opframe.schema.tensor import is_float, shapes_differ, with_size
 
 
 def _scale(node: Node, scale: Blob) -> Any:
@@ -76,7 +76,7 @@ def quantize_by_range(node: Node, x: Blob) -> Any:
 
 @converts("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
 def integer_layer(node: Node, *inputs: Any) -> Any:
-    operands = [_scale(node, blob) if blob is not None and blob.dtype.kind == "f" else blob for blob in inputs]
+    operands = [_scale(node, blob) if blob is not None and is_float(blob.dtype) else blob for blob in inputs]
     for position in (1, 4) if node.type.startswith("QLinear") else ():
         # A channel of zeros may have the scale 0, which the op refuses. With the smallest, its sums round to 0 too.
         if isinstance(held := operands[position]._held, Stored) and not (scales := held.on_host()).all():

@@ -16,6 +16,7 @@ from opframe.interop.onnx.sizes import elements, sizes_of
 from opframe.ops.resizing import as_ratio
 from opframe.ops.shorthands import reshaped
 from opframe.schema.size import Dim
+from opframe.schema.tensor import is_float
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
@@ -92,7 +93,7 @@ def _resize(
     box: Sequence[float] | None = None,
 ) -> Any:
     attrs = dict(given)
-    if X.dtype.kind != "f" and (attrs.get("mode", "nearest") != "nearest" or box):  # the op does these on floats
+    if not is_float(X.dtype) and (attrs.get("mode", "nearest") != "nearest" or box):  # the op does these on floats
         real = node.cast(X, np.promote_types(X.dtype, np.float32))
         return node.cast(node.add("Round", _resize(node, real, attrs, factors, lengths, box)), X.dtype)
     axes = resolved_axes(attrs.pop("axes", range(X.ndim)), X.ndim)
