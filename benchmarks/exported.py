@@ -60,7 +60,7 @@ def exported(name, exporter="torchscript", scale=TINY):
         raise ValueError(f"there is no model {name!r}; there are {', '.join([*BUILT, *PUBLISHED])}")
     build, feeds_of = BUILT[name]
     versions = [importlib.metadata.version(package) for package in ("torch", "transformers", "onnxscript")]
-    recipe = [*map(inspect.getsource, (build, export, _with_cache)), *versions, str(EXPORTERS[exporter])]
+    recipe = [*map(inspect.getsource, (build, export, module_of, _with_cache)), *versions, str(EXPORTERS[exporter])]
     stem = "-".join([name, exporter, *map(str, scale[:4])])
     digest = hashlib.sha256("".join(recipe).encode()).hexdigest()[:8]
     path = Path(tempfile.gettempdir(), f"opframe-models-{getpass.getuser()}", f"{stem}-{digest}.onnx")
@@ -98,7 +98,12 @@ def module_of(name, scale=TINY):
 
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        return wrapped(*BUILT[name][0](scale))
+        module = wrapped(*BUILT[name][0](scale))
+        # Biases of 0 and gains of 1 would hide mistakes, and the exporters would merge those that are equal.
+        for param in module.parameters():
+            if param.ndim == 1:
+                param.data += torch.randn_like(param) / 10
+    return module
 
 
 def wrapped(model, call, axes, outputs):
@@ -122,7 +127,8 @@ def export(module, example, path, exporter):
     options |= (
         {"dynamic_shapes": (tuple(module.axes.values()),)} if options["dynamo"] else {"dynamic_axes": module.axes}
     )
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+    # Where a mask needs a gradient, as T5's does, the new exporter gets the strides of attention's result wrong.
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         torch.onnx.export(module, tuple(torch.from_numpy(example[key]) for key in module.axes), str(path), **options)
 
 
