@@ -1,4 +1,4 @@
-"""Turn the transposes, slices and widening casts beside an op into its kernel's way of reading and writing."""
+"""Turn the transposes, slices, shuffles and widening casts beside an op into its kernel's reading and writing."""
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
@@ -16,6 +16,8 @@ from opframe.schema.tensor import BFLOAT16, inverse_axes
 def _as_access(op: Op) -> Access | None:
     if op._key == "Transpose":
         return Access(axes=tuple(op.attrs["axes"]))
+    if op._key == "ChannelShuffle" and op.attrs["order"] == "NHWC":
+        return Access(shuffled=op.attrs["group"])
     if op._key == "Cast":
         return Access(widened_to=op.outputs[0].dtype) if op.inputs[0].dtype == BFLOAT16 else None
     if op._key == "Slice" and op.inputs[0].ndim:

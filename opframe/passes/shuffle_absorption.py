@@ -1,6 +1,7 @@
 """Make a ChannelShuffle free by permuting the weights of the layer before it or after it.
 
-That layer must mix all channels. Pointwise ops on one tensor and depthwise layers may lie in between.
+That layer must mix all channels, or be a grouped 1 x 1 layer after the shuffle whose groups each take equally many
+channels from every group before it. Pointwise ops on one tensor and depthwise layers may lie in between.
 """
 
 import math
@@ -14,6 +15,7 @@ from opframe.passes.queries import output_channel_axis
 from opframe.passes.transposes import view_as
 
 _INVERSE = {"ChannelShuffle": "ChannelShuffleGradient", "ChannelShuffleGradient": "ChannelShuffle"}
+_SHORTEST_RUN = 4  # of adjacent channels; a layer loses more on shorter ones than a shuffle costs
 
 
 def _shuffled(blob: Any, axis: int, shuffle: str, group: int) -> Any:
@@ -29,7 +31,7 @@ class _Absorber:
         self.axis = output_channel_axis(shuffle)
 
     def _role(self, op: Op | None) -> str | None:
-        """How an op treats the shuffled channels of its first input: dense, depthwise or pointwise."""
+        """How an op treats the shuffled channels of its first input: dense, grouped, depthwise or pointwise."""
         if op is None or len(op.outputs) > 1 or op.inputs[0] is None or op.outputs[0].ndim != op.inputs[0].ndim:
             return None
         others = [blob for blob in op.inputs[1:] if blob is not None]
@@ -44,7 +46,27 @@ class _Absorber:
             return None
         groups = op.attrs.get("group", 1)
         channels = {op.inputs[0].shape[self.axis], op.outputs[0].shape[self.axis]}
-        return "dense" if groups == 1 else "depthwise" if channels == {groups} else None
+        return "dense" if groups == 1 else "depthwise" if channels == {groups} else "grouped"
+
+    def _reads_in_runs(self, layer: Op) -> bool:
+        """Whether a grouped layer can take its channels from where they lie before the shuffle."""
+        width, group, window = layer.inputs[1].shape[-1], self.shuffle.attrs["group"], layer._typed.window
+        if self.shuffle._key != "ChannelShuffle" or self.axis == 1 or not isinstance(width, int):
+            return False
+        is_plain = set(window.kernel) == {1} and not any((*window.pad_begin, *window.pad_end))
+        return is_plain and width % group == 0 and width // group >= _SHORTEST_RUN
+
+    def _in_runs(self, copier: Copier, layer: Op, x: Blob) -> Any:
+        """Each group before the shuffle becomes a pixel, and the layer's window spans those of one true pixel.
+
+        For 4 groups, X of [N, H, W, 272] is seen as [N, H, 4 W, 68], under a 1 x 4 kernel at a stride of 4.
+        """
+        weights, bias, group = copier[layer.inputs[1]], copier[layer.inputs[2]], self.shuffle.attrs["group"]
+        weights = _shuffled(weights, weights.ndim - 1, "ChannelShuffleGradient", group)
+        x, weights = (view_as(b, (*b.shape[:-2], b.shape[-2] * group, b.shape[-1] // group)) for b in (x, weights))
+        *others, stride = layer.attrs["stride"]
+        attrs = {"stride": (*others, stride * group), "group": layer.attrs["group"], "order": "NHWC"}
+        return copier.target._add("Conv", [x, weights, bias], **attrs)
 
     def _rebuilt(self, copier: Copier, op: Op, x: Blob, shuffle: str, on_inputs: bool = False) -> Any:
         others, group = [copier[blob] for blob in op.inputs[1:]], self.shuffle.attrs["group"]
@@ -56,7 +78,7 @@ class _Absorber:
 
     def backwards(self) -> tuple[list[Op], Build] | None:
         chain, blob = [self.shuffle], self.shuffle.inputs[0]
-        while len(self.users[blob]) == 1 and (role := self._role(blob._op)):
+        while len(self.users[blob]) == 1 and (role := self._role(blob._op)) not in (None, "grouped"):
             chain.insert(0, blob._op)
             blob = blob._op.inputs[0]
             if role == "dense":
@@ -72,23 +94,27 @@ class _Absorber:
 
         return chain, build
 
-    def forwards(self) -> tuple[list[Op], Build] | None:
+    def forwards(self, to_groups: bool) -> tuple[list[Op], Build] | None:
         chain = [self.shuffle]
         while len(users := self.users[chain[-1].outputs[0]]) == 1 and (role := self._role(users[0])):
             assert users[0] is not None
             if data_inputs(users[0])[0] is not chain[-1].outputs[0]:
                 return None
             chain.append(users[0])
-            if role == "dense":
+            if role in ("dense", "grouped"):
                 break
         else:
             return None
+        if role == "grouped" and not (to_groups and self._reads_in_runs(chain[-1])):
+            return None
 
         def build(copier: Copier) -> Any:
-            x = copier[self.shuffle.inputs[0]]
-            for op in chain[1:]:
-                x = self._rebuilt(copier, op, x, _INVERSE[self.shuffle._key], on_inputs=op is chain[-1])
-            return x
+            x, inverse = copier[self.shuffle.inputs[0]], _INVERSE[self.shuffle._key]
+            for op in chain[1:-1]:
+                x = self._rebuilt(copier, op, x, inverse)
+            if role == "grouped":
+                return self._in_runs(copier, chain[-1], x)
+            return self._rebuilt(copier, chain[-1], x, inverse, on_inputs=True)
 
         return chain, build
 
@@ -101,7 +127,7 @@ def absorb_shuffles(net: Net, device: str) -> Net:
     claimed: set[Op] = set()
     for shuffle in shuffles:
         absorber = _Absorber(shuffle, constant, users)
-        for chain, build in filter(None, (absorber.backwards(), absorber.forwards())):
+        for chain, build in filter(None, (absorber.backwards(), absorber.forwards(to_groups=device == "cpu"))):
             if claimed.isdisjoint(chain):
                 claimed.update(chain)
                 builds[chain[-1]] = build

@@ -102,10 +102,18 @@ def _with_accesses_apart(
             seen[slot] = net._add("Slice", [x], starts=access.columns.start, ends=access.columns.stop, axes=-1)
         elif access.widened_to is not None:
             seen[slot] = net._add("Cast", [x], to=access.widened_to)
+        elif access.shuffled > 1:
+            seen[slot] = net._add("ChannelShuffle", [x], group=access.shuffled, order="NHWC")
     result: Blob = net._add(host.key, seen, **attrs)
     if accesses and accesses[-1].axes is not None:
         result = net._add("Transpose", [result], axes=inverse_axes(accesses[-1].axes))
     return result
+
+
+def _op_of(access: Access) -> str:
+    if access.shuffled > 1:
+        return "ChannelShuffle"
+    return "Transpose" if access.axes else "Slice" if access.columns else "Cast" * (access != Access())
 
 
 def with_accesses(
@@ -122,7 +130,7 @@ def _accessing_schema(host: OpSchema, taker: TakesAccess, accesses: tuple[Access
     def apart(*inputs: Blob, **attrs: Any) -> Blob:
         return _with_accesses_apart(host, accesses, inputs, attrs)
 
-    names = ["Transpose" if one.axes else "Slice" if one.columns else "Cast" * (one != Access()) for one in accesses]
+    names = list(map(_op_of, accesses))
     return derived(
         FusedSchema,
         host,

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from launching import channels_last, launch, window_of
+from products import check_epilogue
 
 from opframe import ops
 from opframe.loops.tracing import trace
-from opframe.runtime.call import Call, Epilogue
+from opframe.runtime.call import Access, Call, Epilogue
 from opframe.schema.tensor import ArrayType
 from opframe_kernels.cpu.convolution.depthwise import plan_depthwise, plan_depthwise_input_gradient
 from opframe_kernels.cpu.convolution.depthwise_gradient import plan_depthwise_weight_gradient
@@ -143,3 +144,24 @@ def test_channels_first_through_the_ops():
     x, w, b, _ = (np.moveaxis(a, -1, min(a.ndim - 1, 1)) for a in operands(window_of((6, 7), 3), LANES))
     want = torch.nn.functional.conv2d(*map(torch.tensor, (x, w, b)), padding=1, groups=LANES)
     np.testing.assert_allclose(ops.Conv(x, w, b, pad=1, group=LANES), want, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("groups", "width", "window"),
+    [
+        (3, LANES + 3, window_of((23, 9), 3, pad=1)),
+        pytest.param(8, 3, window_of((9, 11), 3, 2, pad=1), marks=pytest.mark.slow),
+        pytest.param(2, LANES, window_of((300,), 4), marks=pytest.mark.slow),
+    ],
+)
+def test_a_shuffle_of_the_input_goes_into_the_store(groups, width, window):
+    def plan_shuffled(call):
+        call._accesses = [Access(shuffled=groups)]
+        return plan_depthwise(call)
+
+    x, w, b, dy = operands(window, groups * width)
+    options = {"window": window, "group": groups * width}
+    shuffled = x.reshape(*x.shape[:-1], groups, width).swapaxes(-1, -2).reshape(x.shape)
+    expected = launch(plan_depthwise, [shuffled, w, b], [dy.shape], **options)
+    np.testing.assert_allclose(launch(plan_shuffled, [x, w, b], [dy.shape], **options), expected, atol=1e-5)
+    check_epilogue(plan_shuffled, [x, w, b], expected, **options)

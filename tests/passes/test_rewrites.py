@@ -60,12 +60,26 @@ def spelled_out_shuffle(x):
 
 
 @pytest.mark.parametrize(("before", "after", "shuffles"), [(1, 2, 0), (2, 1, 0), (2, 2, 1)])
-def test_a_shuffle_is_recognised_and_goes_into_dense_weights(b, before, after, shuffles):
+def test_a_shuffle_is_recognised_and_goes_into_dense_weights_or_a_store(b, before, after, shuffles):
     def unit(x):
         return b.conv(b.conv(spelled_out_shuffle(ops.Relu(b.conv(x, group=before))), group=8), group=after)
 
     steps = b.steps(unit)
-    assert (steps.count("ChannelShuffle (NHWC)"), len(steps)) == (shuffles, 5 + shuffles)
+    assert (steps.count("ChannelShuffle + Conv (NHWC)"), len(steps)) == (shuffles, 5)
+
+
+@pytest.mark.parametrize(("channels", "group", "later_group", "passes"), [(45, 3, 3, 0), (40, 2, 4, 0), (42, 3, 3, 1)])
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_a_grouped_layer_reads_through_a_shuffle(b, channels, group, later_group, passes, depthwise):
+    def unit(x):
+        y = ops.ChannelShuffle(ops.Relu(b.conv(x, channels, group)), group=group)
+        y = ops.Conv(y, b.param(channels, 1, 3, 3), b.param(channels), pad=1, group=channels) if depthwise else y
+        y = ops.Conv(y, b.param(12, channels // later_group, 1, 1), b.param(12), stride=2, group=later_group)
+        return ops.Relu(y + b.conv(x, 12, stride=2))
+
+    steps = b.steps(unit, (2, 6, 5, 7))
+    assert len(steps) == (6 if depthwise else 5 + passes)
+    assert sum("ChannelShuffle" in step for step in steps) == passes
 
 
 def test_convolutions_write_into_their_concat(b):

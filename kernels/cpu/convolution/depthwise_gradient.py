@@ -33,18 +33,6 @@ class Correlation(NamedTuple):
 
 
 @functools.cache
-def _by_rows(side: int, stride: int, lanes: int) -> Callable[..., None]:
-    correlate = row_correlator(side, stride, lanes)
-
-    @inlined
-    def visit(begin: int, end: int, rows: Any, data: Any) -> None:
-        for row in range(begin, end):
-            correlate(row, rows, data)
-
-    return visit
-
-
-@functools.cache
 def _by_pixels(tile: WindowTile) -> Callable[..., None]:
     lanes = tile.lanes
 
@@ -111,7 +99,7 @@ def plan_depthwise_weight_gradient(call: Call) -> Program | None:
         return Program(fill_steps(dw, [channels * taps], [1], 0), call.threads)
     geometry: Any
     if slides(window):
-        visit, items = _by_rows(window.kernel[1], window.stride[1], lanes), pixels // window.output[1]
+        visit, items = row_correlator(window.kernel[1], window.stride[1], lanes), pixels // window.output[1]
         geometry = plan_rows(window, channels, dtype)
     else:
         visit, items = _by_pixels(tile), pixels

@@ -15,7 +15,7 @@ from opframe.schema.window import Window
 
 from ..native import host
 from ..native.frontend import inlined
-from ..native.simd import fma, load, local, prefetch, store, zeros
+from ..native.simd import fma, load, local, opaque, prefetch, store, zeros
 
 KERNELS, STRIDES = (3, 5, 7), (1, 2)
 NARROWEST_ROW = 4
@@ -68,11 +68,20 @@ def _find_lines(lines: Any, side: int, x: Any, rows: Any, row: int) -> Any:
     return x + (first + (side - 1) * rows.row_dilation + 1) * row_stride
 
 
+def _for_each(visit_row: Callable[..., None]) -> Callable[..., None]:
+    @inlined
+    def visit(begin: int, end: int, rows: Any, data: Any) -> None:
+        for row in range(begin, end):
+            visit_row(row, rows, data)
+
+    return visit
+
+
 @functools.cache
 def row_convolver(
     side: int, stride: int, lanes: int, bias_at: Callable[..., Any], put: Callable[..., None]
 ) -> Callable[..., None]:
-    """`convolve(row, rows, data)`, which ends each output with `put(total, data, offset)`."""
+    """`visit(begin, end, rows, data)`, which ends each output with `put(total, data, offset)`."""
     taps, open_windows = side * side, (side - 1) // stride + 1
     in_registers = taps + open_windows < host.VECTOR_REGISTERS
 
@@ -90,7 +99,8 @@ def row_convolver(
                 totals[w] = bias
             source = (side - open_windows * stride - rows.left) * channels + channel
             target = (row * rows.output_width + 1 - open_windows) * channels + channel
-            for column in range(1 - open_windows, rows.output_width):
+            column = 1 - open_windows
+            while column != rows.output_width:
                 for tap in range(side - stride, side):
                     if np.uint64(source) < np.uint64(row_stride):
                         for r in range(side):
@@ -103,19 +113,19 @@ def row_convolver(
                     source += channels
                 if column >= 0:
                     put(totals[0], data, target)
-                target += channels
+                source, target, column = opaque(source), target + channels, opaque(column + 1)
                 _shift(totals, open_windows, bias)
                 # A pass strides over the row, which the hardware does not follow from memory.
                 for part in range(0, stride * stride * lanes, 2 * lanes):
                     prefetch(upcoming + part)
                 upcoming += stride * stride * lanes
 
-    return convolve
+    return _for_each(convolve)
 
 
 @functools.cache
 def row_spreader(side: int, lanes: int) -> Callable[..., None]:
-    """`spread(row, rows, data)`: a row of the input gradient at stride 2, from dY in `data.x` into `data.y`.
+    """`visit(begin, end, rows, data)`: rows of the input gradient at stride 2, from dY in `data.x` into `data.y`.
 
     `rows` is of the mirrored window, over dY with a zero between each two pixels. A step takes in one
     column of dY, and completes two columns of the result.
@@ -158,12 +168,12 @@ def row_spreader(side: int, lanes: int) -> Callable[..., None]:
                 prefetch(upcoming)
                 upcoming += 2 * lanes
 
-    return spread
+    return _for_each(spread)
 
 
 @functools.cache
 def row_correlator(side: int, stride: int, lanes: int) -> Callable[..., None]:
-    """`correlate(row, rows, data)`, which adds a row's share of the weight gradient to `data.sums`."""
+    """`visit(begin, end, rows, data)`, which adds those rows' share of the weight gradient to `data.sums`."""
     taps, open_windows = side * side, (side - 1) // stride + 1
     at_once = side if taps + open_windows < host.VECTOR_REGISTERS else 1
 
@@ -204,4 +214,4 @@ def row_correlator(side: int, stride: int, lanes: int) -> Callable[..., None]:
                 for tap in range(at_once * side):
                     store(sums + tap * lanes, load(sums + tap * lanes, lanes) + totals[tap])
 
-    return correlate
+    return _for_each(correlate)
