@@ -1,6 +1,7 @@
 """A token of a Llama of 135M parameters, with a cache that grows, beside ONNX Runtime. No shape repeats.
 
-The model has the sizes of SmolLM2-135M, and seeded weights. Any other file with the same inputs can be given instead.
+The model has the sizes of SmolLM2-135M, and seeded weights, in float32 and in 4 bits.
+Any other file with the same inputs can be given instead.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import numpy as np
 from exported import _with_cache, export, wrapped
 from exported_models import THREADS, session_of
 from harness import machine, print_table
+from quantizing import in_four_bits
 
 import opframe as of
 from opframe.compiler.profiling import SETTLE_SECONDS
@@ -76,7 +78,9 @@ def main():
     parser.add_argument("--precision", default="float32")
     arguments = parser.parse_args()
     print(f"## Decoding on {machine(THREADS)}\n")
-    rows = (measure(path, arguments.precision) for path in arguments.files or [llama_file()])
+    rows = (
+        measure(path, arguments.precision) for path in arguments.files or [llama_file(), in_four_bits(llama_file())]
+    )
     print_table(["file", "precision", "ms a token", "ONNX Runtime's", "speed-up", "relative difference"], rows)
 
 

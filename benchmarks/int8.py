@@ -2,7 +2,8 @@
 
 Layers take and give uint8 channels last, with int8 weights that have a scale for each filter and are packed ahead.
 Without VNNI both peers saturate on some inputs. So that results can be compared, activations of layers and weights
-of models (`reduce_range`) have 7 bits, which leaves the peers on their fastest path and changes no one's speed.
+of models (`reduce_range`) have 7 bits, which leaves the peers on their fastest path. Such weights put opframe on its
+own fastest path too, so the layers, whose weights have 8 bits, show the other.
 """
 
 import argparse
@@ -27,7 +28,8 @@ from opframe import ops
 from opframe.compiler.profiling import best_seconds
 
 THREADS = of.get_num_threads()
-MODELS = ("squeezenet", "resnet18")
+MODELS = ("squeezenet", "resnet18", "minilm")
+MINILM = "Xenova/all-MiniLM-L6-v2"
 PEERS = ("FBGEMM", "ONNX Runtime", "float32")
 Run = Callable[[], Any]
 
@@ -118,18 +120,33 @@ def report_layers(net: str, match: str, rounds: int) -> None:
     )
 
 
-def measure_model(name: str, folder: str, rounds: int) -> tuple[Any, ...]:
+def minilm_files() -> tuple[Any, of.Net, dict[str, Any]]:
+    """As it is published, with DynamicQuantizeLinear before each product, at 128 tokens."""
+    from huggingface_hub import hf_hub_download
+
+    path, floats = (hf_hub_download(MINILM, f"onnx/{file}.onnx") for file in ("model_quantized", "model"))
+    ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    return path, of.load(floats), feeds
+
+
+def calibrated_files(name: str, folder: str) -> tuple[Any, of.Net, dict[str, Any]]:
+    """The quantized file, the net in float32, and feeds for both."""
     floats = of.load(model_file(name))
     feeds = [dict.fromkeys(floats.inputs, photo) for photo in photographs()]
     model = onnx.load(model_file(name))
     if model.graph.node[-1].op_type == "Softmax":  # which would hide errors in all but the top logits
         model.graph.output[0].name = model.graph.node.pop().input[0]
-    path = quantize(model, Path(folder, f"{name}.onnx"), feeds, reduce_range=True)
+    return quantize(model, Path(folder, f"{name}.onnx"), feeds, reduce_range=True), floats, feeds[0]
+
+
+def measure_model(name: str, folder: str, rounds: int) -> tuple[Any, ...]:
+    path, floats, feeds = minilm_files() if name == "minilm" else calibrated_files(name, folder)
     ours, theirs, unquantized = of.compile(of.load(path)), session(path, THREADS), of.compile(floats)
     contenders: dict[str, Run] = {
-        "opframe": lambda: next(iter(ours(feeds[0]).values())),
-        "float32": lambda: unquantized(feeds[0]),
-        "ONNX Runtime": lambda: theirs.run(None, feeds[0])[0],
+        "opframe": lambda: next(iter(ours(feeds).values())),
+        "float32": lambda: unquantized(feeds),
+        "ONNX Runtime": lambda: theirs.run(None, feeds)[0],
     }
     expected = contenders["ONNX Runtime"]()
     error = np.linalg.norm(contenders["opframe"]() - expected) / np.linalg.norm(expected)

@@ -1,4 +1,4 @@
-"""Models in QDQ form, as ONNX Runtime's quantizer writes them, for tests and benchmarks."""
+"""Models in QDQ form and in 4 bits, as ONNX Runtime's quantizers write them, for tests and benchmarks."""
 
 import runpy
 from pathlib import Path
@@ -31,6 +31,21 @@ def quantize(model, path, feeds, activations="uint8", per_channel=True, reduce_r
         extra_options=extra_options,
     )
     return path
+
+
+def in_four_bits(path, accuracy_level=4):
+    """The file beside `path` with MatMulNBits for its products. At level 4 ONNX Runtime is fastest, in int8."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    narrow = path.with_stem(f"{path.stem}-4bit-level{accuracy_level}")
+    if not narrow.exists():
+        quantizer = MatMulNBitsQuantizer(
+            onnx.load(path), block_size=32, is_symmetric=True, accuracy_level=accuracy_level
+        )
+        quantizer.process()
+        onnx.save(quantizer.model.model, partial := narrow.with_suffix(".part"), format="protobuf")
+        partial.replace(narrow)
+    return narrow
 
 
 def session(model, threads=1, exact=False):

@@ -178,6 +178,17 @@ def test_pytorchs_layers_and_their_gradients_at_dynamic_sizes(tmp_path, dynamo):
 
 
 @pytest.mark.slow
+def test_minilm_in_dynamic_int8():
+    path = from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    ids, run = np.random.default_rng(0).integers(1000, 20000, (1, 128)), of.compile(of.load(path))
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
+    # One activation that rounds the other way shows in all that follows it.
+    assert np.linalg.norm(run(feeds)["last_hidden_state"] - expected) < 0.03 * np.linalg.norm(expected)
+    assert len(re.findall("^Attention", str(run), re.MULTILINE)) == 6
+
+
+@pytest.mark.slow
 def test_the_examples(tmp_path):
     from_hub("timm/resnet18.a1_in1k", "model.safetensors")
     from_hub("microsoft/resnet-50", "config.json")

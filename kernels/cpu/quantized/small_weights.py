@@ -150,6 +150,8 @@ def turns_step(method: Method, vectors: int) -> Step:
         while begin < end:
             if end - begin >= tall:
                 ahead, begin = tile(tall, begin, ahead, s, places), begin + tall
+            elif end - begin >= 2:
+                ahead, begin = tile(2, begin, ahead, s, places), begin + 2
             else:
                 ahead, begin = tile(1, begin, ahead, s, places), begin + 1
 

@@ -22,7 +22,7 @@ from opframe.schema.tensor import DType, is_float
 @converts("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift", "ArgMax", "ArgMin", "Einsum")
 @converts("GatherElements", "GatherND", "ScatterElements", "ScatterND")
 @converts("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Sigmoid", "Tanh", "Softplus", "HardSigmoid", "HardSwish")
-@converts("Swish", "Concat", "Gather", "MatMul", "LRN", "GlobalAveragePool", "GlobalMaxPool")
+@converts("Swish", "Concat", "Gather", "LRN", "GlobalAveragePool", "GlobalMaxPool")
 @converts("InstanceNormalization", "DepthToSpace", "SpaceToDepth")
 def same_op(node: Node, *inputs: Blob) -> Any:
     return node.add(node.type, *inputs, **node.attrs)

@@ -26,11 +26,23 @@ class TensorList:
     items: tuple[Blob, ...]
 
 
+@dataclass(frozen=True)
+class BlockedMatrix:
+    """What a blocked DequantizeLinear made a matrix of. A product can read these in its place."""
+
+    axis: int
+    block_size: int
+    codes: Array
+    scales: Array
+    zero_points: Array | None = None
+
+
 Operand = Blob | TensorList
 Subgraph = Callable[[Sequence[Operand]], list[Operand]]  # appends a body's nodes on these, and gives its results
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 TAKE_SEQUENCES: set[str] = set()
+VENDOR_OPS = {("com.microsoft", "MatMulNBits")}  # ONNX has no schema of these, so their converters check the nodes
 
 
 def converts(*op_types: str, sequences: bool = False) -> Callable[[F], F]:
@@ -62,6 +74,7 @@ class Values:
     def __init__(self, net: Net) -> None:
         self.net = net
         self.known: dict[Blob, Array] = {}
+        self.blocked: dict[Blob, BlockedMatrix] = {}
         self._fed: set[Blob] = set()  # those that do depend on one
         self._frozen: set[Blob] = set()
         self._named: dict[Dim, Blob] = {}  # by a long size, the tensor whose last size stands for it

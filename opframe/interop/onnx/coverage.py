@@ -5,14 +5,14 @@ from importlib import import_module
 import onnx
 
 from opframe.interop import building
-from opframe.interop.onnx.conversion import CONVERTERS
+from opframe.interop.onnx.conversion import CONVERTERS, VENDOR_OPS
 from opframe.interop.onnx.functions import STANDARD, LocalFunctions, all_nodes, has_standard_function, opset_of
 
 OLDEST_OPSET, NEWEST_OPSET = 9, 29
 
 for _family in (
     *("arithmetic", "control", "indexing", "layers", "noise", "packed", "quantized", "recurrent", "reductions"),
-    *("regions", "sampling", "selection", "sequences", "shapes", "signals", "slicing", "windows"),
+    *("regions", "sampling", "selection", "sequences", "shapes", "signals", "slicing", "windows", "narrow_weights"),
 ):
     import_module(f"{__package__}.{_family}")
 
@@ -23,11 +23,11 @@ def unsupported_ops(model: onnx.ModelProto) -> dict[tuple[str, str], str]:
     graphs = [(model.graph.node, outer), *((one.node, opset_of(one.opset_import, outer)) for one in functions.in_use)]
     for nodes, opset in graphs:
         for domain, op in {(node.domain, node.op_type) for node in all_nodes(nodes) if not functions.called_by(node)}:
-            if building.is_plugin_op(op):
+            if building.is_plugin_op(op) or (domain, op) in VENDOR_OPS:
                 continue
             if domain not in STANDARD:
                 missing[domain, op] = f"{op} ({domain})"
-            elif op not in CONVERTERS and not has_standard_function(op, _nearest_read(opset)):
+            elif not (op in CONVERTERS and onnx.defs.has(op)) and not has_standard_function(op, _nearest_read(opset)):
                 missing[domain, op] = op
             elif not _has_known_meaning(op, opset):
                 missing[domain, op] = f"{op} (at opset {opset}; opsets {OLDEST_OPSET} to {NEWEST_OPSET} are read)"

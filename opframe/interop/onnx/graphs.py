@@ -15,7 +15,7 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param
 from opframe.interop import building
 from opframe.interop.building import blamed_on, listed
-from opframe.interop.onnx.conversion import CONVERTERS, TAKE_SEQUENCES, Node, Subgraph, TensorList, Values
+from opframe.interop.onnx.conversion import CONVERTERS, TAKE_SEQUENCES, VENDOR_OPS, Node, Subgraph, TensorList, Values
 from opframe.interop.onnx.functions import (
     DEEPEST_CALLS,
     MOST_NODES,
@@ -151,7 +151,7 @@ class Scope:
             return self._call(
                 *called(local, proto, local.attribute_proto, wanted, self._opset), inputs, f"{place}, {op}"
             )
-        if not is_plugin:
+        if not is_plugin and (proto.domain, op) not in VENDOR_OPS:
             _check(proto, self._opset)
             if op not in CONVERTERS:
                 expand = functools.partial(self._expand, proto, wanted, f"{place}, {op}")

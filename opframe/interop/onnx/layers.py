@@ -10,6 +10,7 @@ from opframe.graph.nodes import Blob
 from opframe.interop.building import as_matrix, over_trailing_axes
 from opframe.interop.onnx.conversion import Node, converts
 from opframe.interop.onnx.halves import rounded_once
+from opframe.interop.onnx.narrow_weights import narrow_product
 from opframe.ops.shorthands import reshaped, with_axes
 from opframe.schema.tensor import broadcast_shapes, is_float, shapes_differ
 
@@ -21,9 +22,11 @@ def gemm(node: Node, A: Blob, B: Blob, C: Blob | None = None) -> Any:
     if B.ndim != 2:
         raise ShapeError(f"Gemm needs B to be a matrix, but is given {B}")
     addend = None if C is None or beta == 0 else C if beta == 1 else C * beta
-    if flip_b and not flip_a and alpha == 1 and is_float(A.dtype) and (addend is None or addend.shape == B.shape[:1]):
+    Y = None if flip_a else narrow_product(node, A, B, int(flip_b))
+    is_layer = flip_b and not flip_a and alpha == 1 and is_float(A.dtype)
+    if Y is None and is_layer and (addend is None or addend.shape == B.shape[:1]):
         return node.add("FC", A, B, addend)
-    Y = node.add("MatMul", A, B, transpose_a=flip_a, transpose_b=flip_b)
+    Y = node.add("MatMul", A, B, transpose_a=flip_a, transpose_b=flip_b) if Y is None else Y
     if addend is not None and shapes_differ(broadcast_shapes(Y.shape, addend.shape), Y.shape):
         raise ShapeError(f"Gemm needs C to broadcast to the product, {Y.type}, but is given {C}")
     Y = Y if alpha == 1 else Y * alpha

@@ -9,6 +9,7 @@ from opframe.graph.nodes import Blob
 from opframe.graph.state import Param, Stored
 from opframe.interop.onnx.axes import resolved_axes
 from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.narrow_weights import note_blocked_matrix
 from opframe.interop.onnx.tensors import dtype_of
 from opframe.interop.onnx.windows import window_attrs
 from opframe.ops.quantized import is_single
@@ -60,7 +61,10 @@ def dequantize(node: Node, x: Blob, scale: Blob, zero_point: Blob | None = None)
             node.type, x, node.add("Expand", np.float32(1), shape=factor.shape), zero_point, **node.pick("axis")
         )
         y *= reshaped(factor, () if is_single(factor) else (*factor.shape, *[1] * (~y._op.attrs["axis"] % x.ndim)))
-    return node.cast(y, dtype_of(node.attrs["output_dtype"]) if node.attrs.get("output_dtype") else scale.dtype)
+    y = node.cast(y, dtype_of(node.attrs["output_dtype"]) if node.attrs.get("output_dtype") else scale.dtype)
+    if node.attrs.get("block_size"):
+        note_blocked_matrix(node, y, x, factor, zero_point)
+    return y
 
 
 @converts("DynamicQuantizeLinear")

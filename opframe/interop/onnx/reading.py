@@ -18,8 +18,9 @@ from opframe.interop.onnx.conversion import NeedsValues, TensorList, Values
 from opframe.interop.onnx.coverage import unsupported_ops
 from opframe.interop.onnx.functions import LocalFunctions, opset_of
 from opframe.interop.onnx.graphs import Model, Scope
+from opframe.interop.onnx.narrow_weights import drop_unread_matrices
 from opframe.interop.onnx.refusals import Refusals
-from opframe.interop.onnx.tensors import SizeNames, array_of, dtype_of
+from opframe.interop.onnx.tensors import SizeNames, array_of, dtype_of, widened_array
 from opframe.schema.size import Size, substitute
 from opframe.schema.tensor import Array, TensorType
 
@@ -94,6 +95,11 @@ class _Reader:
                 self.refusals.add(NeedsValues(f"the input {name!r} is a sequence; {advice}"))
             else:
                 self.scope.blobs[name] = TensorList(tuple(self.scope.blobs[item.name] for item in items))
+        # Only DequantizeLinear gives the same whether its integers have 4 bits or 8.
+        reads = [
+            names for node, names in zip(self.graph.node, self.scope.names.reads) if node.op_type != "DequantizeLinear"
+        ]
+        read_as_they_are = {*itertools.chain(*reads), *(value.name for value in self.graph.output)}
         for name, proto in self.initializers.items():
             if name in self.net.blobs or name not in self.scope.names.read:
                 continue
@@ -102,7 +108,8 @@ class _Reader:
                 self.scope.add_weight(name, building.given_weight(name, params[name], tensor))
                 continue
             with self.refusals.noting():
-                self.scope.add_weight(name, building.weight(array_of(proto, self.file)))
+                read = array_of if name in read_as_they_are else widened_array
+                self.scope.add_weight(name, building.weight(read(proto, self.file)))
 
     def _input_types(
         self, fed: list[Any], given: Mapping[str, Any], inputs: Mapping[str, Any]
@@ -143,5 +150,6 @@ class _Reader:
             raise GraphError(f"{self.source}: {listed(unused)} is computed by a node, and is not a weight")
         for name, blob in outputs.items():
             self.net.output(name, blob)
+        drop_unread_matrices(self.values)
         building.drop_unread(self.net)
         return self.net

@@ -11,7 +11,8 @@ import onnx
 from onnx import numpy_helper
 
 from opframe.errors import FormatError
-from opframe.schema.size import Dim, symbol
+from opframe.ops.narrow_weights import split_nibbles
+from opframe.schema.size import Dim, ceil_div, symbol
 from opframe.schema.tensor import DTYPES, Array, DType, TensorType
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES.values()}
@@ -34,6 +35,17 @@ def array_of(tensor: onnx.TensorProto, file: Path | None) -> Array:
         return numpy_helper.to_array(tensor)
     except ValueError as error:
         raise FormatError(f"the weight {tensor.name!r} is {declared}, but its data does not fit: {error}") from None
+
+
+def widened_array(tensor: onnx.TensorProto, file: Path | None) -> Array:
+    """As `array_of`, but integers of 4 bits become bytes of the same values."""
+    if tensor.data_type not in (tensor.INT4, tensor.UINT4):
+        return array_of(tensor, file)
+    pairs, count = onnx.TensorProto(), math.prod(tensor.dims)
+    pairs.CopyFrom(tensor)
+    pairs.data_type, pairs.dims[:] = tensor.UINT8, [ceil_div(count, 2)]
+    codes = split_nibbles(array_of(pairs, file))[:count].reshape(tensor.dims)
+    return codes if tensor.data_type == tensor.UINT4 else (codes ^ 8).view(np.int8) - 8
 
 
 def _external_array(tensor: onnx.TensorProto, declared: TensorType, file: Path | None) -> Array:
