@@ -104,7 +104,7 @@ def _operand_cell(operand: Operand) -> str:
 
 def _dtype_names(dtypes: tuple[DType, ...]) -> str:
     left, names = list(dtypes), []
-    for group in ("any", "number", "float", "int"):
+    for group in ("any", "number", "float", "int", "half"):
         if set(DTYPE_GROUPS[group]) <= set(left):
             names.append(group)
             left = [dtype for dtype in left if dtype not in DTYPE_GROUPS[group]]

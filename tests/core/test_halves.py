@@ -159,3 +159,12 @@ def test_the_battery_on_a_sample_of_built_in_ops(op, half, shapes, attrs):
     case = {"inputs": [(half, shape) for shape in shapes], "attrs": attrs, "seed": 0, "data": "normal"}
     statuses = {outcome.property: outcome.status for outcome in of.check(op, device="cpu", case=case).outcomes}
     assert statuses["calls"] == statuses["gradient"] == "passed"
+
+
+def test_a_scan_and_its_gradient():
+    net = of.Net()
+    xs = net.input("xs", ("L", 2), "bfloat16")
+    last, _ = ops.Scan(lambda h, x: (h * 0.5 + x, None), np.zeros(2, "bfloat16"), xs)
+    found = run(net, {"xs": np.ones((3, 2), "bfloat16")}, last=last, g=of.grad(ops.ReduceSum(last), xs))
+    assert_rounded(found["last"], [1.75, 1.75], BFLOAT16)
+    assert_rounded(found["g"][:, 0], [0.25, 0.5, 1], BFLOAT16)
