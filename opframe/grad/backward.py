@@ -105,7 +105,11 @@ class _Sweep:
                 self.cut_off.update(dict.fromkeys(op.outputs, self.cut_off[blob]))
                 self.varying.update(output for output in op.outputs if is_float(output.dtype))
         wanted = {schema.input_at(position).name for position in self._varying_inputs(op)}
-        if wanted and not (is_written(schema, wanted) or schema.has_loop or schema.rules.composition):
+        # A built-in that gives only integers is decomposed only to run, which says nothing of gradients.
+        is_composed = schema.rules.composition and (
+            not schema.is_built_in or any(is_float(y.dtype) for y in op.outputs)
+        )
+        if wanted and not (is_written(schema, wanted) or schema.has_loop or is_composed):
             self.cut_off.update((blob, op) for blob in op.outputs if not is_float(blob.dtype))
 
     def refuse_cut_off(self) -> None:

@@ -27,7 +27,8 @@ def test_a_node_test_passes_exactly_or_is_refused_by_name(op):
             with pytest.raises(of.FormatError, match="is not supported"):
                 Backend.prepare(case.model)
             continue
-        for inputs, (expected,) in case.data_sets:
-            arrays = [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in inputs]
+        for inputs, outputs in case.data_sets:
+            given = [*inputs, *outputs]
+            *arrays, expected = [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in given]
             (actual,) = Backend.prepare(case.model).run(arrays)
             np.testing.assert_array_equal(actual, expected, err_msg=case.name, strict=True)

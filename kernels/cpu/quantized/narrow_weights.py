@@ -62,7 +62,7 @@ PARTIAL_SUMS = 2 * VECTORS  # enough to hide the latency of an FMA
 
 
 class Groups(NamedTuple):
-    count: int
+    number: int
     starts: Any  # where each begins along K, and then K
     words: int  # of codes, for each column
     zero_point_bytes: int  # 0 if there are none
@@ -85,8 +85,8 @@ class Result(NamedTuple):
 def _pack_groups(begin: int, end: int, sources: Any, packed: Any, groups: Groups, sizes: tuple[int, ...]) -> None:
     """An item is a panel. The last one repeats the last column."""
     (codes, scales, zero_points), (columns, blocks, block_size, block_bytes, bits) = sources, sizes
-    for index in range(begin * groups.count, end * groups.count):
-        panel, group = divmod(index, groups.count)
+    for index in range(begin * groups.number, end * groups.number):
+        panel, group = divmod(index, groups.number)
         block, place = divmod(groups.starts[group], block_size)
         target, first = packed + index * groups.size, place * bits // 8
         terms, held = target + groups.words * NR, min(block_bytes - first, groups.words * WORD)
@@ -111,9 +111,9 @@ def _prepare_rows(begin: int, end: int, x: Any, prepared: Any, groups: Groups, f
     """A group of a row becomes its `length` elements times `factors`, with zeros past its end, and minus their sum."""
     room = ceil_div(length, LANES) * LANES
     for row in range(begin, end):
-        for group in range(groups.count):
-            first, target = groups.starts[group], prepared + (row * groups.count + group) * (room + 1)
-            source, total = x + (row * groups.starts[groups.count] + first), zeros(x, LANES)
+        for group in range(groups.number):
+            first, target = groups.starts[group], prepared + (row * groups.number + group) * (room + 1)
+            source, total = x + (row * groups.starts[groups.number] + first), zeros(x, LANES)
             for at in range(0, room, LANES):
                 rest = groups.starts[group + 1] - first - at
                 values = load(source + at, LANES) if rest >= LANES else load_first(source + at, rest, LANES)
@@ -152,7 +152,7 @@ def _readers(bits: int) -> tuple[Callable[..., Any], Callable[..., None]]:
         totals, parts, words = local(zero, VECTORS), local(zero, PARTIAL_SUMS), local(zeros(panel, LANES), VECTORS)
         for v in range(VECTORS):
             totals[v] = zero
-        for _ in range(groups.count):
+        for _ in range(groups.number):
             terms, row, at = panel + groups.words * NR, panel, x
             for i in range(PARTIAL_SUMS):
                 parts[i] = zero
@@ -218,11 +218,11 @@ def _multiply_task(bits: int) -> Task:
         floats, starts, absent = sums + MOST_ROWS * NR, groups.starts, pointer_to(0, x)
         left_rows, sum_rows = local(np.int64, MOST_ROWS), local(np.int64, MOST_ROWS)
         for row in range(rows):
-            left_rows[row], sum_rows[row] = row * starts[groups.count], row * NR
+            left_rows[row], sum_rows[row] = row * starts[groups.number], row * NR
         first = 0
-        while first < groups.count:
+        while first < groups.number:
             stop = first
-            while stop < groups.count and starts[stop + 1] - starts[first] <= KC:
+            while stop < groups.number and starts[stop + 1] - starts[first] <= KC:
                 expand(panel + stop * groups.size, groups, floats + (starts[stop] - starts[first]) * NR)
                 stop += 1
             ahead = Prefetching(0, 0, pointer_to(panel + stop * groups.size, np.uint8), NR)
@@ -239,13 +239,13 @@ def _multiply_task(bits: int) -> Task:
         (x, prepared, packed, sums), (prepared_stride, routine) = arrays, sizes
         for item in range(begin, end):
             block, index = divmod(item, ceil_div(result.columns, NR))
-            top, panel = share(result.rows, result.row_blocks, block), packed + index * groups.count * groups.size
+            top, panel = share(result.rows, result.row_blocks, block), packed + index * groups.number * groups.size
             rows = share(result.rows, result.row_blocks, block + 1) - top
-            is_done = result.rows <= FEW_ROWS or groups.count == 0
+            is_done = result.rows <= FEW_ROWS or groups.number == 0
             for row in range(rows if is_done else 0):
                 is_done &= multiply_row(prepared + row * prepared_stride, panel, groups, sums + row * NR)
             if not is_done:
-                left = x + top * groups.starts[groups.count]
+                left = x + top * groups.starts[groups.number]
                 multiply_expanded(left, rows, panel, groups, sums, routine, result.bounds + 2)
             _finish(sums, result, top, rows, index * NR)
 
@@ -276,13 +276,16 @@ def plan_narrow_product(call: Call) -> Program | None:
         ceil_div(columns, NR),
     )
 
-    size, sources = panels * groups.count * groups.size, (Buffer(0, np.uint8), Buffer(1, np.int32), Buffer(2, np.uint8))
+    size, sources = (
+        panels * groups.number * groups.size,
+        (Buffer(0, np.uint8), Buffer(1, np.int32), Buffer(2, np.uint8)),
+    )
     sizes = columns, blocks, block_size, block_bytes, bits
     pack = Step(_pack_groups, panels, sources, Buffer(3, np.int32), groups, sizes, bytes=8 * WORD * size)
     packed = Buffer(call.packed((1, 2, 3), size, np.int32, Program([pack], call.threads), (k, sizes)), np.int32)
 
     length = groups.words * 32 // bits
-    prepared_stride = groups.count * (ceil_div(length, LANES) * LANES + 1)
+    prepared_stride = groups.number * (ceil_div(length, LANES) * LANES + 1)
     x, prepared = Buffer(0, dtype), Buffer(call.workspace(FEW_ROWS * prepared_stride, dtype), dtype)
     factors = np.exp2(-(np.arange(LONGEST_GROUP) * bits % 16)).astype(dtype)
     prepare = Step(_prepare_rows, rows if rows <= FEW_ROWS else 0, x, prepared, groups, factors, length)

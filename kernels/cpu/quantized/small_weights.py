@@ -81,7 +81,7 @@ def pack_turns(w: Bytes, source: Any, channel: int, held: int, sizes: Any, panel
         for first in range(0, depth, TURN):
             for column in range(width):
                 for i in range(TURN):
-                    value = 0
+                    value = np.int64(0)
                     if column < held and first + i < depth:
                         value = np.int64(source[column * column_stride + (first + i) * k_stride]) ^ w.flip
                         value -= zero_of(w, channel + column)

@@ -102,8 +102,9 @@ class Values:
                 self._fed.update(op.outputs)
             elif results := fold(op, self.known):
                 self.known.update(zip(op.outputs, results))
-                # What derives from a param stays an op, so that it follows the param's changes.
-                if all(isinstance(blob._held, Stored | tuple) for blob in inputs):
+                # What derives from a param stays an op, so that it follows the param's changes. So does a
+                # DequantizeLinear, or a layer with a short bias could not become an integer one.
+                if op._key != "DequantizeLinear" and all(isinstance(blob._held, Stored | tuple) for blob in inputs):
                     for blob, array in zip(op.outputs, results):
                         blob._op = None
                         blob._held = tuple(array.ravel().tolist()) if array.dtype == object else Stored(array)

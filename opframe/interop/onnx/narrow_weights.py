@@ -63,7 +63,7 @@ def matmul_nbits(
     return _product(node, A, B, scales, zero_points, bias, bits=bits, block_size=block_size)
 
 
-def _as_blocks(codes: Array, block_size: int, bits: int) -> Array:
+def _as_blocks(codes: Array, block_size: int, bits: int) -> Any:
     blocks = np.pad(codes, [(0, 0), (0, -codes.shape[1] % block_size)]).reshape(len(codes), -1, block_size)
     if bits == 8:
         return blocks
