@@ -166,10 +166,16 @@ class Call:
         return self._append(shape, dtype, Packing(tuple(sources), pack, layout))
 
     def _packed_in_place_of(self, slot: int, size: int, dtype: npt.DTypeLike, pack: Launch, layout: Hashable) -> int:
-        """As `packed`, for an input that the launch never reads itself."""
+        """As `packed`, for an input that the launch never reads itself. Asking again gives the same array."""
+        for index, extra in enumerate(self._extras):
+            if extra.packing and (extra.packing.sources, extra.packing.layout) == ((slot,), layout):
+                return self._position(index)
         return self._append(size, dtype, Packing((slot,), pack, layout, replaces_sources=True))
 
     def _append(self, shape: int | Sequence[int], dtype: npt.DTypeLike, packing: Packing | None) -> int:
         sizes = tuple(map(int, shape)) if isinstance(shape, Sequence) else (int(shape),)
         self._extras.append(Extra(ArrayType(sizes, np.dtype(dtype)), packing))
-        return len(self.inputs) + len(self.outputs) + (self.epilogue.addend is not None) + len(self._extras) - 1
+        return self._position(len(self._extras) - 1)
+
+    def _position(self, extra: int) -> int:
+        return len(self.inputs) + len(self.outputs) + (self.epilogue.addend is not None) + extra

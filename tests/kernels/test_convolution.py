@@ -7,7 +7,8 @@ from convolutions import all_three, compare, from_torch, operands
 from launching import launch, make_call, window_of
 from products import REGISTER_FILES, assert_close, check_epilogue
 
-from opframe_kernels.cpu.convolution import winograd
+from opframe.runtime.call import Epilogue
+from opframe_kernels.cpu.convolution import direct, winograd
 from opframe_kernels.cpu.convolution.direct import plan_conv
 from opframe_kernels.cpu.convolution.gradients import plan_input_gradient, plan_weight_gradient
 from opframe_kernels.cpu.product import microkernel
@@ -33,6 +34,28 @@ def compare_random_layers(rank, dtype, count):
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_random_layers_match_pytorch(rank, dtype):
     compare_random_layers(rank, dtype, 40)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_borders_apart_from_the_unpadded_middle(rank, monkeypatch):
+    monkeypatch.setattr(direct, "LEAST_BYTES_A_BORDER", 0)
+    monkeypatch.setattr(direct, "LEAST_MIDDLE", 0)
+    rng = np.random.default_rng(rank)
+    for index in range(20):
+        kernel, stride, dilation = (rng.integers(least, 4, rank) for least in (2, 1, 1))
+        window = window_of(rng.integers(9, 14, rank).tolist(), kernel, stride, dilation, rng.integers(0, 3, 2 * rank))
+        x, w, b, dy = operands(window, 1 + index % 2, 3, 9, 2)
+        options = {"window": window, "group": 2, "constant": True, "epilogue": Epilogue(4, low=0)}
+        expected = np.maximum(from_torch(window, x, w, b, dy, 2)[0] + dy, 0)
+        assert_close(launch(plan_conv, [x, w, b], [dy.shape], addend=dy, **options), expected, window)
+
+
+def test_large_images_get_no_padded_copy_and_their_weights_are_packed_once():
+    window = window_of((128, 128), 3, 2, pad=1)
+    x, w, b, dy = operands(window, 1, 16, 8)
+    plan_conv(call := make_call([x, w, b], [dy.shape], window=window, group=1, constant=True))
+    assert sum(extra.type.nbytes for extra in call._extras) < x.nbytes / 10
+    assert sum(extra.packing is not None for extra in call._extras) == 1
 
 
 def test_four_spatial_axes():

@@ -7,6 +7,8 @@ from products import REGISTER_FILES, assert_close, check_epilogue
 import opframe as of
 from opframe import ops
 from opframe_kernels.cpu.convolution import narrow
+from opframe_kernels.cpu.convolution.direct import plan_conv
+from opframe_kernels.cpu.convolution.gradients import plan_input_gradient
 from opframe_kernels.cpu.product import microkernel
 
 NARROW = (narrow.plan_conv, narrow.plan_input_gradient, narrow.plan_weight_gradient)
@@ -27,10 +29,14 @@ def compare_groups(width):
 
 
 def compare_first_layers(filters):
-    for index, window in random_windows(16):
+    for index, window in random_windows(32):
         x, w, b, dy = operands(window, 1 + index % 3, 1 + index % 4, filters)
         dx = launch(narrow.plan_input_gradient, [dy, w], [x.shape], window=window, group=1)
-        assert_close(dx, from_torch(window, x, w, b, dy)[1], window)
+        _, expected_dx, expected_dw = from_torch(window, x, w, b, dy)
+        assert_close(dx, expected_dx, window)
+        if window.dilation[1] == 1 and window.kernel[1] * x.shape[-1] >= 4:
+            dw = launch(narrow.plan_weight_gradient, [dy, x], [w.shape], window=window, group=1)
+            assert_close(dw, expected_dw, window)
 
 
 @pytest.mark.parametrize("width", [4, *(pytest.param(width, marks=pytest.mark.slow) for width in (8, 16))])
@@ -38,8 +44,9 @@ def test_random_layers_match_pytorch(width):
     compare_groups(width)
 
 
-def test_the_input_gradient_of_a_first_layer():
+def test_the_gradients_of_a_first_layer():
     compare_first_layers(48)
+    compare_first_layers(12)
 
 
 @pytest.mark.slow
@@ -50,6 +57,11 @@ def test_the_vectors_of_other_hosts(name, width, filters, monkeypatch):
     compare_groups(width)
     compare(NARROW, window_of((5, 6), 3), 2, 4, 4, 3)  # fewer channels than some vectors have
     compare_first_layers(filters)
+
+
+@pytest.mark.slow
+def test_the_weight_gradient_of_wider_groups():
+    compare((plan_conv, plan_input_gradient, narrow.plan_weight_gradient), window_of((9, 8), 3, pad=1), 4, 32, 32, 3)
 
 
 def test_many_blocks_give_the_same_bits_on_any_threads():
@@ -95,7 +107,7 @@ def test_a_layer_writes_into_its_concat():
         (window_of((9, 9), 3), 1, 8, 8, 1),
         (window_of((9, 9), 3), 1, 6, 6, 4),
         (window_of((9, 9), 3), 1, 4, 8, 4),
-        (window_of((9, 9), 3), 1, 3, 6, 1),
+        (window_of((9, 9), 3), 1, 3, 2, 1),
         (window_of((9, 9), 3), 0, 4, 4, 4),
         (window_of((9,), 3), 1, 4, 4, 4),
         (window_of((13, 13), 12), 1, 4, 4, 4),

@@ -1,5 +1,6 @@
 """Direct convolution, channels last: rows are pixels, columns filters, and K the taps and channels."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,10 @@ from ..native.threads import Program
 from ..product.bfloat16 import has_only_left_narrow, in_words, reads_in_words
 from ..product.description import Axis, Product
 from ..product.planning import product_steps
-from .padding import Images, is_scattered, window_images
+from .padding import Images, borders_apart, box_images, is_scattered, window_images
+
+LEAST_BYTES_A_BORDER = 256 << 10  # of the images; copying less takes no longer than the two steps of a border
+LEAST_MIDDLE = 0.92  # of the outputs; a border reads all the weights for few rows
 
 
 def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
@@ -45,13 +49,29 @@ def plan_conv(call: Call) -> Program | None:
     return None if is_scattered(call.window) or has_only_left_narrow(call) else direct_conv(call)
 
 
+def _worthwhile_boxes(call: Call) -> list[list[range]]:
+    """Large images are read where they lie, and only what their borders cover is copied with its padding."""
+    features, boxes = call.inputs[0], borders_apart(call.window)
+    if len(boxes) < 2 or features.nbytes < LEAST_BYTES_A_BORDER * (len(boxes) - 1) or features.dtype == BFLOAT16:
+        return []
+    is_thin = math.prod(map(len, boxes[0])) >= LEAST_MIDDLE * math.prod(call.window.output)
+    # The boxes share one packing of the weights, and a rule takes only rows that are evenly spaced.
+    return boxes if is_thin and call._is_worth_packing(1) and not call.epilogue.rule else []
+
+
 def direct_conv(call: Call) -> Program:
     features, weights, bias = call.inputs
     x, w, b, y = (Buffer(slot, call.outputs[0].dtype) for slot in range(4))
     y += call._output_rows.offset
-    images = window_images(call, Buffer(0, np.uint16) if features.dtype == BFLOAT16 else x, features.shape)
-    product = in_words(call, conv_product(call, images, weights))
-    steps = product_steps(
-        call, product, replace(images.buffer, dtype=x.dtype), w, y, None if bias is None else b, call.epilogue
-    )
-    return Program([*images.steps, *steps], call.threads)
+    source, steps = Buffer(0, np.uint16) if features.dtype == BFLOAT16 else x, []
+    parts = [(box, box_images(call, source, features.shape, box)) for box in _worthwhile_boxes(call)]
+    for box, images in parts or [(list(map(range, call.window.output)), window_images(call, source, features.shape))]:
+        whole = conv_product(call, images, weights)
+        batch, *pixels = whole.rows
+        rows = batch, *(axis._replace(size=len(outputs)) for axis, outputs in zip(pixels, box))
+        corner = y + sum(axis.result * outputs.start for axis, outputs in zip(pixels, box))
+        product, left = in_words(call, replace(whole, rows=rows)), replace(images.buffer, dtype=x.dtype)
+        steps += images.steps + product_steps(
+            call, product, left, w, corner, None if bias is None else b, call.epilogue
+        )
+    return Program(steps, call.threads)

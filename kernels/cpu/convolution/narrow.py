@@ -1,6 +1,6 @@
 """Plans the float32 convolutions over images whose results would not fill the product's microkernel.
 
-They are narrow groups, as in ResNeXt and RegNet, with both their gradients, and the input gradient of a first layer.
+They are narrow groups, as in ResNeXt and RegNet, with their gradients, and the gradients of a first layer.
 """
 
 import itertools
@@ -16,19 +16,20 @@ from opframe.schema.size import ceil_div
 from opframe.schema.tensor import ArrayType, c_strides
 
 from ..loops.epilogues import rule_table
-from ..native.tasks import Buffer, Step
+from ..native.tasks import Buffer, Step, Task
 from ..native.threads import Program
 from ..product import microkernel
 from ..product.blocking import ITEMS_A_THREAD
 from . import narrow_tiles as tiles
 from .gradients import phases_of
 from .narrow_tiles import QUAD, Division, Ends, Lattice
-from .padding import is_scattered
+from .padding import is_scattered, window_images
 
 Integers = npt.NDArray[np.int64]
 
 FLOAT = np.dtype(np.float32)
 WIDTHS = (4, 8, 16)
+UNSTRIDED_WIDTHS = (*WIDTHS, 32)  # of a weight gradient, for which the product copies X once for each tap
 PART_BLOCKS, MOST_PARTS = 4, 32  # adding up a part's sums costs about as much as a few pixels do
 
 
@@ -42,15 +43,20 @@ def _lanes(channels: int) -> int:
     return min(microkernel.REGISTERS.lanes(FLOAT), 1 << channels.bit_length() - 1)
 
 
+def _vector_starts(channels: int) -> Integers:
+    """A vector that would pass the last channel is moved back."""
+    return np.minimum(np.arange(0, channels, _lanes(channels)), channels - _lanes(channels))
+
+
 def _is_listable(call: Call) -> bool:
     window, has_pixels = call.window, all(tensor.size for tensor in (*call.inputs[:2], *call.outputs))
     is_small = math.prod(window.kernel) <= tiles.MOST_TAPS and not is_scattered(window)
     return len(window.size) == 2 and has_pixels and is_small
 
 
-def _is_narrow(call: Call, weights: ArrayType) -> bool:
+def _is_narrow(call: Call, weights: ArrayType, widths: tuple[int, ...] = WIDTHS) -> bool:
     groups, width = call.attrs["group"], weights.shape[-1]
-    return groups > 1 and width in WIDTHS and weights.shape[0] == groups * width and _is_listable(call)
+    return groups > 1 and width in widths and weights.shape[0] == groups * width and _is_listable(call)
 
 
 def _blocks(pixels: int) -> int:
@@ -98,7 +104,7 @@ def _grouped_order(weights: ArrayType, taps: Integers, transposed: bool) -> tupl
 
     tap, quad, diagonal, lane = np.ix_(taps, np.arange(0, width, QUAD), np.arange(QUAD), np.arange(lanes))
     order = place(lane ^ diagonal) + tap * width + (quad + lane % QUAD) * input_stride
-    return place(np.minimum(np.arange(0, channels, lanes), channels - lanes)), order.ravel()
+    return place(_vector_starts(channels)), order.ravel()
 
 
 def _packed(call: Call, starts: Integers, order: Integers) -> Buffer:
@@ -164,23 +170,53 @@ def plan_input_gradient(call: Call) -> Program | None:
     return None
 
 
+def _correlation(call: Call, x: Buffer, walk: Walk, starts: Integers, order: Integers, correlate: Task) -> list[Step]:
+    (gradient,), part_size = call.outputs, starts.size * order.size
+    parts = 1 << min(ceil_div(walk.blocks, PART_BLOCKS), MOST_PARTS).bit_length() - 1
+    dy, dw, partial = (Buffer(slot, FLOAT) for slot in (0, 2, call.workspace(parts * part_size, FLOAT)))
+    division, sizes = _division(call, gradient.shape[0], walk.blocks, parts), (len(order), parts, part_size)
+    arguments = x, dy, partial, walk.lattice, division, parts
+    return [
+        Step(correlate, parts * division.spans, *arguments, flops=_flops(call, gradient)),
+        Step(tiles.scatter_sums, len(starts), partial, dw, starts, order, sizes, bytes=4 * (parts + 3) * part_size),
+    ]
+
+
+def _plan_thin_weight_gradient(call: Call) -> Program | None:
+    """A row of a window is one run in the padded image. It is read in quads, of which the last is moved back."""
+    features, window = call.inputs[1], call.window
+    filters, height, width, channels = call.outputs[0].shape
+    run, lanes = width * channels, _lanes(filters)
+    if run < QUAD or filters < QUAD or window.dilation[1] > 1:
+        return None
+    images = window_images(call, Buffer(1, FLOAT), features.shape)
+    rows, quads = np.indices((height, ceil_div(run, QUAD))).reshape(2, -1)
+    quads = np.minimum(quads * QUAD, run - QUAD)
+    # To the lattice, each element of the image is a pixel.
+    walk = _forward_walk(call, features, filters)
+    lattice = walk.lattice._replace(
+        height=images.image_stride // images.strides[0],
+        width=images.strides[0],
+        channels=1,
+        steps=(window.stride[0], window.stride[1] * channels),
+        phases=np.array([*window.output, 0, 0, len(quads)]),
+        taps=np.stack([rows * window.dilation[0], quads], axis=1),
+        padding=np.zeros(QUAD, FLOAT),
+    )
+    tap, diagonal, lane = np.ix_(rows * run + quads, np.arange(QUAD), np.arange(lanes))
+    order = ((lane ^ diagonal) * height * run + tap + lane % QUAD).ravel()
+    starts, correlate = _vector_starts(filters) * height * run, tiles.correlating_task(lanes, QUAD, is_grouped=False)
+    steps = _correlation(call, images.buffer, walk._replace(lattice=lattice), starts, order, correlate)
+    return Program([*images.steps, *steps], call.threads)
+
+
 @planner("ConvWeightGradient", device="cpu", order="NHWC", dtypes=("float32",), priority=1)
 def plan_weight_gradient(call: Call) -> Program | None:
     (gradient,) = call.outputs
-    if not _is_narrow(call, gradient):
-        return None
-    channels, width = gradient.shape[0], gradient.shape[-1]
-    walk = _forward_walk(call, call.inputs[1], channels)
-    starts, order = _grouped_order(gradient, walk.taps, transposed=False)
-    parts, part_size = (
-        1 << min(ceil_div(walk.blocks, PART_BLOCKS), MOST_PARTS).bit_length() - 1,
-        starts.size * order.size,
-    )
-    dy, x, dw, partial = (Buffer(slot, FLOAT) for slot in (0, 1, 2, call.workspace(parts * part_size, FLOAT)))
-    division, sizes = _division(call, channels, walk.blocks, parts), (len(order), parts, part_size)
-    correlate, arguments = tiles.correlating_task(_lanes(channels), width), (x, dy, partial, walk.lattice, division)
-    steps = [
-        Step(correlate, parts * division.spans, *arguments, parts, flops=_flops(call, gradient)),
-        Step(tiles.scatter_sums, len(starts), partial, dw, starts, order, sizes, bytes=4 * (parts + 3) * part_size),
-    ]
-    return Program(steps, call.threads)
+    filters, *_, width = gradient.shape
+    if _is_narrow(call, gradient, UNSTRIDED_WIDTHS if max(call.window.stride, default=1) == 1 else WIDTHS):
+        walk, correlate = _forward_walk(call, call.inputs[1], filters), tiles.correlating_task(_lanes(filters), width)
+        starts, order = _grouped_order(gradient, walk.taps, transposed=False)
+        return Program(_correlation(call, Buffer(1, FLOAT), walk, starts, order, correlate), call.threads)
+    is_thin = call.attrs["group"] == 1 and width <= QUAD and _is_listable(call)
+    return _plan_thin_weight_gradient(call) if is_thin else None

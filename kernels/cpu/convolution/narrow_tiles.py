@@ -279,12 +279,13 @@ def thin_task(lanes: int) -> Task:
 
 
 @functools.cache
-def correlating_task(lanes: int, width: int) -> Task:
+def correlating_task(lanes: int, width: int, is_grouped: bool = True) -> Task:
     """The weight gradient, on the same tile: its rows are taps, and dY takes the place of the weights.
 
     An item is a part of the blocks by a span. Each part has sums of its own, which lie as the packed weights do.
+    Without groups, a tap is one quad, which all the filters meet.
     """
-    multiply, _, spread = _tile(lanes, width)
+    multiply, _, spread = _tile(lanes, width if is_grouped else max(lanes, 2 * QUAD))
     diagonals_room = MOST_PIXELS * QUAD
 
     @inlined
@@ -320,10 +321,11 @@ def correlating_task(lanes: int, width: int) -> Task:
                     for pixel in range(count):
                         prefetch(dy + (targets[pixel] + channel + AHEAD))
                         spread(load(dy + (targets[pixel] + channel), lanes), diagonals + pixel * QUAD * lanes)
+                    group = channel // width * width if is_grouped else 0
                     totals = partial + (part * ceil_div(division.channels, lanes) * lanes + slot) * taps * width
                     for tap in range(0, taps, ROWS):
                         for at in range(0, width, QUAD):
-                            own, quad = totals + (tap * width + at) * lanes, channel // width * width + at
+                            own, quad = totals + (tap * width + at) * lanes, group + at
                             correlate(sources + tap * ROOM, count, quad, diagonals, taps - tap, own, block == first)
 
     return narrow_parts

@@ -8,6 +8,7 @@ import numpy as np
 
 from opframe.errors import ShapeError
 from opframe.runtime.call import Call
+from opframe.schema.size import ceil_div
 from opframe.schema.tensor import c_strides
 from opframe.schema.window import Window, reached_pad_end
 
@@ -56,13 +57,13 @@ def _source_line(line: int, axes: Any, rank: int) -> int:
 @task
 def _pad_lines(begin: int, end: int, x: Any, padded: Any, axes: Any, sizes: tuple[int, ...], fill: Any) -> None:
     """A line is the last spatial axis with its channels; `axes` describes the others."""
-    (rank, before, length, after), value = sizes, fill[0]
+    (rank, before, length, after, line_stride), value = sizes, fill[0]
     for item in range(begin, end):
         target, line = padded + item * (before + length + after), _source_line(item, axes, rank)
         if line < 0:
             _fill(target, before + length + after, value)
         else:
-            source = x + line * length
+            source = x + line * line_stride
             _fill(target, before, value)
             target += before
             if length < LANES:
@@ -83,11 +84,15 @@ def padded_images(
     ends: Sequence[int],
     fill: Buffer | None = None,
 ) -> Images:
-    """`source` itself where it needs no padding, and otherwise a copy with zeros, or `fill[0]`, around each image."""
+    """`source` itself where it needs no padding, and otherwise a copy with zeros, or `fill[0]`, around each image.
+
+    A negative pad leaves pixels out.
+    """
     batch, *size, channels = shape
-    if not any([*begins, *ends]):
+    if max([*begins, *ends], default=0) <= 0:
         image_stride, *strides, _ = c_strides(shape)
-        return Images([], source, image_stride, tuple(strides))
+        corner = -sum(begin * stride for begin, stride in zip(begins, strides))
+        return Images([], source + corner, image_stride, tuple(strides))
     dtype = np.dtype(source.dtype)
     padded_shape = (batch, *map(sum, zip(size, begins, ends)), channels)
     if math.prod(padded_shape[1:]) * max(batch, 1) * dtype.itemsize > MOST_BYTES:
@@ -95,7 +100,9 @@ def padded_images(
     padded = Buffer(call.workspace(math.prod(padded_shape), dtype), dtype)
     *outer, _ = zip(size, begins, padded_shape[1:])
     axes = np.array(outer[::-1], np.int64)
-    sizes = (len(outer), *(pixels * channels for pixels in (begins[-1], size[-1], ends[-1])))
+    before, after = max(begins[-1], 0), max(ends[-1], 0)
+    pixels = before, padded_shape[-2] - before - after, after, size[-1]
+    sizes, source = (len(outer), *(count * channels for count in pixels)), source + (before - begins[-1]) * channels
     moved = 2 * math.prod(padded_shape) * dtype.itemsize
     value = fill or np.zeros(1, dtype)
     step = Step(_pad_lines, math.prod(padded_shape[:-2]), source, padded, axes, sizes, value, bytes=moved)
@@ -108,6 +115,42 @@ def is_scattered(window: Window) -> bool:
     padded = math.prod(map(sum, zip(window.size, window.pad_begin, window.pad_end)))
     needed = math.prod(window.size) + math.prod(window.output) * math.prod(window.kernel)
     return bool(padded > 64 * needed + 4096 or math.prod(window.stride) > 4096)
+
+
+def borders_apart(window: Window) -> list[list[range]]:
+    """Boxes of outputs: first those whose windows need no padding, then the borders, axis by axis.
+
+    There are none unless each window is longer than its pads, and some need no padding.
+    """
+    inner = []
+    for span, stride, begin, end, count in zip(
+        _spans(window), window.stride, window.pad_begin, reached_pad_end(window), window.output
+    ):
+        inner.append(range(ceil_div(begin, stride), count - ceil_div(end, stride)))
+        if not inner[-1] or max(begin, end) >= span:
+            return []
+    whole = list(map(range, window.output))
+    return [inner] + [
+        [*inner[:axis], border, *whole[axis + 1 :]]
+        for axis, middle in enumerate(inner)
+        for border in (range(middle.start), range(middle.stop, window.output[axis]))
+        if border
+    ]
+
+
+def _spans(window: Window) -> list[int]:
+    return [(kernel - 1) * dilation + 1 for kernel, dilation in zip(window.kernel, window.dilation)]
+
+
+def box_images(call: Call, source: Buffer, shape: Sequence[int], box: Sequence[range]) -> Images:
+    """What the windows of a box of outputs cover."""
+    window = call.window
+    begins = [pad - outputs.start * stride for pad, outputs, stride in zip(window.pad_begin, box, window.stride)]
+    ends = [
+        outputs[-1] * stride + span - pad - size
+        for outputs, stride, span, pad, size in zip(box, window.stride, _spans(window), window.pad_begin, window.size)
+    ]
+    return padded_images(call, source, shape, begins, ends)
 
 
 def window_images(call: Call, source: Buffer, shape: Sequence[int], fill: Buffer | None = None) -> Images:
