@@ -29,7 +29,7 @@ from opframe.runtime.selection import Planned, Replanner
 from opframe.runtime.threads import get_num_threads
 from opframe.runtime.weights import WeightCache
 from opframe.schema.inference import infer
-from opframe.schema.size import Memo, Size, names_in, substitute
+from opframe.schema.size import Dim, Memo, Size, maximum, names_in, substitute, symbol
 from opframe.schema.tensor import ArrayType, TensorType
 
 MOST_PLANS, MOST_VARIANTS, MOST_TEMPLATES = 64, 16, 32
@@ -99,7 +99,7 @@ class Function:
                 self._fixed.update(op._typed.names)
                 self._variants.clear()
 
-    def _bound(self, sizes: Sizes) -> Net:
+    def _bound(self, sizes: Mapping[str, Dim]) -> Net:
         if not sizes:
             return self.net
         copier = Copier(self.net, sizes)
@@ -108,13 +108,20 @@ class Function:
         return copier.finish()
 
     def _variant(self, sizes: Sizes) -> _Variant:
-        """A size of 0 or 1 changes what ops do, as in broadcasting, so the names in such a size become numbers."""
+        """A size of 0 or 1 changes what ops do, as in broadcasting, so the names in such a size become numbers.
+
+        But a size such as `min(total, 1)` is the same for every large `total`. So its names are first replaced by
+        `max(total, 2)`, which lets the size simplify, and leaves one variant to serve a cache that grows.
+        """
         device, optimizes, _, strides, only, rounds = self.options
         if self._is_dynamic:
             return self._segmented(pruned(self.net), Premises(sizes))
         fixed = {*self._fixed, *(name for name, size in sizes.items() if size < 2)}
+        large: set[str] = set()
         while True:
-            net, premises = pruned(self._bound({name: sizes[name] for name in sizes if name in fixed})), Premises(sizes)
+            known = {name: maximum(symbol(name), 2) for name in large} | {n: sizes[n] for n in sizes if n in fixed}
+            net, premises = pruned(self._bound(known)), Premises(sizes)
+            premises.require_large(map(symbol, large - fixed))
             shapes = {blob.shape for blob in net._blobs.values()}
             dims = {dim for shape in shapes for dim in shape if isinstance(dim, Size)} if sizes else ()
             try:
@@ -123,7 +130,8 @@ class Function:
                 self._bound(sizes)
                 raise
             if small:
-                fixed.update(names_in(tuple(small)))
+                names = set(names_in(tuple(small)))
+                (fixed if names <= large else large).update(names)
                 continue
             made = {blob.type for op in net._ops for blob in op.outputs}
             refuse_impossible(

@@ -39,6 +39,18 @@ def test_new_lengths_need_no_passes_and_no_code_and_memory_stays_bounded(rng, op
         np.testing.assert_allclose(y, attention(x, weights), atol=1e-3)
 
 
+def test_the_last_row_of_a_growing_cache_needs_no_passes(optimisations):
+    net = of.Net()
+    cache = net.input("cache", ("total", 3))
+    net.output("y", ops.Slice(ops.CumSum(cache, axis=0), starts=-1, ends=2**62, axes=0) + cache)
+    run = of.compile(net)
+    for total in (5, 6, 40, 9, 2, 1, 0):
+        np.testing.assert_array_equal(
+            run({"cache": np.ones((total, 3), "float32")})["y"], np.full((total, 3), total + 1)
+        )
+        assert len(optimisations) == 1 or total <= 2
+
+
 def test_sizes_of_0_and_1_broadcast_as_they_do_in_numpy():
     net = of.Net()
     a, b = net.input("a", ("N", "C"), "float64"), net.input("b", ("M", "C"), "float64")

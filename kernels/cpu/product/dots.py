@@ -9,7 +9,7 @@ from opframe.runtime.call import Call
 from opframe.schema.size import ceil_div
 
 from ..native.frontend import inlined
-from ..native.simd import call_native, fma, load, load_first, local, opaque, sum_lanes, zeros
+from ..native.simd import call_native, fma, load, load_first, local, opaque, prefetch, sum_lanes, zeros
 from ..native.tasks import Buffer, Step, Task, task
 from .description import Product, along, count
 from .grids import grid, offset_at
@@ -23,11 +23,12 @@ SUMS = DOT_MR * DOT_NR
 @functools.cache
 def _dot_task(lanes: int) -> Task:
     @inlined
-    def add_products(sums: Any, rows_held: int, rows: Any, columns: Any, at: int, length: int) -> None:
+    def add_products(sums: Any, rows_held: int, rows: Any, columns: Any, at: int, length: int, ahead: int) -> None:
         lefts = local(zeros(rows[0], lanes), DOT_MR)
         for r in range(rows_held):
             lefts[r] = load(rows[r] + at, lanes) if length == lanes else load_first(rows[r] + at, length, lanes)
         for c in range(DOT_NR):
+            prefetch(columns[c] + (at + ahead))  # the next item's, since the hardware's prefetcher stops at each page
             right = load(columns[c] + at, lanes) if length == lanes else load_first(columns[c] + at, length, lanes)
             for r in range(rows_held):
                 sums[r * DOT_NR + c] = fma(lefts[r], right, sums[r * DOT_NR + c])
@@ -41,10 +42,10 @@ def _dot_task(lanes: int) -> Task:
                 sums[r * DOT_NR + c] = zeros(left, lanes)
         at = 0
         while at + lanes <= k:
-            add_products(sums, rows_held, rows, columns, at, lanes)
+            add_products(sums, rows_held, rows, columns, at, lanes, DOT_NR * k)
             at = opaque(at + lanes)
         if at < k:
-            add_products(sums, rows_held, rows, columns, at, k % lanes)
+            add_products(sums, rows_held, rows, columns, at, k % lanes, DOT_NR * k)
         for i in range(rows_held * DOT_NR):
             dots[i] = sum_lanes(sums[i])
 
