@@ -180,11 +180,13 @@ def test_pytorchs_layers_and_their_gradients_at_dynamic_sizes(tmp_path, dynamo):
 @pytest.mark.slow
 def test_minilm_in_dynamic_int8():
     path = from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
-    ids, run = np.random.default_rng(0).integers(1000, 20000, (1, 128)), of.compile(of.load(path))
-    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
-    # One activation that rounds the other way shows in all that follows it.
-    assert np.linalg.norm(run(feeds)["last_hidden_state"] - expected) < 0.03 * np.linalg.norm(expected)
+    run, session, errors = of.compile(of.load(path)), onnxruntime.InferenceSession(path), []
+    for ids in np.random.default_rng(0).integers(1000, 30000, (15, 1, 6)):
+        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        (expected,) = session.run(None, feeds)
+        errors.append(np.linalg.norm(run(feeds)["last_hidden_state"] - expected) / np.linalg.norm(expected))
+    # An activation sometimes rounds the other way, which changes the rounding of all that follows it.
+    assert np.median(errors) < 1e-5
     assert len(re.findall("^Attention", str(run), re.MULTILINE)) == 6
 
 
