@@ -71,7 +71,6 @@ def direct_conv(call: Call) -> Program:
         rows = batch, *(axis._replace(size=len(outputs)) for axis, outputs in zip(pixels, box))
         corner = y + sum(axis.result * outputs.start for axis, outputs in zip(pixels, box))
         product, left = in_words(call, replace(whole, rows=rows)), replace(images.buffer, dtype=x.dtype)
-        steps += images.steps + product_steps(
-            call, product, left, w, corner, None if bias is None else b, call.epilogue
-        )
+        steps += images.steps
+        steps += product_steps(call, product, left, w, corner, None if bias is None else b, call.epilogue)
     return Program(steps, call.threads)

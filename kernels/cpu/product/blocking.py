@@ -15,7 +15,7 @@ PANEL_BYTES = 48 << 10  # of KC x NR; a larger block streams from L2 and leaves 
 OWN_PANEL_BYTES = 24 << 10  # the same when it is packed on the way, for more rows
 LEFT_BYTES = host.L2_BYTES * 3 // 8  # of MC x KC, which every panel reads again
 RESULT_BYTES = host.L2_BYTES // 4  # of MC x NC, which every block of K reads again
-USUAL_MC = 96  # enough passes over a panel to hide fetching the next
+USUAL_MC = 108  # enough passes over a panel to hide fetching the next
 STREAM_BYTES = 48 << 10  # the rows and results of an item, when the panels stay in the caches
 MOST_STREAM_MC, LEAST_STREAM_BLOCKS = 240, 4
 ITEMS_A_THREAD = 4
@@ -121,5 +121,6 @@ def blocking_of(product: Product, threads: int, packed: bool, parts: int) -> Blo
         block_length=block_length,
         packed=int(packed),
         itemsize=itemsize,
+        prefetches_result=int(batch * rows * width * itemsize > host.L2_BYTES),
         stream_stride=_stream_stride(product) if streams else 0,
     )

@@ -71,6 +71,7 @@ class Blocking(NamedTuple):
     block_length: int  # ...of this length
     packed: int  # whether the right operand was packed ahead
     itemsize: int
+    prefetches_result: int  # a small one stays in the caches, where prefetching only costs instructions
     stream_stride: int  # if not 0, the next item's rows are prefetched at this stride, in place of the next panel
 
 
@@ -164,15 +165,16 @@ def _strip_stride(blocking: Blocking) -> int:
 def _prefetching(item: Item, block: KBlock, right: Right, blocking: Blocking, index: int, coming: Any) -> Prefetching:
     """What the microkernel fetches while it works on a panel: the next item's rows, or else the next panel."""
     panel = right.panels + index * PANEL_WORDS
+    wanted = blocking.prefetches_result
     if blocking.stream_stride:
         later = item.result_rows[0] + item.rows * item.row_stride + (item.place + panel[FIRST_COLUMN]) * (item.rows - 1)
-        return Prefetching(later, panel[COLUMNS], coming, blocking.stream_stride)
+        return Prefetching(later, wanted * panel[COLUMNS], coming, blocking.stream_stride)
     following, k = index + 1, block.first_k
     if index == item.last_panel:
         following, k = (following, 0) if block.is_last else (item.first_panel, k + block.run_count * block.run_length)
     ahead = pointer_to(_packed_at(item.right, right, following, k) if blocking.packed else block.left, np.uint8)
     stride = prefetch_stride(panel, item.rows, blocking.itemsize) if blocking.packed else 0
-    return Prefetching(item.result_rows[0] + panel[NR], item.row_stride, ahead, stride)
+    return Prefetching(item.result_rows[0] + panel[NR], wanted * item.row_stride, ahead, stride)
 
 
 @inlined

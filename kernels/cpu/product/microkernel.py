@@ -72,7 +72,7 @@ REGISTERS = Registers(host.VECTOR_BYTES, host.VECTOR_REGISTERS)
 
 class Prefetching(NamedTuple):
     later: int  # row r prefetches the result and the addend at `later + r * later_stride`
-    later_stride: int
+    later_stride: int  # or 0, for neither
     ahead: Any  # bytes that are needed next...
     ahead_stride: int  # ...of which this many are fetched for each UNROLL rows of the panel
 
@@ -219,9 +219,11 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
         for r in range(rows_held):
             row = first + r if rows_held > least_mr or first + r < last else last
             rows[r], places[r] = opaque(s.left + s.left_rows[row]), s.result_rows[row]
-            for at in range(lines):
-                prefetch(s.result + (later + (first + r) * later_stride + at * line))
-        if address_of(s.addend):
+        if later_stride:
+            for r in range(rows_held):
+                for at in range(lines):
+                    prefetch(s.result + (later + (first + r) * later_stride + at * line))
+        if later_stride and address_of(s.addend):
             for r in range(rows_held):
                 for at in range(lines):
                     prefetch(s.addend + (later + (first + r) * later_stride + at * line))
