@@ -50,7 +50,7 @@ def show_steps(run, feeds):
     for step in steps:
         seconds[step.label, step.shapes] += step.seconds
         counts[step.label, step.shapes] += 1
-    for key, total in seconds.most_common(16):
+    for key, total in seconds.most_common(24):
         print(f"    {1e3 * total:7.3f} ms  {counts[key]:3} x {key[0][:70]}  {key[1]}")
     print(f"    {1e3 * seconds.total():7.3f} ms in {len(steps)} steps")
 

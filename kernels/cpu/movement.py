@@ -1,8 +1,12 @@
 """The ops that are strided copies."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from opframe.runtime.call import Call
+import numpy as np
+
+from opframe.runtime.call import Call, Launch, Round, planning_round
 from opframe.runtime.registry import planner, takes_placement
 from opframe.schema.indexing import sliced_view
 from opframe.schema.size import Size
@@ -10,10 +14,11 @@ from opframe.schema.tensor import c_strides, with_size
 
 from ..rules.views import VIEWS
 from .copying.planning import copy_steps, fill_steps
-from .native.tasks import Buffer, Step
+from .copying.runs import STREAM_BYTES, as_bytes, copy_run
+from .native.tasks import Buffer, Step, task
 from .native.threads import Program
 
-_LONG_ROW_BYTES = 128
+_LONG_ROW_BYTES, _LONGEST_ROW_BYTES = 128, 256 << 10  # a longer row is worth sharing among threads
 
 
 def _output(call: Call) -> Buffer:
@@ -38,9 +43,41 @@ for _op in VIEWS:
     planner(_op, device="cpu", strides=True)(plan_view)
 
 
+@task
+def _copy_rows(begin: int, end: int, source: Any, target: Any, offset: int, length: int, row_stride: int) -> None:
+    for row in range(begin, end):
+        copy_run(source + row * length, target + (offset + row * row_stride), length)
+
+
+def _concat_by_rows(call: Call) -> Launch | None:
+    """For rows of a middling length, such as a cache's. It serves a class of sizes."""
+    axis, (y,), (whole,) = call.attrs["axis"], call.outputs, call._symbolic.outputs
+    rows, width = math.prod(y.shape[:axis]), y.dtype.itemsize
+    is_dense = all(strides == c_strides(x.shape) for x, strides in zip(call.inputs, call.strides))
+    if not is_dense or not _LONG_ROW_BYTES <= y.nbytes // rows <= _LONGEST_ROW_BYTES or y.nbytes >= STREAM_BYTES:
+        return None
+    steps, offset, count = [], 0, math.prod(whole.shape[:axis])
+    for slot, (x, now) in enumerate(zip(call._symbolic.inputs, call.inputs)):
+        arrays, length = (Buffer(slot, np.uint8), as_bytes(_output(call))), math.prod(x.shape[axis:]) * width
+        if not (call._already_placed and call._already_placed[slot]):
+            sizes = offset, length, math.prod(whole.shape[axis:]) * width
+            steps.append(Step(_copy_rows, count, *arrays, *sizes, bytes=2 * now.nbytes, typical_count=rows))
+        offset += length
+    return call._serving_class(Program(steps, call.threads).at)
+
+
 @planner("Concat", device="cpu", strides=True)
 @takes_placement
-def plan_concat(call: Call) -> Program:
+def plan_concat(call: Call) -> Launch:
+    if not call._symbolic:
+        return _concat_by_boxes(call)
+    if planning_round.get() is Round.FIRST:  # another size may need either way
+        _concat_by_boxes(call)
+        Step(_copy_rows, 0, Buffer(0, np.uint8), Buffer(0, np.uint8), 0, 0, 0)
+    return _concat_by_rows(call) or _concat_by_boxes(call)
+
+
+def _concat_by_boxes(call: Call) -> Program:
     axis, target, layout = call.attrs["axis"], _output(call), c_strides(call.outputs[0].shape)
     steps: list[Step] = []
     for slot, (x, strides) in enumerate(zip(call.inputs, call.strides)):

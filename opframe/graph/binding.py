@@ -30,7 +30,11 @@ def bind_sizes(inputs: Mapping[str, Blob], shapes: Mapping[str, Shape]) -> dict[
     for name, shape in shapes.items():
         if len(shape) != inputs[name].ndim:
             raise mismatch(name)
-    axes = [(name, *pair) for name, shape in shapes.items() for pair in zip(inputs[name].shape, shape)]
+    # A decoder's caches all have one type and one shape, so only the first of those needs a look.
+    distinct: dict[tuple[Shape, Shape], str] = {}
+    for name, shape in shapes.items():
+        distinct.setdefault((inputs[name].shape, tuple(shape)), name)
+    axes = [(name, *pair) for both, name in distinct.items() for pair in zip(*both)]
     # Bare names first: a size such as 2*H can then be checked, or solved if nothing else gives H.
     for name, declared, actual in sorted(axes, key=lambda axis: not str(axis[1]).isidentifier()):
         if len(unknown := set(names_in(declared)) - set(sizes)) == 1:

@@ -51,6 +51,16 @@ def test_the_last_row_of_a_growing_cache_needs_no_passes(optimisations):
         assert len(optimisations) == 1 or total <= 2
 
 
+def test_a_cache_grows_by_concatenation():
+    net = of.Net()
+    net.output("y", ops.Concat(net.input("past", ("N", 2, "P", 9)), net.input("new", ("N", 2, "L", 9)), axis=2))
+    run, cache = of.compile(net), np.zeros((3, 2, 0, 9), "float32")
+    for length in (2, 2, 3, 3, 2, 1, 1, 1, 8000, 2):
+        new = np.arange(54 * length, dtype="float32").reshape(3, 2, length, 9)
+        expected, cache = np.concatenate([cache, new], 2), run({"past": cache, "new": new})["y"]
+        np.testing.assert_array_equal(cache, expected, strict=True)
+
+
 def test_sizes_of_0_and_1_broadcast_as_they_do_in_numpy():
     net = of.Net()
     a, b = net.input("a", ("N", "C"), "float64"), net.input("b", ("M", "C"), "float64")
