@@ -51,7 +51,7 @@ class _Absorber:
     def _reads_in_runs(self, layer: Op) -> bool:
         """Whether a grouped layer can take its channels from where they lie before the shuffle."""
         width, group, window = layer.inputs[1].shape[-1], self.shuffle.attrs["group"], layer._typed.window
-        if self.shuffle._key != "ChannelShuffle" or self.axis == 1 or not isinstance(width, int):
+        if self.shuffle._key != "ChannelShuffle" or self.axis == 1 or not window or not isinstance(width, int):
             return False
         is_plain = set(window.kernel) == {1} and not any((*window.pad_begin, *window.pad_end))
         return is_plain and width % group == 0 and width // group >= _SHORTEST_RUN
