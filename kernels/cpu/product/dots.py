@@ -8,6 +8,7 @@ import numpy as np
 from opframe.runtime.call import Call
 from opframe.schema.size import ceil_div
 
+from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import call_native, fma, load, load_first, local, opaque, prefetch, sum_lanes, zeros
 from ..native.tasks import Buffer, Step, Task, task
@@ -21,14 +22,13 @@ SUMS = DOT_MR * DOT_NR
 
 
 @functools.cache
-def _dot_task(lanes: int) -> Task:
+def _dot_task(lanes: int, line: int) -> Task:
     @inlined
-    def add_products(sums: Any, rows_held: int, rows: Any, columns: Any, at: int, length: int, ahead: int) -> None:
+    def add_products(sums: Any, rows_held: int, rows: Any, columns: Any, at: int, length: int) -> None:
         lefts = local(zeros(rows[0], lanes), DOT_MR)
         for r in range(rows_held):
             lefts[r] = load(rows[r] + at, lanes) if length == lanes else load_first(rows[r] + at, length, lanes)
         for c in range(DOT_NR):
-            prefetch(columns[c] + (at + ahead))  # the next item's, since the hardware's prefetcher stops at each page
             right = load(columns[c] + at, lanes) if length == lanes else load_first(columns[c] + at, length, lanes)
             for r in range(rows_held):
                 sums[r * DOT_NR + c] = fma(lefts[r], right, sums[r * DOT_NR + c])
@@ -42,27 +42,23 @@ def _dot_task(lanes: int) -> Task:
                 sums[r * DOT_NR + c] = zeros(left, lanes)
         at = 0
         while at + lanes <= k:
-            add_products(sums, rows_held, rows, columns, at, lanes, DOT_NR * k)
+            for i in range(0, DOT_NR * lanes, line):  # the next item's, as the hardware's prefetcher stops at each page
+                prefetch(columns[0] + (DOT_NR * (k + at) + i))
+            add_products(sums, rows_held, rows, columns, at, lanes)
             at = opaque(at + lanes)
         if at < k:
-            add_products(sums, rows_held, rows, columns, at, k % lanes, DOT_NR * k)
+            add_products(sums, rows_held, rows, columns, at, k % lanes)
         for i in range(rows_held * DOT_NR):
             dots[i] = sum_lanes(sums[i])
 
-    @task
-    def multiply_rows(
-        begin: int, end: int, arrays: tuple[Any, ...], lefts: Any, rights: Any, sizes: tuple[int, ...], finish: Finish
-    ) -> None:
-        """An item is DOT_NR columns of one matrix."""
-        a, b, y, bias, addend = arrays
-        rows, k, width = sizes
-        columns, dots = local(b, DOT_NR), local(y[0], SUMS)
-        for item in range(begin, end):
-            entry, first = divmod(item * DOT_NR, ceil_div(width, DOT_NR) * DOT_NR)
-            left, right = a + offset_at(lefts, entry), b + offset_at(rights, entry)
+    @inlined
+    def multiply_columns(arrays: Any, sizes: Any, finish: Finish, begin: int, end: int) -> None:
+        left, right, y, bias, addend = arrays
+        (rows, k, width), low, high = sizes, finish.bounds[0], finish.bounds[1]
+        columns, dots = local(right, DOT_NR), local(y[0], SUMS)
+        for first in range(begin, end, DOT_NR):
             for c in range(DOT_NR):
-                columns[c] = opaque(right + min(first + c, width - 1) * k)
-            held = min(DOT_NR, width - first)
+                columns[c] = opaque(right + min(first + c, end - 1) * k)
             for top in range(0, rows, DOT_MR):
                 if rows - top == 1:
                     tile(1, left + top * k, columns, k, dots)
@@ -71,16 +67,30 @@ def _dot_task(lanes: int) -> Task:
                 else:
                     tile(DOT_MR, left + top * k, columns, k, dots)
                 for r in range(min(DOT_MR, rows - top)):
-                    for c in range(held):
-                        place, value = (entry * rows + top + r) * width + first + c, dots[r * DOT_NR + c]
+                    for c in range(min(DOT_NR, end - first)):
+                        place, value = (top + r) * width + first + c, dots[r * DOT_NR + c]
                         if finish.has_bias:
                             value += bias[first + c]
                         if finish.has_addend:
                             value += addend[place]
-                        value = finish.bounds[0] if value < finish.bounds[0] else value
-                        y[place] = finish.bounds[1] if value > finish.bounds[1] else value
-            if finish.rule[0]:
-                call_native(finish.rule[0], y + (entry * rows * width + first), rows, held, width, finish.rule + 1)
+                        value = low if value < low else value
+                        y[place] = high if value > high else value
+        if finish.rule[0]:
+            call_native(finish.rule[0], y + begin, rows, end - begin, width, finish.rule + 1)
+
+    @task
+    def multiply_rows(
+        begin: int, end: int, arrays: tuple[Any, ...], lefts: Any, rights: Any, sizes: tuple[int, ...], finish: Finish
+    ) -> None:
+        """An item is DOT_NR columns of one matrix."""
+        a, b, y, bias, addend = arrays
+        rows, _, width = sizes
+        items = ceil_div(width, DOT_NR)
+        for entry in range(begin // items, ceil_div(end, items)):
+            place = entry * rows * width
+            own = a + offset_at(lefts, entry), b + offset_at(rights, entry), y + place, bias, addend + place
+            first, stop = max(begin - entry * items, 0) * DOT_NR, min((end - entry * items) * DOT_NR, width)
+            multiply_columns(own, sizes, finish, first, stop)
 
     return multiply_rows
 
@@ -93,7 +103,7 @@ def dot_steps(
     lanes = product.registers.lanes(product.dtype)
     arrays, finish = finishing(product, (left, right, result), bias, call.epilogue)
     step = Step(
-        _dot_task(lanes),
+        _dot_task(lanes, host.CACHE_LINE // product.dtype.itemsize),
         batch * ceil_div(width, DOT_NR),
         arrays,
         grid(along(product.batch, "left")),
