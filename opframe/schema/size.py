@@ -1,6 +1,7 @@
 """Symbolic sizes: polynomials over names, floor quotients, minima, maxima and broadcasts, kept in a normal form."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from opframe.errors import ShapeError
 MOST_TERMS = 1000
 LONGEST_TEXT = 20_000
 _LARGEST_SCALE = 2**128  # far below what a float holds, since bounds mix integers with infinity
+_MOST_SHIFTED_FACTORS = 6  # each doubles the terms that a product is expanded into
 TYPICAL_SIZE = 96  # what choices that affect only speed take a symbolic size to be
 
 
@@ -288,12 +290,31 @@ def _bounds(value: Dim) -> tuple[float, float]:
 
 
 def _termwise_bounds(terms: _Terms) -> tuple[float, float]:
+    """A factor that can be negative is also tried as counted from its least value.
+
+    With h and w of -1 or more, `h*w + h + w + 1` is then `(h + 1)*(w + 1)`, which is never negative.
+    """
+    ranges = {atom: _atom_bounds(atom) for factors in terms for atom in factors}
+    low, high = _sum_of_ranges(terms, ranges)
+    shifts = {atom: int(least) for atom, (least, _) in ranges.items() if -math.inf < least < 0}
+    if not shifts or not 1 < max(map(len, terms)) <= _MOST_SHIFTED_FACTORS:
+        return low, high
+    shifted: _Terms = {}
+    for factors, coefficient in terms.items():
+        for picks in itertools.product(*([atom, shifts[atom]] if atom in shifts else [atom] for atom in factors)):
+            kept = tuple(pick for pick in picks if isinstance(pick, _Atom))
+            shifted[kept] = shifted.get(kept, 0) + coefficient * math.prod(x for x in picks if isinstance(x, int))
+    other_low, other_high = _sum_of_ranges(shifted, ranges | {x: (0, ranges[x][1] - by) for x, by in shifts.items()})
+    return max(low, other_low), min(high, other_high)
+
+
+def _sum_of_ranges(terms: _Terms, ranges: Mapping[_Atom, tuple[float, float]]) -> tuple[float, float]:
     low: float = 0
     high: float = 0
     for factors, coefficient in terms.items():
         ends: list[float] = [coefficient]
         for atom in factors:
-            products = [a * b if a and b else 0 for a in ends for b in _atom_bounds(atom)]
+            products = [a * b if a and b else 0 for a in ends for b in ranges[atom]]
             ends = [min(products), max(products)]
         low, high = low + ends[0], high + ends[-1]
     return low, high

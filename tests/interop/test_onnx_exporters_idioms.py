@@ -75,3 +75,12 @@ def test_a_pad_from_data_leaves_the_other_sizes_known(agrees):
         pads = Cast<to = 7>(listed)  x1 = Pad(x0, pads)"""
     net = agrees(layer, [3, 9], in_pairs=[-1, 2], back=[-1], start=[-(2**63) + 1])
     assert net.outputs["y"].shape[:2] == ("N", 1)
+
+
+def test_a_product_of_pooled_sizes_is_known_not_to_be_minus_one(agrees):
+    """PyTorch's `expand` keeps a size where it is given -1, so its exporter compares each size with that."""
+    layer = """
+        pooled = MaxPool<kernel_shape = [3], pads = [1, 1], strides = [2]>(x0)
+        h = Shape<start = 2>(pooled)  area = Mul(h, h)  keeps = Equal(area, minus)  size = Where(keeps, one, area)
+        first = Slice(x0, zero, one, two)  total = ReduceSum(first, two)  x1 = Expand(total, size)"""
+    assert "AsSize" not in [op.type for op in agrees(layer, [1, 6], minus=[-1]).ops]
