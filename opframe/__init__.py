@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from opframe.interop.loading import load
     from opframe.loops.tensors import indices, scan, scatter
     from opframe.ops.control import as_size
-    from opframe.ops.definitions import cases, composition, elementwise, indexed, reference, shape_rule
+    from opframe.ops.definitions import cases, composition, declare, elementwise, indexed, reference, shape_rule
     from opframe.runtime.registry import kernel, planner
     from opframe.runtime.threads import get_num_threads, set_num_threads
     from opframe.schema.catalog import load_ops
@@ -57,6 +57,7 @@ __all__ = [
     "check",
     "compile",
     "composition",
+    "declare",
     "elementwise",
     "get_num_threads",
     "grad",
@@ -89,7 +90,7 @@ _NAMES_BY_MODULE = {
     "interop.loading": ["load"],
     "loops.tensors": ["indices", "scan", "scatter"],
     "ops.control": ["as_size"],
-    "ops.definitions": ["cases", "composition", "elementwise", "indexed", "reference", "shape_rule"],
+    "ops.definitions": ["cases", "composition", "declare", "elementwise", "indexed", "reference", "shape_rule"],
     "runtime.registry": ["kernel", "planner"],
     "runtime.threads": ["get_num_threads", "set_num_threads"],
     "schema.catalog": ["load_ops"],

@@ -19,6 +19,7 @@ from opframe.passes.lowering import Lowering, NeedsSegments, decompose_compositi
 from opframe.passes.operand_rounding import round_operands
 from opframe.passes.pipeline import optimize
 from opframe.passes.premises import NeedsSizes, Premises
+from opframe.passes.redefinition import with_current_definitions
 from opframe.runtime.caching import PlanCache
 from opframe.runtime.devices import Device, needing_memory, refuse_impossible
 from opframe.runtime.memory import Arenas
@@ -58,6 +59,7 @@ class Function:
     """The functions of one compiled net share `arenas` and `weights`."""
 
     def __init__(self, net: Net, options: Options, arenas: Arenas, weights: WeightCache | None = None) -> None:
+        net = with_current_definitions(net)
         self.net, self.options, self._arenas, self._weights = net, options, arenas, weights or WeightCache()
         self.plans: PlanCache[Plan | SegmentedPlan] = PlanCache(MOST_PLANS)
         self._variants: PlanCache[_Variant] = PlanCache(MOST_VARIANTS)

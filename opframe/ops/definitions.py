@@ -9,6 +9,9 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, names_of
 from opframe.graph.rewriting import placeholder
 from opframe.loops.rules import indexed_loop, loop_types
+from opframe.runtime import registry
+from opframe.runtime.devices import DEVICES
+from opframe.runtime.registry import Kernel
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed
@@ -16,13 +19,42 @@ from opframe.schema.keywords import rule_keywords
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# By an op's key: the rules, by slot, and the kernels that it had when it was declared again.
+_inherited: dict[str, tuple[dict[str, Any], list[Kernel]]] = {}
+
+
+def declare(text: str) -> list[str]:
+    """Declare the ops of some YAML, which may be indented, and give their names.
+
+    An op that is declared again keeps its rules and kernels until it gets a pointwise rule, an indexed rule or a
+    composition. Then all that it had before goes, so that a notebook's cell means what it says now.
+    """
+    names = catalog.load_text(text)
+    for schema in map(catalog.get, names):
+        kernels = [kernel for device in DEVICES for kernel in registry.registered(schema.key, device)]
+        _inherited[schema.key] = dict(vars(schema.rules)), kernels
+    return names
+
+
+def _start_afresh(schema: OpSchema) -> None:
+    rules, kernels = _inherited.pop(schema.key, ({}, []))
+    vars(schema.rules).update({slot: None for slot, rule in rules.items() if getattr(schema.rules, slot) is rule})
+    for device in DEVICES if kernels else ():
+        registry.unregister(schema.key, device, kernels)
+
 
 def _registrar(op: str, slot: str, role: str, **others: Callable[..., Any] | None) -> Callable[[F], F]:
     schema = catalog.get(op)
 
     def register(rule: F) -> F:
         rule_keywords(rule, schema, role)
+        if slot in ("pointwise", "indexed", "composition"):
+            _start_afresh(schema)
+        elif schema.key in _inherited:
+            _inherited[schema.key][0].pop(slot, None)
         vars(schema.rules).update({slot: rule, **others})
+        if slot == "composition" and not schema.rules.shape and any(y.pattern is None for y in schema.outputs):
+            schema.rules.shape = _shapes_by_composing(schema.key)
         catalog.changed()
         return rule
 
@@ -70,14 +102,12 @@ def composition(op: str) -> Callable[[F], F]:
 
     It also gives the shapes of the outputs, if neither the schema nor a shape rule does.
     """
-    schema = catalog.get(op)
-    if schema.rules.shape is None and any(operand.pattern is None for operand in schema.outputs):
-        schema.rules.shape = _shapes_by_composing(schema)
     return _registrar(op, "composition", "composition")
 
 
-def _shapes_by_composing(schema: OpSchema) -> Callable[..., Any]:
+def _shapes_by_composing(key: str) -> Callable[..., Any]:
     def rule(*types: Any, window: Any = None, **attrs: Any) -> Any:
+        schema = catalog.by_key(key)
         net = Net(schema.name)
         try:
             outputs = compose(schema, Typed(types, attrs=attrs, window=window), *(placeholder(net, t) for t in types))

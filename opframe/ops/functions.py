@@ -9,6 +9,7 @@ from opframe.graph.nodes import Blob
 from opframe.loops.tensors import Tensor
 from opframe.loops.values import Value, as_node
 from opframe.ops.describing import docstring, signature
+from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import complete_attributes, complete_inputs
 from opframe.schema.keywords import call_rule
@@ -34,7 +35,7 @@ def op_function(schema: OpSchema) -> Callable[..., Any]:
                     raise GraphError(f"{op} takes out= and stream= only on arrays; on blobs it appends to their net")
                 return value.net._add(key, inputs, name=name, **attrs)
             if isinstance(value, Value | Tensor):
-                return _inside_rule(schema, inputs, attrs)
+                return _inside_rule(catalog.by_key(key), inputs, attrs)
         return eager.run(key, inputs, attrs, out, stream)
 
     function.__name__ = function.__qualname__ = op

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -69,6 +69,10 @@ def kernels_for(op: str, device: str) -> list[Kernel]:
 def registered(op: str, device: str) -> list[Kernel]:
     """Those so far, without loading the device's built-in ones."""
     return _kernels.get((op, device), [])
+
+
+def unregister(op: str, device: str, kernels: Container[Kernel]) -> None:
+    _kernels[op, device] = [kernel for kernel in registered(op, device) if kernel not in kernels]
 
 
 def _key_for(op: str, function: Callable[..., Any]) -> str:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import textwrap
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import TypeVar
 from opframe.errors import SchemaError, suggestion
 from opframe.schema import installed
 from opframe.schema.declaration import PLUGIN_PREFIX, OpSchema
+from opframe.schema.document import LARGEST_FILE
 from opframe.schema.loader import read_schemas
 
 S = TypeVar("S", bound=OpSchema)
+_TEXT = "<declare>"  # stands for the file, in the source of an op that a string declares
 
 # These two exist once the built-in ops are declared, which reading either of them brings about.
 schemas: dict[str, OpSchema]  # what each name means to a user
@@ -30,17 +33,28 @@ def load_ops(path: str | os.PathLike[str]) -> list[str]:
         file = Path(path).resolve()
     except (TypeError, ValueError) as error:
         raise SchemaError(f"load_ops needs the path of a YAML file, but is given {path!r:.80}: {error}") from None
-    return _declare(file)
-
-
-def _declare(file: Path, is_built_in: bool = False) -> list[str]:
     loaded = read_schemas(file)
+    for schema in loaded:
+        earlier = schemas.get(schema.name)
+        if earlier and not earlier.is_built_in and earlier.source.rpartition(":")[0] not in (str(file), _TEXT):
+            raise SchemaError(f"{schema.source}: {schema.name} is already declared, at {earlier.source}")
+    return _declare(loaded)
+
+
+def load_text(text: str) -> list[str]:
+    """As `load_ops`, but it replaces any plugin's op of the same name."""
+    _need_built_ins()
+    if not isinstance(text, str) or (text.endswith((".yaml", ".yml")) and "\n" not in text):
+        raise SchemaError(f"declare needs YAML as a string, but is given {text!r:.80}; load_ops reads a file")
+    if len(text) > LARGEST_FILE:
+        raise SchemaError(f"declare is given {len(text):,} characters, past the limit of {LARGEST_FILE >> 20} MB")
+    return _declare(read_schemas(_TEXT, textwrap.dedent(text.replace("\r\n", "\n")).encode(errors="replace")))
+
+
+def _declare(loaded: list[OpSchema], is_built_in: bool = False) -> list[str]:
     known = {*schemas, *(schema.name for schema in loaded)}
     for schema in loaded:
         schema.is_built_in = is_built_in
-        earlier = schemas.get(schema.name)
-        if earlier and not earlier.is_built_in and earlier.source.rpartition(":")[0] != str(file):
-            raise SchemaError(f"{schema.source}: {schema.name} is already declared, at {earlier.source}")
         for line in (*(schema.gradient or {}).values(), schema.inference):
             # An op may come in a later file, so only a near miss is taken for a typing error here.
             for callee in set(line.callees if line else ()) - known:
@@ -63,7 +77,7 @@ def load_built_ins(define_rules: Callable[[], None]) -> None:
     file = Path(__file__).parents[2] / "ops.yaml"
     if not (file.exists() and file.with_name("setup.cfg").exists()):  # not a checkout
         file = Path(__file__).parents[1] / "data" / "ops.yaml"
-    _declare(file, is_built_in=True)
+    _declare(read_schemas(file), is_built_in=True)
     built_in = dict(schemas)
     define_rules()
     _complete = True

@@ -77,6 +77,10 @@ def read(path: Path) -> Node:
         data = path.read_bytes()
     except OSError as error:
         raise SchemaError(f"cannot read {path}: {error.strerror}") from None
+    return parse(data)
+
+
+def parse(data: bytes) -> Node:
     try:
         return _compose(yaml.parse(data, _Loader))
     except yaml.MarkedYAMLError as error:

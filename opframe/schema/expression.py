@@ -34,7 +34,7 @@ OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Mod: operator.mod,
     ast.Pow: _power,
 }
-FUNCTIONS = ("prod", "len", "min", "max")
+FUNCTIONS = ("prod", "sum", "len", "min", "max")
 _CALLEES = (*FUNCTIONS, "broadcast")  # in a line, that name is left to the ops
 _NODES = (
     *(ast.Constant, ast.Name, ast.Load, ast.Tuple, ast.List, ast.Starred, ast.Subscript, ast.Call),
@@ -145,6 +145,8 @@ def _call(function: str, arguments: tuple[Any, ...]) -> Any:
         arguments = arguments[0]
     if function == "prod":
         return functools.reduce(_arithmetic(ast.Mult), arguments, 1)
+    if function == "sum":
+        return functools.reduce(_arithmetic(ast.Add), arguments, 0)
     combine: Callable[[Dim, Dim], Dim] = minimum if function == "min" else maximum if function == "max" else broadcast
     return functools.reduce(functools.partial(_per_axis, combine), arguments)
 

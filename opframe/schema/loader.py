@@ -31,11 +31,13 @@ _RESERVED = ("out", "name", "stream", "ctx", "window")  # keywords of op functio
 _ORDER = Attribute("order", "str", "NCHW", choices=("NCHW", "NHWC"), doc="Channels first or last, at any rank.")
 
 
-def read_schemas(path: Path) -> list[OpSchema]:
+def read_schemas(path: Path | str, text: bytes | None = None) -> list[OpSchema]:
+    """From a file, or else from `text`, and then `path` is only what messages call it."""
     op = ""
     try:
         schemas = []
-        for name, block in document.read(path).fields("a schema file").items():
+        root = document.read(Path(path)) if text is None else document.parse(text)
+        for name, block in root.fields("a schema file").items():
             op = f"{name}: "
             schemas.append(_Block(name, block).schema(f"{path}:{block.line}"))
         if not schemas:

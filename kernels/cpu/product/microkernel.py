@@ -256,4 +256,5 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
     numbers = dict.fromkeys(("run_count", "run_length", "staged", "columns"), 0)
     tables = dict.fromkeys(("left_rows", "runs", "result_rows"), table)
     example: dict[str, Any] = dict.fromkeys(Strip._fields, data) | numbers | tables
-    return Step(strip, 0, Strip(**example | {"prefetching": Prefetching(0, 0, raw, 0)})).entry
+    example["prefetching"] = Prefetching(0, 0, raw, 0)
+    return Step(strip, 0, Strip(**example)).entry
