@@ -10,6 +10,14 @@ Identity:
   linear: true
   gradient: {X: dY}
 
+StopGradient:
+  doc: The value of `X`, through which no gradient flows; also known as `detach`. In a compiled net it costs nothing.
+  types: {T: any}
+  inputs: {X: "T[*S]"}
+  outputs: {Y: "T[*S]"}
+  view: true
+  gradient: none
+
 Transpose:
   doc: Permute the axes. Axis `i` of `Y` is axis `axes[i]` of `X`.
   types: {T: any}

@@ -24,6 +24,9 @@ def __getattr__(name: str) -> Any: ...
 def Identity(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """A copy of `X`."""
 
+def StopGradient(X: Any, /, *, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
+    """The value of `X`, through which no gradient flows; also known as `detach`. In a compiled net it costs nothing."""
+
 def Transpose(X: Any, /, *, axes: int | Sequence[int] | None = None, out: Any = None, name: _Name = None, stream: Any = None) -> Any:
     """Permute the axes. Axis `i` of `Y` is axis `axes[i]` of `X`."""
 

@@ -26,6 +26,7 @@ from opframe.schema.tensor import (
 )
 
 
+@reference("StopGradient")
 @reference("Identity")
 def identity(X: Array) -> Array:
     return X.copy()

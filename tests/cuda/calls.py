@@ -69,6 +69,7 @@ def movement(n):
     yield "Transpose", [data(5 * n, 3 * n, 8)], {"axes": (1, 0, 2)}
     yield "Transpose", [data(3, 2, 40 * n)], {"axes": (1, 0, 2)}
     yield "Identity", [data()], {}
+    yield "StopGradient", [data()], {}
     yield "Expand", [data(3, 1, 4 * n)], {"shape": (2, 3, 5, 1)}
     yield "Concat", [data(3, 4 * n), data(3, 0), data(3, 5)], {"axis": 1}
     for order in ORDERS:
