@@ -14,7 +14,15 @@ from opframe.battery.properties import PROPERTIES, Verdict
 from opframe.battery.report import FAILED, NOT_APPLICABLE, PASSED, UNCHECKED, Outcome, snippet
 from opframe.battery.shrinking import shrink
 from opframe.battery.styles import PAST_16_BITS, PAST_A_BLOCK, PAST_A_BLOCK_WITH_OPTIONS
-from opframe.battery.variants import CASES_A_ROUND, VARIANTS_A_ROUND, first_variants, variant_of
+from opframe.battery.variants import (
+    CASES_A_ROUND,
+    VARIANTS_A_ROUND,
+    Broadcasting,
+    broadcasting_of,
+    first_broadcastings,
+    first_variants,
+    variant_of,
+)
 from opframe.battery.worker import Died, Worker
 from opframe.errors import DeviceError
 from opframe.ops.describing import gradient_kind
@@ -72,6 +80,7 @@ class Run:
         # Of an indexed rule: the variants whose kernel is checked even behind another, and those of a property.
         self.compiled: set[Hashable] | None = None
         self.variants: dict[str, set[Hashable]] = {}
+        self.broadcastings: dict[str, set[Broadcasting]] = {}  # likewise, of a pointwise rule
 
     def sample(self, seed: int, count: int, most_work: int | None) -> list[Outcome]:
         schema, device = self.schema, self.device
@@ -87,6 +96,11 @@ class Run:
             ]
         if is_indexed(schema):
             self._choose_variants(cases)
+        elif schema.is_pointwise and gradient_kind(schema) == "derived":
+            rounds = math.ceil(len(cases) / CASES_A_ROUND)
+            counts = {name: about.variants * rounds for name, about in PROPERTIES.items() if about.variants}
+            small = [case for case in cases if case.largest_input <= _ALWAYS_AFFORDABLE]
+            self.broadcastings = {name: first_broadcastings(small or cases, count) for name, count in counts.items()}
         jobs = [(case, [n for n, about in PROPERTIES.items() if i % about.every == 0]) for i, case in enumerate(cases)]
         jobs += self._jobs_in_halves(cases)
         long = [] if most_work else along_each_axis(schema, PAST_A_BLOCK, seed)
@@ -159,6 +173,8 @@ class Run:
                 continue
             is_alike = work < _GROWTH * tally.reached.get(kind, 0)
             if name in self.variants and (variant not in self.variants[name] or is_alike):
+                continue
+            if name in self.broadcastings and broadcasting_of(case) not in self.broadcastings[name]:
                 continue
             # An op whose every call is large still has each property checked.
             if work > PROPERTIES[name].most_work and (tally.held or tally.notes):

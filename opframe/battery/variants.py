@@ -2,8 +2,10 @@
 
 An indexed rule is compiled for each *variant* of its op: the ranks of the inputs, which of them are absent, and the
 attributes that are not sizes. So its cases share a few variants, and differ in their sizes, dtypes and values.
+A pointwise rule's gradient is compiled for each way in which its inputs broadcast.
 """
 
+import itertools
 from collections.abc import Hashable, Iterable
 from random import Random
 from typing import NamedTuple
@@ -12,6 +14,8 @@ from opframe.battery.case import Case
 from opframe.schema.declaration import OpSchema
 
 CASES_A_ROUND, VARIANTS_A_ROUND = 60, 3
+
+Broadcasting = tuple[tuple[bool, ...], ...]
 
 
 class Variant(NamedTuple):
@@ -38,6 +42,20 @@ def variant_of(schema: OpSchema, case: Case) -> Hashable:
     """Equal for cases that share their compiled code, once they have the same dtypes."""
     attrs = sorted((name, value) for name, value in case.attrs.items() if "size" not in schema.attrs[name].kind)
     return tuple(item and len(item[1]) for item in case.inputs), repr(attrs)
+
+
+def broadcasting_of(case: Case) -> Broadcasting:
+    """For each run of like axes, which inputs are repeated along it. For shapes (2, 3, 4) and (4,), two runs."""
+    axes = itertools.zip_longest(*(reversed(item[1]) for item in case.inputs if item), fillvalue=1)
+    repeated = (tuple(size == 1 for size in sizes) for sizes in axes if set(sizes) != {1})
+    return tuple(run for run, _ in itertools.groupby(repeated))
+
+
+def first_broadcastings(cases: Iterable[Case], count: int) -> set[Broadcasting]:
+    """So many ways to broadcast, beside that of inputs which all have one shape."""
+    found = dict.fromkeys(broadcasting_of(case) for case in cases if not case.is_empty)
+    plain = {way for way in found if not any(map(any, way))}
+    return plain.union([way for way in found if way not in plain][:count])
 
 
 def first_variants(schema: OpSchema, cases: Iterable[Case], count: int) -> set[Hashable]:
