@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opframe.graph import binding, drawing, printing, records, subnets
+from opframe.graph import binding, drawing, numpy_api, printing, records, subnets  # noqa: F401  (numpy_api registers)
 from opframe.graph.core import NetCore
 from opframe.graph.nodes import Blob
 from opframe.schema.tensor import Array, TensorType
@@ -26,7 +26,10 @@ class Net(NetCore):
         return subnets.for_inference(self, list(self._outputs) if outputs is None else outputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph, the params and `metadata` to one safetensors file, atomically. `of.load` reads it."""
+        """Write the graph, the params and `metadata` to one safetensors file, atomically. `of.load` reads it.
+
+        A path that ends in `.onnx` gets an ONNX model of the outputs instead, without the updates.
+        """
         from opframe.graph.saving import save  # nothing else needs safetensors
 
         save(self, path)

@@ -16,7 +16,7 @@ from opframe.schema.size import names_in
 
 
 def _named(net: NetCore, outputs: Sequence[Blob | str]) -> dict[str, Blob]:
-    listed = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else outputs
+    listed = [outputs] if isinstance(outputs, str | Blob) or not isinstance(outputs, Iterable) else outputs
     return net._by_name(listed)
 
 

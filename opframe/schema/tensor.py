@@ -79,7 +79,7 @@ class TensorType:
     dtype: DType
 
     def __init__(self, shape: Iterable[Dim | str], dtype: npt.DTypeLike = "float32") -> None:
-        if isinstance(shape, str | bytes) or not isinstance(shape, Iterable):
+        if isinstance(shape, str | bytes) or not isinstance(shape, Iterable) or hasattr(shape, "net"):  # or a blob
             raise ShapeError(f"a shape is a sequence of sizes, such as ('N', 3), but {shape!r:.80} is not")
         sizes = tuple(map(as_dim, shape))
         if len(sizes) > HIGHEST_RANK:
