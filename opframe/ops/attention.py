@@ -71,7 +71,7 @@ class _Heads(NamedTuple):
     given: Any
 
     @property
-    def count(self) -> Any:  # type: ignore[override]
+    def count(self) -> Any:
         return self.tensor.shape[1] if self.tensor.ndim == 4 else self.given
 
     @property

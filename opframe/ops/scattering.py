@@ -202,7 +202,7 @@ def scatter_nd_type(X: TensorType, indices: TensorType, updates: TensorType, *, 
 @reference("ScatterND")
 def scatter_nd(X: Array, indices: Any, updates: Array, *, reduction: str) -> Any:
     rows, matrix = _rows_of(X.shape, indices).ravel(), X.reshape(_as_rows(X, indices.shape[-1]))  # type: ignore[arg-type]
-    return _scattered(matrix, (rows,), updates.reshape(len(rows), matrix.shape[1]), reduction).reshape(X.shape)
+    return _scattered(matrix, (rows,), updates.reshape(len(rows), *matrix.shape[1:]), reduction).reshape(X.shape)
 
 
 @composition("ScatterND")

@@ -44,7 +44,7 @@ def _absorbing(
         access = _as_access(blob._op) if blob is not None and blob._op and blob._op not in absorbed else None
         # Moving a constant costs nothing in a run, but widening it would double its memory.
         if access and (access.widened_to or blob not in constant) and takes(op._typed, slot, access):
-            accesses[slot], blobs[slot] = access, blob._op.inputs[0]  # type: ignore[union-attr]
+            accesses[slot], blobs[slot] = access, blob._op.inputs[0]
     follower, *others = users[op.outputs[0]] or [None]
     if follower and not others and follower._key == "Transpose":
         access = Access(axes=inverse_axes(follower.attrs["axes"]))
