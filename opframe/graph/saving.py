@@ -1,6 +1,7 @@
 """The saved format: one safetensors file, with the graph in its metadata. docs/formats.md describes it."""
 
 import contextlib
+import importlib
 import json
 import os
 import shutil
@@ -13,9 +14,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from opframe.errors import Error, FormatError
+from opframe.errors import Error, FormatError, missing_extra
 from opframe.graph.core import NetCore, NetT
-from opframe.graph.file_kinds import FOREIGN_EXTENSIONS
+from opframe.graph.file_kinds import CAFFE2_EXTENSIONS, ONNX_EXTENSION
 from opframe.graph.records import from_records, to_records
 from opframe.graph.versions import VERSION, migrations_from
 from opframe.schema.tensor import Array
@@ -27,25 +28,37 @@ _STORED_DTYPES = {"BOOL", "F16", "BF16", "F32", "F64", *(f"{kind}{bits}" for kin
 def save(net: NetCore, path: str | os.PathLike[str]) -> None:
     file = _as_path(path)
     try:
-        if file.suffix.lower() in FOREIGN_EXTENSIONS:
+        if file.suffix.lower() in CAFFE2_EXTENSIONS:
             raise FormatError(
-                f"a net is saved as safetensors, but {file.suffix} names a format that opframe only reads; "
+                f"a net is saved as safetensors or as ONNX, but {file.suffix} names a format that opframe only reads; "
                 f"call the file {file.with_suffix('.safetensors').name}"
             )
+        if not isinstance(net.metadata, dict):
+            raise FormatError(f"net.metadata must be a dict, but is {net.metadata!r:.80}")
+        metadata = _plain(net.metadata, "net.metadata")
+        if file.suffix.lower() == ONNX_EXTENSION:
+            return _write_onnx(net, file, metadata)
         graph, tensors = to_records(net)
         header = {
             _VERSION_KEY: str(VERSION),
             _GRAPH_KEY: json.dumps(graph, separators=(",", ":"), allow_nan=False),
-            _METADATA_KEY: json.dumps(_plain(net.metadata, "net.metadata")),
+            _METADATA_KEY: json.dumps(metadata),
         }
-        if not isinstance(net.metadata, dict):
-            raise FormatError(f"net.metadata must be a dict, but is {net.metadata!r:.80}")
-        with _replacing(file) as draft:
+        with replacing(file) as draft:
             safetensors.numpy.save_file(tensors, draft, header)
     except RecursionError:
         raise FormatError(f"cannot save {file}: net.metadata holds itself, or is nested too deeply") from None
     except (Error, OSError, ValueError, safetensors.SafetensorError) as error:
         raise FormatError(f"cannot save {file}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _write_onnx(net: NetCore, file: Path, metadata: dict[str, Any]) -> None:
+    try:
+        importlib.import_module("onnx")
+    except ModuleNotFoundError as error:
+        raise missing_extra("writing ONNX models", "onnx") from error
+    # The exporter lies above this layer, since it builds on the ops.
+    importlib.import_module("opframe.interop.onnx.exporting.writing").write_onnx(net, file, metadata)
 
 
 def read_into(net: NetT, path: str | os.PathLike[str]) -> NetT:
@@ -123,7 +136,7 @@ def _plain(value: Any, where: str) -> Any:
 
 
 @contextlib.contextmanager
-def _replacing(file: Path) -> Iterator[Path]:
+def replacing(file: Path) -> Iterator[Path]:
     """A path to write, which takes the place of `file` only once it is whole and on the disk."""
     target = Path(os.path.realpath(file))  # a link stays a link
     if target.exists() and not target.is_file():

@@ -14,7 +14,7 @@ from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
 from opframe.ops.shorthands import check_upstream, reshaped
 from opframe.schema import catalog
-from opframe.schema.size import differ, maximum, names_in
+from opframe.schema.size import differ, maximum, minimum, names_in
 from opframe.schema.tensor import Array, TensorType
 
 MOST_TAPS = 2**24  # in the table of one axis
@@ -173,8 +173,10 @@ def _computed_taps(X: Blob, order: str, attrs: Mapping[str, Any]) -> Iterator[tu
             continue
         if how == "align_corners":
             top, bottom = maximum(new - 1, 1), old - 1
-        before, after = (0, 0) if how == "pytorch_half_pixel" and new == 1 else _OFFSETS[how]
+        before, after = _OFFSETS[how]
         centres = X.net._add("Range", [np.float64(before), np.float64(1)], length=new) * bottom / top - after
+        if how == "pytorch_half_pixel":  # a lone output lies at 0, also where its size is symbolic
+            centres = centres * minimum(new - 1, 1)
         if attrs["mode"] == "nearest":
             rounding = attrs["nearest_mode"]
             shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)

@@ -171,7 +171,7 @@ def test_a_built_in_op_of_a_later_release_never_runs_on_a_plugin(path):
         of.load(path)
 
 
-@pytest.mark.parametrize("name", ["x.onnx", "x.ONNX", "x.pb", "x.pbtxt", "x.prototxt"])
+@pytest.mark.parametrize("name", ["x.pb", "x.PB", "x.pbtxt", "x.prototxt"])
 def test_a_net_is_not_saved_under_another_formats_name(tmp_path, name):
     with pytest.raises(of.FormatError, match=r"call the file x\.safetensors"):
         of.Net().save(tmp_path / name)

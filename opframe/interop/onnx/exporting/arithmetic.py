@@ -1,0 +1,152 @@
+"""Writers for activations, reductions, normalisation and products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opframe.graph.nodes import Blob
+from opframe.interop.onnx.exporting.builder import Value
+from opframe.interop.onnx.exporting.primitives import reduce
+from opframe.interop.onnx.exporting.translation import Call, Results, writes
+from opframe.ops import built_in as ops
+from opframe.ops.shorthands import arange, reshaped, with_axes
+from opframe.schema.indexing import by_heads
+from opframe.schema.size import Size, maximum, minimum
+
+_COMBINES = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+
+
+@writes("Relu", "LeakyRelu", "Elu", "Sigmoid", "HardSigmoid", "HardSwish", "Softplus", "Gelu", "Ceil", "IsNaN", "IsInf")
+@writes("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+def function_of_one(call: Call, X: Value) -> Results:
+    return call.same(X, **call.attrs) if X.dtype == np.float32 else None
+
+
+@writes("Swish")
+def swish(call: Call, X: Value) -> Results:
+    alpha = call.attrs["alpha"]
+    return X * call.same(X if alpha == 1 else X * alpha, op="Sigmoid") if call.is_plain else None
+
+
+@writes("PRelu")
+def prelu(call: Call, X: Value, slope: Value) -> Results:
+    return call.same(X, slope) if call.is_plain and call.shape == call.shapes[0] else None
+
+
+@writes("Clip")
+def clip(call: Call, X: Value, low: Value | None, high: Value | None) -> Results:
+    """Without one of its bounds, ONNX's op would make an infinity finite."""
+    return call.same(X, low, high) if call.is_plain and low and high and not any(call.shapes[1:]) else None
+
+
+@writes(*_COMBINES)
+def reduction(call: Call, X: Value) -> Results:
+    return reduce(_COMBINES[call.op.type], X, call.attrs["axes"], call.attrs["keepdims"])
+
+
+@writes("ReduceMean")
+def reduce_mean(call: Call, X: Value) -> Results:
+    if not (axes := call.attrs["axes"]):
+        return X
+    count = math.prod(call.shapes[0][axis] for axis in axes)
+    if isinstance(count, Size) or count == 0:  # ONNX leaves the mean of nothing undefined
+        return reduce("Add", X, axes, call.attrs["keepdims"]) / call.sizes.scalar(count).cast(X.dtype)
+    return call.same(X, call.builder.ints(axes), **call.kept("keepdims"))
+
+
+@writes("SumTo")
+def sum_to(call: Call, X: Value, like: None) -> Results:
+    """A symbolic size of `like` may turn out to be 1. The sum then lies before the elements, and a slice picks."""
+    shape = call.shapes[0]
+    extra = len(shape) - len(call.shape)
+    X = reduce("Add", X, range(extra))
+    X = reduce("Add", X, [k for k, size in enumerate(call.shape) if size == 1 != shape[extra + k]], keepdims=True)
+    for axis, size in enumerate(call.shape):
+        if isinstance(size, Size) and size != shape[extra + axis]:
+            both = call.builder.op("Concat", reduce("Add", X, [axis], keepdims=True), X, axis=axis)
+            start = minimum(maximum(size - 1, 0), 1)
+            X = call.builder.op("Slice", both, *map(call.sizes.one, (start, start + size, axis)))
+    return X
+
+
+@writes("CumSum")
+def cumulative_sum(call: Call, X: Value) -> Results:
+    return call.same(X, call.sizes.scalar(call.attrs["axis"]), **call.kept("exclusive", "reverse"))
+
+
+@writes("Softmax", "LogSoftmax")
+def softmax(call: Call, X: Value) -> Results:
+    return call.same(X, **call.kept("axis")) if call.is_plain else None
+
+
+@writes("SpatialBN", "InstanceNormalization", channels_first=True)
+def by_channel(call: Call, *inputs: Value) -> Results:
+    op = "BatchNormalization" if call.op.type == "SpatialBN" else call.op.type
+    return call.same(*inputs, op=op, **call.kept("epsilon")) if call.is_plain else None
+
+
+@writes("LayerNormalization")
+def layer_normalization(call: Call, X: Value, scale: Value, bias: Value | None) -> Results:
+    fits = all(shape == call.shape[call.attrs["axis"] :] for shape in call.shapes[1 : 3 if bias else 2])
+    return call.same(X, scale, bias, **call.kept("axis", "epsilon")) if call.is_plain and fits else None
+
+
+@writes("LRN", channels_first=True)
+def local_response(call: Call, X: Value) -> Results:
+    fits = len(call.shape) == 4 and call.attrs["size"] % 2 and min(call.kept("alpha", "beta", "bias").values()) > 0
+    return call.same(X, **call.kept("size", "alpha", "beta", "bias")) if call.is_plain and fits else None
+
+
+@writes("MatMul")
+def matmul(call: Call, A: Value, B: Value) -> Results:
+    def swapped(x: Value, rank: int, swaps: bool) -> Value:
+        return call.builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if swaps else x
+
+    if call.is_empty:
+        return call.sizes.full(call.shape, 0, call.dtype)
+    if 1 in (ranks := [*map(len, call.shapes)]):
+        return None
+    return call.same(*map(swapped, (A, B), ranks, (call.attrs["transpose_a"], call.attrs["transpose_b"])))
+
+
+@writes("FC")
+def fully_connected(call: Call, X: Value, W: Value, b: Value | None) -> Results:
+    def product(X: Blob, W: Blob, b: Blob | None) -> Any:
+        Y = ops.MatMul(X, W, transpose_b=True)
+        return Y if b is None else Y + b
+
+    if len(call.shape) == 2 and not call.is_empty:
+        return call.same(X, W, b, op="Gemm", transB=1)
+    return call.composed(product)
+
+
+@writes("Attention")
+def attention(call: Call, *inputs: Value | None) -> Results:
+    attrs = call.attrs
+
+    def heads_first(X: Any, heads: int | None) -> Any:
+        batch, count, length, width = by_heads(X.shape, heads)[0]
+        return X if X.ndim == 4 else ops.Transpose(reshaped(X, (batch, length, count, width)), axes=(0, 2, 1, 3))
+
+    def attended(Q: Blob, K: Blob, V: Blob, mask: Blob | None) -> Any:
+        q, k, v = map(heads_first, (Q, K, V), (attrs["q_num_heads"], attrs["kv_num_heads"], attrs["kv_num_heads"]))
+        (batch, heads, length, depth), (_, shared, keys, _) = q.shape, k.shape
+        grouped = (batch, shared, heads // shared * length)  # the queries of a group share one product
+        scores = reshaped(ops.MatMul(reshaped(q, (*grouped, depth)), k, transpose_b=True), (batch, heads, length, keys))
+        scores = scores * (1 / math.sqrt(max(depth, 1)) if attrs["scale"] is None else attrs["scale"])
+        zero = Q.dtype.type(0)
+        if mask is not None:
+            scores = scores + (ops.Where(mask, zero, -math.inf) if mask.dtype == bool else mask)
+        if attrs["is_causal"]:
+            is_seen = arange(Q.net, keys) <= with_axes(arange(Q.net, length) + attrs["past"], after=1)
+            scores = ops.Where(is_seen, scores, -math.inf)
+        weights = ops.Softmax(scores)
+        Y = reshaped(ops.MatMul(reshaped(weights, (*grouped, keys)), v), (batch, heads, length, v.shape[3]))
+        if attrs["zero_rows"] == "undefined":
+            Y = ops.Where(ops.ReduceSum(weights, axes=-1) > 0, Y, zero)
+        elif attrs["zero_rows"] == "masked" and mask is not None:
+            Y = ops.Where(ops.ReduceMin(ops.Equal(scores, -math.inf), axes=-1), zero, Y)
+        return Y if Q.ndim == 4 else reshaped(ops.Transpose(Y, axes=(0, 2, 1, 3)), call.shape)
+
+    return None if call.is_empty or isinstance(call.shapes[0][-1], Size) else call.composed(attended)

@@ -1,0 +1,29 @@
+"""The dtypes that ONNX Runtime lacks for an op, and the ones that carry their values exactly."""
+
+import numpy as np
+
+from opframe.schema.tensor import DType, is_float
+
+_SMALL = "bool int8 int16 uint8 uint16"
+_LACKING = {
+    op: frozenset(dtypes.split())
+    for ops, dtypes in {
+        "Less LessOrEqual": "bool",
+        "Max Min": "bool int16 uint16",
+        "Where": "bool int8 int16 uint16 uint32 uint64 float16 bfloat16",
+        "Expand Equal": "bfloat16",
+        "Tile": "float16 bfloat16",
+        "Pad": "int16 uint16 float16 bfloat16",
+        "Trilu": "int8 int16 uint8 uint16 uint32 uint64 float16 bfloat16",
+        "ReduceSum ReduceProd ReduceMax ReduceMin CumSum": f"{_SMALL} uint32 uint64",
+        "ScatterElements": "bool",
+    }.items()
+    for op in ops.split()
+}
+
+
+def carrier_of(op: str, dtype: DType) -> DType:
+    """A uint64 keeps its bits in an int64, but not its order."""
+    if dtype.name not in _LACKING.get(op, ()):
+        return dtype
+    return np.dtype("float32" if is_float(dtype) else "int32" if dtype.itemsize < 4 else "int64")

@@ -1,0 +1,184 @@
+"""Writers for the ops that move, pick or sort elements."""
+
+import math
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from opframe.grad.makers import zeros_like
+from opframe.graph.nodes import Blob
+from opframe.interop.onnx.exporting.builder import Value
+from opframe.interop.onnx.exporting.primitives import reduce, sort_key
+from opframe.interop.onnx.exporting.translation import Call, Results, writes
+from opframe.loops.primitives import BOOL, INT64
+from opframe.ops import built_in as ops
+from opframe.ops.shorthands import arange
+from opframe.schema.size import at_least
+from opframe.schema.tensor import with_size
+
+_BIT_CAST_OPSET = 26
+
+
+@writes("Allreduce", "Broadcast")
+def on_one_rank(call: Call, X: Value) -> Results:
+    return X
+
+
+@writes("RankLike")
+def first_rank(call: Call, like: None) -> Results:
+    return call.sizes.full(call.shape, 0, call.dtype)
+
+
+@writes("Assert")
+def assertion(call: Call, X: Value, condition: Value) -> Results:
+    """Where the condition fails, it gathers past the end, which a runtime refuses."""
+    fails = reduce("Max", ~condition, range(len(call.shapes[1])))
+    return call.builder.op("Gather", call.builder.unsqueeze(X, [0]), fails.cast(INT64))
+
+
+@writes("AsSize")
+def as_size(call: Call, X: Value) -> Results:
+    call.sizes.define(call.shape[1], call.builder.unsqueeze(X.cast(INT64), [0]))
+    return call.sizes.full(call.shape, 0, BOOL)
+
+
+@writes("RandomUniform")
+def random_uniform(call: Call, key: Value) -> Results:
+    """A file cannot advance a key, so the runtime's generator takes the place of such a one."""
+    if key not in call.translation.advancing_keys:
+        return None
+    made = call.builder.graph.made
+    if (draw := (key, call.attrs["seed"], call.shape)) not in made:
+        like = call.sizes.full(call.shape, len(made), call.dtype)  # its own, or two draws would be merged into one
+        made[draw] = [call.builder.op("RandomUniformLike", like)]
+    return made[draw]
+
+
+@writes("BitCast")
+def bit_cast(call: Call, X: Value) -> Results:
+    if X.dtype == call.dtype or (X.dtype.kind in "biu" and call.dtype.kind in "iu"):
+        return X.cast(call.dtype)
+    call.builder.opset = _BIT_CAST_OPSET
+    return call.builder.node("BitCast", [X], [call.dtype], to=helper.np_dtype_to_tensor_dtype(call.dtype))
+
+
+@writes("Reshape")
+def reshape(call: Call, X: Value) -> Results:
+    return X if call.shape == call.shapes[0] else call.sizes.reshape(X, call.shape, call.shapes[0])
+
+
+@writes("ChannelShuffle", "ChannelShuffleGradient")
+def channel_shuffle(call: Call, X: Value) -> Results:
+    axis, group = 1 if call.attrs["order"] == "NCHW" else len(call.shape) - 1, call.attrs["group"]
+    matrix = (group, call.shape[axis] // group)[:: 1 if call.op.type == "ChannelShuffle" else -1]
+    swapped = [*range(axis), axis + 1, axis, *range(axis + 2, len(call.shape) + 1)]
+    split = call.sizes.reshape(X, with_size(call.shape, axis, *matrix))
+    return call.sizes.reshape(call.builder.transpose(split, swapped), call.shape)
+
+
+@writes("Expand")
+def expand(call: Call, X: Value) -> Results:
+    return call.sizes.expand(X, call.attrs["shape"])
+
+
+@writes("Trilu")
+def trilu(call: Call, X: Value, k: Value | None) -> Results:
+    return call.same(X, k, **call.kept("upper"))
+
+
+@writes("Concat", "Gather", "GatherElements")
+def along_an_axis(call: Call, *inputs: Value) -> Results:
+    return call.same(*inputs, **call.kept("axis"))
+
+
+@writes("ScatterElements")
+def scatter_elements(call: Call, X: Value, indices: Value, updates: Value) -> Results:
+    if call.attrs["reduction"] not in ("none", "add", "mul") or X.dtype == BOOL:
+        return None
+    return call.same(X, indices, updates, **call.kept("axis", "reduction"))
+
+
+@writes("Split")
+def split(call: Call, X: Value) -> Results:
+    lengths = call.sizes.vector([Y.shape[call.attrs["axis"]] for Y in call.op.outputs])
+    return call.builder.node("Split", [X, lengths], [X.dtype] * len(call.op.outputs), **call.kept("axis"))
+
+
+@writes("Slice")
+def slicing(call: Call, X: Value) -> Results:
+    if not (count := len(call.attrs["starts"])):
+        return X
+    axes, steps = call.attrs["axes"] or range(count), call.attrs["steps"] or [1] * count
+    # ONNX Runtime takes the largest integer as the far end of a backward slice too.
+    ends = [end - (step < 0 and end in (2**31 - 1, 2**63 - 1)) for end, step in zip(call.attrs["ends"], steps)]
+    return call.same(X, *map(call.sizes.vector, (call.attrs["starts"], ends, axes, steps)))
+
+
+def _padded_places(call: Call, like: Blob) -> list[tuple[int, Blob]]:
+    """For each axis that changes, where each element of the padded one comes from."""
+    ends = zip(like.shape, call.attrs["pads"], call.attrs["pads"][like.ndim :])
+    return [
+        (axis, ops.Pad(arange(like.net, size), pads=(begin, end), mode=call.attrs["mode"]))
+        for axis, (size, begin, end) in enumerate(ends)
+        if (begin, end) != (0, 0)
+    ]
+
+
+@writes("Pad")
+def pad(call: Call, X: Value) -> Results:
+    def gathered(X: Blob) -> Blob:
+        for axis, places in _padded_places(call, X):
+            X = ops.Gather(X, places, axis=axis)
+        return X
+
+    pads, mode, (shape,) = call.attrs["pads"], call.attrs["mode"], call.shapes
+    if not shape:
+        return X
+    if mode == "constant":
+        return call.same(X, call.sizes.vector(pads), call.builder.constant(X.dtype.type(call.attrs["value"])))
+    if mode != "wrap" and all(at_least(n, 0) and at_least(size - 1, n) for n, size in zip(pads, shape * 2)):
+        return call.same(X, call.sizes.vector(pads), mode=mode)
+    return None if len(shape) == 1 else call.composed(gathered)
+
+
+@writes("PadGradient")
+def pad_gradient(call: Call, dY: Value, like: None) -> Results:
+    def scattered(dY: Blob, like: Blob) -> Blob:
+        for axis, places in _padded_places(call, like):
+            dY = ops.GatherGradient(dY, places, zeros_like(dY, with_size(dY.shape, axis, like.shape[axis])), axis=axis)
+        return dY
+
+    return None if call.attrs["mode"] == "constant" else call.composed(scattered)
+
+
+@writes("NonZero")
+def non_zero(call: Call, X: Value) -> Results:
+    builder, is_scalar = call.builder, not call.shapes[0]
+    (found,) = builder.node("NonZero", [builder.unsqueeze(X.cast(BOOL), [0] * is_scalar)], [INT64])
+    return builder.op("Slice", found, builder.ints([0]), builder.ints([0])) if is_scalar else found
+
+
+@writes("TopK")
+def top_k(call: Call, X: Value) -> Results:
+    key, count = sort_key(X), call.sizes.one(call.attrs["k"])
+    _, indices = call.builder.node("TopK", [key, count], [key.dtype, INT64], **call.kept("axis", "largest"))
+    return call.same(X, indices, op="GatherElements", **call.kept("axis")), indices
+
+
+@writes("UniqueRows")
+def unique_rows(call: Call, X: Value) -> Results:
+    rows, width = call.shapes[0]
+    if rows == 0:
+        return [call.sizes.full([0], 0, INT64)] * 3
+    key = call.sizes.full([rows, 1], 0, INT64) if width == 0 else sort_key(X)
+    return call.builder.node("Unique", [key], [key.dtype, *[INT64] * 3], axis=0, **call.kept("sorted"))[1:]
+
+
+@writes("NonMaxSuppression")
+def non_max_suppression(call: Call, boxes: Value, scores: Value, most: Value | None, *thresholds: Any) -> Results:
+    if most is None or math.prod(call.shapes[1]) == 0:
+        return call.sizes.full([0, 3], 0, INT64)
+    limits = [x and call.builder.unsqueeze(x, [0]) for x in (most, *(x and x.cast(np.float32) for x in thresholds))]
+    inputs = [boxes.cast(np.float32), scores.cast(np.float32), *limits]
+    return call.builder.node(call.op.type, inputs, [INT64], **call.kept("center_point_box"))
