@@ -64,6 +64,10 @@ def _method(function: Function) -> Callable[..., Any]:
     return method
 
 
+def _methods(*functions: Function) -> list[Callable[..., Any]]:
+    return [*map(_method, functions)]
+
+
 def _comparison(is_equal: bool) -> Any:
     def compare(self: "Blob", other: object) -> "Blob":
         if not (isinstance(other, _COMPARABLE) or hasattr(other, "__dlpack__")):
@@ -152,7 +156,7 @@ class Blob(OnlyArraysHave):
             return self._call(ufunc, inputs, keywords)
         # `array + blob` arrives as np.add(array, blob), and a scalar that is compared arrives as an array.
         is_scalar = not _MIRRORS[ufunc].startswith("__r") and left.ndim == 0 and left.dtype.kind in "biuf"
-        return getattr(self, _MIRRORS[ufunc])(left[()] if is_scalar else left)
+        return getattr(self, _MIRRORS[ufunc])(np.asarray(left)[()] if is_scalar else left)
 
     def __getitem__(self, key: Any) -> "Blob":
         item: Blob = self._call(operator.getitem, (self, key))
@@ -175,11 +179,11 @@ class Blob(OnlyArraysHave):
         return self._call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None))
 
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
-    astype, copy, squeeze, swapaxes = map(_method, (np.astype, np.copy, np.squeeze, np.swapaxes))
-    flatten, ravel, repeat, take = map(_method, (np.ravel, np.ravel, np.repeat, np.take))
-    sum, prod, mean, var, std, max, min = map(_method, (np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min))
-    any, all, argmax, argmin, argsort = map(_method, (np.any, np.all, np.argmax, np.argmin, np.argsort))
-    cumsum, cumprod, clip, round, dot = map(_method, (np.cumsum, np.cumprod, np.clip, np.round, np.dot))
+    astype, copy, squeeze, swapaxes = _methods(np.astype, np.copy, np.squeeze, np.swapaxes)
+    flatten, ravel, repeat, take = _methods(np.ravel, np.ravel, np.repeat, np.take)
+    sum, prod, mean, var, std, max, min = _methods(np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min)
+    any, all, argmax, argmin, argsort = _methods(np.any, np.all, np.argmax, np.argmin, np.argsort)
+    cumsum, cumprod, clip, round, dot = _methods(np.cumsum, np.cumprod, np.clip, np.round, np.dot)
 
     def __neg__(self) -> Any:
         return self.net._add("Neg", [self])

@@ -183,7 +183,7 @@ np.pad(x, 1), np.pad(x, (2, 0), constant_values=2.5), np.pad(x, [(0, 1), (2, 0),
 np.take(x, [[0], [-1]], j), x.take(0), x[arange(x.shape[0], x), 0, [-1]], x[x.shape[0] - 1]
 np.take_along_axis(x, y.argsort(j), j), np.take_along_axis(x[:1], y.argsort(1), 1)
 x[y > 0], x[(y > 0).any(2), 1:], *np.nonzero(x), *np.where(y), np.argwhere(x), np.flatnonzero(y), x[[]]
-np.diagonal(x, 1, j, k), np.diagonal(x, -1), np.trace(x, 0, j, k)
+np.diagonal(x, 1, j, k), np.diagonal(x, -1), np.trace(x, 0, j, k), np.diag(x.ravel(), j), np.diag(x.sum(0), k)
 x.sum(), x.sum(j), np.sum(x, (j, k), keepdims=True), x.sum(()), x.prod(k), x.sum(j, "float64"), np.add.reduce(x)
 x.any(), x.all(j), np.count_nonzero(x, k), np.logical_and.reduce(x, None), np.multiply.reduce(x, k, keepdims=True)
 x.max(), x.min(j), np.amax(x, (j, k), keepdims=True), np.maximum.reduce(x), x.argmax(keepdims=True), x.argmin(k)

@@ -141,7 +141,7 @@ def test_bfloat16_promotes_as_float16_does():
         (lambda x: x[1:, 3], "index 3 is outside an axis of size 3"),
         (lambda x: x[0, 0, 0], "indices for 3"),
         (lambda x: x[0.5], "0.5"),
-        (lambda x: x["a"], "indexing"),
+        (lambda x: x["a"], "dtype <U1"),
         (lambda x: x[x], "float32"),
         (lambda x: x[:x], "of.as_size"),
         (lambda x: x[0, ::0], "step"),

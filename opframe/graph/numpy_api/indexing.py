@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opframe.graph.nodes import Blob
-from opframe.graph.numpy_api.creation import arange
+from opframe.graph.numpy_api.creation import arange, eye
 from opframe.graph.numpy_api.promotion import Operand, as_blob, as_blobs, cast, op, operand
 from opframe.graph.numpy_api.shapes import Axes, along, axes_of, broadcast_to, moveaxis, ravel, reshape, sized
 from opframe.graph.protocols import implements
@@ -28,11 +28,12 @@ def _as_index(x: Blob, item: Operand) -> Operand:
     return index
 
 
-def _gathered(x: Blob, index: Operand, axis: int) -> Any:
+def _gathered(x: Blob, index: Operand, axis: int) -> Blob:
     size = x.shape[axis]
     if isinstance(index, np.ndarray) and isinstance(size, int) and (outside := (index < -size) | (index >= size)).any():
         raise ValueError(f"the index {index[outside][0]} is outside an axis of size {size}")
-    return op("Gather", x, as_blob(x.net, index, np.int32 if index.dtype == np.int32 else np.int64), axis=axis)
+    picked: Blob = op("Gather", x, as_blob(x.net, index, np.int32 if index.dtype == np.int32 else np.int64), axis=axis)
+    return picked
 
 
 def _bound(value: Any) -> Dim | None:
@@ -43,7 +44,7 @@ def _bound(value: Any) -> Dim | None:
     return max(-LARGEST_SIZE, min(operator.index(value), LARGEST_SIZE))
 
 
-def _sliced(x: Blob, slices: Mapping[int, slice]) -> Any:
+def _sliced(x: Blob, slices: Mapping[int, slice]) -> Blob:
     rows = []
     for axis, item in slices.items():
         start, stop, step = map(_bound, (item.start, item.stop, 1 if item.step is None else item.step))
@@ -112,12 +113,11 @@ def getitem(x: Blob, key: Any) -> Blob:
             coordinate = _gathered(arange(size, like=x), items[axis], 0)
             index = index * size + coordinate if k else coordinate
         x = reshape(x, (*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:]))
-    picked: Blob = _gathered(x, index, first)
-    return picked
+    return _gathered(x, index, first)
 
 
 @implements(np.take)
-def take(a: Blob, indices: Operand, axis: int | None = None, out: None = None) -> Any:
+def take(a: Blob, indices: Operand, axis: int | None = None, out: None = None) -> Blob:
     a, axis = along(a, axis)
     return _gathered(a, _as_index(a, indices), axis)
 
@@ -149,7 +149,7 @@ implements(np.argwhere)(lambda a: op("NonZero", a).T)
 
 
 @implements(np.flip)
-def flip(m: Blob, axis: Axes | None = None) -> Any:
+def flip(m: Blob, axis: Axes | None = None) -> Blob:
     return _sliced(m, dict.fromkeys(axes_of(m, axis), slice(None, None, -1)))
 
 
@@ -176,3 +176,13 @@ def diagonal(a: Blob, offset: Dim = 0, axis1: int = 0, axis2: int = 1) -> Blob:
     a, row, column = moveaxis(a, (axis1, axis2), (-2, -1)), maximum(-offset, 0), maximum(offset, 0)
     steps = arange(minimum(a.shape[-2] - row, a.shape[-1] - column), like=a)
     return getitem(a, (..., steps + row, steps + column))
+
+
+@implements(np.diag)
+def diag(v: Blob, k: int = 0) -> Any:
+    if v.ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError(f"it takes a vector or a matrix, but is given {v.type}")
+    rows = op("Pad", v, pads=(max(-k, 0), max(k, 0)))[:, None]
+    return op("Where", eye(rows.shape[0], k=k, dtype=bool, like=v), rows, 0)

@@ -9,7 +9,7 @@ import numpy as np
 from opframe.graph.nodes import Blob
 from opframe.graph.numpy_api.promotion import OptionalDType, as_blob, cast, floating, op, widened
 from opframe.graph.numpy_api.shapes import Axes, along, axes_of, reshape
-from opframe.graph.protocols import implements
+from opframe.graph.protocols import Function, implements
 from opframe.schema.tensor import DType, as_dtype
 
 _ON_CONDITIONS = {"ReduceSum": "ReduceMax", "ReduceProd": "ReduceMin"}
@@ -50,7 +50,8 @@ def _logical(name: str, /, a: Blob, axis: Axes | None = None, out: None = None, 
 
 def _running(name: str, /, a: Blob, axis: int | None = None, dtype: OptionalDType = None, out: None = None) -> Blob:
     a, axis = along(cast(a, _accumulator(a, dtype)), axis)
-    return op(name, a, axis=axis)  # type: ignore[no-any-return]
+    result: Blob = op(name, a, axis=axis)
+    return result
 
 
 def _as_numbers(a: Blob) -> Blob:
@@ -63,9 +64,8 @@ def _place(name: str, /, a: Blob, axis: int | None = None, out: None = None, *, 
     return reshape(found, [1] * a.ndim) if keepdims and axis is None else found
 
 
-_sum, _max, _min = (
-    functools.partial(*pair) for pair in ((_total, "ReduceSum"), (_extreme, "ReduceMax"), (_extreme, "ReduceMin"))
-)
+_sum = functools.partial(_total, "ReduceSum")
+_max, _min = functools.partial(_extreme, "ReduceMax"), functools.partial(_extreme, "ReduceMin")
 implements(np.sum)(_sum)
 implements(np.max, np.amax)(_max)
 implements(np.min, np.amin)(_min)
@@ -83,7 +83,7 @@ implements(np.ptp)(
 
 
 def _from_axis_0(
-    function: Any, /, array: Blob, axis: Any = 0, dtype: OptionalDType = None, keepdims: bool = False
+    function: Function, /, array: Blob, axis: Any = 0, dtype: OptionalDType = None, keepdims: bool = False
 ) -> Any:
     """A ufunc's `reduce` or `accumulate`, whose default axis is the first."""
     options = {"keepdims": True} if keepdims else {}
@@ -92,11 +92,12 @@ def _from_axis_0(
     return function(array, axis, dtype, **options)
 
 
-for _method, _function in {
+_METHODS: dict[Function, Function] = {
     np.add.reduce: np.sum, np.multiply.reduce: np.prod, np.maximum.reduce: np.max, np.minimum.reduce: np.min,
     np.logical_or.reduce: np.any, np.logical_and.reduce: np.all, np.add.accumulate: np.cumsum,
     np.multiply.accumulate: np.cumprod,
-}.items():  # fmt: skip
+}  # fmt: skip
+for _method, _function in _METHODS.items():
     implements(_method)(functools.partial(_from_axis_0, _function))
 
 

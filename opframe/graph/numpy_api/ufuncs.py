@@ -33,7 +33,7 @@ def _op(name: str, **attrs: Any) -> Formula:
     return functools.partial(op, name, **attrs)
 
 
-def _same(x: Blob) -> Blob:
+def _same(x: Any) -> Any:
     return x
 
 
@@ -203,7 +203,7 @@ def clip(
     bounds = {ufunc: bound for ufunc, bound in ((np.maximum, low), (np.minimum, high)) if bound is not None}
     result, *limits = promoted(a, *bounds.values())
     for ufunc, limit in zip(bounds, limits):
-        result = ufunc(result, limit)
+        result = _apply(ufunc, result, limit)
     return result
 
 
