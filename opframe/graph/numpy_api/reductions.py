@@ -87,7 +87,7 @@ def _from_axis_0(
 ) -> Any:
     """A ufunc's `reduce` or `accumulate`, whose default axis is the first."""
     options = {"keepdims": True} if keepdims else {}
-    if function in (np.max, np.min, np.any, np.all):
+    if function.__name__ in ("max", "min", "any", "all"):  # they take no dtype
         return function(array if dtype is None else cast(array, dtype), axis, **options)
     return function(array, axis, dtype, **options)
 
