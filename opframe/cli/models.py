@@ -53,6 +53,9 @@ def _summary(net: of.Net) -> dict[str, Any]:
             for op, parameters, flops in costs
         ],
         "outputs": [typed(*item) for item in net.outputs.items()],
+        "params": [
+            typed(name, net.blobs[name]) | {"trainable": cell.trainable} for name, cell in net.params._cells.items()
+        ],
         "parameters": printing.total_parameters(net),
         "trainable": printing.total_parameters(net, only_trainable=True),
         "flops": printing.total_flops(costs),
@@ -150,13 +153,13 @@ def _member_names(names: Collection[str]) -> dict[str, str]:
 
 def convert(
     model: Model,
-    output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="The .safetensors file to write.")],
+    output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="The .safetensors or .onnx file to write.")],
     inputs: Shapes = None,
     init: Init = None,
     plugin: Plugins = None,
 ) -> None:
-    """Write a model in opframe's saved format."""
-    _suffix(output, ".safetensors")
+    """Write a model in opframe's saved format, or as ONNX."""
+    _suffix(output, ".safetensors", ".onnx")
     net = open_model(model, init, parse_inputs(inputs), plugin)
     net.save(output)
     say(f"Wrote {output}: {len(net.ops):,} ops, {printing.total_parameters(net):,} parameters")

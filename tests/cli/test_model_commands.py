@@ -137,10 +137,12 @@ def test_convert_an_onnx_model(opframe):
     onnx = pytest.importorskip("onnx")
     text = "<ir_version: 8, opset_import: ['': 17]> g (float[N, 2] x) => (float[N, 2] y) <float[2] w = {2, 3}>"
     onnx.save(onnx.parser.parse_model(text.replace("'", '"') + " { y = Mul(x, w) }"), "m.onnx")
-    assert ".safetensors" in opframe("convert", "m.onnx", "m.onnx", status=2)
+    assert ".safetensors" in opframe("convert", "m.onnx", "m.pb", status=2)
     opframe("convert", "m.onnx", MODEL)
     assert of.compile(of.load(MODEL))({"x": np.ones((1, 2), np.float32)})["y"].tolist() == [[2, 3]]
     assert opframe("shapes", MODEL) == opframe("shapes", "m.onnx")
+    opframe("convert", MODEL, "back.onnx")
+    assert opframe("shapes", "back.onnx") == opframe("shapes", "m.onnx")
 
 
 def test_errors_have_no_traceback(fresh_python, tmp_path):
