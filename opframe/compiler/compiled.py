@@ -19,7 +19,7 @@ from opframe.runtime.devices import get_device, is_cuda_array
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
 from opframe.runtime.progress import showing_compilations
-from opframe.runtime.weights import WeightCache
+from opframe.runtime.weights import Updates, WeightCache
 from opframe.schema.size import names_in
 
 MOST_FUNCTIONS = 16
@@ -67,7 +67,7 @@ class Compiled:
         self._functions: PlanCache[Function] = PlanCache(MOST_FUNCTIONS)  # by what is fed and what is fetched
         self._by_signature: PlanCache[Plan | SegmentedPlan] = PlanCache(MOST_PLANS)  # for feeds that need no conversion
         self._latest: Plan | SegmentedPlan | None = None
-        self._arenas, self._weights = Arenas(), WeightCache()
+        self._arenas, self._weights, self._updates = Arenas(), WeightCache(), Updates()
         self._turn = net.params._turn
 
     def __call__(
@@ -109,9 +109,13 @@ class Compiled:
                 )
             try:
                 turn.is_in_run = True
-                results = plan.run(fed)
-                values = results[len(names) :]
-                Param.write({p: Stored(v, device, download) for p, v in zip(updated, values)})
+                # On CUDA, a stream may still be reading an array that nothing holds.
+                if isinstance(plan, Plan) and device == "cpu":
+                    results = plan.run(fed, updates=self._updates)
+                    self._updates.apply()
+                else:
+                    results = plan.run(fed)
+                    Param.write({p: Stored(v, device, download) for p, v in zip(updated, results[len(names) :])})
             finally:
                 turn.is_in_run = False
         return dict(zip(names, results))

@@ -1,6 +1,6 @@
 """`of.grad`: reverse-mode differentiation that appends ops to the net."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,11 @@ from opframe.schema.tensor import TensorType, is_float, shapes_differ
 from opframe.schema.widening import widened_positions
 
 
-def grad(outputs: Blob | Sequence[Blob], inputs: Blob | Sequence[Blob], seed: Any = None) -> Any:
+def grad(outputs: Blob | Sequence[Blob], inputs: Blob | str | Iterable[Blob | str], seed: Any = None) -> Any:
     """Append the ops that give the gradient of `outputs` for each of `inputs`, and give those blobs.
 
-    `seed` is the upstream gradient: a blob or an array, or a list of them for a list of outputs. It
-    may be left out for a scalar. An input on which the outputs do not vary gets zeros.
+    An input is a blob or a name, such as a param's. `seed` is the upstream gradient: a blob or an array, or a list of
+    them for a list of outputs. It may be left out for a scalar. An input on which the outputs do not vary gets zeros.
     """
     several = isinstance(outputs, list | tuple)
     ys: list[Any] = list(outputs) if several else [outputs]  # type: ignore[arg-type]
@@ -33,8 +33,9 @@ def grad(outputs: Blob | Sequence[Blob], inputs: Blob | Sequence[Blob], seed: An
         raise GradientError(f"of.grad differentiates blobs of a net, but is given {outputs!r:.80}")
     if not isinstance(seeds, list | tuple) or len(seeds) != len(ys):
         raise GradientError(f"of.grad needs a list of {len(ys)} seeds, one for each output")
+    xs = [ys[0].net._find_param(x) if isinstance(x, str) else x for x in xs]
     gradients = tuple(zeros_like(x) if found is None else found for x, found in zip(xs, backward(ys, xs, seeds)))
-    return gradients[0] if isinstance(inputs, Blob) else gradients
+    return gradients[0] if isinstance(inputs, Blob | str) else gradients
 
 
 def backward(ys: Sequence[Blob], xs: Sequence[Blob], seeds: Sequence[Any]) -> list[Blob | None]:

@@ -4,6 +4,7 @@ The modules that bind, copy, print and save a net build on this one, and `Net` b
 """
 
 import contextlib
+import fnmatch
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from opframe.errors import GraphError, ShapeError
+from opframe.errors import GraphError, ShapeError, suggestion
 from opframe.graph.nodes import Blob, Op, caller_location, decided_names
 from opframe.graph.operands import expected_dtype
 from opframe.graph.state import Named, Param, Params, Stored, host_array
@@ -94,6 +95,23 @@ class NetCore:
             raise ShapeError(f"the param {target.name!r} is {target.type}, but its update is {value.type}")
         self._updates[target] = value
 
+    def freeze(self, *patterns: str) -> list[str]:
+        """Keep optimizers away from the params whose names match, as in `freeze("encoder.*")`, and give those names."""
+        names = self._float_params(patterns)
+        for name in names:
+            if self.params._cells[name].trainable and self._blobs[name] in self._updates:
+                raise GraphError(f"the param {name!r} already has an update; freeze it before calling the optimizer")
+        for name in names:
+            self.params._cells[name].trainable = False
+        return names
+
+    def unfreeze(self, *patterns: str) -> list[str]:
+        """Make the params whose names match trainable, and give those names. Those with an update stay as they are."""
+        names = [name for name in self._float_params(patterns) if self._blobs[name] not in self._updates]
+        for name in names:
+            self.params._cells[name].trainable = True
+        return names
+
     def add(
         self, op: str, inputs: Sequence[Any] = (), /, *, name: str | Sequence[str] | None = None, **attrs: Any
     ) -> Any:
@@ -153,6 +171,19 @@ class NetCore:
     def _find_param(self, wanted: Blob | str) -> Blob:
         """Where a param is called for, its name means it even if an output has that name too."""
         return self._blobs[wanted] if isinstance(wanted, str) and wanted in self.params else self._find(wanted)
+
+    def _float_params(self, patterns: Sequence[str]) -> list[str]:
+        """The names that match any of these shell patterns. A param's whole name means itself, brackets and all."""
+        if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+            raise GraphError(
+                f"params are picked by patterns, one by one, such as 'head.*', but not by {patterns!r:.80}"
+            )
+        names, found = dict.fromkeys(n for n, cell in self.params._cells.items() if is_float(cell.type.dtype)), set()
+        for pattern in patterns:
+            if not (matches := [pattern] if pattern in names else fnmatch.filter(names, pattern)):
+                raise GraphError(f"no float param of {self.name!r} matches {pattern!r}{suggestion(pattern, names)}")
+            found.update(matches)
+        return [name for name in names if name in found]
 
     def _by_name(self, wanted: Iterable[Blob | str]) -> dict[str, Blob]:
         """Each under the name that it is asked for by, or else under its own."""

@@ -15,10 +15,11 @@ from opframe.graph.state import Param
 from opframe.schema.growth import roughly
 from opframe.schema.inference import flops
 from opframe.schema.size import Dim, Size
-from opframe.schema.tensor import TensorType
+from opframe.schema.tensor import TensorType, is_float
 
 _WIDEST_COLUMN = 64  # a longer cell pushes out its own row only, so the table's length stays linear
 _LONGEST_SIZE, _LONGEST_COUNT, _LEGEND_WIDTH = 24, 40, 100
+_MOST_NAMES = 20
 
 
 class Cost(NamedTuple):
@@ -70,7 +71,18 @@ def table(net: NetCore) -> str:
         f"{_count(total_flops(rows))} FLOPs",
     ]
     summary = f"{printable(str(net.name))}: {', '.join(totals)}"
-    return "\n".join([*_aligned(lines, numeric=(3, 4)), *aliases.legend(), summary])
+    return "\n".join([*_aligned(lines, numeric=(3, 4)), *aliases.legend(), *_frozen_or_trainable(net), summary])
+
+
+def _frozen_or_trainable(net: NetCore) -> list[str]:
+    """Names the params that never change, or the trainable ones if they are fewer."""
+    cells = {name: cell for name, cell in net.params._cells.items() if is_float(cell.type.dtype)}
+    trainable = [name for name, cell in cells.items() if cell.trainable]
+    frozen = [name for name, cell in cells.items() if not cell.trainable and net._blobs[name] not in net._updates]
+    label, names = ("trainable", trainable) if len(trainable) < len(frozen) else ("frozen", frozen)
+    rest = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+    text = f"{label}: {', '.join(map(printable, names[:_MOST_NAMES]))}{rest}" if names else ""
+    return textwrap.wrap(text, _LEGEND_WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
 
 
 class _Aliases:

@@ -1,4 +1,4 @@
-"""The values that a net holds. An array never changes once stored; a param changes by taking a new one."""
+"""The values that a net holds. An array never changes while anything holds it; a param changes by taking another."""
 
 import itertools
 import operator
@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,11 @@ class Stored:
         self.copies = {device: array}
         self.download = download
         self.serial = next(self._serials)
+
+    @classmethod
+    def renew(cls, values: Iterable["Stored"]) -> None:
+        """Make other values of these, which nothing else may hold."""
+        list(map(setattr, values, itertools.repeat("serial"), cls._serials))
 
     def on_host(self) -> Array:
         if "cpu" not in self.copies:
@@ -118,14 +123,18 @@ class Param:
     def read(params: Iterable["Param"]) -> dict["Param", Stored]:
         """Their values, all of one step."""
         listed = list(params)
-        return dict(zip(listed, list(map(operator.attrgetter("stored"), listed))))
+        return dict(zip(listed, Param.values(listed)))
+
+    @staticmethod
+    def values(params: Collection["Param"]) -> list[Stored]:
+        """`read` as a list."""
+        return list(map(operator.attrgetter("stored"), params))
 
     @classmethod
     def write(cls, values: Mapping["Param", Stored]) -> None:
-        changes: list[tuple[object, str, object]] = [(param, "stored", stored) for param, stored in values.items()]
-        changes.append((cls, "writes", next(cls._write_serials)))
-        old = [param.stored for param in values]  # freeing one inside the loop could run a finalizer's bytecode
-        list(itertools.starmap(setattr, changes))
+        fields = ["stored"] * len(values) + ["writes"]
+        old = cls.values(values)  # freeing one inside the loop could run a finalizer's bytecode
+        list(map(setattr, [*values, cls], fields, [*values.values(), next(cls._write_serials)]))
         del old
 
 

@@ -16,7 +16,7 @@ from opframe.runtime.devices import Device, Move, Repeat, refuse_impossible
 from opframe.runtime.memory import Arenas, Layout, Places, lay_out, room_for
 from opframe.runtime.schedule import Allocation, Lowered, Schedule, Sizes, View
 from opframe.runtime.selection import Planned
-from opframe.runtime.weights import Constants, WeightCache
+from opframe.runtime.weights import Constants, Updates, WeightCache
 from opframe.schema.size import substitute
 from opframe.schema.tensor import LARGEST_SIZE, ArrayType
 
@@ -56,20 +56,22 @@ class Template:
         self.constants = Constants(of_kind("held", "folded"), folding, device, weights)
         self.size_constants = [allocation.source for allocation in of_kind("sizes")]
         lasting = [
-            *of_kind("feed"),
-            *self.constants.allocations,
-            *(view.allocation for view in results),
-            *of_kind("sizes"),
+            *(View(one, one.type) for one in (*of_kind("feed"), *self.constants.allocations)),
+            *results,
+            *(View(one, one.type) for one in of_kind("sizes")),
         ]
-        slots: dict[View | None, int] = {View(one, one.type): slot for slot, one in enumerate(lasting)}
+        slots: dict[View | None, int] = {view: slot for slot, view in enumerate(lasting)}
+        bases = {view.allocation: slot for slot, view in enumerate(lasting)}
         # Each distinct type is worked out once for a plan, and goes by its number here.
         self.types = list(dict.fromkeys([*(view.type for view in views), *(one.type for one in allocations)]))
         numbers = {tensor: number for number, tensor in enumerate(self.types)}
-        self.result_types = [numbers[view.allocation.type] for view in results]
+        self.result_types = [numbers[view.type] for view in results]
         others = [view for view in views if view.allocation.kind != "temporary" and view not in slots]
-        self.views = [(slots[View(view.allocation, view.allocation.type)], numbers[view.type]) for view in others]
+        # By the slot of a view: that of the array which it views, and its type.
+        self.views = {slot: (bases[x.allocation], numbers[x.type]) for slot, x in enumerate(others, len(slots))}
         slots.update((view, slot) for slot, view in enumerate([*others, None], len(slots)))
         self.slots, self.numbers, self.result_slots = slots, numbers, [slots[view] for view in results]
+        self.blanks = [None] * (len(others) + 1)  # a run makes only the views whose shapes a launch reads
         self.launchers = list(dict.fromkeys(step.launch_at for step in steps))
         self.wirings: PlanCache[Wiring] = PlanCache(_MOST_WIRINGS)
         # What each allocation in the arena needs is at this position among the types and then the workspaces.
@@ -130,7 +132,10 @@ class Wiring:
                 count = len(arrays) - len(extras) + len(own)
                 packed, unpacked = iter(arrays[count:]), zip((number for number, _ in own), starts)
                 arrays[count:] = [next(packed) if extra.packing else next(unpacked) for extra in extras]
-            steps.append((numbers[step.launch_at], arrays))
+            if natives[number := numbers[step.launch_at]]:  # a view has the address of what it views
+                arrays = [template.views[x][0] if isinstance(x, int) and x in template.views else x for x in arrays]
+            steps.append((number, arrays))
+        self.views = sorted(template.views.keys() & {x for _, arrays in steps for x in arrays if isinstance(x, int)})
         places = [(natives[number], x) for number, arrays in steps for x in arrays if isinstance(x, tuple)]
         addresses = dict.fromkeys(offset for is_native, (_, offset) in places if is_native)
         self.addresses: Places = [(_NOTHING, offset) for offset in addresses]
@@ -167,7 +172,7 @@ class Plan:
         self._places = [(types[number], offset) for number, offset in wiring.shaped]
         self.result_types = [types[number] for number in template.result_types]
         self._allocators = [device.allocator(tensor) for tensor in self.result_types]
-        self._views = [(slot, types[number]) for slot, number in template.views]
+        self._views = [(slot, template.views[slot][0], types[template.views[slot][1]]) for slot in wiring.views]
         self._size_arrays = [
             device.adopt(sizes_array(substitute(blob._held, sizes), blob.type, blob.name), "")
             for blob in template.size_constants
@@ -201,8 +206,6 @@ class Plan:
         assert repeat is not None
         first_result = len(feeds) + len(template.constants.allocations)
         by_slot = dict(zip([*range(len(feeds)), *range(first_result, first_result + len(outs))], moves))
-        first_view = first_result + len(outs) + len(self._size_arrays)
-        by_slot |= {slot: by_slot[base] for slot, (base, _) in enumerate(self._views, first_view) if base in by_slot}
         moving = [Move(slot, *move) for slot, move in by_slot.items() if any(move)]
         self.run(feeds, outs, lambda arrays: repeat(arrays, times, moving))
 
@@ -236,18 +239,30 @@ class Plan:
         return run
 
     def run(
-        self, feeds: Sequence[Any], outs: Sequence[Any] = (), runner: Callable[[list[Any]], None] | None = None
+        self,
+        feeds: Sequence[Any],
+        outs: Sequence[Any] = (),
+        runner: Callable[[list[Any]], None] | None = None,
+        updates: Updates | None = None,
     ) -> list[Any]:
         """The results, for device arrays in the order of `feed_names`.
 
         `outs` are contiguous arrays to put all the results in. `runner` stands in for running `launches` in turn.
+        `updates` has the arrays for the params' next values.
         """
         device, template = self.device, self.template
-        fresh = map(device.view, outs, self.result_types) if outs else [allocate() for allocate in self._allocators]
-        arrays = [*feeds, *template.constants.arrays(), *fresh, *self._size_arrays]
-        for slot, tensor in self._views:
-            arrays.append(device.view(arrays[slot], tensor))
-        arrays.append(None)
+        constants = template.constants.arrays()  # first, since this lets go of the params' earlier values
+        if updates is not None:
+            count = len(self.output_names)
+            results = [allocate() for allocate in self._allocators[:count]]
+            results += updates.arrays(self.updated, self._allocators[count:])
+        elif outs:
+            results = [*map(device.view, outs, self.result_types)]
+        else:
+            results = [allocate() for allocate in self._allocators]
+        arrays = [*feeds, *constants, *results, *self._size_arrays, *template.blanks]
+        for slot, base, tensor in self._views:
+            arrays[slot] = device.view(arrays[base], tensor)
         wiring = self._wiring
         arena = self._arenas.take(device, self.layout.size) if wiring.addresses or self._places else None
         if arena is not None:
@@ -256,4 +271,4 @@ class Plan:
         (runner or self._run)(arrays)
         if arena is not None:
             self._arenas.give_back(device, arena)
-        return [arrays[slot] for slot in template.result_slots]
+        return results

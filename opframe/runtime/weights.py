@@ -1,8 +1,10 @@
 """What a plan holds between runs: params, constants, and the folded and packed arrays made from them."""
 
 import hashlib
+import operator
+import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opframe.graph.state import Param, Stored
@@ -11,6 +13,8 @@ from opframe.runtime.call import Launch
 from opframe.runtime.devices import Device
 from opframe.runtime.schedule import Allocation, Instruction, goes_by_value
 from opframe.runtime.threads import new_lock
+
+_COPIES = operator.attrgetter("copies")
 
 
 class WeightCache:
@@ -24,6 +28,52 @@ def on_device(stored: Stored, device: Device) -> Any:
     if device.name not in stored.copies:
         stored.copies[device.name] = device.adopt(stored.on_host(), "a param")
     return stored.copies[device.name]
+
+
+class _Bank:
+    """Host arrays for all the params that a run updates."""
+
+    def __init__(self, cells: list[Param], allocators: Sequence[Callable[[], Any]]) -> None:
+        self.cells, self.arrays = cells, [allocate() for allocate in allocators]
+        self.values = dict(zip(cells, map(Stored, self.arrays)))
+        # A reader goes from a `Stored` to its array, and on to a view, which holds the owner of the memory. They are
+        # counted in that order, so another thread cannot slip past the count.
+        self._watched = [*self.values.values(), *self.arrays, *(x.base for x in self.arrays if x.base is not None)]
+        self._unheld = self._holders()
+
+    def _holders(self) -> list[int]:
+        return list(map(sys.getrefcount, self._watched))
+
+    def is_free(self) -> bool:
+        """Whether nothing outside holds any of its values, and none has a copy on another device."""
+        return self._holders() == self._unheld and sum(map(len, map(_COPIES, self.values.values()))) == len(self.cells)
+
+
+class Updates:
+    """Two banks of arrays that take turns: the params hold one, and a run writes their next values into the other.
+
+    That saves an allocation and its page faults for each param. A bank of which a reader still holds any array is left
+    to that reader, and another is made. The caller holds the params' turn.
+    """
+
+    def __init__(self) -> None:
+        self._current: _Bank | None = None
+        self._next: _Bank | None = None
+
+    def arrays(self, cells: list[Param], allocators: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Where to write the next values of `cells`."""
+        if self._next is not None and self._next.cells == cells and self._next.is_free():
+            Stored.renew(self._next.values.values())
+        else:
+            self._next = None  # freed before its successor is allocated
+            self._next = _Bank(cells, allocators)
+        return self._next.arrays
+
+    def apply(self) -> None:
+        """Give the params what has been written."""
+        assert self._next is not None
+        Param.write(self._next.values)
+        self._current, self._next = self._next, self._current
 
 
 class Constants:
@@ -44,6 +94,7 @@ class Constants:
         ]
         read = [view.allocation for step in self._folding for view in step.arrays if view]
         self._roots = [allocation for allocation in dict.fromkeys(read) if allocation.kind == "held"]
+        self._read = [*self._cells, *(root.source for root in self._roots if isinstance(root.source, Param))]
         self._root_serials: list[int] | None = None
         self._others: list[Stored] = []  # of the allocations after the params
         self._current: tuple[int, list[Any]] = (-1, [])
@@ -59,17 +110,20 @@ class Constants:
             return arrays
         with self._lock:
             writes = Param.writes  # first, so that a write from here on is noticed by the next run
-            now = Param.read([*self._cells, *(b.source for b in self._roots if isinstance(b.source, Param))])
+            values = Param.values(self._read)
+            now = dict(zip(self._read[len(self._cells) :], values[len(self._cells) :]))
             roots = [now.get(allocation.source, allocation.source) for allocation in self._roots]
-            values = [now[cell] for cell in self._cells]
             if (serials := [stored.serial for stored in roots]) != self._root_serials:
                 folded = self._fold(dict(zip(self._roots, roots)))
                 self._others = [
                     folded.get(allocation) or allocation.source for allocation in self.allocations[len(self._cells) :]
                 ]
                 self._root_serials = serials
-            device, name = self._device, self._device.name
-            arrays = [s.copies[name] if name in s.copies else on_device(s, device) for s in values + self._others]
+            values[len(self._cells) :] = self._others
+            try:
+                arrays = list(map(operator.itemgetter(self._device.name), map(_COPIES, values)))
+            except KeyError:
+                arrays = [on_device(stored, self._device) for stored in values]
             self._current = writes, arrays
             return arrays
 

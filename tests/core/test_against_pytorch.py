@@ -188,6 +188,8 @@ def test_dropout_by_its_statistics():
         (of.optim.sgd, torch.optim.SGD, {}),
         (of.optim.sgd, torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
         (of.optim.adam, torch.optim.Adam, {"betas": (0.8, 0.99), "weight_decay": 0.1}),
+        (of.optim.adamw, torch.optim.AdamW, {}),
+        (of.optim.adamw, torch.optim.AdamW, {"betas": (0.8, 0.99), "weight_decay": 0.5}),
     ],
 )
 def test_optimizers_step_for_step(ours, theirs, options, rng):
@@ -204,3 +206,24 @@ def test_optimizers_step_for_step(ours, theirs, options, rng):
         optimizer.step()
         np.testing.assert_allclose(net.params["w"], tensor.detach(), rtol=1e-9)
     assert net.params["frozen"] == 2
+
+
+@pytest.mark.parametrize("limit", [0.5, 100])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [(of.optim.sgd, torch.optim.SGD), (of.optim.adam, torch.optim.Adam), (of.optim.adamw, torch.optim.AdamW)],
+)
+def test_gradients_are_clipped_together_and_before_weight_decay(ours, theirs, limit, rng):
+    starts = {"w": rng.standard_normal(5), "scalar": np.array(1.5), "narrow": rng.standard_normal(5, "float32")}
+    net, tensors = of.Net(), [torch.tensor(start, requires_grad=True) for start in starts.values()]
+    w, scalar, narrow = (net.param(*item) for item in starts.items())
+    ours(ops.ReduceSum(ops.Sin(w * scalar) * ops.Cast(narrow, to="float64")), 0.1, weight_decay=0.1, clip_norm=limit)
+    step, optimizer = of.compile(net), theirs(tensors, lr=0.1, weight_decay=0.1)
+    for _ in range(4):
+        step()
+        optimizer.zero_grad()
+        ((tensors[0] * tensors[1]).sin() * tensors[2]).sum().backward()
+        torch.nn.utils.clip_grad_norm_(tensors, limit)
+        optimizer.step()
+    for name, tensor in zip(starts, tensors):
+        np.testing.assert_allclose(net.params[name], tensor.detach(), rtol=1e-5, atol=1e-6)

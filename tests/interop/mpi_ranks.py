@@ -1,5 +1,6 @@
 """What test_mpi.py runs on each rank: `python mpi_ranks.py FOLDER SCENARIO...`."""
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -65,6 +66,13 @@ def shards(folder):
         assert_same_params(net, whole)
         assert sum(op.type == "Allreduce" for op in net.ops) == buckets + 1  # and one for the batch's size
     assert of.get_num_threads() == max(1, cores // 2)
+
+
+def clipping(folder):
+    optimizer = functools.partial(of.optim.sgd, clip_norm=0.1)
+    train(whole := regression(0, optimizer))
+    train(net := data_parallel(regression(RANK, optimizer)), shard(2))
+    assert_same_params(net, whole)
 
 
 def resuming(folder):

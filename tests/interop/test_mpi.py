@@ -17,7 +17,15 @@ from opframe import ops
 MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
 RANKS = Path(__file__).with_name("mpi_ranks.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_distributed.py"
-SCENARIOS = ["collectives", "shards", "resuming", "communicators", "noise_and_statistics", "hand_written_updates"]
+SCENARIOS = [
+    "collectives",
+    "shards",
+    "clipping",
+    "resuming",
+    "communicators",
+    "noise_and_statistics",
+    "hand_written_updates",
+]
 
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpiexec")
 
