@@ -14,11 +14,13 @@ from opframe.graph.binding import check_input_names, given_type
 from opframe.graph.net import Net
 from opframe.interop import building
 from opframe.interop.building import blamed_on, listed
+from opframe.interop.onnx.buffers import freeze_buffers
 from opframe.interop.onnx.conversion import NeedsValues, TensorList, Values
 from opframe.interop.onnx.coverage import unsupported_ops
 from opframe.interop.onnx.functions import LocalFunctions, opset_of
 from opframe.interop.onnx.graphs import Model, Scope
 from opframe.interop.onnx.narrow_weights import drop_unread_matrices
+from opframe.interop.onnx.origins import Origins
 from opframe.interop.onnx.refusals import Refusals
 from opframe.interop.onnx.tensors import SizeNames, array_of, dtype_of, widened_array
 from opframe.schema.size import Size, substitute
@@ -30,7 +32,12 @@ def read_onnx(file: Path, inputs: Mapping[str, Any], params: Mapping[str, Any]) 
         model = onnx.ModelProto.FromString(building.read_bytes(file))
     except (DecodeError, UnicodeDecodeError):
         raise FormatError(f"{file}: it is not an ONNX model, or it is truncated") from None
-    return import_model(model, inputs, params, file)
+    with blamed_on(file.name):
+        (origins := Origins(model)).unmerge()
+        trainable = origins.trainable()
+    net = import_model(model, inputs, params, file)
+    freeze_buffers(net, trainable)
+    return net
 
 
 def import_model(
