@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 from opframe.errors import GradientError, GraphError, ShapeError
-from opframe.interop.torch.graphs import Graph
+from opframe.interop.torch.graphs import Graph, Recording
 from opframe.interop.torch.running import run
 from opframe.interop.torch.tensors import PLAIN, TORCH_DTYPES, evaluate, types_of
 from opframe.runtime.caching import PlanCache
@@ -25,6 +26,8 @@ from opframe.schema.size import Dim, names_in
 from opframe.schema.tensor import TensorType
 
 MOST_GRAPHS = 64  # of one op or module, by the shapes of its inputs
+
+Setting = tuple[Recording, tuple[Any, ...], torch.device]  # with the values of its sizes, and where it runs
 
 library = torch.library.Library("opframe", "FRAGMENT")
 library.define(
@@ -78,7 +81,8 @@ def _execute(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors:
 def call(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The graph's outputs, with autograd."""
     if torch._C._are_functorch_transforms_active():
-        raise GradientError(f"{graph.net.name} cannot run under torch.func's transforms; use torch.autograd")
+        recording = graph.recording(tuple(map(_is_tracked, tensors)))
+        return tuple(Transformed.apply((recording, sizes, place), *tensors))[: len(graph.outputs)]
     if torch._C._is_tracing():  # it would record the results as constants
         raise GraphError(f"{graph.net.name} cannot run under torch.jit.trace; use torch.compile or torch.export")
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
@@ -89,20 +93,25 @@ def call(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Seq
     return outputs[: len(graph.outputs)]
 
 
+def _remember(ctx: Any, setting: Setting, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    recording, sizes, place = ctx.setting = setting
+    if recording.decided:
+        decided = [outputs[position].shape[axis] for position, axis in recording.decided.values()]
+        ctx.setting = recording, (*sizes, *decided), place
+    if recording.saved:
+        everything = (*tensors, *outputs)
+        ctx.save_for_backward(*map(everything.__getitem__, recording.saved))
+    if recording.forward.inert:
+        ctx.mark_non_differentiable(*[outputs[position] for position in recording.forward.inert])
+    ctx.set_materialize_grads(False)
+
+
 class Opframe(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, setting: Any, *tensors: Tensor) -> Any:
-        recording, sizes, place = ctx.setting = setting
+    def forward(ctx: Any, setting: Setting, *tensors: Tensor) -> Any:
+        recording, sizes, place = setting
         outputs = _execute(recording.forward, sizes, place, tensors)
-        if recording.decided:
-            decided = [outputs[position].shape[axis] for position, axis in recording.decided.values()]
-            ctx.setting = recording, (*sizes, *decided), place
-        if recording.saved:
-            everything = (*tensors, *outputs)
-            ctx.save_for_backward(*map(everything.__getitem__, recording.saved))
-        if recording.forward.inert:
-            ctx.mark_non_differentiable(*[outputs[position] for position in recording.forward.inert])
-        ctx.set_materialize_grads(False)
+        _remember(ctx, setting, tensors, outputs)
         return tuple(outputs)
 
     @staticmethod
@@ -115,8 +124,47 @@ class Opframe(torch.autograd.Function):
         return None, *[None if position is None else known[position] for position in places]
 
 
-# The Python layer of `apply` serves only torch.func, which `call` refuses.
+# The Python layer of `apply` serves only torch.func, which has `Transformed`.
 _record = super(torch.autograd.Function, Opframe).apply
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    """Whether any transform, or autograd beneath them all, may ask for its gradient."""
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+class Transformed(torch.autograd.Function):
+    """`Opframe` in the form that torch.func needs, which is too slow for a plain call."""
+
+    @staticmethod
+    def forward(setting: Setting, *tensors: Tensor) -> Any:
+        recording, sizes, place = setting
+        return tuple(_execute(recording.forward, sizes, place, tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        _remember(ctx, inputs[0], inputs[1:], output)
+
+    backward = staticmethod(Opframe.backward)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise GradientError(f"{ctx.setting[0].forward.net.name} has no forward-mode derivative; use grad or jacrev")
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, setting: Setting, *tensors: Tensor) -> Any:
+        """One run for each sample, since an op says nothing of which axes it treats alike."""
+        recording, sizes, place = setting
+        graph, count = recording.forward, info.batch_size
+        samples = zip(*([x] * count if axis is None else x.unbind(axis) for x, axis in zip(tensors, in_dims[1:])))
+        columns = list(zip(*(Transformed.apply(setting, *sample) for sample in samples)))
+        if _decided_dims(graph) and not (count and all(y.shape == ys[0].shape for ys in columns for y in ys)):
+            raise ShapeError(f"under vmap, the data of {graph.net.name} must decide the same sizes in every sample")
+        if count:
+            return tuple(map(torch.stack, columns)), 0
+        return tuple(y.new_empty((0, *y.shape)) for y in _empty_outputs(graph, sizes, place)), 0
 
 
 def _real(name: str, sizes: Sequence[int], place: torch.device, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -124,7 +172,10 @@ def _real(name: str, sizes: Sequence[int], place: torch.device, inputs: Sequence
 
 
 def _fake(name: str, sizes: Sequence[Any], place: torch.device, inputs: Sequence[Tensor]) -> list[Tensor]:
-    graph = _traced[name]
+    return _empty_outputs(_traced[name], sizes, place)
+
+
+def _empty_outputs(graph: Graph, sizes: Sequence[Any], place: torch.device) -> list[Tensor]:
     known, unbacked = dict(zip(graph.names, sizes)), {size: _unbacked_size() for size in _decided_dims(graph)}
     shapes = [[unbacked[n] if n in unbacked else evaluate(n, known) for n in blob.shape] for blob in graph.outputs]
     return [torch.empty(shape, dtype=TORCH_DTYPES[y.dtype], device=place) for shape, y in zip(shapes, graph.outputs)]

@@ -37,6 +37,9 @@ class Graph:
         given = set(inputs)
         left = [op for op in ops if not given.issuperset(op.outputs) and set(names).isdisjoint(decided_names(op))]
         self.ops = needed_ops(left, outputs, data_only=True)
+        # An op with several outputs is not needed either if all that is read of them is given, as TopK's indices are.
+        while idle := _idle_ops(self.ops, self.reads() - given):
+            self.ops = needed_ops([op for op in self.ops if op not in idle], outputs, data_only=True)
         self.inert = [i for i, blob in enumerate(outputs) if i in inert or not is_inexact(blob.dtype)]
         self.runners: PlanCache[Any] = PlanCache(_MOST_DEVICES)
         self._recordings: dict[Mask, Recording] = {}
@@ -63,6 +66,10 @@ class Graph:
         if wanted not in self._recordings:
             self._recordings[wanted] = Recording(self, wanted)
         return self._recordings[wanted]
+
+
+def _idle_ops(ops: Sequence[Op], wanted: set[Blob]) -> set[Op]:
+    return {op for op in ops if not op._schema.decides and wanted.isdisjoint(op.outputs)}
 
 
 def _positions(blobs: Sequence[Blob]) -> dict[Blob, int]:

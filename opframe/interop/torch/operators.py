@@ -41,6 +41,7 @@ _functions: dict[tuple[OpSchema, str], "TorchOp"] = {}
 def torch_op(name: str, /, **attrs: Any) -> Callable[..., Any]:
     """The op `name`, with these attributes, as a function of torch tensors that has autograd.
 
+    The function takes attributes too, as keywords, which win over these.
     It is registered with `torch.library`, so `torch.compile` and `torch.library.opcheck` take it.
     """
     return _function(catalog.get(name), attrs)
@@ -107,16 +108,22 @@ class TorchOp(CustomOpDef):
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self._op.name, self._op.is_built_in, self._attrs)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **attrs: Any) -> Any:
         for value in inputs:
             if not isinstance(value, Tensor) and value is not None:
                 inputs = tuple([self._as_tensor(inputs, position) for position in range(len(inputs))])
                 break
         if not torch.compiler.is_dynamo_compiling():
-            return self._apply(inputs)
-        fixed = len(self._op.inputs) - 1
-        results = self._opoverload(*((*inputs[:fixed], list(inputs[fixed:])) if self._is_variadic else inputs))
+            return (self._with(attrs) if attrs else self)._apply(inputs)
+        overload, fixed = self._opoverload, len(self._op.inputs) - 1
+        if attrs:
+            overload = getattr(torch.ops.opframe, _name_with(self, self._name, attrs)).default
+        results = overload(*((*inputs[:fixed], list(inputs[fixed:])) if self._is_variadic else inputs))
         return tuple(results) if self._returns_tuple else results
+
+    def _with(self, attrs: Mapping[str, Any]) -> "TorchOp":
+        """The op with these attributes laid over its own."""
+        return _function(self._op, {**self._attrs, **attrs})
 
     def _dispatched(self, *arguments: Any) -> Any:
         note_traced(self)
@@ -222,6 +229,16 @@ class TorchOp(CustomOpDef):
         result = net._add(schema.key, blobs, **{**self._attrs, **({"order": "NHWC"} if as_nhwc else {})})
         fed = {i: blob for i, blob in enumerate(blobs) if blob is not None and not schema.input_at(i).shape_only}
         return Graph(net, net._ops, list(fed.values()), as_tuple(result), names), list(fed)
+
+
+def _name_with(function: TorchOp, name: str, attrs: Mapping[str, Any]) -> str:
+    """Dynamo calls this while it traces. It guards on the function's `name`, which a redefined rule changes."""
+    note_traced(function)
+    return function._with(attrs)._name
+
+
+# This is `torch.compiler.assume_constant_result`, without the second that it takes to import Dynamo.
+_name_with._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _fits(value: Any, dtype: torch.dtype) -> bool:
