@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opframe.errors import ShapeError
-from opframe.schema.size import Dim, at_least, maximum, minimum
+from opframe.schema.size import Dim, Size, at_least, maximum, minimum
 from opframe.schema.tensor import c_strides
 
 _ENDLESS = 2**62  # exporters write "to the end" as the largest integer
+_PAST_ANY_MEMORY = 2**44
 
 
 def _from_start(index: Dim, size: Dim) -> Dim:
@@ -45,7 +46,8 @@ def slice_ranges(shape: Sequence[Dim], attrs: Mapping[str, Any]) -> list[tuple[A
             span = first - maximum(stop, -1)
         count = maximum((span + abs(step) - 1) // abs(step), 0)
         # With one element or none the step is moot, and a huge one would overflow a stride.
-        ranges[axis] = (0 if count == 0 else first, 1 if count in (0, 1) else step, count)
+        is_moot = count in (0, 1) or (isinstance(count, Size) and abs(step) > _PAST_ANY_MEMORY)
+        ranges[axis] = (0 if count == 0 else first, 1 if is_moot else step, count)
     return ranges
 
 

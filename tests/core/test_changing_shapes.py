@@ -61,6 +61,13 @@ def test_a_cache_grows_by_concatenation():
         np.testing.assert_array_equal(cache, expected, strict=True)
 
 
+@pytest.mark.parametrize("step", [10**30, -(10**30)])
+def test_a_huge_step_on_a_symbolic_size(step):
+    net, x = of.Net(), np.arange(200, dtype="float32").reshape(5, 40)
+    net.output("y", net.input("x", ("N", 40))[::step])
+    np.testing.assert_array_equal(of.compile(net)({"x": x})["y"], x[::step])
+
+
 def test_sizes_of_0_and_1_broadcast_as_they_do_in_numpy():
     net = of.Net()
     a, b = net.input("a", ("N", "C"), "float64"), net.input("b", ("M", "C"), "float64")
