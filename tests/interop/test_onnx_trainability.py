@@ -109,3 +109,12 @@ def test_a_fresh_model_trains_as_it_does_in_pytorch(tmp_path, dynamo):
     model(x).sin().sum().backward()
     for name, tensor in model.named_parameters():
         np.testing.assert_allclose(net.params[name], (tensor - 0.1 * tensor.grad).detach(), atol=1e-4, err_msg=name)
+
+
+def test_an_exported_net_keeps_what_is_frozen(tmp_path):
+    net = of.Net()
+    shift, scale = net.param("shift", np.ones(3, "float32")), net.param("scale", np.ones(3, "float32"))
+    net.output("y", (net.input("x", (3,)) - shift) * scale)
+    net.freeze("scale")
+    net.save(tmp_path / "net.onnx")
+    assert trainable(of.load(tmp_path / "net.onnx")) == {"shift"}

@@ -24,6 +24,7 @@ from opframe.interop.onnx.exporting.builder import Value
 from opframe.interop.onnx.exporting.protos import Protos, prune
 from opframe.interop.onnx.exporting.sizes import Sizes
 from opframe.interop.onnx.exporting.translation import Translation
+from opframe.interop.onnx.origins import TRAINABLE
 from opframe.schema.tensor import Array
 
 MOST_INLINE_BYTES = 2**31 - 2**26  # a message holds 2 GiB, of which the graph needs some
@@ -60,6 +61,9 @@ class Export:
 
     def model(self, store: Callable[[Array], onnx.TensorProto] = numpy_helper.from_array) -> onnx.ModelProto:
         graph = Protos(store).main(self._builder.graph, str(self._net.name), list(self._net._outputs), self._params)
+        for tensor in graph.initializer:
+            if cell := self._net.params._cells.get(tensor.name):
+                tensor.metadata_props.add(key=TRAINABLE, value=json.dumps(cell.trainable))
         opsets = [helper.make_opsetid("", self._builder.opset)]
         producer = {"producer_name": "opframe", "producer_version": opframe.__version__}
         return helper.make_model(
