@@ -120,8 +120,8 @@ def _attention(last: Op, scores: _Scores, zero_rows: str, zeroed: Blob | None, j
         if q_heads:
             q = view_as(transposed(q, _HEADS_LAST), (batch, length, heads * features))  # type: ignore[arg-type]
         scale = scores.scale * q_scale * k_scale * inner_scale
-        heads: dict[str, Any] = {"q_num_heads": q_heads, "kv_num_heads": k_heads or v_heads}
-        Y = net._add("Attention", [q, k, v, copier[scores.mask]], scale=scale, zero_rows=zero_rows, **heads)
+        counts: dict[str, Any] = {"q_num_heads": q_heads, "kv_num_heads": k_heads or v_heads}
+        Y = net._add("Attention", [q, k, v, copier[scores.mask]], scale=scale, zero_rows=zero_rows, **counts)
         if q_heads:  # the transpose after it undoes this one
             Y = transposed(view_as(Y, (batch, length, heads, Y.shape[2] // heads)), _HEADS_LAST)  # type: ignore[arg-type]
         Y = view_as(Y, last.outputs[0].shape) if Y.shape != last.outputs[0].shape else Y  # type: ignore[arg-type]
