@@ -5,7 +5,7 @@ from opframe.runtime.ranks import communicator
 from opframe.runtime.registry import planner
 
 
-@planner("Allreduce")
+@planner("Allreduce", in_place=True)
 def plan_allreduce(call: Call) -> Launch:
     name = call.attrs["comm"]
     return lambda X, Y: communicator(name).allreduce(X, Y)

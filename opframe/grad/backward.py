@@ -24,7 +24,7 @@ def grad(outputs: Blob | Sequence[Blob], inputs: Blob | str | Iterable[Blob | st
     them for a list of outputs. It may be left out for a scalar. An input on which the outputs do not vary gets zeros.
     """
     several = isinstance(outputs, list | tuple)
-    ys: list[Any] = list(outputs) if several else [outputs]  # type: ignore[arg-type]
+    ys: list[Any] = list(outputs) if several else [outputs]
     xs: list[Any] = [inputs] if isinstance(inputs, Blob | str) or not hasattr(inputs, "__iter__") else list(inputs)
     seeds = [None] * len(ys) if seed is None else seed if several else [seed]
     if not several and isinstance(seed, list | tuple) and len(seed) == 1 and isinstance(seed[0], Blob):

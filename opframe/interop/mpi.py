@@ -129,10 +129,14 @@ class _Rewriter:
                 copier[blob]  # keeps the order of inputs and params
         # A gradient may feed another, so all of them are found before any is averaged.
         on_the_batch = set(needed_ops(net._ops, [*self._gradients, *net._outputs.values()]))
-        for op in self._backward:
-            self._copy(op, own_stream=True)
-        copier.counterparts |= self._averaged([blob for blob in self._gradients if blob in self._local])
-        done = set(self._backward)
+        statistics = self._statistics()  # which travel with the gradients, to save a message
+        first = needed_ops(net._ops, [*self._gradients, *statistics])
+        for op in first:
+            self._copy(op, own_stream=op in on_the_batch)
+        gradients = [blob for blob in self._gradients if blob in self._local]
+        means = self._averaged([*gradients, *statistics])
+        copier.counterparts |= {blob: means.pop(blob) for blob in gradients}
+        done = set(first)
         for op in net._ops:
             if op not in done:
                 self._copy(op, own_stream=op in on_the_batch)
@@ -140,9 +144,17 @@ class _Rewriter:
         # Running statistics, and whatever else a rank learns from its own data, must not drift apart.
         local = _local_blobs(parallel)
         drifting = [blob for blob in net._updates.values() if copier[blob] in local and is_float(blob.dtype)]
-        means = self._averaged(list(dict.fromkeys(drifting)))
+        means |= self._averaged([blob for blob in dict.fromkeys(drifting) if blob not in means])
         parallel._updates.update({copier[param]: means[v] for param, v in net._updates.items() if v in means})
         return parallel
+
+    def _statistics(self) -> list[Blob]:
+        """The float updates that differ between ranks and need no gradient."""
+        later = set(self._gradients)
+        for op in self._net._ops:
+            later.update(() if later.isdisjoint(op.inputs) else op.outputs)
+        values = dict.fromkeys(self._net._updates.values())
+        return [blob for blob in values if blob in self._local and blob not in later and is_float(blob.dtype)]
 
     def _copy(self, op: Op, own_stream: bool) -> None:
         copier, schema = self._copier, op._schema

@@ -82,7 +82,7 @@ class Ranks:
             return
         self._meet()
         for part, total in zip(_pieces(X), _pieces(Y)):
-            self.comm.Allreduce(part, total)
+            self.comm.Allreduce(start_mpi().IN_PLACE if np.may_share_memory(part, total) else part, total)
 
     def broadcast(self, X: Array, Y: Array, root: int) -> None:
         self.check_root(root)

@@ -107,7 +107,7 @@ def _is_mask(values: Array, readers: list[tuple[Op | None, Blob]]) -> bool:
         return False
     if all(op and op._key in _MASKING for op, _ in readers):
         return True
-    below = [np.tri(*matrix.shape[-2:], k, dtype=bool) for k in (0, -1)]
+    below = [np.tri(matrix.shape[-2], matrix.shape[-1], k, dtype=bool) for k in (0, -1)]
     return any(((matrix == 1) == side).all() for triangle in below for side in (triangle, ~triangle))
 
 
