@@ -5,10 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+from declaring import declared
 
 import opframe as of
 from opframe import ops
-from tests.declaring import declared
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -105,6 +105,18 @@ def test_the_gradient_of_a_broadcast_that_only_a_run_shows(path):
     saved(net, path)
     np.testing.assert_allclose(reference(path, {"a": X, "b": X[:1]})["db"], X.sum(0, keepdims=True))
     np.testing.assert_allclose(reference(path, {"a": X, "b": X})["db"], X)
+
+
+@pytest.mark.parametrize("length", [1, 2, 4])
+def test_sizes_whose_sign_is_open(path, length):
+    def function(x):
+        shift = 2 - x.shape[0]
+        tail = ops.Slice(x, starts=shift, ends=99)
+        return of.grad(total(tail * tail), x), ops.Pad(x, pads=(shift, 0, 3, 0), mode="wrap")
+
+    x, slope = X[:length], np.zeros((length, 3))
+    slope[2 - length :] = 2 * x[2 - length :]
+    assert_gives(saved(net_of(function), path), x, slope, np.pad(x[-2:], [(int(length == 1), 3), (0, 0)], "wrap"))
 
 
 def test_an_assertion_still_refuses(path):

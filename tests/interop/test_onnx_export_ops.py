@@ -4,6 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from declaring import declared
+from loops.comparing import backward, interpreted
+from loops.random_rules import SCHEMA, random_inputs, random_rule
 
 import opframe as of
 from opframe.battery.generation import generate
@@ -50,7 +53,7 @@ def passable(x):
     return x.astype(np.float32) if isinstance(x, np.ndarray) else of.ops.Cast(x, to="float32")
 
 
-def net_of(schema, case, arrays, is_symbolic):
+def net_of(schema, attrs, arrays, is_symbolic):
     """With symbolic sizes, axes of one length share a name."""
     net, blobs, feeds = of.Net(), [], {}
     for position, x in enumerate(arrays):
@@ -58,7 +61,7 @@ def net_of(schema, case, arrays, is_symbolic):
             feeds[name := f"x{position}"] = passable(x)
             blob = net.input(name, [f"n{n}" if is_symbolic and n > 1 else n for n in x.shape], feeds[name].dtype)
         blobs.append(None if x is None else blob if blob.dtype == x.dtype else of.ops.Cast(blob, to=x.dtype))
-    return net, feeds, as_tuple(net._add(schema.key, blobs, **case.attrs))
+    return net, feeds, as_tuple(net._add(schema.key, blobs, **attrs))
 
 
 def assert_agree(oracle, results, what):
@@ -71,7 +74,7 @@ def assert_agree(oracle, results, what):
 
 def check_forward(schema, case, oracle, is_symbolic):
     try:
-        net, feeds, outputs = net_of(schema, case, oracle.inputs, is_symbolic)
+        net, feeds, outputs = net_of(schema, case.attrs, oracle.inputs, is_symbolic)
     except of.ShapeError:
         assert is_symbolic  # some sizes must be numbers
         return
@@ -86,7 +89,7 @@ def check_forward(schema, case, oracle, is_symbolic):
 
 
 def check_gradient(schema, case, oracle):
-    net, feeds, outputs = net_of(schema, case, oracle.inputs, is_symbolic=False)
+    net, feeds, outputs = net_of(schema, case.attrs, oracle.inputs, is_symbolic=False)
     sources = [blob for blob in net.inputs.values() if is_float(blob.dtype)]
     if not sources or not is_float(outputs[0].dtype) or schema.decides:
         return
@@ -127,3 +130,20 @@ def test_sample(name):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_more_cases(name):
     check_cases(name, range(3, 15))
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 30))])
+def test_a_random_rule_and_its_gradient(seed):
+    rng = np.random.default_rng(seed)
+    attrs = {"seed": seed, "order": ("NCHW", "NHWC")[seed % 2]}
+    sizes = tuple(rng.permutation([(2, 1, 0)[seed % 3], 3, 4, 5]).tolist())
+    inputs = random_inputs(rng, sizes, np.float64, attrs["order"])
+    with declared(SCHEMA):
+        of.indexed("RandomRule")(random_rule)
+        forward = catalog.get("RandomRule")
+        for schema, arrays in ((forward, inputs), backward(forward, inputs, attrs, rng)):
+            net, feeds, outputs = net_of(schema, attrs, arrays, is_symbolic=seed % 4 < 2)
+            for position, blob in enumerate(outputs):
+                net.output(f"y{position}", blob)
+            for result, expected in zip(in_onnx_runtime(net, feeds), interpreted(schema, arrays, attrs), strict=True):
+                np.testing.assert_allclose(result, expected, 1e-8, 1e-8, strict=True)

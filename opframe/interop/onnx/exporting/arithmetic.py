@@ -135,18 +135,19 @@ def attention(call: Call, *inputs: Value | None) -> Results:
         grouped = (batch, shared, heads // shared * length)  # the queries of a group share one product
         scores = reshaped(ops.MatMul(reshaped(q, (*grouped, depth)), k, transpose_b=True), (batch, heads, length, keys))
         scores = scores * (1 / math.sqrt(max(depth, 1)) if attrs["scale"] is None else attrs["scale"])
-        zero = Q.dtype.type(0)
+        zero, seen = Q.dtype.type(0), None
         if mask is not None:
             scores = scores + (ops.Where(mask, zero, -math.inf) if mask.dtype == bool else mask)
+            seen = with_axes(mask if mask.dtype == bool else mask != -math.inf, before=4 - mask.ndim)
         if attrs["is_causal"]:
             is_seen = arange(Q.net, keys) <= with_axes(arange(Q.net, length) + attrs["past"], after=1)
-            scores = ops.Where(is_seen, scores, -math.inf)
+            scores, seen = ops.Where(is_seen, scores, -math.inf), None if seen is None else ops.And(seen, is_seen)
         weights = ops.Softmax(scores)
         Y = reshaped(ops.MatMul(reshaped(weights, (*grouped, keys)), v), (batch, heads, length, v.shape[3]))
         if attrs["zero_rows"] == "undefined":
             Y = ops.Where(ops.ReduceSum(weights, axes=-1) > 0, Y, zero)
-        elif attrs["zero_rows"] == "masked" and mask is not None:
-            Y = ops.Where(ops.ReduceMin(ops.Equal(scores, -math.inf), axes=-1), zero, Y)
+        elif attrs["zero_rows"] == "masked" and seen is not None:
+            Y = ops.Where(ops.ReduceMax(seen, axes=-1), Y, zero)
         return Y if Q.ndim == 4 else reshaped(ops.Transpose(Y, axes=(0, 2, 1, 3)), call.shape)
 
     return None if call.is_empty or isinstance(call.shapes[0][-1], Size) else call.composed(attended)

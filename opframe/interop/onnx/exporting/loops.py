@@ -68,7 +68,7 @@ class _LoopWriter:
             case "Index":
                 return self.sizes.arange(self._dim(step.extent))
             case "Array":
-                given = self.inputs[step.attr[0]]
+                given = self.inputs[int(step.attr[0])]
                 assert given is not None
                 return given
             case "Build":
@@ -82,7 +82,7 @@ class _LoopWriter:
                 return self._scatter(step)
             case "Scan":
                 (recurrence,), (position, before) = step.args, step.attr
-                return self.histories[recurrence][2 * position + before]
+                return self.histories[recurrence][int(2 * position + before)]
         return primitive(step.op, [self._aligned(operand, free) for operand in step.args], step.dtype)
 
     def _is_inside(self, place: Node, size: Dim) -> bool:

@@ -13,8 +13,9 @@ from opframe.interop.onnx.exporting.primitives import reduce, sort_key
 from opframe.interop.onnx.exporting.translation import Call, Results, writes
 from opframe.loops.primitives import BOOL, INT64
 from opframe.ops import built_in as ops
-from opframe.ops.shorthands import arange
-from opframe.schema.size import at_least
+from opframe.ops.shorthands import arange, reshaped
+from opframe.schema.indexing import slice_ranges
+from opframe.schema.size import Dim, at_least, maximum, minimum
 from opframe.schema.tensor import with_size
 
 _BIT_CAST_OPSET = 26
@@ -61,11 +62,6 @@ def bit_cast(call: Call, X: Value) -> Results:
         return X.cast(call.dtype)
     call.builder.opset = _BIT_CAST_OPSET
     return call.builder.node("BitCast", [X], [call.dtype], to=helper.np_dtype_to_tensor_dtype(call.dtype))
-
-
-@writes("Reshape")
-def reshape(call: Call, X: Value) -> Results:
-    return X if call.shape == call.shapes[0] else call.sizes.reshape(X, call.shape, call.shapes[0])
 
 
 @writes("ChannelShuffle", "ChannelShuffleGradient")
@@ -115,14 +111,37 @@ def slicing(call: Call, X: Value) -> Results:
     return call.same(X, *map(call.sizes.vector, (call.attrs["starts"], ends, axes, steps)))
 
 
+@writes("SliceGradient")
+def slice_gradient(call: Call, dY: Value, like: None) -> Results:
+    """Zeros go between the elements, and then round them."""
+
+    def spread(dY: Any, like: Blob) -> Any:
+        for axis, (first, step, count) in enumerate(slice_ranges(like.shape, call.attrs)):
+            if step < 0:
+                dY, first = ops.Slice(dY, starts=-1, ends=-(2**63), axes=axis, steps=-1), first + (count - 1) * step
+            if abs(step) > 1:
+                spaced = _grown(reshaped(dY, with_size(dY.shape, axis, count, 1)), axis + 1, 0, abs(step) - 1)
+                dY = reshaped(spaced, with_size(dY.shape, axis, count * abs(step)))
+            first = minimum(maximum(first, 0), like.shape[axis])  # an empty slice may start anywhere
+            dY = _grown(dY, axis, first, like.shape[axis] - first - dY.shape[axis])
+        return dY
+
+    return call.sizes.full(call.shape, 0, call.dtype) if call.is_empty else call.composed(spread)
+
+
+def _grown(X: Blob, axis: int, begin: Dim, end: Dim) -> Any:
+    zeros = (0,) * X.ndim
+    return X if begin == end == 0 else ops.Pad(X, pads=(*with_size(zeros, axis, begin), *with_size(zeros, axis, end)))
+
+
 def _padded_places(call: Call, like: Blob) -> list[tuple[int, Blob]]:
     """For each axis that changes, where each element of the padded one comes from."""
-    ends = zip(like.shape, call.attrs["pads"], call.attrs["pads"][like.ndim :])
-    return [
-        (axis, ops.Pad(arange(like.net, size), pads=(begin, end), mode=call.attrs["mode"]))
-        for axis, (size, begin, end) in enumerate(ends)
-        if (begin, end) != (0, 0)
-    ]
+    places = []
+    for axis, size in enumerate(like.shape):
+        if (pads := call.attrs["pads"][axis :: like.ndim]) != (0, 0):
+            kept = _grown(arange(like.net, size), 0, *(minimum(n, 0) for n in pads))
+            places.append((axis, ops.Pad(kept, pads=[maximum(n, 0) for n in pads], mode=call.attrs["mode"])))
+    return places
 
 
 @writes("Pad")
@@ -139,7 +158,7 @@ def pad(call: Call, X: Value) -> Results:
         return call.same(X, call.sizes.vector(pads), call.builder.constant(X.dtype.type(call.attrs["value"])))
     if mode != "wrap" and all(at_least(n, 0) and at_least(size - 1, n) for n, size in zip(pads, shape * 2)):
         return call.same(X, call.sizes.vector(pads), mode=mode)
-    return None if len(shape) == 1 else call.composed(gathered)
+    return None if len(shape) == 1 and all(at_least(n, 0) for n in pads) else call.composed(gathered)
 
 
 @writes("PadGradient")

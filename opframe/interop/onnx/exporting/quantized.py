@@ -42,15 +42,15 @@ def _has_usual_signs(x: Value, w: Value, y: Value) -> bool:
 
 @writes("QuantizeLinear", "DequantizeLinear")
 def conversion(call: Call, x: Value, scale: Value, zero_point: Value | None) -> Results:
-    axis = 0 if _are_single(call, 1, 2) else call.attrs["axis"] % len(call.shape)
-    shape = () if _are_single(call, 1, 2) else (call.shape[axis],)
+    axis, rank = call.attrs["axis"], len(call.shape)
+    shape = (call.shape[axis],) if -rank <= axis < rank and not _are_single(call, 1, 2) else ()
 
     def fitted(value: Value, own: object) -> Value:
         return value if own == shape else call.sizes.expand(value, shape) if shape else call.sizes.reshape(value, ())
 
     scale, zero_point = fitted(scale, call.shapes[1]), zero_point and fitted(zero_point, call.shapes[2])
     if x.dtype == np.int32 and zero_point and (zero_point.array is None or zero_point.array.any()):
-        after = range(1, len(call.shape) - axis) if shape else ()
+        after = range(1, rank - axis % rank) if shape else ()
         offset, factor = (call.builder.unsqueeze(value, after) for value in (zero_point.cast(np.float32), scale))
         return (x.cast(np.float32) - offset) * factor
     return call.builder.node(call.op.type, [x, scale, zero_point], [call.dtype], **({"axis": axis} if shape else {}))

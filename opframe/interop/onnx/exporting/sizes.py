@@ -70,6 +70,8 @@ class Sizes:
         return builder.op("Reshape", x, self.vector(shape), allowzero=1)
 
     def expand(self, x: Value, shape: Sequence[Dim]) -> Value:
+        if 0 in shape:  # ONNX Runtime drops an Expand from 1 to 0
+            return self.full(shape, 0, x.dtype)
         return self.builder.op("Expand", x, self.vector(shape))
 
     def full(self, shape: Sequence[Dim], number: float, dtype: DType) -> Value:

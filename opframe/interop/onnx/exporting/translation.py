@@ -21,6 +21,7 @@ from opframe.loops import nodes
 from opframe.loops.loop import operands_of
 from opframe.loops.rules import formula_of, loop_of
 from opframe.schema.declaration import as_tuple
+from opframe.schema.size import Size, at_least
 from opframe.schema.tensor import Shape, broadcast_shapes
 from opframe.schema.widening import widened_positions
 
@@ -134,6 +135,8 @@ class Call:
         op, schema = self.op, self.op._schema
         if all(0 in blob.shape for blob in op.outputs) and not schema.decides:
             return [self.sizes.full(blob.shape, 0, blob.dtype) for blob in op.outputs]
+        if schema.view and (X := self.inputs[0]):
+            return [X if self.shape == self.shapes[0] else self.sizes.reshape(X, self.shape, self.shapes[0])]
         if widened_positions(schema, op._typed.inputs):
             return self.composed(lambda *blobs: in_float32(next(x for x in blobs if x is not None).net, op, *blobs))
         if op._key in _writers and (written := _writers[op._key](self, *self.inputs)) is not None:
@@ -148,10 +151,18 @@ class Call:
                 if not op._typed.names:
                     raise
                 reason = "a composition that needs numbers for its sizes, so give the inputs fixed shapes"
-        if schema.has_loop:
+        if schema.has_loop and self._may_have_negative_size():
+            reason = "a rule that needs the sign of a symbolic attribute, so give the inputs fixed shapes"
+        elif schema.has_loop:
             return write_loop(loop_of(schema, op._typed), self.inputs, self.sizes)
         self.translation.refused.setdefault(reason, {})[op.type] = None
         return [Value(self.builder, blob.dtype, blob.name) for blob in op.outputs]
+
+    def _may_have_negative_size(self) -> bool:
+        """A rule is traced with a name for each size, and a name stands for 0 or more."""
+        signed = [name for name, one in self.op._schema.attrs.items() if one.minimum is None or one.minimum < 0]
+        sizes = [size for name in signed for size in as_tuple(self.attrs.get(name)) if isinstance(size, Size)]
+        return any(at_least(size, 0) is None for size in sizes)
 
     def _formula(self) -> list[Value]:
         """ONNX broadcasts as a pointwise op does, but a result need not depend on every operand."""
