@@ -19,6 +19,7 @@ _MASKED = -100  # Swin's, the mildest that is in use
 _SAMPLE, _ROWS = 4096, 16  # that are looked at first, or at all, so that a large weight is not read
 
 
+@np.errstate(all="ignore")  # a file may hold any values
 def freeze_buffers(net: Net, said: Mapping[str, bool]) -> None:
     """`said` has whether a param is trainable, where the file says so. The graph and the values tell of the others."""
     graph = _Graph(net)
@@ -78,10 +79,9 @@ class _Graph:
             return False
         if all(len(self._sources[angles]) == 1 for _, angles in readers):
             return True
-        with np.errstate(all="ignore"):
-            values = blob.net.params[blob.name].ravel()[:_SAMPLE].astype(float)
-            ratios = values[1:] / values[:-1]
-            return len(ratios) > 1 and ratios[0] != 1 and np.allclose(ratios, ratios[0], rtol=1e-2, atol=0)
+        values = blob.net.params[blob.name].ravel()[:_SAMPLE].astype(float)
+        ratios = values[1:] / values[:-1]
+        return len(ratios) > 1 and ratios[0] != 1 and np.allclose(ratios, ratios[0], rtol=1e-2, atol=0)
 
     def normalises_input(self, blob: Blob) -> bool:
         """The mean or the deviation in `(x - mean) / deviation`."""

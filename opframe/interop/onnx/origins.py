@@ -78,7 +78,9 @@ class Origins:
         likely one shared layer than two, unless all their elements are the same.
         """
         nodes, outputs, replaced = self._graph.node, {value.name for value in self._graph.output}, []
-        statistics = {name for node in nodes for k, name in enumerate(node.input) if _is_statistic((node, k))}
+        reads = [(node, k) for node in nodes if node.op_type != "Identity" for k in range(len(node.input))]
+        statistics = {node.input[k] for node, k in reads if _is_statistic((node, k))}
+        others = {node.input[k] for node, k in reads if not _is_statistic((node, k))}
         for index, node in enumerate(nodes):
             if node.op_type != "Identity" or len(node.input) != 1 or len(node.output) != 1:
                 continue
@@ -86,7 +88,7 @@ class Origins:
             if source not in self._weights or not name or name in outputs or name in self._weights:
                 continue
             was_merged = self._is_torchscript and (name[:6] != "onnx::" or _is_uniform(self._weights[source]))
-            if (was_merged or name in statistics) and self._copy(source, name):
+            if (was_merged or (name in statistics and source in others)) and self._copy(source, name):
                 replaced.append(index)
         for index in reversed(replaced):
             del nodes[index]
