@@ -24,7 +24,7 @@ def opframe(tmp_path, monkeypatch, capsys):
     with forgetting_new_ops():
         yield run
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+        if module and str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
 
 

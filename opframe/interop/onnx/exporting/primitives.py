@@ -35,6 +35,8 @@ def cast(x: Value, dtype: DType) -> Value:
         return x.cast(dtype)
     x, limits, where = x.cast(np.float32) if x.dtype in HALVES else x, np.iinfo(dtype), x.builder.where
     low, high = float(limits.min), float(limits.max)
+    if dtype.itemsize < x.dtype.itemsize:  # the float holds both limits, and this is several times as fast as Where
+        return x.builder.op("Clip", x, low, high).cast(dtype) * x.equals(x).cast(dtype)
     inside = where((x > low) & (x < high), x, 0).cast(dtype)
     return where(x >= high, limits.max, where(x <= low, limits.min, inside))
 
@@ -53,8 +55,8 @@ def reduce(combine: str, x: Value, axes: Sequence[int], keepdims: bool = False) 
         return found if is_any else ~found
     if combine in ("Add", "Mul"):
         return over(_REDUCTIONS[combine], x)
-    if x.dtype.kind == "f":  # a runtime may pass over a NaN
-        return over(_REDUCTIONS[combine], x) + over("ReduceSum", only_nan(x))
+    if x.dtype.kind == "f":  # a runtime may pass over a NaN, and only a NaN makes a sum of magnitudes one
+        return over(_REDUCTIONS[combine], x) + only_nan(over("ReduceSum", abs(x)))
     if x.dtype.itemsize < 4 or x.dtype == np.uint32:  # over nothing, it gives a limit of the wider dtype
         wide, limits = over(_REDUCTIONS[combine], x.cast(INT64)), np.iinfo(x.dtype)
         return builder.where(wide < limits.min, limits.min, builder.where(wide > limits.max, limits.max, wide)).cast(
