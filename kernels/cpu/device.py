@@ -14,7 +14,7 @@ from opframe.runtime.progress import note_compilation
 from opframe.schema.tensor import ArrayType
 
 from .native import cache
-from .native.threads import CHAIN, MOST_LINKED_ARRAYS, Program, run_table
+from .native.threads import CHAIN, MOST_LINKED_ARRAYS, Program, finish_compiling, run_table
 from .parallel import run_in_chunks
 
 Words: TypeAlias = "array.array[int]"
@@ -47,6 +47,9 @@ class Cpu(Device):
 
     def parallel(self, task: Callable[..., object], count: int, arguments: tuple[object, ...]) -> None:
         run_in_chunks(task, count, arguments)
+
+    def finish_compiling(self, spares: bool) -> None:
+        finish_compiling(spares)
 
     def is_native(self, launch: Launch) -> bool:
         return type(launch) is Program

@@ -181,7 +181,10 @@ class Function:
         template = variant.templates.get_or_build(
             packings_of(kernels), lambda: Template(lowered, kernels, sizes, device, self._weights, check_finite)
         )
-        return Plan(template, kernels, sizes, self._arenas, variant.premises.params_hold)
+        plan = Plan(template, kernels, sizes, self._arenas, variant.premises.params_hold)
+        # A second shape shows that the sizes do change, so from here on none should have to wait.
+        device.finish_compiling(spares=kernels is not variant.kernels)
+        return plan
 
 
 def _is_as_inferred(op: Op, sizes: Sizes) -> bool:

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import os
 import sys
 import threading
 import weakref
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opframe import system
 from opframe.errors import GraphError, ShapeError, suggestion
 from opframe.schema.tensor import BFLOAT16, Array, DType, Shape, TensorType, as_dtype, is_float
 
@@ -158,7 +158,7 @@ def _free_turns() -> None:
         turn.reset()
 
 
-os.register_at_fork(after_in_child=_free_turns)
+system.on_fork(after_in_child=_free_turns)
 
 
 class UnknownName(GraphError, KeyError):

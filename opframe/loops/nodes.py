@@ -22,7 +22,6 @@ A *value* is a scalar that depends on some indices, its `free` ones. `X[i, j] * 
 
 import itertools
 import math
-import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -31,6 +30,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from opframe import system
 from opframe.loops.primitives import BOOL, COMPARISONS, INT64, compute
 from opframe.schema.size import Dim, Size, maximum, minimum
 from opframe.schema.tensor import DType, Shape
@@ -114,10 +114,7 @@ _interned: "weakref.WeakValueDictionary[Hashable, Node]" = weakref.WeakValueDict
 serial_numbers = itertools.count()
 # Two threads must not each make their own copy of a node. A fork waits, so that the child finds the lock free.
 _interning = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
-    )
+system.on_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
 
 def node(op: str, args: Iterable[Node], dtype: DType, attr: Hashable = None) -> Node:

@@ -20,6 +20,10 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opframe")
 
 
+def is_writable() -> bool:
+    return folder().is_dir() and os.access(folder(), os.W_OK)
+
+
 def _path(name: str, identity: bytes) -> Path:
     return folder() / f"{name}-{identity.hex()[:32]}.o"
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import os
 import pkgutil
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe import system
 from opframe.errors import DeviceError, suggestion
 from opframe.runtime.call import Launch
 from opframe.schema.tensor import Array, ArrayType
@@ -43,6 +43,9 @@ class Device:
 
     def require(self) -> None:
         """Raise `DeviceError` unless the device can run here."""
+
+    def finish_compiling(self, spares: bool) -> None:
+        """Compile what the launches so far need and, with `spares`, what their planners want for other sizes."""
 
     def using(self, stream: Any) -> AbstractContextManager[Any]:
         """Within this, work goes on `stream`."""
@@ -134,7 +137,7 @@ def in_turn(order: Order, launches: Sequence[Launch], arrays: list[Any]) -> None
 
 @functools.cache
 def _most_bytes(device: str) -> int:
-    return 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if device == "cpu" else 1 << 42
+    return 4 * system.memory_bytes() if device == "cpu" else 1 << 42
 
 
 def refuse_impossible(device: str, tensors: Iterable[Any]) -> None:

@@ -5,13 +5,21 @@ import os
 import threading
 import weakref
 
+from opframe import system
 from opframe.errors import Error
 from opframe.schema import catalog
 
 MOST_THREADS = 256
 
-_threads = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MOST_THREADS)
 
+def _default_threads() -> int:
+    """OpenMP's variable may be a list, of which the first is for the outermost level."""
+    given = [os.environ.get(name, "").partition(",")[0].strip() for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS")]
+    counts = [int(text) for text in given if text.isdecimal() and int(text) > 0]
+    return min(*(counts or [system.usable_cores()]), MOST_THREADS)
+
+
+_threads = _default_threads()
 
 _locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 
@@ -28,11 +36,11 @@ def _free_locks() -> None:
             lock.release()
 
 
-os.register_at_fork(after_in_child=_free_locks)
+system.on_fork(after_in_child=_free_locks)
 
 
 def get_num_threads() -> int:
-    """The threads that CPU kernels use: at first, one for each core that this process may run on."""
+    """The threads that CPU kernels use: at first `OMP_NUM_THREADS` or `NUMBA_NUM_THREADS`, else the usable cores."""
     return _threads
 
 

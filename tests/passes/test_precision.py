@@ -65,7 +65,7 @@ def test_an_unknown_precision_is_refused():
 @pytest.mark.skipif(not host.IS_X86, reason="it needs LLVM's target for x86")
 def test_the_tile_for_avx512_bf16_is_all_dot_products_and_spills_nothing(monkeypatch):
     steps = []
-    monkeypatch.setattr(cache, "entry_point", lambda *_: 0)  # this CPU may not be able to load it
+    monkeypatch.setattr(cache, "entry_point", lambda *_: 0)  # so that no later run compiles it for this CPU
     monkeypatch.setattr(
         microkernel, "Step", lambda *given, make=microkernel.Step: steps.append(make(*given)) or steps[0]
     )

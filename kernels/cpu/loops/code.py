@@ -11,7 +11,7 @@ import numpy.typing as npt
 from llvmlite import ir
 
 from ...rules.values import Value, memory_type, register_type
-from ..native import cache, host
+from ..native import backend, host
 from ..native.simd import I32, I64
 
 
@@ -52,7 +52,7 @@ class Code:
 
     def __init__(self, argument_types: Sequence[ir.Type]) -> None:
         self.module = ir.Module()
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), argument_types), cache.ENTRY)
+        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), argument_types), backend.ENTRY)
         function.attributes.add("nounwind")
         function.append_basic_block()
         self.builder = ir.IRBuilder(function.append_basic_block())

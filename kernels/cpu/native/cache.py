@@ -1,117 +1,122 @@
-"""Machine code: optimised from LLVM IR, kept on disk, and loaded into the process.
+"""Gives the address of machine code: from memory, from disk, or else that of a stub, to be compiled when it is needed.
+
+Planners ask for more code than a run will use, so a stub costs nothing until a program that has its address is about to
+run. All that is needed by then is compiled together, on all cores.
 
 Numba's own cache misses edits to callees, cannot key closures and needs a writable folder. This one
 is keyed by whatever its caller says the code depends on, and works from memory when it cannot write.
 """
 
-import contextlib
+import ctypes
+import gc
 import hashlib
-import os
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
+import weakref
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-import llvmlite
 import llvmlite.binding as llvm
-import numba
+import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
-from . import host
+from opframe import system
+from opframe.runtime import code_cache
+from opframe.runtime.threads import get_num_threads
 
-ENTRY = "opframe_entry"
-_DIGEST_BYTES = 32
-_TOOLCHAIN = repr(
-    (numba.__version__, llvmlite.__version__, llvm.get_process_triple(), host.CPU_NAME, host.FEATURES)
-).encode() + b"".join(Path(__file__).with_name(name).read_bytes() for name in ("cache.py", "frontend.py"))
+from . import backend
+from .forking import in_children
 
-llvm.initialize_native_target()
-llvm.initialize_native_asmprinter()
+_STUBS_A_BLOCK = 64
+_JOBS_A_PROCESS = 2  # with fewer, a fork and the helpers that it compiles again cost more than they save
 
-# A child that was forked while another thread compiled would wait for that lock for ever.
-_compiling = global_compiler_lock._lock
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+
+class _Job(NamedTuple):
+    name: str
+    identity: bytes
+    build: Callable[[], llvm.ModuleRef]
+    target: int  # the address of the word through which its stub jumps
+
 
 _addresses: dict[str, int] = {}
+_free_stubs: list[tuple[int, int]] = []
+pending: dict[int, _Job] = {}  # by the address of the stub
+waiting: dict["weakref.ref[object]", set[int]] = {}  # the stubs that each living program has
 compile_listeners: list[Callable[[str], None]] = []
 
 
-def folder() -> Path:
-    if chosen := os.environ.get("OPFRAME_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opframe")
+def _identity(key: str) -> bytes:
+    return hashlib.sha256(backend.TOOLCHAIN + key.encode()).digest()
 
 
 def entry_point(name: str, key: str, build: Callable[[], llvm.ModuleRef]) -> int:
-    """The address of the function `ENTRY` of the module that `build` makes, which `key` must identify."""
+    """The address of the function `ENTRY` of the module that `build` makes, which `key` must identify.
+
+    The function takes up to six integers or pointers. Whoever will call it must say so with `will_call`.
+    """
     if (address := _addresses.get(key)) is not None:
         return address
     with global_compiler_lock:
         if key not in _addresses:
-            identity = hashlib.sha256(_TOOLCHAIN + key.encode()).digest()
-            path = folder() / f"{name}-{identity.hex()[:32]}.o"
-            code = _read(path, identity)
-            if code is None:
-                for listener in compile_listeners:
-                    listener(name)
-                code = _machine().emit_object(optimised(build()))
-                _write(path, identity, code)
-            _addresses[key] = _load(code)
+            if (code := code_cache.read(name, identity := _identity(key))) is not None:
+                address = backend.load(code)
+            else:
+                address, target = _new_stub()
+                pending[address] = _Job(name, identity, build, target)
+            _addresses[key] = address
     return _addresses[key]
 
 
-def _machine() -> llvm.TargetMachine:
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=host.CPU_NAME, features=host.FEATURES, opt=3, codemodel="jitdefault", jit=True
-    )
+def _new_stub() -> tuple[int, int]:
+    if not _free_stubs:
+        code = _code_of(_Job("stubs", _identity(f"{_STUBS_A_BLOCK} stubs"), lambda: backend.stubs(_STUBS_A_BLOCK), 0))
+        table = ctypes.CFUNCTYPE(ctypes.c_void_p)(backend.load(code))()
+        pairs = range(table, table + 16 * _STUBS_A_BLOCK, 16)
+        _free_stubs.extend((ctypes.c_int64.from_address(pair).value, pair + 8) for pair in pairs)
+    return _free_stubs.pop()
 
 
-def optimised(module: llvm.ModuleRef) -> llvm.ModuleRef:
-    machine = _machine()
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    for symbol in (*module.functions, *module.global_variables):
-        if not symbol.is_declaration and symbol.name != ENTRY and not symbol.name.startswith("llvm."):
-            symbol.linkage = "internal"
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    # Kernels spell out their vectors; LLVM's guesses would only bloat their remainder loops.
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    return module
+def _code_of(job: _Job) -> bytes:
+    if (code := code_cache.read(job.name, job.identity)) is None:
+        collects = gc.isenabled()
+        gc.disable()  # Numba makes millions of objects, and looking for cycles among them takes much of its time
+        try:
+            code = backend.machine_code(job.build())
+        finally:
+            if collects:
+                gc.enable()
+        code_cache.write(job.name, job.identity, code)
+    return code
 
 
-def assembly(module: llvm.ModuleRef) -> str:
-    return str(_machine().emit_assembly(optimised(module)))
+def will_call(caller: object, words: Iterable[Iterable[int] | np.ndarray]) -> None:
+    """While `caller` lives, `compile_waiting` covers the stubs among these words. A number may be taken for one."""
+    stubs = set(pending)
+    lowest, found = min(stubs, default=0), set[int]()
+    for part in words:
+        found.update(stubs.intersection(part[part >= lowest].tolist() if isinstance(part, np.ndarray) else part))
+    if found:
+        waiting[weakref.ref(caller, lambda dead: waiting.pop(dead, None))] = found
 
 
-def _load(code: bytes) -> int:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    address = int(engine.get_function_address(ENTRY))
-    engine.detach()  # never freed: a worker thread may still be inside this code when Python exits
-    return address
+def compile_waiting(spares: bool = False) -> None:
+    """With `spares`, also the code that was asked for and that no program has yet."""
+    with global_compiler_lock:
+        callers = dict(waiting)
+        needed = set[int]().union(*callers.values())
+        jobs = {stub: job for stub, job in pending.items() if spares or stub in needed}
 
+        def compile_here(job: _Job) -> None:
+            for listener in compile_listeners:
+                listener(job.name)
+            codes[job] = _code_of(job)
 
-def _digest(identity: bytes, code: bytes) -> bytes:
-    """It covers the key, so a sound file that lies under another's name is not taken for that one."""
-    return hashlib.sha256(identity + code).digest()
-
-
-def _read(path: Path, identity: bytes) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return code if _digest(identity, code) == digest else None
-
-
-def _write(path: Path, identity: bytes, code: bytes) -> None:
-    # The rename is atomic, so processes that fill the cache at once never see half a file.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_bytes(_digest(identity, code) + code)
-            draft.replace(path)
+        # A child hands its code over through the disk, and so does not fork without it.
+        codes: dict[_Job, bytes] = {}
+        children = min(get_num_threads(), len(jobs) // _JOBS_A_PROCESS) - 1
+        children = children if children > 0 and system.CAN_FORK and code_cache.is_writable() else 0
+        longest_first = sorted(jobs.values(), key=lambda job: job.name == "loop")  # which needs no Numba
+        in_children(children, longest_first, _code_of, compile_here)
+        for stub, job in jobs.items():
+            ctypes.c_int64.from_address(job.target).value = backend.load(codes.get(job) or _code_of(job))
+            pending.pop(stub, None)
+        for caller in callers:
+            waiting.pop(caller, None)

@@ -12,17 +12,32 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numba
 from numba import types
 from numba.core import compiler
 from numba.core.codegen import CPUCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 
+from opframe import system
+from opframe.errors import DeviceError
 from opframe.schema.size import ceil_div
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = __name__.partition(".")[0]
+
+
+def check_numba() -> None:
+    """If one of these private names changed, its override would do nothing, and say nothing."""
+    overridden = [name for name in vars(_RawLibrary) if not name.startswith("__") and name != "_abc_impl"]
+    missing = [name for name in overridden if not hasattr(CPUCodeLibrary, name)]
+    if missing := missing + ["_lock"] * (not hasattr(global_compiler_lock, "_lock")):
+        raise DeviceError(
+            f"opframe drives Numba's compiler through {', '.join(missing)}, which Numba {numba.__version__} does not "
+            "have; install the version that opframe requires"
+        )
 
 
 class _RawLibrary(CPUCodeLibrary):
@@ -36,6 +51,13 @@ class _RawLibrary(CPUCodeLibrary):
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
+
+
+check_numba()
+
+# A child that was forked while another thread compiled would wait for that lock for ever.
+_compiling = global_compiler_lock._lock
+system.on_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
 def new_library(name: str) -> Any:

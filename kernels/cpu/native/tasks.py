@@ -14,8 +14,9 @@ constant goes in its closure, through a `functools.cache`d factory.
 
 import array
 import ctypes
+import platform
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,9 +27,10 @@ from numba import from_dtype, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from opframe.errors import DeviceError
 from opframe.schema.size import Dim, Size, ceil_div
 
-from . import cache, frontend
+from . import backend, cache, frontend
 from .simd import I64
 
 _BYTES_A_NANOSECOND, _FLOPS_A_NANOSECOND = 24, 48
@@ -40,6 +42,21 @@ _INTEGER = "scalar", np.dtype(int)
 # Tasks take addresses straight from a tuple of arrays, in nanoseconds; `array.ctypes.data` takes a microsecond.
 ARRAY_DATA = object.__basicsize__ // 8
 TUPLE_ITEMS = tuple.__basicsize__ // 8
+
+
+def check_layouts() -> None:
+    """Neither layout is promised, and a wrong guess would make every kernel write to a wild address."""
+    held = (sample := np.empty(3),)
+    item, data = id(held) + 8 * TUPLE_ITEMS, id(sample) + 8 * ARRAY_DATA
+    found = [ctypes.c_void_p.from_address(address).value for address in (item, data)]
+    if ctypes.sizeof(ctypes.c_void_p) != 8 or found != [id(sample), sample.ctypes.data]:
+        raise DeviceError(
+            f"opframe's CPU kernels need the memory layout of tuples and arrays of a 64-bit CPython, which Python "
+            f"{platform.python_version()} with NumPy {np.__version__} does not have; use an earlier version"
+        )
+
+
+check_layouts()
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -78,10 +95,10 @@ class Task:
     def module(self, kinds: tuple[Any, ...]) -> Any:
         context = cpu_target.target_context
         body = frontend.lower(self.function, (types.int64, types.int64, *map(_numba_type, kinds)))
-        library = frontend.new_library(cache.ENTRY)
-        module = library.create_ir_module(cache.ENTRY)
+        library = frontend.new_library(backend.ENTRY)
+        module = library.create_ir_module(backend.ENTRY)
         entry_type = ir.FunctionType(ir.VoidType(), [I64.as_pointer()] * 2 + [I64] * 3)
-        entry = ir.Function(module, entry_type, cache.ENTRY)
+        entry = ir.Function(module, entry_type, backend.ENTRY)
         builder = ir.IRBuilder(entry.append_basic_block())
         words, arrays, begin, end, thread = entry.args
         positions = iter(range(1 << 16))
@@ -147,10 +164,20 @@ class Step:
         self.chunk = max(1, ceil_div(items, max(int(chunks), 1)))
         self.is_parallel = items > self.chunk
 
+    def addresses(self) -> Iterator[Iterable[int] | np.ndarray]:
+        """All the words through which it can reach code."""
+        yield (self.entry, *self.words)
+        pending = list(self.arguments)
+        for argument in pending:
+            if isinstance(argument, tuple):
+                pending += argument
+            elif isinstance(argument, np.ndarray) and argument.dtype == np.int64:
+                yield argument
+
     def assembly(self) -> str:
         """The machine code of the task, to read while tuning."""
         with global_compiler_lock:
-            return cache.assembly(self.task.module(self.kinds))
+            return backend.assembly(self.task.module(self.kinds))
 
 
 def _numba_type(kind: tuple[Any, ...]) -> Any:

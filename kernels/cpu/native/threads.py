@@ -5,6 +5,11 @@ soon after. Each thread starts on its own share of a step, so that it meets the 
 the step before, and then takes chunks from the others; a worker that wakes late is never waited for.
 A caller that finds the pool taken runs alone, and a forked child starts a pool of its own.
 
+Every word that one thread writes while another reads it is atomic and sequentially consistent, so this holds under
+Arm's weak ordering too. Opening an epoch publishes the step and all earlier results, and leaving INSIDE publishes a
+worker's. A worker enters before it checks the epoch, and the caller closes the epoch before it checks who is inside,
+so one of the two always sees the other.
+
 Inside an OpenMP program, whose idle threads spin for milliseconds, the workers would have to fight for
 their cores. There a caller can set `borrowed.team`, and its steps then run on OpenMP's own threads.
 """
@@ -12,7 +17,6 @@ their cores. There a caller can set `borrowed.team`, and its steps then run on O
 import array
 import ctypes
 import functools
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,10 +25,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from opframe import system
 from opframe.runtime.threads import MOST_THREADS
 from opframe.schema.size import Size, substitute
 
-from . import host
+from . import cache, host
 from .frontend import inlined, outlined
 from .simd import I64, Emit, Emitter, address_of, call_llvm, call_native, local, primitive
 from .tasks import ARRAY_DATA, TUPLE_ITEMS, Step, task
@@ -228,9 +233,9 @@ class _Pool:
         self.state = np.zeros(SLEEPERS + MOST_THREADS * LINE, np.int64)
         self.state[ACQUIRE] = _c_address(ctypes.pythonapi.PyThread_acquire_lock)
         self.state[RELEASE] = _c_address(ctypes.pythonapi.PyThread_release_lock)
-        self.state[YIELD] = _c_address(ctypes.CDLL(None).sched_yield)
+        self.state[YIELD] = _c_address(system.yield_function())
         self.forget_workers()
-        os.register_at_fork(after_in_child=self.forget_workers)
+        system.on_fork(after_in_child=self.forget_workers)
         self._kept_words: list[Any] = []
         self.door = functools.cache(self._door)
         self.enter = self.door(0)
@@ -238,6 +243,8 @@ class _Pool:
     def _placed(self, step: Step) -> tuple[int, int]:
         """The addresses of a step's entry and words, which last as long as the pool."""
         self._kept_words.append(words := np.array(step.words, np.int64))
+        cache.will_call(step, step.addresses())
+        self._kept_words.append(step)
         return step.entry, words.ctypes.data
 
     def _door(self, team: int) -> Callable[[int, int], Any]:
@@ -285,8 +292,16 @@ def connect_openmp(library: ctypes.CDLL) -> bool:
     return True
 
 
+def finish_compiling(spares: bool = False) -> None:
+    if cache.pending:
+        _pool()  # whose own code then joins the rest
+        cache.compile_waiting(spares)
+
+
 def run_table(address: int, threads: int, arrays: tuple[Any, ...]) -> None:
     pool = _pool()
+    if cache.waiting:
+        cache.compile_waiting()
     if threads > 1 and borrowed.team:
         pool.door(borrowed.team)(address, id(arrays))
         return
@@ -301,7 +316,7 @@ class Program:
     `threads` must be the number that any per-thread scratch was sized for.
     """
 
-    __slots__ = ("_sizes_at", "_steps", "_table", "address", "threads")
+    __slots__ = ("__weakref__", "_sizes_at", "_steps", "_table", "address", "threads")
 
     def __init__(self, steps: Sequence[Step], threads: int) -> None:
         self._steps = steps = [step for step in steps if step.count != 0]  # they keep their tables alive
@@ -317,6 +332,11 @@ class Program:
             self._sizes_at.update({len(table) + position: size for position, size in step.sizes_at.items()})
             table += step.words
         self.address = table.buffer_info()[0]
+        self._note_calls()
+
+    def _note_calls(self) -> None:
+        if cache.pending:
+            cache.will_call(self, (words for step in self._steps for words in step.addresses()))
 
     def at(self, sizes: Mapping[str, int]) -> "Program":
         """The same steps, with the values of their symbolic words."""
@@ -325,6 +345,7 @@ class Program:
         for position, size in self._sizes_at.items():
             sized._table[position] = substitute(size, sizes)
         sized.address = sized._table.buffer_info()[0]
+        sized._note_calls()
         return sized
 
     def __call__(self, *arrays: Any) -> None:

@@ -1,0 +1,57 @@
+"""Shares jobs with forked children. Numba's front end is Python, so threads could not run it side by side."""
+
+import array
+import contextlib
+import os
+import select
+import signal
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MOST_SHARED = 1024  # their numbers must fit a pipe's buffer
+_PATIENCE_SECONDS = 30  # a child may wait for ever for a lock that another thread held at the fork
+
+
+def in_children(count: int, jobs: Sequence[T], in_child: Callable[[T], object], here: Callable[[T], object]) -> None:
+    """This process and `count` children take the jobs in turn. The caller must do those that a child fails to do."""
+    if not count:
+        for job in jobs:
+            here(job)
+        return
+    (queue, filling), (ended, living), children = os.pipe(), os.pipe(), list[int]()
+    os.write(filling, array.array("H", range(min(len(jobs), _MOST_SHARED))).tobytes())
+    os.close(filling)
+
+    def taken() -> Iterator[T]:
+        while number := os.read(queue, 2):
+            yield jobs[array.array("H", number)[0]]
+
+    try:
+        # Python warns of forking with threads, and the system may have no room for a child.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), contextlib.suppress(OSError):
+            while len(children) < count:
+                if not (pid := os.fork()):
+                    try:
+                        for job in taken():
+                            in_child(job)
+                    finally:
+                        os._exit(0)
+                children.append(pid)
+    finally:
+        os.close(living)
+    try:
+        for job in taken():
+            here(job)
+        (watcher := select.poll()).register(ended)
+        watcher.poll(1000 * _PATIENCE_SECONDS)
+    finally:
+        os.close(queue)
+        os.close(ended)
+        for pid in children:
+            with contextlib.suppress(OSError):  # a program that ignores SIGCHLD has no children to wait for
+                if not os.waitpid(pid, os.WNOHANG)[0]:
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
