@@ -1,8 +1,7 @@
 """Transpose, ChannelShuffle, Im2Col and Col2Im in float32 on a GPU, beside a plain copy, PyTorch and CuPy.
 
 A figure is a share of the driver's device-to-device copy of as many bytes, read plus written, by CUDA events.
-The Transpose cases are read from $SHARED/transpose_cases.json. Under the simulator the cases shrink, results
-are checked, and nothing is timed.
+Under the simulator the cases shrink, results are checked, and nothing is timed.
 """
 
 import argparse
@@ -10,7 +9,6 @@ import importlib
 import itertools
 import json
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -59,10 +57,7 @@ def permutation(op: str, shape: Any, attrs: dict[str, Any], split: Any, axes: An
 
 
 def transposes() -> Iterator[Case]:
-    path = Path(os.environ.get("SHARED") or Path(__file__).parents[2] / "shared") / "transpose_cases.json"
-    if not path.is_file():
-        sys.exit(f"the Transpose cases are not at {path}; set SHARED to their folder")
-    for case in json.loads(path.read_text())["cases"]:
+    for case in json.loads(Path(__file__).with_name("transpose_cases.json").read_text())["cases"]:
         shape = [2 + size % 2 for size in case["shape"]] if compat.SIMULATED else case["shape"]
         yield permutation("Transpose", shape, {"axes": tuple(case["axes"])}, shape, case["axes"])
 
@@ -178,7 +173,16 @@ def measure(cuda: Any, case: Case, libraries: dict[str, Any]) -> dict[str, float
 
 def report(cuda: Any, title: str, cases: Iterator[Case]) -> None:
     libraries = peers()
-    results = {f"{case.shape}, {case.attrs}": measure(cuda, case, libraries) for case in cases}
+    results = {}
+    try:
+        for case in cases:
+            results[f"{case.shape}, {case.attrs}"] = measure(cuda, case, libraries)
+    finally:  # so that a failure or a time limit loses no figure
+        if results:
+            tabulate(title, results)
+
+
+def tabulate(title: str, results: dict[str, dict[str, float]]) -> None:
     if compat.SIMULATED:
         print(f"{title}: {len(results)} small cases are right; the simulator times nothing")
         return

@@ -9,14 +9,14 @@ from opframe.runtime.call import Call, Launch
 from opframe.runtime.ranks import Ranks, communicator
 from opframe.runtime.registry import planner
 
-from . import compat
+from . import compat, staging
 
 
 def _through_host(call: Call, collective: Callable[[Ranks, Any, Any], None]) -> Launch:
     def launch(X: Any, Y: Any) -> None:
         result = np.empty(Y.shape, Y.dtype)
         collective(communicator(call.attrs["comm"]), None if X is None else compat.download(X), result)
-        compat.upload(Y, result)
+        staging.upload(Y, result)
 
     return launch
 

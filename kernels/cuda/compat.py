@@ -1,12 +1,11 @@
-"""Everything that touches numba-cuda, for a card and for its simulator. Planners load without either."""
+"""Loading numba-cuda, and its memory and streams, for a card and for its simulator."""
 
 import contextlib
 import functools
 import importlib
 import importlib.util
 import threading
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from numba.core import config
 
 from opframe.errors import DeviceError, missing_extra
-from opframe.schema.tensor import Array, DType
+from opframe.schema.tensor import Array
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 BYTE = np.dtype(np.uint8)
@@ -63,6 +62,8 @@ def current_card() -> int:
 def card_of(address: int) -> int:
     if SIMULATED or len(cuda.gpus) == 1:
         return 0
+    if not address:  # of an empty array
+        return current_card()
     module = part("cudadrv.driver")
     attribute = module.binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(module.driver.cuPointerGetAttribute(attribute, address))
@@ -92,21 +93,9 @@ def total_memory() -> int:
 
 
 def host_bytes(address: int, size: int, owner: Any = None) -> Array:
-    """Simulated device memory, which is the host's."""
+    """Pinned memory, or simulated device memory, which is the host's."""
     interface = {"data": (address, False), "shape": (size,), "typestr": BYTE.str, "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)) if size else np.empty(0, BYTE)
-
-
-def array_at(
-    address: int, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, owner: Any, stream: Any
-) -> Any:
-    """An ordinary Numba device array over `size` bytes, which keeps `owner` alive."""
-    arrays = part("cudadrv.devicearray")
-    if SIMULATED:
-        return arrays.FakeCUDAArray(np.ndarray(shape, dtype, host_bytes(address, size, owner)), stream)
-    driver = part("cudadrv.driver")
-    memory = driver.MemoryPointer(None, driver.binding.CUdeviceptr(address), size, owner=owner)
-    return arrays.DeviceNDArray(shape, strides, dtype, stream=stream, gpu_data=memory)
 
 
 def address_of(array: Any) -> int:
@@ -121,14 +110,6 @@ def extent_of(array: Any) -> tuple[int, int]:
         return address, address
     spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
     return address + sum(s for s in spans if s < 0), address + sum(s for s in spans if s > 0) + array.dtype.itemsize
-
-
-def upload(target: Any, source: Array) -> None:
-    """Both are contiguous. It is queued on the target's stream."""
-    if SIMULATED:
-        target[...] = source
-    elif source.size:
-        part("cudadrv.driver").host_to_device(target, source.reshape(-1).view(BYTE), source.nbytes, target.stream)
 
 
 def download(array: Any) -> Array:
@@ -167,13 +148,17 @@ def stream_at(handle: int, owner: Any = None) -> Any:
     return stream
 
 
+def new_event() -> Any:
+    """The driver's own. Numba frees its events along with pending memory, and freeing that stalls the host."""
+    module = part("cudadrv.driver")
+    return module.driver.cuEventCreate(int(module.binding.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
 def order(earlier: Any, later: Any) -> None:
     """Make `later` wait for what `earlier` has been given so far. The host does not wait."""
     if SIMULATED:
         return
-    # Numba frees its own events along with pending memory, and freeing that stalls the host.
-    module = part("cudadrv.driver")
-    event = module.driver.cuEventCreate(int(module.binding.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    module, event = part("cudadrv.driver"), new_event()
     try:
         module.Event(event).record(earlier)
         module.Event(event).wait(later)
@@ -181,39 +166,7 @@ def order(earlier: Any, later: Any) -> None:
         module.driver.cuEventDestroy(event)
 
 
-# ---- Kernels ----
-
-
-def compilable(name: str, kinds: Sequence[DType | None], emit: Callable[[Any, list[Any]], None]) -> tuple[Any, Any]:
-    """A kernel's Python function and signature. `None` is a pointer; `emit(builder, arguments)` gives the body."""
-    types = load().types
-    words = types.Tuple([types.CPointer(types.uint8) if kind is None else getattr(types, kind.name) for kind in kinds])
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        emit(builder, [builder.extract_value(values[0], position) for position in range(len(kinds))])
-        return context.get_dummy_value()
-
-    @part("extending").intrinsic
-    def body(typing_context: Any, arguments: Any) -> Any:
-        return types.void(arguments), generate
-
-    def function(arguments: Any) -> None:
-        body(arguments)
-
-    function.__name__ = function.__qualname__ = name
-    return function, types.void(words)
-
-
-def compiled(function: Any, signature: Any, bounds: tuple[int, ...]) -> Any:
-    """With one signature Numba compiles at once, and a launch takes a pointer as an integer."""
-    return cuda.jit(signature, launch_bounds=bounds, lto=False)(function)  # so a card gets the PTX that tests check
-
-
-def configured(kernel: Any, blocks: int, threads: int, stream: Any) -> Callable[[tuple[Any, ...]], None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Grid size")  # a small tensor has no use for a large grid
-        launch: Callable[[tuple[Any, ...]], None] = kernel[blocks, threads, stream]
-    return launch
+# ---- The simulator ----
 
 
 def simulate(run: Callable[[Any, Callable[[], object]], None], blocks: int, threads: int) -> None:

@@ -11,12 +11,14 @@ import numpy as np
 from opframe.errors import DeviceError, ShapeError
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import Device, Order, Run, in_turn, out_of_memory
+from opframe.runtime.memory import release_idle_arenas
 from opframe.schema.tensor import BFLOAT16, Array, ArrayType, DType, c_strides
 from opframe.schema.values import ValueRange
 
-from . import compat, streams
+from . import compat, staging, streams
+from .arrays import Exported, array_at
 from .copying import assignment
-from .pool import Pool
+from .pool import Lease, Pool
 
 # Marks on the arrays that this module makes.
 _UPLOADED_FROM, _READ_ONLY = "_opframe_uploaded_from", "_opframe_read_only"
@@ -55,6 +57,9 @@ class Cuda(Device):
     def adopt(self, array: Any, what: str) -> Any:
         if isinstance(array, np.ndarray):
             return self._uploaded(array)
+        if isinstance(array, Exported):  # made here, and so sound
+            streams.join(array.stream)
+            return array
         if getattr(array, "__cuda_ndarray__", False) and hasattr(array, "strides"):
             streams.join(array.stream)
         else:
@@ -73,7 +78,7 @@ class Cuda(Device):
 
     def _uploaded(self, host: Array) -> Any:
         array = self.empty(ArrayType(host.shape, host.dtype))
-        compat.upload(array, np.asarray(host, order="C"))
+        staging.upload(array, np.asarray(host, order="C"))
         setattr(array, _UPLOADED_FROM, host)
         return array
 
@@ -97,7 +102,7 @@ class Cuda(Device):
         if (producer := interface.get("stream") or producer) is not None:
             streams.join(producer)
         size = dtype.itemsize + sum(max(n - 1, 0) * abs(stride) for n, stride in zip(shape, strides))
-        array = compat.array_at(address or 0, size, shape, tuple(map(int, strides)), dtype, owner, self.stream)
+        array = array_at(address or 0, size, shape, tuple(map(int, strides)), dtype, owner, self.stream)
         setattr(array, _READ_ONLY, read_only)
         return array
 
@@ -106,14 +111,21 @@ class Cuda(Device):
 
     def empty(self, tensor: ArrayType, aligned: bool = False) -> Any:
         try:
-            lease = self._pool.take(size, streams.queue()) if (size := tensor.nbytes) else None
+            lease = self._lease(size) if (size := tensor.nbytes) else None
         except MemoryError:
             raise out_of_memory(self.name, tensor) from None
         return self._array_at(lease.address if lease else 0, tensor, lease)
 
+    def _lease(self, size: int) -> Lease:
+        try:
+            return self._pool.take(size, streams.queue())
+        except MemoryError:
+            release_idle_arenas(self)
+            return self._pool.take(size, streams.queue())
+
     def _array_at(self, address: int, tensor: ArrayType, owner: Any) -> Any:
         shape, dtype = tuple(tensor.shape), tensor.dtype
-        return compat.array_at(address, tensor.nbytes, shape, _byte_strides(shape, dtype), dtype, owner, self.stream)
+        return array_at(address, tensor.nbytes, shape, _byte_strides(shape, dtype), dtype, owner, self.stream)
 
     def view(self, array: Any, tensor: ArrayType, offset: int = 0) -> Any:
         streams.join(array.stream)

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .indexing import Access, IndexSpace, Source, Steps, merged, plus, walk_of, widened
-from .language import IN_FLIGHT, batches, blocks_for, constant, loop, registers
+from .language import IN_FLIGHT, batches, blocks_for, constant, loop, multiply_add, registers
 from .launch import GridStep
+from .stencils import stencil_step
 
 _MOST_LANES = 4
 
@@ -23,13 +24,11 @@ def _fold(
             for start, ok in starts:
                 places = plus(start, shift)
                 offset, hits = source.locate(places[0], ok)
-                values = source.data.load_many(offset, run, hits)
-                if weights is not None:
-                    values = [a * b for a, b in zip(values, weights.load_many(places[2][0], run, hits))]
-                found.append(values)
-            for total, values in zip(totals, found):
+                factors = [] if weights is None else weights.load_many(places[2][0], run, hits)
+                found.append((source.data.load_many(offset, run, hits), factors))
+            for total, (values, factors) in zip(totals, found):
                 for lane, value in enumerate(values):
-                    total[lane] = total[lane] + value
+                    total[lane] = multiply_add(value, factors[lane], total[lane]) if factors else total[lane] + value
         for (start, ok), total in zip(starts, totals):
             target.store_many(start[1][0], [total[lane] for lane in range(run)], ok)
 
@@ -44,9 +43,11 @@ def fold_step(
     weights: Access | None = None,
     bias: Access | None = None,
 ) -> GridStep:
-    """`target = bias + sum(source * weights)`. A bias needs weights."""
+    """`target = bias + sum(source * weights)`. A bias needs weights. Only a large window is walked by a loop."""
     accesses = [access for access in (source, target, weights, bias) if access]
     terms, most = merged(sizes, summed, accesses), min(alignment // target.buffer.dtype.itemsize, _MOST_LANES)
+    if step := stencil_step(sizes, kept, summed, accesses, most):
+        return step
     axes, run = widened(merged(sizes, kept, accesses), accesses, most, terms)
     points = walk_of(axes, accesses)
     arrays = source.source, target.buffer, weights and weights.buffer, bias and bias.buffer

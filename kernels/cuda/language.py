@@ -1,7 +1,7 @@
 """The words that kernels are written in.
 
 A kernel is a plain function. Under the simulator it runs in every thread. For a card it runs once, on
-values that emit LLVM IR into a `numba.cuda` kernel, so Python's `for` unrolls and its `if` picks a variant.
+values that emit LLVM IR, so Python's `for` unrolls and its `if` picks a variant.
 Arithmetic keeps its operands' type: a 32-bit index stays 32 bits, and no literal widens a float32.
 
 Numbers have `+ - * / >> << & | ^ < <= > >=`. A kernel never branches on one; it uses these:
@@ -13,6 +13,7 @@ Numbers have `+ - * / >> << & | ^ < <= > >=`. A kernel never branches on one; it
     below(i, n)                      0 <= i < n
     constant(number, dtype), convert(value, dtype), index(value)
     high_product(i, multiplier)      the upper half of the product
+    multiply_add(a, b, c)            a * b + c, rounded once on a card
     apply(op, *operands)             a primitive whose result has the dtype of its operands
     primitive(step, operands)        the primitive of any node
     evaluate(formula, operands)
@@ -22,8 +23,7 @@ Numbers have `+ - * / >> << & | ^ < <= > >=`. A kernel never branches on one; it
 A pointer has `load`, `store` and the atomic `combine`; `load_many` and `store_many` for aligned neighbours;
 and `load_run` and `store_run`, which move them as bits. Each does nothing, or gives 0, unless its `ok` holds.
 
-The operators may fuse a product and a sum. `apply`, `primitive` and `evaluate` fuse only in MulAdd, so they give the
-same bits in every kernel.
+Only `multiply_add` and MulAdd fuse a product and a sum, so a formula gives the same bits in every kernel.
 """
 
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ else:
 thread, block, blocks, barrier, shared = _words.thread, _words.block, _words.blocks, _words.barrier, _words.shared
 loop, registers, where, equal, below = _words.loop, _words.registers, _words.where, _words.equal, _words.below
 constant, convert, index, high_product = _words.constant, _words.convert, _words.index, _words.high_product
-apply, primitive, evaluate = _words.apply, _words.primitive, _words.evaluate
+multiply_add, apply, primitive, evaluate = _words.multiply_add, _words.apply, _words.primitive, _words.evaluate
 
 Pointer: TypeAlias = _words.Pointer
 Scalar: TypeAlias = Any  # a number in a kernel: Python's or NumPy's under the simulator, and a `Value` for a card

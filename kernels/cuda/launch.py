@@ -11,7 +11,7 @@ from opframe.loops.loop import Formula
 from opframe.schema.tensor import DType
 
 from ..rules.values import Value
-from . import compat, simulation, streams, tracing
+from . import compat, compiling, simulation, streams, tracing
 from .language import MOST_BLOCKS, THREADS
 
 WIDEST = 16  # bytes in one access
@@ -81,7 +81,12 @@ class Variant(NamedTuple):
 
         return functools.partial(self.function, *_mapped(self.arguments, fill), **dict(self.options))
 
-    def compilable(self) -> tuple[Any, Any]:
+    @property
+    def name(self) -> str:
+        return f"opframe_{self.function.__name__.strip('_')}"
+
+    def module(self) -> str:
+        """Its LLVM IR."""
         words = [(w.dtype, w.is_pointer) for w in _leaves(self.arguments) if isinstance(w, _Word)]
 
         def emit(builder: Any, values: list[Any]) -> None:
@@ -92,8 +97,11 @@ class Variant(NamedTuple):
             ]
             self.bound(iter(given), tracing.index)()
 
-        name = self.function.__name__.strip("_")
-        return compat.compilable(name, [None if is_pointer else dtype for dtype, is_pointer in words], emit)
+        # ptxas spills to fit more blocks, unless it is told that one will do. Values of two registers come close.
+        is_wide = self.index_dtype == np.int64 or any(dtype == np.float64 for dtype, _ in words)
+        bounds = (THREADS, 1) if is_wide or self.function in _taking_registers else (THREADS,)
+        kinds = [None if is_pointer else dtype for dtype, is_pointer in words]
+        return compiling.module_of(self.name, kinds, emit, bounds)
 
 
 _compiled: dict[Any, Any] = {}
@@ -110,11 +118,7 @@ def _kernel(variant: Variant) -> Any:
     # Named tuples of different classes can be equal, and their reprs cannot.
     key = variant.function, repr(variant[1:])
     if key not in _compiled:
-        # ptxas spills to fit more blocks, unless it is told that one will do. Values of two registers come close.
-        words = [leaf.dtype for leaf in _leaves(variant.arguments) if isinstance(leaf, _Word)]
-        is_wide = variant.index_dtype == np.int64 or np.dtype(np.float64) in words
-        bounds = (THREADS, 1) if is_wide or variant.function in _taking_registers else (THREADS,)
-        _compiled[key] = compat.compiled(*variant.compilable(), bounds)
+        _compiled[key] = compiling.loaded(variant.name, variant.module())
     return _compiled[key]
 
 
@@ -136,7 +140,7 @@ class GridStep:
             function, _mapped(arguments, lambda leaf: self._take(leaf, index)), tuple(options.items()), index
         )
         self._buffers = [(at, word) for at, word in enumerate(self._words) if isinstance(word, Buffer)]
-        self._configured: tuple[int | None, Any] = None, None
+        self._launch: Callable[[Any, Sequence[Any]], None] | None = None
 
     def _take(self, leaf: Any, index: DType) -> Any:
         if isinstance(leaf, Extent):
@@ -149,8 +153,9 @@ class GridStep:
             leaf = int(leaf)
         if type(leaf) is not int and not isinstance(leaf, Buffer | np.number):
             return leaf
-        self._words.append(leaf.item() if isinstance(leaf, np.number) and not compat.SIMULATED else leaf)
-        return _Word(getattr(leaf, "dtype", index), isinstance(leaf, Buffer))
+        word = _Word(getattr(leaf, "dtype", index), isinstance(leaf, Buffer))
+        self._words.append(leaf if word.is_pointer or compat.SIMULATED else compiling.argument(leaf, word.dtype))
+        return word
 
     def run(self, arrays: Sequence[Any], addresses: Sequence[int]) -> None:
         words = list(self._words)
@@ -160,11 +165,9 @@ class GridStep:
             return _simulate(self.variant.bound(iter(words), int), self.blocks)
         for at, (slot, dtype, offset) in self._buffers:
             words[at] = addresses[slot] + offset * dtype.itemsize
-        handle, launch = self._configured
-        if handle != streams.current.handle:
-            launch = compat.configured(_kernel(self.variant), self.blocks, THREADS, streams.current.stream)
-            self._configured = streams.current.handle, launch
-        launch(tuple(words))
+        if self._launch is None:
+            self._launch = compiling.launcher(_kernel(self.variant), self.blocks, THREADS)
+        self._launch(streams.current.stream, words)
 
 
 def _simulated_pointer(array: Any, buffer: Buffer) -> simulation.Pointer:

@@ -1,5 +1,6 @@
 """Device memory that is used again, since the driver's allocations are slow and its frees stall the card."""
 
+import collections
 import threading
 from collections.abc import Hashable
 
@@ -7,6 +8,8 @@ from . import compat
 
 _GRANULE = 512
 _IDLE_SHARE = 0.25  # of the card, beyond which idle memory goes back to the driver before more is taken
+
+_Label = tuple[Hashable, int]  # of a shelf: a queue and a size
 
 
 class Lease:
@@ -16,20 +19,22 @@ class Lease:
     run Numba's finalizer, which frees the memory, before `__del__` had shelved it.
     """
 
-    __slots__ = ("_pool", "_shelf", "address")
+    __slots__ = ("_label", "_pool", "address")
 
-    def __init__(self, pool: "Pool", shelf: list[int], address: int) -> None:
-        self._pool, self._shelf, self.address = pool, shelf, address
+    def __init__(self, pool: "Pool", label: _Label, address: int) -> None:
+        self._pool, self._label, self.address = pool, label, address
 
     def __del__(self) -> None:
-        self._shelf.append(self.address)
+        self._pool.returned.append((self._label, self.address))
 
 
 class Pool:
     """A block stays with one queue, whose order keeps its next user behind its last."""
 
     def __init__(self) -> None:
-        self._shelves: dict[tuple[Hashable, int], list[int]] = {}  # the addresses of idle blocks, by queue and size
+        self._shelves: dict[_Label, list[int]] = {}  # the addresses of idle blocks
+        # Not yet shelved: a lease may die at any moment, even in the thread that has the lock.
+        self.returned: collections.deque[tuple[_Label, int]] = collections.deque()
         self._blocks: dict[int, object] = {}  # idle or lent, by address
         self._lock = threading.Lock()
         self._most_idle = 0.0
@@ -38,8 +43,11 @@ class Pool:
         step = max(_GRANULE, 1 << size.bit_length() >> 5)  # wastes at most a sixteenth
         size += -size % step
         with self._lock:
-            shelf = self._shelves.setdefault((queue, size), [])
-            return Lease(self, shelf, shelf.pop() if shelf else self._allocate(size))
+            while self.returned:
+                label, address = self.returned.popleft()
+                self._shelves.setdefault(label, []).append(address)
+            shelf = self._shelves.get((queue, size))
+            return Lease(self, (queue, size), shelf.pop() if shelf else self._allocate(size))
 
     def _allocate(self, size: int) -> int:
         self._most_idle = self._most_idle or _IDLE_SHARE * compat.total_memory()
@@ -54,6 +62,6 @@ class Pool:
         return address
 
     def _release(self) -> None:
-        for shelf in self._shelves.values():
-            while shelf:
-                del self._blocks[shelf.pop()]
+        while self._shelves:
+            for address in self._shelves.popitem()[1]:
+                del self._blocks[address]

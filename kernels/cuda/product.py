@@ -26,7 +26,9 @@ from .language import (
     constant,
     convert,
     divided,
+    equal,
     loop,
+    multiply_add,
     registers,
     shared,
     thread,
@@ -73,13 +75,15 @@ class ProductTile(NamedTuple):
 
 
 class Output(NamedTuple):
-    """Where the sums go. Any named tuple with this `write` will do; its places follow the operands'."""
+    """Where the sums go. Its places follow the operands'. The bias goes with the first part of the depth."""
 
     data: Any
     bias: Any = None
 
-    def write(self, places: Sequence[Place], value: Any, ok: Any) -> None:
-        self.data.store(places[0][0], value if self.bias is None else value + self.bias.load(places[1][0], ok), ok)
+    def write(self, places: Sequence[Place], value: Any, ok: Any, part: Any) -> None:
+        if self.bias is not None:
+            value = value + self.bias.load(places[1][0], ok & equal(part, 0))
+        self.data.store(places[0][0], value, ok)
 
 
 class Jobs(NamedTuple):
@@ -137,7 +141,7 @@ def _multiply(
                     for tile, memory, own in zip(tiles, memories, runs)
                 )
                 for k, (a, b) in enumerate(itertools.product(left, right)):
-                    sums[k] = sums[k] + a * b
+                    sums[k] = multiply_add(a, b, sums[k])
             barrier()
         rows, columns = (
             [(lines.at(first + line + k)[2:], first + line + k < lines.total) for line, run in own for k in range(run)]
@@ -145,7 +149,7 @@ def _multiply(
         )
         origin = [[start[2][0] + part * jobs.part_stride], *start[3:]]
         for k, ((row, row_ok), (column, column_ok)) in enumerate(itertools.product(rows, columns)):
-            output.write(plus(plus(origin, row), column), sums[k], row_ok & column_ok)
+            output.write(plus(plus(origin, row), column), sums[k], row_ok & column_ok, part)
 
 
 def _register_tile(items: int, rows: int, columns: int, dtype: DType) -> list[int]:
@@ -201,12 +205,13 @@ class Product(NamedTuple):
         dtype, (items, rows, columns, depth) = result.buffer.dtype, map(self.length, self[1:5])
         tiles = items * ceil_div(rows, 4 * SIDE) * ceil_div(columns, 4 * SIDE)
         parts = min(max(BUSY_BLOCKS // 2, 2) // max(tiles, 1), depth // (_SHORTEST_PART * SIDE))
-        if bias or parts < 2 or not tiles:
-            return [self.step(Output(result.buffer, bias and bias.buffer), [result, *filter(None, [bias])], dtype)]
+        accesses, added = [result, *filter(None, [bias])], bias and bias.buffer
+        if parts < 2 or not tiles:
+            return [self.step(Output(result.buffer, added), accesses, dtype)]
         partial = Buffer(call.workspace(parts * items * rows * columns, dtype), dtype)
         summing = BoundLoop(_sum_of_parts(dtype), {"parts": parts, "elements": items * rows * columns})
         join = loop_steps(call, summing, [partial.slot], {0: result.buffer.slot})(dtype.itemsize)
-        return [self.step(Output(partial), [result], dtype, parts), *join]
+        return [self.step(Output(partial, added), accesses, dtype, parts), *join]
 
 
 @functools.cache

@@ -75,6 +75,10 @@ def high_product(value: Any, multiplier: Any) -> Any:
     return value * int(multiplier) >> 8 * multiplier.itemsize
 
 
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return a * b + c
+
+
 def apply(op: str, *operands: Any) -> Any:
     return compute(op, operands, operands[0].dtype)[()]
 

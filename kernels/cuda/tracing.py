@@ -90,18 +90,11 @@ def high_product(value: Any, multiplier: Any) -> Any:
     return index(value).call(name, multiplier)
 
 
-def _rounded(name: str, a: Value, b: Value) -> Value:
-    """The compiler fuses no product or sum that names its rounding."""
-    return a.call(f"__nv_{'f' if a.dtype == np.float32 else 'd'}{name}_rn", b)
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return a.call("__nv_fmaf" if a.dtype == np.float32 else "__nv_fma", b, c) if a.dtype.kind == "f" else a * b + c
 
 
-_ON_FLOATS: lowering.Functions = {
-    **FUNCTIONS,
-    "Add": functools.partial(_rounded, "add"),
-    "Sub": lambda a, b: _rounded("add", a, -b),
-    "Mul": functools.partial(_rounded, "mul"),
-    "MulAdd": lambda a, b, c: a.call("__nv_fmaf" if a.dtype == np.float32 else "__nv_fma", b, c),
-}
+_ON_FLOATS: lowering.Functions = {**FUNCTIONS, "MulAdd": multiply_add}
 
 
 def apply(op: str, *operands: Any) -> Any:

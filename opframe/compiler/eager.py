@@ -155,15 +155,17 @@ def run(op_key: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any
         prepared = _plan(schema, converted, attrs, "cpu")
         _remember_numbers(schema, attrs, inputs, converted)
         return prepared(tuple(converted), out)
-    for (operand, x), there in zip(schema.by_input(arrays), on_cuda):
+    is_mixed = not all(on_cuda)
+    for (operand, x), there in zip(schema.by_input(arrays), on_cuda) if is_mixed else ():
         if not there and np.ndim(x) > 0 and not operand.shape_only:
             raise DeviceError(f"{op} is given CUDA arrays, but {operand.name} is on the CPU; move it to the device")
-    device = get_device("cuda")
+    device, what = get_device("cuda"), f"an input of {op}"
     with device.using(stream):
-        arrays = [device.adopt(x, f"an input of {op}") if there else x for x, there in zip(arrays, on_cuda)]
-        host = _on_host(schema, arrays, on_cuda)
-        adopted = [x if there or x is None else device.adopt(x, f"an input of {op}") for x, there in zip(host, on_cuda)]
-        return _plan(schema, adopted, attrs, "cuda")(tuple(adopted), out)
+        arrays = [device.adopt(x, what) if there else x for x, there in zip(arrays, on_cuda)]
+        if is_mixed:
+            host = _on_host(schema, arrays, on_cuda)
+            arrays = [x if there or x is None else device.adopt(x, what) for x, there in zip(host, on_cuda)]
+        return _plan(schema, arrays, attrs, "cuda")(tuple(arrays), out)
 
 
 def _remember_numbers(schema: OpSchema, attrs: Mapping[str, Any], given: tuple[Any, ...], converted: list[Any]) -> None:

@@ -52,7 +52,8 @@ def host_array(value: Any, what: str, dtype: Any = None, may_overflow: bool = Fa
     A number beside a tensor `may_overflow` to infinity, as it does in NumPy's `x < 1e300`.
     """
     try:
-        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+        # A result on a GPU has DLPack too, but only `asarray` copies it to the host.
+        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__") and not hasattr(value, "copy_to_host"):
             is_torch = hasattr(value, "resolve_neg")  # DLPack would drop its lazy signs, and refuse its gradient
             value = value.detach().resolve_conj().resolve_neg() if is_torch else value
             if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # NumPy's DLPack lacks it

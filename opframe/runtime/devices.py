@@ -189,9 +189,9 @@ def get_device(name: str) -> Device:
 
 
 def is_cuda_array(value: Any) -> bool:
-    # The simulator's arrays have only the second mark.
+    # Numba's mark is the cheapest to ask for, and the only one that the simulator's arrays have.
     return not isinstance(value, np.ndarray) and (
-        getattr(value, "is_cuda", False) is True
+        hasattr(value, "__cuda_ndarray__")
+        or getattr(value, "is_cuda", False) is True
         or hasattr(value, "__cuda_array_interface__")
-        or hasattr(value, "__cuda_ndarray__")
     )

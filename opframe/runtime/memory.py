@@ -15,6 +15,7 @@ from opframe.schema.tensor import ArrayType
 
 _GRANULE = 256  # what CUDA's allocator aligns to, and a multiple of a cache line
 _MOST_FOR_GREEDY = 3000  # greedy placement packs better, but takes quadratic time
+_MOST_QUEUES = 8  # that keep idle arenas; a program may make a stream for each run
 
 Places = Sequence[tuple[ArrayType, int]]  # tensors, each with its offset in an arena
 
@@ -148,8 +149,9 @@ class Arenas:
     """The idle arenas of some plans. A run takes one, so runs at the same time never share memory."""
 
     def __init__(self, largest_kept: float = float("inf")) -> None:
-        self._idle: dict[Hashable, list[Arena]] = {}
+        self._idle: dict[tuple[str, Hashable], list[Arena]] = {}
         self._largest_kept = largest_kept
+        _every_arenas[id(self)] = self
 
     def take(self, device: Device, size: int) -> Arena:
         try:
@@ -162,8 +164,27 @@ class Arenas:
         return Arena(device, size)
 
     def give_back(self, device: Device, arena: Arena) -> None:
-        if arena.size <= self._largest_kept:
-            self._idle.setdefault((device.name, device.queue()), []).append(arena)
+        if arena.size > self._largest_kept:
+            return
+        if (key := (device.name, device.queue())) not in self._idle:
+            for oldest in list(self._idle)[: 1 - _MOST_QUEUES]:
+                self._idle.pop(oldest, None)
+        self._idle.setdefault(key, []).append(arena)
+
+    def release(self, device: Device) -> None:
+        for key in list(self._idle):
+            if key[0] == device.name:
+                self._idle.pop(key, None)
+
+
+_every_arenas: "weakref.WeakValueDictionary[int, Arenas]" = weakref.WeakValueDictionary()
+
+
+def release_idle_arenas(device: Device) -> None:
+    """For a device that has run out of memory."""
+    for reference in _every_arenas.valuerefs():
+        if (arenas := reference()) is not None:
+            arenas.release(device)
 
 
 # Fresh memory pays page faults, which can take longer than the kernel that uses it.

@@ -127,6 +127,7 @@ def reduction(n):
     for op in ("ReduceSum", "ReduceMean", "ReduceMax"):
         yield op, [data(0, 3)], {"axes": (0,)}
     yield "Softmax", [data(5, 21 * n) * 30], {}
+    yield "Softmax", [data(1, 260 * n * n)], {}
     yield "LogSoftmax", [data(2, 19 * n, 3, dtype="float64")], {"axis": 1}
     yield "SoftmaxWithLoss", [data(7 * n, 10), rng.integers(0, 10, 7 * n).astype(np.uint8)], {}
 
@@ -138,6 +139,7 @@ def products(n):
     yield "MatMul", [data(3, 50 * n), data(50 * n, 5)], {}
     yield "MatMul", [data(5, 6, dtype="int64"), data(6, dtype="int64")], {}
     yield "MatMul", [data(3, 0), data(0, 2)], {}
+    yield "FC", [data(2, 50 * n), data(5, 50 * n), data(5)], {}
     yield "FC", [data(2, 3 * n, 7), data(5 * n, 7), data(5 * n)], {}
     window = {"stride": (2, 1), "pad": (1, 0, 2, 1), "dilation": (1, 2)}
     layers = [(3, 2 * n, 2, (3, 2), window), (1, 1, 4, (3, 2), window), (n + 1, 3, 1, (1, 1), {})]
@@ -163,6 +165,15 @@ def windows(n):
         attrs = attrs | {"count_include_pad": len(size) == 1}
         yield "AveragePool", [x], attrs
         yield "AveragePoolGradient", [dy], {**attrs, "size": size}
+    for stride, length in ((2, 9), (17, 40)):  # a stencil, and a stride too long for one
+        x, attrs = data(1, 2, 3, length), {"kernel": (2, 3), "stride": (2, stride), "pad": 1}
+        yield "Col2Im", [like_result("Im2Col", [x], attrs), x], attrs
+    x, w = data(1, 2, 40), data(2, 1, 3)
+    yield (
+        "ConvInputGradient",
+        [like_result("Conv", [x, w], {"stride": 17, "group": 2}), w],
+        {"stride": 17, "group": 2, "size": (40,)},
+    )
     yield "MaxPool", [data(1, 2, 5, dtype="int8")], {"kernel": 2, "pad": 2}
 
 

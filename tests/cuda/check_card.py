@@ -50,8 +50,36 @@ def test_pytorch_on_a_stream_that_is_still_busy():
         x.copy_(source)
         result = ops.Neg(x.T, stream=consumer)
         x.zero_()
-    consumer.synchronize()
-    np.testing.assert_array_equal(torch.as_tensor(result, device="cuda").cpu().numpy(), -host.T)
+    np.testing.assert_array_equal(torch.from_dlpack(result).cpu().numpy(), -host.T)
+
+
+def test_a_difference_of_equal_squares_is_0(cuda):
+    net = of.Net()
+    x, y = net.input("x", (4,)), net.input("y", (4,))
+    net.output("z", ops.Sqrt(x * x - y * y))
+    tenths = np.full(4, 0.1, np.float32)
+    assert of.compile(net, device="cuda")({"x": tenths, "y": tenths})["z"].copy_to_host().tolist() == [0] * 4
+
+
+@needs_card
+@pytest.mark.parametrize("is_default", [True, False])
+def test_a_pinned_feed_may_be_overwritten_and_dlpack_waits_for_the_result(cuda, is_default):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    net, feed = of.Net(), cuda.pinned_array(1000, np.float32)
+    net.output("y", -net.input("x", feed.shape))
+    run, producer = of.compile(net, device="cuda"), torch.cuda.default_stream() if is_default else torch.cuda.Stream()
+    feed[:] = 1
+    run({"x": feed}, stream=producer)
+    with torch.cuda.stream(producer):
+        torch.cuda._sleep(10**9)
+    feed[:] = 2
+    result = run({"x": feed}, stream=producer)["y"]
+    feed[:] = 3
+    assert not producer.query(), "the host waited for the card"
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.from_dlpack(result).cpu().tolist() == [-2] * 1000
 
 
 @needs_card

@@ -9,7 +9,7 @@ import opframe as of
 from opframe import ops
 from opframe.runtime.devices import get_device
 from opframe.schema.tensor import ArrayType
-from opframe_kernels.cuda import compat
+from opframe_kernels.cuda import compat, staging
 
 
 def classifier(weights, head):
@@ -49,12 +49,12 @@ def test_a_steady_step_moves_only_its_feeds_and_allocates_nothing(training, monk
     step, events = of.compile(net, device="cuda"), []
     losses = [float(step(feeds)["loss"].copy_to_host()) for _ in range(2)]
 
-    def watch(name):
-        real = getattr(compat, name)
-        monkeypatch.setattr(compat, name, lambda *arguments: (events.append(name), real(*arguments))[1])
+    def watch(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *arguments: (events.append(name), real(*arguments))[1])
 
-    for name in ("upload", "download", "allocate"):
-        watch(name)
+    for module, name in ((staging, "upload"), (compat, "download"), (compat, "allocate")):
+        watch(module, name)
     last = step(feeds)["loss"]
     assert events == ["upload", "upload"]
     assert last.copy_to_host() < losses[1] < losses[0]

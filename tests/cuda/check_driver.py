@@ -1,5 +1,6 @@
 """What the device asks of the driver, seen through the stand-in."""
 
+import ctypes
 import gc
 import weakref
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import opframe as of
 from opframe import ops
 from opframe.runtime.devices import get_device
 from opframe.schema.tensor import ArrayType
+from opframe_kernels.cuda import arrays, staging
 
 
 class Foreign:
@@ -87,6 +89,117 @@ def test_the_stand_in_fails_on_freed_memory(cuda):
         ops.Neg(dangling)
 
 
+def with_an_arena(size):
+    """A function of a stream, which runs a net that has an arena of `size` bytes."""
+    net = of.Net()
+    x = net.input("x", (size // 4,))
+    net.output("y", ops.Slice(ops.Pad(x, pads=(1, 1), mode="wrap"), starts=(0,), ends=(2,)))
+    run, feed = of.compile(net, device="cuda", optimize=False), get_device("cuda").empty(ArrayType(x.shape, x.dtype))
+    return lambda stream: run({"x": feed}, stream=stream)
+
+
+class Stream:
+    def __init__(self, handle):
+        self.ptr = handle
+
+
+def test_runs_on_ever_more_streams_keep_few_of_them():
+    run, streams = with_an_arena(64), weakref.WeakSet()
+    for handle in range(1000, 1030):
+        streams.add(stream := Stream(handle))
+        run(stream)
+    assert len(streams) <= 9
+
+
+def test_idle_arenas_are_given_up_before_running_out(monkeypatch):
+    monkeypatch.setattr(stand_in, "_execute", lambda *arguments: None)
+    run = with_an_arena(stand_in.CAPACITY // 5)
+    for handle in range(2000, 2010):
+        run(handle)
+    assert get_device("cuda").empty(ArrayType((stand_in.CAPACITY * 3 // 4,), np.dtype("uint8"))).size
+
+
+@pytest.mark.parametrize("stream", [None, 77])
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_feed_or_a_scalar_stalls_nothing_and_may_be_overwritten_at_once(calls, stream, is_pinned):
+    net = of.Net()
+    net.output("y", -net.input("x", (4,)))
+    run, feed = of.compile(net, device="cuda"), stand_in.pinned(16).view("float32") if is_pinned else data(4)
+    with stand_in.busy():
+        results = []
+        for value in (1, 2):
+            feed[:] = value
+            results.append(ops.Mul(run({"x": feed}, stream=stream)["y"], 10 * value, stream=stream))
+        feed[:] = 0
+    assert not calls("stall")
+    assert [result.copy_to_host().tolist() for result in results] == [[-10] * 4, [-40] * 4]
+
+
+def test_a_feed_larger_than_the_staging_memory_waits_for_room(calls):
+    x = np.arange(staging.SLOTS * staging.SLOT_BYTES // 4 + 5, dtype=np.int32)
+    with stand_in.busy():
+        there = get_device("cuda").adopt(x, "a feed")
+    assert len(calls("stall")) == 1
+    assert np.array_equal(there.copy_to_host(), x)
+
+
+@pytest.mark.parametrize(("stream", "exported"), [(None, 1), (77, 77)])
+def test_a_result_and_its_views_name_the_stream_to_wait_for(stream, exported):
+    result = ops.Neg(Foreign(data(4, 6)), stream=stream)
+    assert {x.__cuda_array_interface__["stream"] for x in (result, result[1:], result.reshape(24))} == {exported}
+
+
+@pytest.mark.parametrize(
+    ("own", "consumer", "waits"),
+    [(None, None, []), (None, 1, []), (77, 77, []), (77, -1, []), (None, 55, [0, 55]), (77, None, [77, 0])],
+)
+def test_dlpack_makes_the_consumers_stream_wait(calls, own, consumer, waits):
+    result = ops.Neg(Foreign(data(4)), stream=own)
+    result.__dlpack__(stream=consumer, max_version=(1, 0))
+    assert [rest[name == "cuEventRecord"] for name, *rest in calls("Record", "Wait", "Synchronize")] == waits
+
+
+class Relabelled:
+    """A capsule from the stand-in's card, as one from the host, so that a real consumer can read it."""
+
+    def __init__(self, array):
+        self.capsule = array.__dlpack__()
+        device = (ctypes.c_int32 * 2).from_address(arrays._pointer_in(self.capsule, b"dltensor") + 8)
+        assert tuple(device) == array.__dlpack_device__() == (2, 0)
+        device[0] = 1
+
+    def __dlpack__(self, **options):
+        return self.capsule
+
+
+@pytest.mark.parametrize("view", [lambda a: a, lambda a: a[1:, ::2], lambda a: a.reshape(24)])
+def test_dlpack_shares_a_result_and_keeps_it_alive(view):
+    shared = np.from_dlpack(Relabelled(view(ops.Neg(Foreign(x := data(4, 6))))))
+    ops.Neg(Foreign(data(4, 6)))  # would take the same memory
+    np.testing.assert_array_equal(shared, view(-x), strict=True)
+
+
+def test_dlpack_of_empty_arrays_scalars_and_bfloat16():
+    device = get_device("cuda")
+    for x in (data(0, 3), data(), data(3, dtype="bool")):
+        np.testing.assert_array_equal(np.from_dlpack(Relabelled(device.adopt(x, "x"))), x, strict=True)
+    capsule = device.adopt(data(3).astype("bfloat16"), "x").__dlpack__()
+    assert ctypes.string_at(arrays._pointer_in(capsule, b"dltensor") + 20, 2) == bytes([4, 16])
+
+
+@pytest.mark.parametrize("options", [{"copy": True}, {"dl_device": (1, 0)}, {"stream": -2}])
+def test_dlpack_refuses_what_it_cannot_do(options):
+    with pytest.raises(BufferError):
+        ops.Neg(Foreign(data(4))).__dlpack__(**options)
+
+
+def test_a_result_can_be_assigned_to_a_param():
+    net = of.Net()
+    net.param("w", data(4))
+    net.params["w"] = ops.Neg(Foreign(x := data(4)))
+    np.testing.assert_array_equal(net.params["w"], -x)
+
+
 def test_a_new_number_needs_no_new_kernel():
     x, compiled = np.full(4, -1, "float32"), []
     for alpha in (0.3, 0.7):
@@ -117,7 +230,7 @@ def test_idle_memory_is_given_up_before_running_out():
         ({"typestr": ">f4"}, "other byte order"),
         ({"strides": (3,)}, "not aligned"),
         ({"mask": True}, "masked"),
-        ({"typestr": "<V2"}, "not supported"),
+        ({"typestr": "<V4"}, "not supported"),
         ({"data": None}, "cannot be read as a CUDA array"),
     ],
 )

@@ -1,8 +1,8 @@
 """A stand-in for the driver, so that the code meant for a card runs without one.
 
-numba-cuda's own arrays, streams, compiler and argument passing stay real. Device memory is the host's, and a launch
+numba-cuda's own arrays, streams and compiler stay real. Device memory is the host's, and a launch
 runs the kernel's LLVM IR on the CPU, with a card's blocks and tiles. It says nothing of speed or of races.
-No address is used twice, so a launch or a copy on freed memory fails.
+No address is used twice, so a launch or a copy on freed memory fails. Within `busy()`, work is only queued.
 """
 
 import bisect
@@ -17,16 +17,20 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import llvmlite.binding as llvm
+import numpy as np
 
-from opframe_kernels.cuda import compat
+from opframe_kernels.cuda import compat, compiling
 from opframe_kernels.cuda.language import THREADS
 
 CAPACITY = 1 << 30
 calls = []  # the driver's calls, as (name, *arguments)
-libraries = []  # every kernel that has been compiled
+libraries = []  # the IR of every kernel that has been loaded
+cubin_of = compiling.cubin_of  # the real one, which `install` replaces
 
 _libc = ctypes.CDLL(None)
 _mappings = {}  # by address
+_pinned = []  # blocks of host memory
+_queued = None  # while the card is busy, the work that it has yet to do
 _freed = []  # the starts and ends of freed blocks, in order
 _barrier = (ctypes.c_int64 * 32)()
 _threads = ThreadPoolExecutor(THREADS)
@@ -53,13 +57,6 @@ define {_kind} @host.atomic.load.add.f{_bits}.p0f{_bits}(ptr %at, {_kind} %value
   ret {_kind} %old
 }}
 """
-    for _operation in ("add", "mul"):
-        _DEFINITIONS += f"""
-define {_kind} @{_kind[0]}{_operation}_rn({_kind} %a, {_kind} %b) {{
-  %result = f{_operation} {_kind} %a, %b
-  ret {_kind} %result
-}}
-"""
 for _name in ("sin", "cos"):
     _DEFINITIONS += f"""
 define float @{_name}pif(float %x) {{
@@ -73,9 +70,8 @@ define float @{_name}pif(float %x) {{
 
 
 @functools.cache
-def _on_host(library):
-    text = library.llvm_strs[0]
-    text = re.sub(r'(?m)^(target |!|@"llvm.used"|declare .*@"(llvm.nvvm|__nv_(umul|sinpi|cospi|\w+_rn))).*$', "", text)
+def _on_host(text):
+    text = re.sub(r'(?m)^(target |!|@"llvm.used"|declare .*@"(llvm.nvvm|__nv_(umul|sinpi|cospi))).*$', "", text)
     text = re.sub(r'call i32 @"llvm.nvvm.read.ptx.sreg.(\w+).x"\(\)', r"add i32 %\1, 0", text)
     text = re.sub(r'(?m)^define void @"[^"]+"\(', "define void @kernel(i32 %tid, i32 %ctaid, i32 %nctaid, ", text)
     text = text.replace("llvm.nvvm.", "host.").replace("__nv_", "").replace("addrspacecast", "bitcast")
@@ -91,12 +87,51 @@ def _refuse_freed(*addresses):
         assert bisect.bisect(_freed, address) % 2 == 0, f"{address:#x} is in freed memory"
 
 
-def _launch(stream, config, library, *arguments):
+@contextlib.contextmanager
+def busy():
+    """The card falls behind, until the host waits for it or this ends. A wait is recorded as the call "stall"."""
+    global _queued
+    _queued = []
+    try:
+        yield
+        _catch_up()
+    finally:
+        _queued = None
+
+
+def _enqueue(work):
+    if _queued is None:
+        work()
+    else:
+        _queued.append(work)
+
+
+def _catch_up():
+    while _queued:
+        _queued.pop(0)()
+
+
+def _stall(*_):
+    if _queued:
+        calls.append(("stall",))
+        _catch_up()
+
+
+def pinned(size):
+    _pinned.append(memory := np.frombuffer(mmap.mmap(-1, size), np.uint8))
+    return memory
+
+
+def _launch(stream, config, kernel, *arguments):
     (blocks, _, _), (threads, _, _) = config.grid, config.block
     calls.append(("launch", int(stream.handle)))
     assert threads == THREADS and 0 < blocks < 2**31
+    _enqueue(lambda: _execute(kernel, blocks, threads, arguments))
+
+
+def _execute(module, blocks, threads, arguments):
     _refuse_freed(*(word for word in arguments if isinstance(word, int)))
-    _, kernel, has_barriers = _on_host(library)
+    _, kernel, has_barriers = _on_host(module)
     arguments = [ctypes.c_int64(word) if isinstance(word, int) else word for word in arguments]
 
     def run(thread):
@@ -111,7 +146,6 @@ def _launch(stream, config, library, *arguments):
 def install(runs=True):
     """Gives numba.cuda. Unless it `runs`, kernels are compiled and launches do nothing."""
     cuda = compat.load()
-    from numba.cuda import codegen, dispatcher
     from numba.cuda.cudadrv import devices, driver
 
     llvm.initialize_native_target()
@@ -136,9 +170,26 @@ def install(runs=True):
         position = bisect.bisect(_freed, address)
         _freed[position:position] = address, address + size
 
-    def copy(target, source, size, stream=0):
+    def copy(target, source, size):
         _refuse_freed(int(target), int(source))
         ctypes.memmove(int(target), int(source), size)
+
+    def copy_and_wait(target, source, size, stream=0):
+        _stall()
+        copy(target, source, size)
+
+    def upload(target, source, size, stream):
+        """Pinned memory is read when the stream gets there. For any other the driver may wait, so this does."""
+        if any(0 <= int(source) - memory.ctypes.data < memory.size for memory in _pinned):
+            _enqueue(lambda: copy(target, source, size))
+        else:
+            copy_and_wait(target, source, size)
+
+    pending = set()  # events
+
+    def record_event(event, stream):
+        pending.add(int(event))
+        _enqueue(lambda: pending.discard(int(event)))
 
     def record(name, function):
         def recorded(*arguments):
@@ -153,9 +204,14 @@ def install(runs=True):
     record("cuMemGetInfo", lambda: (CAPACITY - sum(sizes.values()), CAPACITY))
     record("cuStreamCreate", lambda flags: binding.CUstream(next(handles)))
     record("cuEventCreate", lambda flags: binding.CUevent(next(handles)))
-    for name in ("HtoD", "DtoH", "DtoD", "HtoDAsync", "DtoHAsync", "DtoDAsync"):
-        record(f"cuMemcpy{name}", copy)
-    for name in ("EventRecord", "EventDestroy", "StreamWaitEvent", "StreamSynchronize", "StreamDestroy"):
+    record("cuMemHostAlloc", lambda size, flags: pinned(size).ctypes.data)
+    for name in ("HtoD", "DtoH", "DtoD", "DtoHAsync", "DtoDAsync"):
+        record(f"cuMemcpy{name}", copy_and_wait)
+    record("cuMemcpyHtoDAsync", upload)
+    record("cuEventRecord", record_event)
+    record("cuEventSynchronize", lambda event: _stall() if int(event) in pending else None)
+    record("cuStreamSynchronize", _stall)
+    for name in ("EventDestroy", "StreamWaitEvent", "StreamDestroy"):
         record(f"cu{name}", lambda *arguments: None)
 
     context = driver.Context(SimpleNamespace(id=0, compute_capability=(9, 0)), binding.CUcontext(1))
@@ -164,11 +220,15 @@ def install(runs=True):
     devices._runtime.ensure_context = contextlib.nullcontext
     cuda.gpus = [context.device]
 
-    def loaded(library):
-        if library not in libraries:
-            libraries.append(library)
-        return SimpleNamespace(kernel=library, module=SimpleNamespace(initialized=True))
+    def compiled(name, module):
+        """NVVM must take the IR, but it is the IR that runs, and nothing goes to the disk."""
+        assert f".entry {name}(".encode() in compiling.ptx_of(module)
+        return module.encode()
 
-    codegen.CUDACodeLibrary.get_cufunc = loaded
-    dispatcher.launch = _launch if runs else lambda *arguments: None
+    def loaded(image):
+        libraries.append(module := image.code.decode())
+        return SimpleNamespace(get_function=lambda name: SimpleNamespace(kernel=module))
+
+    compiling.cubin_of, context.create_module_image = compiled, loaded
+    compiling._core().launch = _launch if runs else lambda *arguments: None
     return cuda

@@ -29,8 +29,9 @@ from .teams import SHORTEST_SHARE, Team, team_for
 from .vectors import vectors_of
 
 SPARE_BYTES = 32 << 20  # that temporaries and tables may take however small the tensors are
-# A reduction is cut if that gives so many parts. One that a whole row then uses must gain more, as it leaves the row.
-_FEWEST_PARTS, _FEWEST_PARTS_OF_A_ROW = 2, max(BUSY_BLOCKS // 64, 2)
+# A reduction is cut if that gives so many parts. One that a whole row then uses must gain more, as it leaves the row:
+# it needs more parts, and a card that is mostly idle.
+_FEWEST_PARTS, _FEWEST_PARTS_OF_A_ROW, _MOST_BLOCKS_OF_ROWS = 2, max(BUSY_BLOCKS // 256, 2), max(BUSY_BLOCKS // 16, 1)
 _FEW_BLOCKS = max(BUSY_BLOCKS // 8, 2)
 _LONGEST_UNROLLED = 100  # nodes
 
@@ -115,6 +116,8 @@ def _launches(job: _Job, scheduled: Scheduled, estimate: Estimates, room: int) -
 def _worth_cutting(launch: _Launch) -> tuple[Node | None, int]:
     """A reduction that a row computes once, and into how many parts to cut it."""
     kernel, fewest = launch.kernel, _FEWEST_PARTS_OF_A_ROW if launch.kernel.nests[-1].indices else _FEWEST_PARTS
+    if kernel.nests[-1].indices and launch.blocks > _MOST_BLOCKS_OF_ROWS:
+        return None, 1
     once = set(kernel.outer).difference(*(reduction.bound for reduction in kernel.reductions))
     for reduction in () if kernel.tables else kernel.reductions:
         share = launch.estimate.points(reduction.bound) // launch.team_size
