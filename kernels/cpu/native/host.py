@@ -7,9 +7,18 @@ import numpy as np
 import numpy.typing as npt
 from numba import config
 
+
+def _features() -> str:
+    """LLVM does not report Arm's dot product, and on macOS reports nothing. NumPy asks the system."""
+    found = llvm.get_host_cpu_features().flatten()
+    extensions = np.show_config("dicts").get("SIMD Extensions", {})
+    has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))
+    return f"{found},+dotprod".lstrip(",") if has_dot else found
+
+
 # Numba's own overrides apply, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES narrow every kernel.
 CPU_NAME: str = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-FEATURES: str = llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES: str = _features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 IS_X86: bool = llvm.get_process_triple().startswith("x86")
 
 

@@ -8,7 +8,8 @@ A caller that finds the pool taken runs alone, and a forked child starts a pool 
 Every word that one thread writes while another reads it is atomic and sequentially consistent, so this holds under
 Arm's weak ordering too. Opening an epoch publishes the step and all earlier results, and leaving INSIDE publishes a
 worker's. A worker enters before it checks the epoch, and the caller closes the epoch before it checks who is inside,
-so one of the two always sees the other.
+so one of the two always sees the other. The one exception is STARTED, which only sets the number of shares: any of
+its values will do, as a thread takes the shares that are left.
 
 Inside an OpenMP program, whose idle threads spin for milliseconds, the workers would have to fight for
 their cores. There a caller can set `borrowed.team`, and its steps then run on OpenMP's own threads.
@@ -79,8 +80,8 @@ def _pause() -> tuple[Any, Emitter]:
     def emit(e: Emit) -> None:
         if host.IS_X86:
             call_llvm(e.builder, "llvm.x86.sse2.pause", ir.VoidType())
-        else:
-            e.builder.asm(ir.FunctionType(ir.VoidType(), []), "yield", "", [], side_effect=True)
+        else:  # `yield` takes no time on most Arm cores, so the idle spins would end too soon
+            call_llvm(e.builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
 
     return types.void, emit
 
