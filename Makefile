@@ -49,4 +49,4 @@ $(VENV)/.dev: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps $(MODEL_PACKAGES)
 	touch $@
 
-include gpu.mk platforms.mk
+include gpu.mk platforms.mk windows.mk

@@ -1,11 +1,11 @@
 """`of.check`: an op's whole test battery, made from its schema."""
 
-import ctypes
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from opframe import system
 from opframe.battery import properties
 from opframe.battery.case import Case
 from opframe.battery.data import KINDS
@@ -63,14 +63,15 @@ def examine(
     outcomes: list[Outcome] = []
     for turn, name in enumerate(DEVICES if device is None else [check_device(device)]):
         names = [key for key, about in PROPERTIES.items() if about.by_device or turn == 0]
-        if name == "cuda" and not (_is_simulated() or _has_gpu()):
+        if name == "cuda" and not (_is_simulated() or system.has_gpu()):
             if device or schema.is_built_in or registry.registered(schema.key, name):
                 why = "there is no GPU; NUMBA_ENABLE_CUDASIM=1 checks CUDA kernels on the simulator"
                 outcomes.append(Outcome("kernels", name, UNCHECKED, why))
             continue
         small = name == "cuda" and _is_simulated()
-        forks = name == "cpu" or small or not _cuda_is_loaded()
-        own = worker if worker and name == "cpu" else Worker(forks)
+        # Once a process has used the driver, its forked children cannot.
+        apart = name == "cpu" or small or not system.is_loaded("libcuda.so.1")
+        own = worker if worker and name == "cpu" else Worker(apart)
         run = Run(schema, name, names, own, plugins or _defining_files(schema))
         try:
             few = SIMULATED_BUILT_IN_CASES if schema.is_built_in else SIMULATED_CASES
@@ -111,15 +112,3 @@ def _defining_files(schema: OpSchema) -> list[str]:
 
 def _is_simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
-
-
-def _has_gpu() -> bool:
-    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
-
-
-def _cuda_is_loaded() -> bool:
-    """Once a process has used the driver, its forked children cannot."""
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD))
-    except OSError:
-        return False

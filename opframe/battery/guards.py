@@ -1,15 +1,13 @@
 """Running one kernel on its own, with every array between guard bands."""
 
-import ctypes
-import functools
 import mmap
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opframe import system
 from opframe.battery.loops import is_indexed
 from opframe.battery.oracle import Oracle, is_real
 from opframe.battery.trial import Fault, Trial, blamed, poisoning
@@ -27,21 +25,13 @@ BAND = 4096  # bytes
 POISONS = (0xFF, 0x5A)
 
 
-@functools.cache
-def _protect() -> Any:
-    protect = ctypes.CDLL(None).mprotect
-    protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return protect
-
-
 def between_pages(size: int) -> Array:
     """Bytes that end at a page which cannot be touched, and start soon after another."""
     page = mmap.PAGESIZE
     inner = -(-size // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page, flags=mmap.MAP_PRIVATE), np.uint8)
+    memory = np.frombuffer(system.private_pages(inner + 2 * page), np.uint8)
     for offset in (0, page + inner):
-        if _protect()(memory.ctypes.data + offset, page, 0):
-            raise MemoryError("a guard page could not be protected")
+        system.forbid_page(memory.ctypes.data + offset)
     return memory[page + inner - size : page + inner]
 
 
@@ -54,7 +44,7 @@ class Guarded:
         self.device, self.name, self.type = device, name, tensor
         self.end = BAND + tensor.nbytes
         size = self.end if at_page else -(-self.end // BAND) * BAND + BAND
-        host = between_pages(size) if device.name == "cpu" and os.name == "posix" else np.empty(size, np.uint8)
+        host = between_pages(size) if device.name == "cpu" else np.empty(size, np.uint8)
         host[:] = poison
         if values is not None:
             self._inside(host)[...] = values

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from opframe import system
 from opframe.errors import Error, FormatError, missing_extra
 from opframe.graph.core import NetCore, NetT
 from opframe.graph.file_kinds import CAFFE2_EXTENSIONS, ONNX_EXTENSION
@@ -145,16 +146,8 @@ def replacing(file: Path) -> Iterator[Path]:
         draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
         fresh.touch()  # has the permissions of any new file, whatever safetensors gives its own
         yield draft
-        _sync(draft)
+        system.sync(draft)
         shutil.copymode(target if target.exists() else fresh, draft)
         draft.replace(target)
     with contextlib.suppress(OSError):  # not every file system can sync a folder
-        _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        system.sync(target.parent)

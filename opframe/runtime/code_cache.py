@@ -7,6 +7,8 @@ import re
 import tempfile
 from pathlib import Path
 
+from opframe import system
+
 LARGEST_BYTES = 256 << 20  # a kernel takes about 10 kB
 _DIGEST_BYTES = 32
 _OWN_FILE = re.compile(r".*-[0-9a-f]{32}\.o")  # the user may have chosen a folder that holds other things
@@ -17,7 +19,7 @@ _unchecked_bytes = LARGEST_BYTES  # written since the folder was last measured; 
 def folder() -> Path:
     if chosen := os.environ.get("OPFRAME_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opframe")
+    return Path(system.cache_home(), "opframe")
 
 
 def is_writable() -> bool:

@@ -56,7 +56,10 @@ def _external_array(tensor: onnx.TensorProto, declared: TensorType, file: Path |
     count, offset = math.prod(tensor.dims), int(fields.get("offset") or 0)
     length = count * declared.dtype.itemsize
     try:
-        data = (file.parent / fields.get("location", "")).resolve()
+        data = file.parent / fields.get("location", "")
+        if data.drive != file.drive:  # on Windows, resolving it could reach another machine
+            raise FormatError(f"{what} is outside the model's folder")
+        data = data.resolve()
         # A download cache links both the model and its data into one other folder.
         if not any(data.is_relative_to(folder) for folder in (file.parent.resolve(), file.resolve().parent)):
             raise FormatError(f"{what} is outside the model's folder")

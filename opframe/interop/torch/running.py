@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opframe import system
 from opframe.compiler import eager
 from opframe.compiler.eager import contiguous
 from opframe.compiler.function import Function, Options
@@ -35,7 +36,7 @@ def _shares_threads() -> bool:
     return os.getpid() == _importer and bool(threads.connect_openmp(ctypes.CDLL(torch._C.__file__)))
 
 
-os.register_at_fork(after_in_child=_shares_threads.cache_clear)
+system.on_fork(after_in_child=_shares_threads.cache_clear)
 
 
 class _Runner:
