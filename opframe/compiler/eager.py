@@ -114,6 +114,7 @@ class Prepared:
 Runner = Callable[[tuple[Any, ...], Any], Any]  # (inputs, out) -> results
 
 plans: PlanCache[Runner] = PlanCache(MOST_CALLS)
+_numbers: PlanCache[list[Any]] = PlanCache(MOST_CALLS)
 
 
 def _hashable(value: Any) -> Any:
@@ -157,15 +158,30 @@ def run(op_key: str, inputs: tuple[Any, ...], attrs: Mapping[str, Any], out: Any
         return prepared(tuple(converted), out)
     is_mixed = not all(on_cuda)
     for (operand, x), there in zip(schema.by_input(arrays), on_cuda) if is_mixed else ():
-        if not there and np.ndim(x) > 0 and not operand.shape_only:
+        if not there and type(x) not in (int, float) and np.ndim(x) > 0 and not operand.shape_only:
             raise DeviceError(f"{op} is given CUDA arrays, but {operand.name} is on the CPU; move it to the device")
     device, what = get_device("cuda"), f"an input of {op}"
     with device.using(stream):
         arrays = [device.adopt(x, what) if there else x for x, there in zip(arrays, on_cuda)]
         if is_mixed:
-            host = _on_host(schema, arrays, on_cuda)
-            arrays = [x if there or x is None else device.adopt(x, what) for x, there in zip(host, on_cuda)]
+            arrays = [x if own is None else own for x, own in zip(arrays, _uploaded(schema, arrays, on_cuda, device))]
         return _plan(schema, arrays, attrs, "cuda")(tuple(arrays), out)
+
+
+def _uploaded(schema: OpSchema, inputs: list[Any], on_cuda: list[bool], device: Device) -> list[Any]:
+    """The inputs that are on the host, on the device, and `None` for the others.
+
+    Python's numbers stay there for the next call, but only on the default stream, so that no other is kept alive.
+    """
+
+    def upload() -> list[Any]:
+        host = zip(_on_host(schema, inputs, on_cuda), on_cuda)
+        return [None if there or x is None else device.adopt(x, f"an input of {schema.name}") for x, there in host]
+
+    if device.queue() or not all(there or x is None or type(x) in (int, float) for x, there in zip(inputs, on_cuda)):
+        return upload()
+    key = schema.key, *(x.dtype if there else _hashable(x) for x, there in zip(inputs, on_cuda))
+    return _numbers.get_or_build(key, upload)
 
 
 def _remember_numbers(schema: OpSchema, attrs: Mapping[str, Any], given: tuple[Any, ...], converted: list[Any]) -> None:

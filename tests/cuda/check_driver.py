@@ -135,6 +135,13 @@ def test_a_feed_or_a_scalar_stalls_nothing_and_may_be_overwritten_at_once(calls,
     assert [result.copy_to_host().tolist() for result in results] == [[-10] * 4, [-40] * 4]
 
 
+def test_a_number_goes_to_the_card_once_for_each_dtype(calls):
+    for dtype, number in 2 * [("float32", 0.0), ("float32", -0.0), ("float64", 0.0), ("int8", 7)]:
+        found = ops.Mul(Foreign(np.ones(2, dtype)), number).copy_to_host()
+        assert found.tobytes() == np.full(2, number, dtype).tobytes()
+    assert len(calls("HtoD")) == 4
+
+
 def test_a_feed_larger_than_the_staging_memory_waits_for_room(calls):
     x = np.arange(staging.SLOTS * staging.SLOT_BYTES // 4 + 5, dtype=np.int32)
     with stand_in.busy():
