@@ -190,7 +190,9 @@ def cpu_alarm() -> Callable[[float], object]:
 
 
 def allowed_cores() -> set[int]:
-    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+    if sys.platform == "linux":
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -110,7 +110,8 @@ class _Child(NamedTuple):
 
 
 def _fork() -> _Child:
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        raise OSError("Windows has no fork")
     ours, theirs = multiprocessing.connection.Pipe()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forking with threads
         pid = os.fork()
