@@ -7,12 +7,10 @@ Under the simulator the cases shrink, results are checked, and nothing is timed.
 import argparse
 import importlib
 import itertools
-import json
 import math
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
@@ -57,9 +55,15 @@ def permutation(op: str, shape: Any, attrs: dict[str, Any], split: Any, axes: An
 
 
 def transposes() -> Iterator[Case]:
-    for case in json.loads(Path(__file__).with_name("transpose_cases.json").read_text())["cases"]:
-        shape = [2 + size % 2 for size in case["shape"]] if compat.SIMULATED else case["shape"]
-        yield permutation("Transpose", shape, {"axes": tuple(case["axes"])}, shape, case["axes"])
+    """Seeded orders of 2 to 6 axes, of which no two stay neighbours. The sizes are equal, or one is 8 times longer."""
+    rng = np.random.default_rng(0)
+    for rank in range(2, 7):
+        orders = [axes for axes in itertools.permutations(range(rank)) if 1 not in np.diff(axes)]
+        for axes, length in itertools.product(rng.permutation(orders)[:6].tolist(), (1, 8)):
+            shape = [math.ceil((LARGE_BYTES / 4 / length) ** (1 / rank) / 4) * 4] * rank
+            shape[rng.integers(rank)] *= length
+            shape = [2 + k % 2 for k in range(rank)] if compat.SIMULATED else shape
+            yield permutation("Transpose", shape, {"axes": tuple(axes)}, shape, axes)
 
 
 def image(batch: int, channels: int, side: int, order: str) -> tuple[int, ...]:
