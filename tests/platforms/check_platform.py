@@ -137,6 +137,12 @@ def test_integers(left, right):
     np.testing.assert_array_equal(ops.MatMulInteger(a, b, a_zero, b_zero), expected)
 
 
+def test_quantized_depthwise():
+    x, w = rng.integers(0, 256, (1, 5, 6, 19), "uint8"), rng.integers(-128, 128, (19, 3, 3, 1), "int8")
+    expected = np.einsum("nyxcij,cij->nyxc", sliding_window_view(x.astype(int) - 7, (3, 3), (1, 2)), w[..., 0])
+    np.testing.assert_array_equal(ops.ConvInteger(x, w, np.uint8(7), group=19, order="NHWC"), expected)
+
+
 def test_threads():
     a, b, before = random(150, 70), random(70, 90), of.get_num_threads()
     of.set_num_threads(3)

@@ -28,6 +28,7 @@ METHODS = [
     pytest.param(Method(Registers(64, 32), 4, ""), id="avx512-vnni emulated", marks=pytest.mark.slow),
     pytest.param(Method(Registers(64, 32), 2, ""), id="avx512 emulated", marks=pytest.mark.slow),
     pytest.param(Method(Registers(16, 32), 2, ""), id="neon emulated", marks=pytest.mark.slow),
+    pytest.param(Method(Registers(16, 32), 4, "", is_left_signed=True), id="sdot emulated", marks=pytest.mark.slow),
 ]
 
 

@@ -13,23 +13,29 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from opframe.schema.size import ceil_div
 
 from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import (
+    Emit,
+    Emitter,
     address_of,
     at_least,
     at_most,
     call_native,
     fma,
+    lane,
     load,
     load_first,
     local,
     opaque,
     pointer_to,
     prefetch,
+    primitive,
+    splat,
     store,
     store_first,
     zeros,
@@ -54,6 +60,11 @@ class Registers(NamedTuple):
         return self.bytes // dtype.itemsize
 
     @property
+    def multiplies_by_lane(self) -> bool:
+        """NEON cannot broadcast a factor from memory, but can take it from any lane of a register."""
+        return self == (16, 32)
+
+    @property
     def usual_vectors(self) -> int:
         """4 x 3 needs the fewest loads that 16 registers allow, but leaves none for a separate multiply."""
         return 4 if self.number >= 32 else 3 if self.bytes >= 32 else 2
@@ -63,7 +74,12 @@ class Registers(NamedTuple):
         return max(self.usual_vectors, 3)
 
     def mr(self, vectors: int) -> int:
-        """Beside the sums, a tile holds a row of the panel and one element of the left operand."""
+        """Beside the sums, a tile holds a row of the panel and one element of the left operand.
+
+        By lanes, it holds a vector of each left row, and two vectors of the panel at a time.
+        """
+        if self.multiplies_by_lane:
+            return min((self.number - 2) // (vectors + 1), MOST_MR)
         return min((self.number - vectors - 1) // vectors, MOST_MR)
 
 
@@ -132,6 +148,50 @@ def _multiply_adds(lanes: int, vectors: int) -> Callable[..., None]:
 PLAIN = Update(_multiply_adds)
 
 
+@primitive
+def pinned(vector: Any) -> tuple[Any, Emitter]:
+    """The same register, which no later load may pass. LLVM would gather the products of a tile until they spill."""
+
+    def emit(e: Emit, v: Any) -> Any:
+        constraints = f"={'v' if host.IS_X86 else 'w'},0,~{{memory}}"
+        return e.builder.asm(ir.FunctionType(v.type, [v.type]), "", constraints, [v], side_effect=True)
+
+    return vector, emit
+
+
+@inlined
+def _fused(total: Any, left: Any, right: Any) -> Any:
+    return fma(left, right, total)
+
+
+def by_lanes(lanes: int, vectors: int, multiply_add: Callable[..., Any]) -> Callable[..., None]:
+    """Adds UNROLL rows of a panel to a tile, with one load for `lanes` adjacent elements of a left row."""
+    assert UNROLL == 4
+
+    @inlined
+    def add_row(k: int, sums: Any, rows_held: int, rows: Any, at: int, panel: Any, lefts: Any, following: Any) -> Any:
+        for r in range(0 if k % lanes else rows_held):
+            lefts[r] = load(rows[r] + (at + k), lanes)
+        for v in range(vectors):
+            weights = following  # loaded a turn ahead, for cores that run in order
+            following = load(panel + min(k * vectors + v + 1, UNROLL * vectors - 1) * lanes, lanes)
+            for r in range(rows_held):
+                left = splat(lane(lefts[r], k % lanes), lanes)
+                sums[r * vectors + v] = pinned(multiply_add(sums[r * vectors + v], left, weights))
+        return following
+
+    @inlined
+    def add_products(sums: Any, rows_held: int, rows: Any, at: int, panel: Any) -> None:
+        # LLVM would not unroll so long a loop, and a lane must be a constant.
+        lefts = local(zeros(panel, lanes), MOST_MR)
+        following = add_row(0, sums, rows_held, rows, at, panel, lefts, load(panel, lanes))
+        following = add_row(1, sums, rows_held, rows, at, panel, lefts, following)
+        following = add_row(2, sums, rows_held, rows, at, panel, lefts, following)
+        add_row(3, sums, rows_held, rows, at, panel, lefts, following)
+
+    return add_products
+
+
 @functools.cache
 def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, update: Update = PLAIN) -> int:
     """The routine for panels of `vectors` vectors; 0 stands for a part of one."""
@@ -142,6 +202,7 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
     line = host.CACHE_LINE // dtype.itemsize
     lines = ceil_div(nr, line)
     add_product, left_stride, may_stage = update.code(lanes, vectors), update.left_stride, update == PLAIN
+    takes_lanes, add_by_lanes = registers.multiplies_by_lane and update == PLAIN, by_lanes(lanes, vectors, _fused)
 
     @inlined
     def column_of(vector: int, columns: int) -> int:
@@ -176,8 +237,11 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
             while at != end:
                 for i in range(AHEAD_LINES):
                     prefetch(ahead + i * host.CACHE_LINE)
-                for k in range(UNROLL):
-                    add_product(sums, rows_held, rows, at + k * stride, panel + k * nr)
+                if takes_lanes and stride == 1:
+                    add_by_lanes(sums, rows_held, rows, at, panel)
+                else:
+                    for k in range(UNROLL):
+                        add_product(sums, rows_held, rows, at + k * stride, panel + k * nr)
                 at, panel = opaque(at + UNROLL * stride), opaque(panel + UNROLL * nr)
                 ahead += s.prefetching.ahead_stride
             end += (s.run_length & UNROLL - 1) * stride

@@ -1,7 +1,8 @@
 """The register tile of integer products. Its sums are exact: no instruction here saturates.
 
 The depth goes in 32-bit words. With VNNI a word is four bytes, unsigned on the left and signed on the right.
-Elsewhere it is two int16s, from which the zero points have been subtracted.
+With Arm's `sdot` it is four signed bytes on both sides. Elsewhere it is two int16s, from which the zero points have
+been subtracted.
 """
 
 import functools
@@ -32,24 +33,34 @@ from ..native.simd import (
     store,
 )
 from ..native.tasks import Step, task
-from ..product.microkernel import MOST_MR, REGISTERS, UNROLL, Registers
+from ..product.microkernel import MOST_MR, REGISTERS, UNROLL, Registers, by_lanes, pinned
 from ..product.staging import WORD
+
+ADD_PAIRS = "llvm.aarch64.neon.addp.v4i32"
 
 
 class Method(NamedTuple):
     """How integers are multiplied."""
 
     registers: Registers
-    per_word: int  # 4 with VNNI, else 2
+    per_word: int  # 4 with VNNI or `sdot`, else 2
     instruction: str  # an LLVM intrinsic, or nothing for the same sums in portable IR
+    is_left_signed: bool = False  # of bytes
 
     @property
     def lanes(self) -> int:
         return self.registers.bytes // WORD
 
+    @property
+    def dot(self) -> Callable[..., Any]:
+        return dot_of(self.per_word, self.instruction, self.is_left_signed)
+
     def mr(self, vectors: int) -> int:
         """Beside the sums, a tile holds a row of the panel, a word of the left and, without VNNI, a product."""
+        if self.registers.multiplies_by_lane and self.per_word == 4:
+            return self.registers.mr(vectors)
         copies = 4 * (self.registers == Registers(16, 16))  # SSE's instructions overwrite an operand
+        copies += (vectors + 1) * self.registers.multiplies_by_lane  # the panel's upper halves, and a second product
         return min((self.registers.number - vectors - 1 - (self.per_word == 2) - copies) // vectors, MOST_MR)
 
     def vectors_for(self, columns: int) -> int:
@@ -62,6 +73,8 @@ class Method(NamedTuple):
 
 
 def pair_instruction(lanes: int) -> str:
+    if not host.IS_X86:
+        return ADD_PAIRS if lanes == 4 else ""
     feature, name = {
         4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
         8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
@@ -73,6 +86,8 @@ def pair_instruction(lanes: int) -> str:
 def _best_method() -> Method:
     if host.has("avx512vnni" if REGISTERS.bytes == 64 else "avxvnni"):
         return Method(REGISTERS, 4, f"llvm.x86.avx512.vpdpbusd.{8 * REGISTERS.bytes}")
+    if host.has("dotprod"):
+        return Method(REGISTERS, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", is_left_signed=True)
     return Method(REGISTERS, 2, pair_instruction(REGISTERS.bytes // WORD))
 
 
@@ -80,7 +95,7 @@ METHOD = _best_method()
 
 
 @functools.cache
-def dot_of(per_word: int, instruction: str) -> Callable[..., Any]:
+def dot_of(per_word: int, instruction: str, is_left_signed: bool = False) -> Callable[..., Any]:
     """`dot(sums, left, right)` on vectors of int32, which adds the inner product of each pair of words."""
 
     @primitive
@@ -91,12 +106,18 @@ def dot_of(per_word: int, instruction: str) -> Callable[..., Any]:
         def emit(e: Emit, total: Any, *words: Any) -> Any:
             builder = e.builder
             a, b = factors = [builder.bitcast(word, parts) for word in words]
+            if instruction and is_left_signed:  # only the last factor can be a lane
+                return call_llvm(builder, instruction, total.type, total, b, a)
             if instruction and per_word == 4:
                 takes_bytes = llvm.llvm_version_info[0] >= 22
                 return call_llvm(builder, instruction, total.type, total, *(factors if takes_bytes else words))
+            if instruction == ADD_PAIRS:  # it takes the products of the lower halves, and those of the upper
+                halves = [[builder.shuffle_vector(f, f, indices(range(at, at + 4))) for f in factors] for at in (0, 4)]
+                a, b = (call_llvm(builder, "llvm.aarch64.neon.smull.v4i32", total.type, *half) for half in halves)
             if instruction:
                 return builder.add(total, call_llvm(builder, instruction, total.type, a, b))
-            products = builder.mul((builder.zext if per_word == 4 else builder.sext)(a, wide), builder.sext(b, wide))
+            widen = builder.zext if per_word == 4 and not is_left_signed else builder.sext
+            products = builder.mul(widen(a, wide), builder.sext(b, wide))
             picked = [
                 builder.shuffle_vector(products, products, indices(range(i, count, per_word))) for i in range(per_word)
             ]
@@ -105,16 +126,6 @@ def dot_of(per_word: int, instruction: str) -> Callable[..., Any]:
         return sums, emit
 
     return dot
-
-
-@primitive
-def pinned(vector: Any) -> tuple[Any, Emitter]:
-    """The same register, which no later load may pass. LLVM would gather the products of a tile until they spill."""
-
-    def emit(e: Emit, v: Any) -> Any:
-        return e.builder.asm(ir.FunctionType(v.type, [v.type]), "", "=v,0,~{memory}", [v], side_effect=True)
-
-    return vector, emit
 
 
 @inlined
@@ -139,7 +150,11 @@ class Strip(NamedTuple):
 @functools.cache
 def strip_step(method: Method, vectors: int) -> Step:
     """Its entry is the routine for panels of `vectors` vectors."""
-    lanes, tall, dot = method.lanes, method.mr(vectors), dot_of(method.per_word, method.instruction)
+    lanes, tall, dot = method.lanes, method.mr(vectors), method.dot
+    takes_lanes, add_by_lanes = (
+        method.registers.multiplies_by_lane and method.per_word == 4,
+        by_lanes(lanes, vectors, dot),
+    )
     sum_count, width = tall * vectors, vectors * lanes
     settled = pinned if method.instruction and method.per_word == 2 else _unpinned
     lines_ahead = max(width * WORD // host.CACHE_LINE, 1)
@@ -166,8 +181,11 @@ def strip_step(method: Method, vectors: int) -> Step:
         while at != s.words & -UNROLL:
             for line in range(lines_ahead):
                 prefetch(ahead + line * host.CACHE_LINE)
-            for k in range(UNROLL):
-                add_product(sums, mr, rows, at + k, panel + k * width)
+            if takes_lanes:
+                add_by_lanes(sums, mr, rows, at, panel)
+            else:
+                for k in range(UNROLL):
+                    add_product(sums, mr, rows, at + k, panel + k * width)
             at, panel, ahead = opaque(at + UNROLL), opaque(panel + UNROLL * width), ahead + s.ahead_stride
         while at != s.words:
             add_product(sums, mr, rows, at, panel)

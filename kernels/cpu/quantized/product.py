@@ -7,6 +7,7 @@ panel's sums while they are in the first-level cache. VNNI multiplies the bytes 
 
 where the weights' own sum is packed with them, and the last term is skipped if zw is 0, as it usually is. Without
 VNNI, a panel of small weights is multiplied in bytes too, with zw subtracted ahead (`small_weights.py`).
+Arm's `sdot` takes x as signed, which makes both x and zx smaller by 128.
 """
 
 import functools
@@ -30,7 +31,7 @@ from ..product.microkernel import UNROLL, invoke
 from ..product.planning import packed_batch
 from ..product.staging import WORD, Blocking, locate, plan_blocking, plan_staging, prefetch_stride
 from . import microkernel
-from .microkernel import Method, Strip, dot_of, strip_step
+from .microkernel import Method, Strip, strip_step
 from .small_weights import pack_turns, places_room, takes_small_weights, turns_step
 from .terms import Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
 
@@ -149,7 +150,8 @@ def _rows_stager(per_word: int, lanes: int) -> Callable[..., None]:
 @functools.cache
 def _multiply_task(method: Method, vectors: int) -> Task:
     lanes, mr, has_vnni = method.lanes, method.mr(vectors), method.per_word == 4
-    width, longest, dot = lanes * vectors, lanes * method.per_word, dot_of(method.per_word, method.instruction)
+    width, longest, dot = lanes * vectors, lanes * method.per_word, method.dot
+    shift = 128 * method.is_left_signed
     has_turns, stage, stage_bytes = (
         takes_small_weights(method),
         _rows_stager(method.per_word, lanes),
@@ -157,6 +159,10 @@ def _multiply_task(method: Method, vectors: int) -> Task:
     )
     bias_at, multipliers_at, put = finisher(width)
     sum_room, block_turns = MOST_ROWS * vectors, BLOCK_BYTES // (2 * width * WORD)
+
+    @inlined
+    def left_zero(left: Left) -> Any:
+        return (zero_of(left.x, 0) ^ shift) - shift
 
     @inlined
     def add_up_rows(left: Left, rows: int, words: int, totals: Any) -> None:
@@ -202,7 +208,7 @@ def _multiply_task(method: Method, vectors: int) -> Task:
                         stage_bytes(left, entry, top, rows)
                     else:
                         stage(left, entry, top, rows)
-                store(start, bias - load(header, width) * zero_of(left.x, 0) if has_vnni or turns else bias)
+                store(start, bias - load(header, width) * left_zero(left) if has_vnni or turns else bias)
                 if turns:
                     multiply_turns(left, right, rows, header + HEADER_ROWS * width, turns, start, sums)
                 for done in range(0, 0 if turns else max(right.words, 1), right.block_words):
@@ -274,6 +280,7 @@ def integer_product_steps(call: Call, product: Product, source: Buffer) -> list[
     if step != 1:
         runs, length = np.arange(length) * step, 1
     x = bytes_of(call, slots.x, slots.x_zero_point, at=(source.slot, slots.x_zero_point))
+    x = x._replace(flip=x.flip ^ 128 * method.is_left_signed)
     grids = grid(along(product.batch, "left")), grid(along(product.rows, "left"))
     left = Left(x, *grids, runs, len(runs), length, *plan_staging(call, blocking, right.words))
     result = Result(grid(along(product.batch, "result")), grid(along(product.batch, "bias")), row_stride, columns)

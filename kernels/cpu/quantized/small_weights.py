@@ -32,8 +32,9 @@ from ..native.simd import (
     store,
 )
 from ..native.tasks import Step, task
+from ..product.microkernel import pinned
 from ..product.staging import WORD
-from .microkernel import Method, Strip, dot_of, pinned
+from .microkernel import Method, Strip, dot_of
 from .terms import Bytes, zero_of
 
 LARGEST_WEIGHT_SUM = 128  # 255 * 128 < 2**15
