@@ -66,7 +66,7 @@ def test_tutorial_commands():
     commands = [line for code in blocks_of("docs/tutorial.md", "sh") for line in code.splitlines()]
     assert commands
     for command in commands:
-        done = subprocess.run([sys.executable, "-m", *shlex.split(command)], capture_output=True, encoding="utf-8")
+        done = subprocess.run([sys.executable, "-m", *shlex.split(command)], capture_output=True, errors="replace")
         assert done.returncode == 0, command + done.stdout + done.stderr
 
 
