@@ -5,6 +5,7 @@ import contextlib
 import os
 import select
 import signal
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -17,7 +18,7 @@ _PATIENCE_SECONDS = 30  # a child may wait for ever for a lock that another thre
 
 def in_children(count: int, jobs: Sequence[T], in_child: Callable[[T], object], here: Callable[[T], object]) -> None:
     """This process and `count` children take the jobs in turn. The caller must do those that a child fails to do."""
-    if not count:
+    if sys.platform == "win32" or not count:
         for job in jobs:
             here(job)
         return

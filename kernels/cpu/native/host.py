@@ -1,11 +1,11 @@
 """The instruction set and caches of the CPU that kernels are compiled for."""
 
-from pathlib import Path
-
 import llvmlite.binding as llvm
 import numpy as np
 import numpy.typing as npt
 from numba import config
+
+from opframe import system
 
 
 def _features() -> str:
@@ -36,12 +36,6 @@ def lanes(dtype: npt.DTypeLike) -> int:
     return VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
-def _cache_bytes(level: int, typical: int) -> int:
-    # Linux lists the data cache of level 1 first, then its instruction cache, then a cache a level.
-    path = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level if level > 1 else 0}/size")
-    return int(path.read_text().strip().removesuffix("K")) << 10 if path.exists() else typical
-
-
-L1_BYTES = _cache_bytes(1, 32 << 10)
-L2_BYTES = _cache_bytes(2, 1 << 20)
-L3_BYTES = _cache_bytes(3, 8 << 20)
+L1_BYTES = system.cache_bytes(1) or 32 << 10
+L2_BYTES = system.cache_bytes(2) or 1 << 20
+L3_BYTES = system.cache_bytes(3) or 8 << 20
