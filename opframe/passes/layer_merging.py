@@ -6,7 +6,7 @@ from typing import Any
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.queries import constant_blobs
-from opframe.graph.rewriting import Copier
+from opframe.graph.rewriting import Copier, results_of
 
 
 def _merged(copier: Copier, layers: list[Op]) -> Blob:
@@ -17,10 +17,15 @@ def _merged(copier: Copier, layers: list[Op]) -> Blob:
 
 
 def merge_layers(net: Net, device: str) -> Net:
-    """Each layer becomes a slice of the merged one, which what follows can usually read in place."""
+    """Each layer becomes a slice of the merged one, which what follows can usually read in place.
+
+    A result of the net would have to be copied out of it, so its layer stays apart.
+    """
+    results = set(results_of(net))
     constant, alike = constant_blobs(net), defaultdict[tuple[Blob, bool], list[Op]](list)
     for op in net._ops:
-        if op._key == "FC" and op.inputs[0] not in constant and constant.issuperset(data_inputs(op)[1:]):
+        is_layer = op._key == "FC" and op.inputs[0] not in constant and constant.issuperset(data_inputs(op)[1:])
+        if is_layer and op.outputs[0] not in results:
             alike[op.inputs[0], op.inputs[2] is None].append(op)
     groups = {op: layers for layers in alike.values() if len(layers) > 1 for op in layers}
     if not groups:

@@ -114,6 +114,14 @@ def test_layers_that_share_an_input_are_one_step_which_attention_reads_in_place(
     assert b.steps(block, (2, 7, 16)) == ["FC", "Slice + Attention"]
 
 
+def test_a_layer_that_gives_a_result_is_not_merged(b):
+    def both(x):
+        b.net.output("other", x @ b.param(16, 4))
+        return x @ b.param(16, 5)
+
+    assert b.steps(both, (2, 16)) == ["FC", "FC"]
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_transposes_round_a_product_become_its_strides(b, order):
     def block(x):
