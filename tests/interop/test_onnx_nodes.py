@@ -19,7 +19,7 @@ DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in (*"fd
 CANNOT_APPLY = {
     r"training_dropout(_default)?(_mask)?|bernoulli.*": "the expected values come from NumPy's own random numbers",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "it counts a window's overhang",
-    r"logsoftmax_small_log_probability_.*_expanded(_ver18)?": "the log of a rounded sum, as spelled out, cannot be so exact",
+    r"logsoftmax_small_log_probability_.*_expanded(_ver18)?": "the log of a rounded sum cannot be so exact",
     r"attention_4d_causal_fp16_expanded": "it expects a Softmax that rounds each of its steps to float16",
     r"dft_inverse(_opset19)?": "where the result is 0, it expects one particular rounding error",
     r"dequantizepacked_empty": "GGUF's formats with blocks of 256 are not read",
