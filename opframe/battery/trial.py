@@ -25,7 +25,7 @@ from opframe.schema.size import substitute
 from opframe.schema.tensor import Array, ArrayType, TensorType
 
 INTERPRETED = "its rule, run in NumPy"
-_HUGE = 1e8
+_HUGE = np.float64(1e8)  # a plain number would be rounded to the dtype beside it
 
 
 class Fault(Exception):

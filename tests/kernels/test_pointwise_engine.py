@@ -93,6 +93,8 @@ def test_new_sizes_compile_nothing():
 def test_block_routine_touches_only_its_block(dtype):
     address = block_routine(trace(lambda x: np.exp(x) + 1, [dtype]))
     routine = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)(address)
+    cache.will_call(test_block_routine_touches_only_its_block, [[address]])
+    cache.compile_waiting()
     for rows, columns in itertools.product((0, 1, 3), range(90)):
         (x,) = randoms([(5, 95)], dtype)
         expected = x.copy()
