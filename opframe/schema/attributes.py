@@ -1,15 +1,17 @@
 """Typed attributes, and the conversion of what a caller passes into their one stored form."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opframe.errors import ShapeError, suggestion
 from opframe.schema.size import Size
 from opframe.schema.tensor import as_dim, as_dtype
+
+Attrs: TypeAlias = Mapping[str, Any]  # by name; the schema decides the type of each
 
 REQUIRED: Any = type("Required", (), {"__repr__": lambda self: "required"})()
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..native.frontend import inlined
-from ..native.simd import Emitter, Vector, indices, load, local, pointer_to, primitive, store, zeros
+from ..native.simd import Emitter, VectorType, indices, load, local, pointer_to, primitive, store, zeros
 
 MOST_GROUPS = 8  # a vector of each is in the registers
 
@@ -24,7 +24,7 @@ def interleaver(groups: int, lanes: int, bias_at: Callable[..., Any], put: Calla
 
         def emit(e: Any, p: Any, w: Any) -> Any:
             starts = [e.builder.gep(p, [e.builder.mul(w, w.type(group))]) for group in range(groups)]
-            parts = [e.builder.load(e.address(start, Vector(pixel.dtype, lanes)), align=1) for start in starts]
+            parts = [e.builder.load(e.address(start, VectorType(pixel.dtype, lanes)), align=1) for start in starts]
             parts += parts[: (1 << (groups - 1).bit_length()) - groups]
             while len(parts) > 2:
                 order = indices(range(2 * parts[0].type.count))
@@ -33,7 +33,7 @@ def interleaver(groups: int, lanes: int, bias_at: Callable[..., Any], put: Calla
                 *parts, indices([g * lanes + i for i in range(lanes) for g in range(groups)])
             )
 
-        return Vector(pixel.dtype, groups * lanes), emit
+        return VectorType(pixel.dtype, groups * lanes), emit
 
     @inlined
     def interleave(sums: Any, channels: int, start: int, stop: int, data: Any) -> None:

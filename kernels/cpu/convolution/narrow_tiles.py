@@ -22,7 +22,7 @@ from ..native.simd import (
     I64,
     Emit,
     Emitter,
-    Vector,
+    VectorType,
     address_of,
     at_least,
     at_most,
@@ -144,13 +144,13 @@ def _quad_loader(lanes: int, width: int) -> Callable[..., Any]:
 
         def emit(e: Emit, p: Any) -> Any:
             starts = (e.builder.gep(p, [I64(at // width * width)]) for at in range(0, lanes, run))
-            parts = [e.builder.load(e.address(start, Vector(pointer.dtype, run)), align=4) for start in starts]
+            parts = [e.builder.load(e.address(start, VectorType(pointer.dtype, run)), align=4) for start in starts]
             while len(parts) > 1:
                 order = indices(range(2 * parts[0].type.count))
                 parts = [e.builder.shuffle_vector(a, b, order) for a, b in zip(parts[::2], parts[1::2])]
             return parts[0]
 
-        return Vector(pointer.dtype, lanes), emit
+        return VectorType(pointer.dtype, lanes), emit
 
     return load_quads
 

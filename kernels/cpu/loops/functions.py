@@ -17,7 +17,7 @@ from opframe.schema.tensor import FLOAT16, DType
 from ...rules import casts, lowering, polynomials
 from ...rules.values import I32, Value, register_type, where
 from ..native import host
-from ..native.simd import Emit, Emitter, Vector, primitive
+from ..native.simd import Emit, Emitter, VectorType, primitive
 from .code import Variable, without_unrolling
 
 POLYNOMIALS: lowering.Functions = {
@@ -130,6 +130,6 @@ def vectorised(rule: Callable[..., Any]) -> Callable[..., Any]:
             return lowering.emit_formula(e.builder, formula, operands, _FUNCTIONS, lanes).ir
 
         result = from_dtype(formula.dtype)
-        return (Vector(result, lanes) if lanes > 1 else result), emitter
+        return (VectorType(result, lanes) if lanes > 1 else result), emitter
 
     return apply

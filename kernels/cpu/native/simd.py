@@ -23,15 +23,15 @@ I8, I32, I64 = (ir.IntType(bits) for bits in (8, 32, 64))
 Emitter = Callable[..., Any]
 
 
-class Vector(types.Type):
+class VectorType(types.Type):
     def __init__(self, dtype: Any, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         super().__init__(f"{dtype}x{lanes}")
 
 
-@register_model(Vector)
+@register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: Any, vector: VectorType) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
@@ -43,15 +43,15 @@ class Emit:
         self.context, self.builder = context, builder
 
     def as_type(self, value: Any, source: Any, target: Any) -> Any:
-        if isinstance(target, Vector) and not isinstance(source, Vector):
+        if isinstance(target, VectorType) and not isinstance(source, VectorType):
             return broadcast(self.builder, self.context.cast(self.builder, value, source, target.dtype), target.lanes)
         return self.context.cast(self.builder, value, source, target)
 
-    def address(self, pointer: Any, vector: Vector) -> Any:
+    def address(self, pointer: Any, vector: VectorType) -> Any:
         return self.builder.bitcast(pointer, self.context.get_value_type(vector).as_pointer())
 
     def first_lanes(self, count: Any, count_type: Any, lanes: int) -> Any:
-        count = self.as_type(count, count_type, Vector(types.int32, lanes))
+        count = self.as_type(count, count_type, VectorType(types.int32, lanes))
         return self.builder.icmp_signed("<", indices(range(lanes)), count)
 
 
@@ -106,15 +106,15 @@ def _element(like: Any) -> Any:
     return types.unliteral(getattr(like, "dtype", like))
 
 
-def _vector_among(*operands: Any) -> Vector:
-    return next(operand for operand in operands if isinstance(operand, Vector))
+def _vector_among(*operands: Any) -> VectorType:
+    return next(operand for operand in operands if isinstance(operand, VectorType))
 
 
-def _is_float(vector: Vector) -> bool:
+def _is_float(vector: VectorType) -> bool:
     return isinstance(vector.dtype, types.Float)
 
 
-def _is_signed(vector: Vector) -> bool:
+def _is_signed(vector: VectorType) -> bool:
     return bool(getattr(vector.dtype, "signed", False))
 
 
@@ -127,7 +127,7 @@ def _alignment(pointer: Any) -> int:
 
 def _binary(names: Sequence[Any], floating: str, signed: str, unsigned: str = "", compare: str = "") -> None:
     def typing(*operands: Any) -> tuple[Any, Emitter] | None:
-        vectors = {operand for operand in operands if isinstance(operand, Vector)}
+        vectors = {operand for operand in operands if isinstance(operand, VectorType)}
         if len(vectors) != 1 or len(operands) != 2:
             return None
         (vector,) = vectors
@@ -137,10 +137,10 @@ def _binary(names: Sequence[Any], floating: str, signed: str, unsigned: str = ""
             both = [e.as_type(value, kind, vector) for value, kind in zip(values, operands)]
             return getattr(e.builder, method)(*([compare] if compare else []), *both)
 
-        return (Vector(types.boolean, vector.lanes) if compare else vector), emit
+        return (VectorType(types.boolean, vector.lanes) if compare else vector), emit
 
     scalar = (types.Number, types.Boolean)
-    patterns = [(Vector, Vector), *((Vector, s) for s in scalar), *((s, Vector) for s in scalar)]
+    patterns = [(VectorType, VectorType), *((VectorType, s) for s in scalar), *((s, VectorType) for s in scalar)]
     for name in names:
         register(name, typing, *patterns)
 
@@ -160,7 +160,7 @@ _binary((operator.ne,), "fcmp_unordered", "icmp_signed", compare="!=")
 
 
 def _negate(vector: Any) -> tuple[Any, Emitter] | None:
-    if not isinstance(vector, Vector):
+    if not isinstance(vector, VectorType):
         return None
     return vector, lambda e, v: e.builder.fneg(v) if _is_float(vector) else e.builder.neg(v)
 
@@ -172,7 +172,7 @@ def _advance(*operands: Any) -> tuple[Any, Emitter] | None:
     return pointer, lambda e, p, n: e.builder.gep(p, [e.as_type(n, count, types.int64)])
 
 
-register(operator.neg, _negate, (Vector,))
+register(operator.neg, _negate, (VectorType,))
 register(operator.add, _advance, (types.CPointer, types.Integer))
 register(operator.iadd, _advance, (types.CPointer, types.Integer))
 
@@ -182,7 +182,7 @@ register(operator.iadd, _advance, (types.CPointer, types.Integer))
 
 @primitive
 def load(pointer: Any, lanes: Any) -> tuple[Any, Emitter]:
-    vector = Vector(pointer.dtype, lanes.literal_value)
+    vector = VectorType(pointer.dtype, lanes.literal_value)
     return vector, lambda e, p, _: e.builder.load(e.address(p, vector), align=_alignment(pointer))
 
 
@@ -204,7 +204,7 @@ def masked_store(builder: ir.IRBuilder, address: Any, mask: Any, value: Any) -> 
 @primitive
 def load_first(pointer: Any, count: Any, lanes: Any) -> tuple[Any, Emitter]:
     """The first `count` elements, then zeros. Memory past them is not touched."""
-    vector = Vector(pointer.dtype, lanes.literal_value)
+    vector = VectorType(pointer.dtype, lanes.literal_value)
 
     def emit(e: Emit, p: Any, n: Any, _: Any) -> Any:
         mask = e.first_lanes(n, count, vector.lanes)
@@ -300,20 +300,20 @@ def call_native(address: Any, *arguments: Any) -> tuple[Any, Emitter]:
 
 @primitive
 def splat(scalar: Any, lanes: Any) -> tuple[Any, Emitter]:
-    vector = Vector(types.unliteral(scalar), lanes.literal_value)
+    vector = VectorType(types.unliteral(scalar), lanes.literal_value)
     return vector, lambda e, s, _: e.as_type(s, scalar, vector)
 
 
 @primitive
 def zeros(like: Any, lanes: Any) -> tuple[Any, Emitter]:
-    vector = Vector(_element(like), lanes.literal_value)
+    vector = VectorType(_element(like), lanes.literal_value)
     return vector, lambda e, *_: ir.Constant(e.context.get_value_type(vector), None)
 
 
 @primitive
 def iota(lanes: Any) -> tuple[Any, Emitter]:
     """0, 1, 2, ... as int32."""
-    return Vector(types.int32, lanes.literal_value), lambda e, _: indices(range(lanes.literal_value))
+    return VectorType(types.int32, lanes.literal_value), lambda e, _: indices(range(lanes.literal_value))
 
 
 @primitive
@@ -327,7 +327,7 @@ def shuffler(order: Sequence[int]) -> Callable[..., Any]:
 
     @primitive
     def shuffle(first: Any, second: Any) -> tuple[Any, Emitter]:
-        return Vector(first.dtype, len(picked)), lambda e, a, b: e.builder.shuffle_vector(a, b, indices(picked))
+        return VectorType(first.dtype, len(picked)), lambda e, a, b: e.builder.shuffle_vector(a, b, indices(picked))
 
     return shuffle
 
@@ -341,7 +341,7 @@ def select(mask: Any, chosen: Any, otherwise: Any) -> tuple[Any, Emitter]:
 @primitive
 def convert(vector: Any, like: Any) -> tuple[Any, Emitter]:
     """Each lane as `like`'s element type. A float is truncated, and must fit an integer result."""
-    result = Vector(_element(like), vector.lanes)
+    result = VectorType(_element(like), vector.lanes)
 
     def emit(e: Emit, v: Any, _: Any) -> Any:
         wider = result.dtype.bitwidth > getattr(vector.dtype, "bitwidth", 1)
@@ -362,7 +362,7 @@ def convert(vector: Any, like: Any) -> tuple[Any, Emitter]:
 def reinterpret(vector: Any, like: Any) -> tuple[Any, Emitter]:
     """The same bits as lanes of `like`'s element type."""
     element = _element(like)
-    result = Vector(element, vector.lanes * vector.dtype.bitwidth // element.bitwidth)
+    result = VectorType(element, vector.lanes * vector.dtype.bitwidth // element.bitwidth)
     return result, lambda e, v, _: e.builder.bitcast(v, e.context.get_value_type(result))
 
 
