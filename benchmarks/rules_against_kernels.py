@@ -16,7 +16,7 @@ import numpy as np
 from harness import machine, print_table
 
 import opframe as of
-from opframe.compiler.eager import Prepared
+from opframe.compiler.prepared import Prepared
 from opframe.compiler.profiling import best_seconds
 from opframe.runtime.registry import kernels_for
 from opframe.runtime.selection import Request, select

@@ -22,7 +22,7 @@ from opframe.battery.trial import (
     speaks_of_nan,
 )
 from opframe.compiler.compiled import Compiled
-from opframe.compiler.eager import Prepared, element_strides
+from opframe.compiler.prepared import Prepared, element_strides
 from opframe.errors import DeviceError
 from opframe.graph.expansion import OTHER_ORDER, compose, through_order
 from opframe.graph.net import Net

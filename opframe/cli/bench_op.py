@@ -19,7 +19,7 @@ from opframe.battery.styles import LARGE
 from opframe.battery.trial import Fault, NotApplicable, Trial, Undefined, blamed
 from opframe.cli.inputs import shape_of, wrong_input
 from opframe.cli.output import print_table, say
-from opframe.compiler.eager import Prepared
+from opframe.compiler.prepared import Prepared
 from opframe.compiler.profiling import best_seconds
 from opframe.errors import suggestion
 from opframe.ops import built_in

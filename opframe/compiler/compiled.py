@@ -1,7 +1,7 @@
 """`of.compile`: a net as a function of its feeds."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from opframe.graph.nodes import Blob, data_inputs
 from opframe.graph.rewriting import Copier, needed_ops
 from opframe.graph.state import Param, Stored, host_array
 from opframe.runtime.caching import PlanCache
+from opframe.runtime.call import DeviceArray
 from opframe.runtime.devices import get_device, is_cuda_array
 from opframe.runtime.memory import Arenas
 from opframe.runtime.plan import Plan
 from opframe.runtime.progress import showing_compilations
+from opframe.runtime.schedule import Sizes
 from opframe.runtime.weights import Updates, WeightCache
 from opframe.schema.size import names_in
 
@@ -38,7 +40,8 @@ def compile(
     return Compiled(net, device, optimize, check_finite, precision)
 
 
-def _signature(feeds: dict[str, Any]) -> Any:
+def _signature(feeds: dict[str, object]) -> Hashable:
+    """A key for the types and layouts of the feeds. It equals no other key unless all are NumPy arrays."""
     return tuple(
         [
             (name, x.shape, x.dtype, x.flags.num & _PLAIN) if type(x) is np.ndarray else object()
@@ -62,7 +65,7 @@ class Compiled:
         self._device = get_device(device)
         # A NaN can be traced to its op only while the ops are as they were written.
         self._options = Options(
-            self._device, optimize and not check_finite, check_finite, rounds=precision != "float32"
+            self._device, optimize and not check_finite, check_finite, bfloat16=precision == "bfloat16"
         )
         self._functions: PlanCache[Function] = PlanCache(MOST_FUNCTIONS)  # by what is fed and what is fetched
         self._by_signature: PlanCache[Plan | SegmentedPlan] = PlanCache(MOST_PLANS)  # for feeds that need no conversion
@@ -96,13 +99,13 @@ class Compiled:
             return f"The net {self._net.name!r} has symbolic sizes, so it has no plan until it has run."
         return str(self._latest or self._plan_for(shapes))  # type: ignore[arg-type]
 
-    def _run(self, plan: Plan | SegmentedPlan, fed: list[Any]) -> dict[str, Any]:
+    def _run(self, plan: Plan | SegmentedPlan, fed: list[DeviceArray]) -> dict[str, Any]:
         self._latest, names, updated = plan, plan.output_names, plan.updated
         if not updated:
             return dict(zip(names, plan.run(fed)))
         turn, device, download = self._turn, self._device.name, self._device.to_host
         with turn.lock:
-            if turn.is_in_run:  # of this very thread, whose update would then replace this one
+            if turn.is_in_run:  # this thread was interrupted in a run, whose update would overwrite this one
                 raise GraphError(
                     f"the net {self._net.name!r} cannot update its params from a signal handler or a kernel "
                     "inside another run that updates them"
@@ -120,7 +123,7 @@ class Compiled:
                 turn.is_in_run = False
         return dict(zip(names, results))
 
-    def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def _arrays(self, feeds: Mapping[str, object]) -> dict[str, DeviceArray]:
         if not isinstance(feeds, Mapping):
             raise GraphError(f"feeds are a dict of arrays by name, with the keys {list(self._net._inputs)}")
         arrays, inputs = {}, self._net._inputs
@@ -139,7 +142,7 @@ class Compiled:
         self, shapes: Mapping[str, tuple[int, ...]], fetch: Sequence[Blob | str] = ()
     ) -> Plan | SegmentedPlan:
         inputs = self._net._inputs
-        sizes: Any = bind_sizes(inputs, shapes)
+        sizes = cast(Sizes, bind_sizes(inputs, shapes))  # plain shapes give plain sizes
         # A shape such as (H*W,) gives no value to its names, so such feeds get a function of their own.
         is_solved = all(name in sizes for fed in shapes for name in names_in(inputs[fed].shape))
         key = (

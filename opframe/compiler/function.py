@@ -1,9 +1,9 @@
 """A net as a function of its sizes, and the one cache of plans.
 
-What does not depend on the sizes is done once for a whole class of them. A new shape then costs in
-proportion to its distinct kernels, and not to its steps.
-
     net --passes, lowering--> variant --schedule--> template --sizes--> plan
+
+The passes run on symbolic sizes, so their result, a *variant*, serves every shape at which their premises hold. A new
+shape then costs in proportion to the net's distinct kernels, and not to its steps.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,8 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Op
 from opframe.graph.queries import is_dynamic
 from opframe.graph.rewriting import Copier, pruned
-from opframe.passes.lowering import Lowering, NeedsSegments, decompose_compositions
+from opframe.passes.decomposition import NeedsSegments, decompose_compositions
+from opframe.passes.lowering import Lowering
 from opframe.passes.operand_rounding import round_operands
 from opframe.passes.pipeline import optimize
 from opframe.passes.premises import NeedsSizes, Premises
@@ -41,8 +42,8 @@ class Options(NamedTuple):
     optimize: bool = True
     check_finite: bool = False
     strides: Mapping[str, tuple[int, ...]] = {}  # of the inputs that are not contiguous, by name
-    kernels: Sequence[Kernel] | None = None  # the only ones to ask, for a test of each on its own
-    rounds: bool = False  # whether the operands of products are rounded to bfloat16
+    kernels: Sequence[Kernel] | None = None  # if given, no other kernels are asked; the battery tests each so
+    bfloat16: bool = False  # whether the operands of products are rounded to bfloat16
 
 
 class _Variant(NamedTuple):
@@ -56,16 +57,17 @@ class _Variant(NamedTuple):
 
 
 class Function:
-    """The functions of one compiled net share `arenas` and `weights`."""
+    """Gives a net's plan at any sizes. The functions of one compiled net share `arenas` and `weights`."""
 
     def __init__(self, net: Net, options: Options, arenas: Arenas, weights: WeightCache | None = None) -> None:
         net = with_current_definitions(net)
         self.net, self.options, self._arenas, self._weights = net, options, arenas, weights or WeightCache()
         self.plans: PlanCache[Plan | SegmentedPlan] = PlanCache(MOST_PLANS)
         self._variants: PlanCache[_Variant] = PlanCache(MOST_VARIANTS)
-        # The names that some op needs as numbers. One that a Reshape drops can have only one value anyway.
+        # These sizes are bound to numbers before the passes. One that a Reshape drops can have only one value anyway.
         views = [op for op in net._ops if op._schema.view and op._typed.names]
         self._fixed = {name for op in views for name in op._typed.names.difference(names_in(op.outputs[0].shape))}
+        # These ops are inferred again at each shape, since symbolic sizes did not prove that they take it.
         doubtful = [op for op in net._ops if op._typed.names and (op._typed.is_open or not op._schema.is_built_in)]
         self._is_dynamic = any(map(is_dynamic, net._ops))
         doubtful = [] if self._is_dynamic else doubtful  # each segment checks its own
@@ -90,7 +92,7 @@ class Function:
         return self._instance(variant, variant.kernels, sizes)
 
     def _check(self, sizes: Sizes) -> None:
-        """Only the ops whose conditions symbolic sizes left open are inferred again."""
+        """Raises the `ShapeError` of the first op that does not take these sizes."""
         for op in self._doubtful:
             try:
                 is_as_promised = _is_as_inferred(op, sizes)
@@ -102,6 +104,7 @@ class Function:
                 self._variants.clear()
 
     def _bound(self, sizes: Mapping[str, Dim]) -> Net:
+        """The net with these sizes put in, and every op inferred again."""
         if not sizes:
             return self.net
         copier = Copier(self.net, sizes)
@@ -110,12 +113,14 @@ class Function:
         return copier.finish()
 
     def _variant(self, sizes: Sizes) -> _Variant:
-        """A size of 0 or 1 changes what ops do, as in broadcasting, so the names in such a size become numbers.
+        """Runs the passes and lowering, with as many sizes left symbolic as can be.
 
-        But a size such as `min(total, 1)` is the same for every large `total`. So its names are first replaced by
-        `max(total, 2)`, which lets the size simplify, and leaves one variant to serve a cache that grows.
+        Whenever a step needs some size as a number, that name is added to `fixed` and all starts again. A size of 0 or
+        1 always must be a number, since it changes what broadcasting does. But `min(total, 1)` is 1 for every large
+        `total`, and fixing `total` would need a variant for each token of a decoder. So such a name is first added to
+        `large` and replaced by `max(total, 2)`, which lets the size simplify to 1.
         """
-        device, optimizes, _, strides, only, rounds = self.options
+        device, optimizes, _, strides, only, bfloat16 = self.options
         if self._is_dynamic:
             return self._segmented(pruned(self.net), Premises(sizes))
         fixed = {*self._fixed, *(name for name, size in sizes.items() if size < 2)}
@@ -141,10 +146,10 @@ class Function:
             )
             try:
                 if optimizes:
-                    net = optimize(net, device.name, premises, rounds)
-                elif rounds:
+                    net = optimize(net, device.name, premises, bfloat16)
+                elif bfloat16:
                     net = round_operands(decompose_compositions(net, device.name), device.name)
-                # Read once: the launches run as one program, so all their scratch must be sized for one number.
+                # The number of threads is read once, since all launches must size their scratch for the same number.
                 lowered, kernels = Lowering(device.name, get_num_threads(), sizes, optimizes, strides, only).lower(net)
                 for blob in lowered.net._blobs.values() if sizes else ():
                     premises.require_large(blob.shape)

@@ -3,13 +3,16 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from opframe.compiler.compiled import Compiled
 from opframe.errors import GraphError
 from opframe.runtime.description import step_label
 from opframe.runtime.plan import Plan
 from opframe.schema.inference import flops
+from opframe.schema.tensor import Array
 
 # Long enough for one contender's spinning threads to go to sleep before the next is timed.
 SETTLE_SECONDS = 0.025
@@ -40,18 +43,18 @@ class StepTime(NamedTuple):
     flops: int
 
 
-def profile(compiled: Compiled, feeds: Mapping[str, Any], runs: int = 10) -> list[StepTime]:
+def profile(compiled: Compiled, feeds: Mapping[str, Array], runs: int = 10) -> list[StepTime]:
     """Each step's best time on the CPU, with about a microsecond for the call. No update is applied.
 
     Steps are timed within whole runs, so that the caches are as they really are.
     """
-    arrays = {name: array.copy() for name, array in compiled._arrays(feeds).items()}
+    arrays = {name: np.array(array, order="C") for name, array in compiled._arrays(feeds).items()}
     plan = compiled._plan_for({name: array.shape for name, array in arrays.items()})
     if not isinstance(plan, Plan):
         raise GraphError("a net with control flow, or with sizes that depend on data, has no fixed steps to profile")
     best = [math.inf] * len(plan.launches)
 
-    def timed(arrays: list[Any]) -> None:
+    def timed(arrays: list[object]) -> None:
         calls = [(launch, [arrays[slot] for slot in slots]) for launch, slots in plan.launches]
         for index, (launch, own) in enumerate(calls):
             start = time.perf_counter()

@@ -1,31 +1,40 @@
-"""A net whose sizes or whose path depend on its data, as ordinary plans with the dynamic ops between them.
+"""Running a net with *dynamic* ops: control flow, and ops whose data decide a size.
 
-Each op goes into the first segment in which its inputs and its sizes are known, so there are as few as can be.
+No one plan can run such a net, so it is cut into *segments* of ordinary ops, with the dynamic ops between them. In
+`Relu, NonZero, Gather`, the Gather cannot be planned until NonZero has run, and so is in a second segment. Each op goes
+into the first segment in which its inputs and its sizes are known, which gives the fewest segments.
 """
 
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from opframe.compiler.dynamic import Compiler, captured_weights, runner_for
+from opframe.compiler.control_flow import Branching, Iterating, captured_weights
+from opframe.compiler.deciding import SizeDecider, SizeReader
+from opframe.compiler.interfaces import Compiler, Runner
 from opframe.errors import SchemaError
 from opframe.graph.binding import unbound_names
+from opframe.graph.control import bodies_of
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs, decided_names, names_needed_by
 from opframe.graph.queries import constant_blobs, is_dynamic
 from opframe.graph.rewriting import Copier, needed_ops
 from opframe.graph.state import Param, Stored
+from opframe.runtime.call import DeviceArray
 from opframe.runtime.devices import Device
 from opframe.runtime.schedule import Sizes
 from opframe.runtime.weights import on_device
 from opframe.schema.inference import sizes_in
 from opframe.schema.size import substitute
 
-Arrays = dict[Any, Any]  # by blob, and the results by their positions
+Key = Blob | int  # a run keeps an array under its blob, and the copy of a result under that result's position
+Arrays = dict[Key, DeviceArray]
 
 
-class _Part(NamedTuple):
+class _Piece(NamedTuple):
+    """A segment or a dynamic op."""
+
     run: Callable[[Arrays, dict[str, int]], None]  # adds what it computes to the arrays and the sizes
     reads: list[Blob]
     describe: Callable[[], str]
@@ -36,17 +45,18 @@ class Segmented:
         self.net, self.device, self._compiler = net, device, compiler
         self._constant = constant_blobs(net)
         self._results = [*net._outputs.values(), *net._updates.values()]
-        self.parts = self._parts()
-        read = dict.fromkeys(blob for part in self.parts for blob in part.reads)
+        self.pieces = self._pieces()
+        read = dict.fromkeys(blob for piece in self.pieces for blob in piece.reads)
         self.fed = [blob for blob in read if blob._op is None and blob._held is None]
         self._held = [blob for blob in read if isinstance(blob._held, Param | Stored)]
-        if strided := {blob: blob for blob in self.fed if blob.name in strides}:
-            self.parts.insert(0, self._segment([], strided, strides=strides))
-        last_reader = {blob: part for part in self.parts for blob in part.reads if blob not in self._results}
-        self._spent = [[blob for blob in set(part.reads) if last_reader.get(blob) is part] for part in self.parts]
+        strided: dict[Key, Blob] = {blob: blob for blob in self.fed if blob.name in strides}
+        if strided:
+            self.pieces.insert(0, self._segment([], strided, strides=strides))
+        last_reader = {blob: piece for piece in self.pieces for blob in piece.reads if blob not in self._results}
+        self._spent = [[blob for blob in set(piece.reads) if last_reader.get(blob) is piece] for piece in self.pieces]
 
-    def _parts(self) -> list[_Part]:
-        known_in: dict[object, int] = {}  # by blob, and by the name of a size
+    def _pieces(self) -> list[_Piece]:
+        known_in: dict[object, int] = {}  # the first segment that has each blob, and each decided size
         plain, dynamic = defaultdict[int, list[Op]](list), defaultdict[int, list[Op]](list)
         for op in self.net._ops:
             number = max((known_in.get(need, 0) for need in (*data_inputs(op), *names_needed_by(op))), default=0)
@@ -56,30 +66,30 @@ class Segmented:
         # The caller owns each result, so the last segment copies those that no op makes for it alone.
         counts, last = Counter(self._results), max(known_in.values())
         copied = {k: blob for k, blob in enumerate(self._results) if blob not in known_in or counts[blob] > 1}
-        parts: list[_Part] = []
+        pieces: list[_Piece] = []
         wanted = {blob for blob in self._results if blob in known_in}
         for number in range(last, -1, -1):
             between = [self._dynamic(op) for op in dynamic[number]]
-            wanted.update(blob for part in between for blob in part.reads)
-            outputs: Arrays = {blob: blob for op in plain[number] for blob in op.outputs if blob in wanted}
-            for blob in (blob for part in between for blob in part.reads):
+            wanted.update(blob for piece in between for blob in piece.reads)
+            outputs: dict[Key, Blob] = {blob: blob for op in plain[number] for blob in op.outputs if blob in wanted}
+            for blob in (blob for piece in between for blob in piece.reads):
                 if isinstance(blob._held, tuple) or (blob._op and blob in self._constant):
                     outputs[blob] = blob
             checks = self.net._checks if number == last else []
             if (outputs := outputs | (copied if number == last else {})) or checks:
                 between.insert(0, self._segment(plain[number], outputs, checks))
                 wanted.update(between[0].reads)
-            parts[:0] = between
-        return parts
+            pieces[:0] = between
+        return pieces
 
     def _segment(
         self,
         ops: Sequence[Op],
-        outputs: Arrays,
+        outputs: Mapping[Key, Blob],
         checks: Sequence[tuple[Blob, Op, int]] = (),
         strides: Mapping[str, tuple[int, ...]] = {},
-    ) -> _Part:
-        """`outputs` has its blobs by the keys that their arrays get."""
+    ) -> _Piece:
+        """A piece that runs `ops`, and keeps the array of each blob of `outputs` under its key there."""
         net, copier, made = self.net, Copier(self.net), {blob for op in ops for blob in op.outputs}
         read = [*(blob for op in ops for blob in data_inputs(op)), *outputs.values(), *(blob for blob, _, _ in checks)]
         folded = [blob for blob in read if blob._op and blob in self._constant]
@@ -92,21 +102,28 @@ class Segmented:
         copier.target._outputs.update({str(k): copier[blob] for k, blob in enumerate(outputs.values())})
         copier.target._checks += [(copier[blob], op, position) for blob, op, position in checks]
         names = sorted(unbound_names(copier.target).union(*(op._typed.names for _, op, _ in checks)))
-        plan_at, latest = self._compiler(copier.target, strides), [f"{len(ops)} ops that have not run yet"]
+        plan_at = self._compiler(copier.target, strides)
+        latest: object = f"{len(ops)} ops that have not run yet"
 
         def run(arrays: Arrays, sizes: dict[str, int]) -> None:
-            latest[0] = plan = plan_at({name: sizes[name] for name in names})
+            nonlocal latest
+            latest = plan = plan_at({name: sizes[name] for name in names})
             arrays.update(zip(outputs, plan.run([arrays[fed[name]] for name in plan.feed_names])))
 
-        return _Part(run, list(fed.values()), lambda: str(latest[0]))
+        return _Piece(run, list(fed.values()), lambda: str(latest))
 
-    def _dynamic(self, op: Op) -> _Part:
-        runner, names = runner_for(op, self.device, self._compiler, self._constant), decided_names(op)
+    def _runner(self, op: Op) -> Runner:
+        if bodies_of(op):
+            return (Branching if op._key == "If" else Iterating)(op, self.device, self._compiler, self._constant)
+        return SizeReader(op, self.device) if op._key == "AsSize" else SizeDecider(op, self.device, self._compiler)
+
+    def _dynamic(self, op: Op) -> _Piece:
+        runner, names = self._runner(op), decided_names(op)
         held = captured_weights(op, self._constant)
         given = [None if k in held else blob for k, blob in enumerate(op.inputs)]
 
         def run(arrays: Arrays, sizes: dict[str, int]) -> None:
-            results = runner([arrays.get(blob) for blob in given], sizes)
+            results = runner([arrays.get(blob) for blob in given], sizes)  # type: ignore[arg-type, misc]
             arrays.update(zip(op.outputs, results))
             if names:
                 shapes = [result.shape for result in results]
@@ -119,18 +136,21 @@ class Segmented:
             inner = [f"  {role}:\n{textwrap.indent(str(plan), '    ')}" for role, plan in runner.plans().items()]
             return "\n".join([f"{op.type}  {op.outputs[0].name!r}  {op.outputs[0].type}", *inner])
 
-        return _Part(run, [blob for blob in data_inputs(op) if blob in given], describe)
+        return _Piece(run, [blob for blob in data_inputs(op) if blob in given], describe)
 
-    def run(self, feeds: Sequence[Any], given: Sizes) -> list[Any]:
-        """The plans each read the params for themselves. If some change meanwhile, it runs again with them locked."""
+    def run(self, feeds: Sequence[DeviceArray], given: Sizes) -> list[DeviceArray]:
+        """Each segment reads the params for itself, so an update from another thread could fall between two of them.
+
+        If one did, the run is repeated with updates locked out.
+        """
         cells = self.net.params._cells.values()
         params = Param.read(cells)
         arrays: Arrays = dict(zip(self.fed, feeds))
         for blob in self._held:
             arrays[blob] = on_device(params.get(blob._held, blob._held), self.device)  # type: ignore[arg-type]
         sizes = dict(given)
-        for part, spent in zip(self.parts, self._spent):
-            part.run(arrays, sizes)
+        for piece, spent in zip(self.pieces, self._spent):
+            piece.run(arrays, sizes)
             for blob in spent:
                 del arrays[blob]
         if any(cell.stored is not stored for cell, stored in params.items()):
@@ -140,7 +160,7 @@ class Segmented:
 
 
 class SegmentedPlan:
-    """What callers use of a `Plan`."""
+    """A segmented net at given sizes, with the members of a `Plan` that callers use."""
 
     def __init__(self, segmented: Segmented, sizes: Sizes) -> None:
         self._segmented, self._sizes, self.device = segmented, sizes, segmented.device
@@ -148,10 +168,10 @@ class SegmentedPlan:
         self.updated: list[Param] = [blob._held for blob in segmented.net._updates]  # type: ignore[misc]
 
     def __str__(self) -> str:
-        return "\n\n".join(part.describe() for part in self._segmented.parts)
+        return "\n\n".join(piece.describe() for piece in self._segmented.pieces)
 
     def is_current(self) -> bool:
         return True
 
-    def run(self, feeds: Sequence[Any]) -> list[Any]:
+    def run(self, feeds: Sequence[DeviceArray]) -> list[DeviceArray]:
         return self._segmented.run(feeds, self._sizes)

@@ -1,1 +1,1 @@
-"""Rewrites of a net at concrete types, one a file. Each gives a net that computes the same."""
+"""Rewrites of a net, one to a file. Each gives a net that computes the same; `pipeline` has their order."""

@@ -1,10 +1,14 @@
-"""Turn the transposes, slices, shuffles and widening casts beside an op into its kernel's reading and writing."""
+"""Lets a kernel do a neighbouring Transpose, Slice, ChannelShuffle or widening Cast as it reads or writes.
+
+For example, a MatMul reads a transposed operand by swapping its strides, and the Transpose is dropped.
+"""
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.queries import constant_blobs
-from opframe.graph.rewriting import Copier, users_of
-from opframe.passes.queries import first_kernel
+from opframe.graph.rewriting import users_of
+from opframe.passes.editing import with_fused
+from opframe.passes.queries import Users, first_kernel
 from opframe.runtime.call import Access
 from opframe.runtime.fused import with_accesses
 from opframe.runtime.registry import TakesAccess
@@ -29,16 +33,16 @@ def _as_access(op: Op) -> Access | None:
 
 
 def _takers(op: Op, device: str) -> list[TakesAccess]:
-    """A plugin's kernel is asked first, and must go on being asked."""
+    """For each kernel of the op that does accesses, the test of which ones. There are none if a plugin has a kernel."""
     if len(op.outputs) > 1 or not (first := first_kernel(op, device)) or not first.is_built_in:
         return []
     return [takes for kernel in candidates(op._schema, op._typed, device) if (takes := kernel.takes_access)]
 
 
-def _absorbing(
-    op: Op, takes: TakesAccess, users: dict[Blob, list[Op | None]], constant: set[Blob], absorbed: set[Op]
-) -> Op | None:
-    """`absorbed` gains the op that follows, if this one takes over its work."""
+def _absorbing(op: Op, takes: TakesAccess, users: Users, constant: set[Blob], absorbed: set[Op]) -> Op | None:
+    """The op with all the accesses that `takes` accepts. A Transpose after it that it takes over is added to
+    `absorbed`.
+    """
     accesses, blobs = [Access()] * (len(op.inputs) + 1), [*op.inputs, *op.outputs]
     for slot, blob in enumerate(op.inputs):
         access = _as_access(blob._op) if blob is not None and blob._op and blob._op not in absorbed else None
@@ -61,10 +65,4 @@ def absorb_accesses(net: Net, device: str) -> Net:
         ways = (_absorbing(op, takes, users, constant, absorbed) for takes in _takers(op, device))
         if new := next(filter(None, ways), None):
             fused[op] = new
-    if not fused:
-        return net
-    copier = Copier(net)
-    for op in net._ops:
-        if op not in absorbed:
-            copier.copy(fused.get(op, op))
-    return copier.finish()
+    return with_fused(net, fused, absorbed)

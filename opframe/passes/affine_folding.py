@@ -11,13 +11,13 @@ from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.graph.rewriting import Copier, rewrite, users_of
 from opframe.loops.loop import operands_of
 from opframe.loops.rules import formula_of
+from opframe.passes.editing import view_as
 from opframe.passes.premises import Evaluator, Premises, decide
-from opframe.passes.queries import output_channel_axis
-from opframe.passes.transposes import view_as
+from opframe.passes.queries import Users, output_channel_axis
 from opframe.schema.tensor import Array
 
-# Of a weight, bias, scale or shift, folded or not. It keeps products far from overflow, and is under the 2**23 that
-# a program may add and subtract to round a float32.
+# No weight, bias, scale or shift may be larger than this, before or after folding. That keeps products far from
+# overflow. It also spares `x + 2**23 - 2**23`, which programs write to round a float32.
 LARGEST = 2.0**22
 
 
@@ -47,6 +47,7 @@ def _is_per_channel(operand: Blob, layer: Op) -> bool:
 
 
 def _folded(layer: Op, operator: str, operand: Blob) -> Blob:
+    """Appends the layer again, with the scale or the shift in its weights and bias."""
     assert layer._schema.affine is not None
     net, inputs, (weights, bias) = operand.net, list(layer.inputs), layer._schema.affine
     vector = net._add("Expand", [view_as(operand, (typical_elements(operand),))], shape=inputs[weights].shape[:1])
@@ -59,7 +60,7 @@ def _folded(layer: Op, operator: str, operand: Blob) -> Blob:
     return folded
 
 
-def _chain(layer: Op, constant: set[Blob], users: dict[Blob, list[Op | None]]) -> list[_Link]:
+def _chain(layer: Op, constant: set[Blob], users: Users) -> list[_Link]:
     """The scales and shifts after the layer, as far as each is the only reader of the one before."""
     chain, x = [], layer.outputs[0]
     while len(users[x]) == 1 and (op := users[x][0]) and (arithmetic := _arithmetic(op)):
@@ -89,7 +90,7 @@ def _is_moderate(*arrays: Array) -> bool:
 
 
 def _foldable(weights: Blob, bias: Blob | None, chain: list[_Link], values: Evaluator) -> int:
-    """How many links of the chain can be folded and keep the result. It follows the arithmetic of `_folded`."""
+    """How many links of the chain can be folded without changing the result. It repeats `_folded` in NumPy."""
     shift = np.zeros(1, weights.dtype) if bias is None else values(bias)
     gain, smallest_normal = np.ones(1, weights.dtype), np.finfo(weights.dtype).tiny
     is_scaled = any(link.operator in ("Mul", "Div") for link in chain)
@@ -120,7 +121,7 @@ def _foldable(weights: Blob, bias: Blob | None, chain: list[_Link], values: Eval
 
 def fold_affine(net: Net, device: str, premises: Premises) -> Net:
     constant, users = constant_blobs(net), users_of(net)
-    folds: dict[Op, tuple[Blob, _Link]] = {}  # with the blob that the link reads
+    folds: dict[Op, tuple[Blob, _Link]] = {}  # for each op to fold, the blob that it reads and its link
     for layer in net._ops:
         if not layer._schema.affine or (x := layer.outputs[0]).dtype.kind != "f":
             continue

@@ -5,21 +5,19 @@ heads go into it too. The pattern is left alone where anything else reads a part
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
-from opframe.passes.queries import constant_value
-from opframe.passes.transposes import transposed, view_as
+from opframe.passes.editing import last_two_swapped, transposed, view_as
+from opframe.passes.queries import Users, constant_value
 from opframe.runtime.registry import kernels_for
+from opframe.schema.attributes import Attrs
 
 _HEADS_LAST = (0, 2, 1, 3)
 _WIDEST_HEAD = 256
 _MOST_SCALE = 2.0**20  # a larger one, or its inverse, could overflow in one form and not in the other
-
-Users = Mapping[Blob, list[Op | None]]
 
 
 def _maker(blob: Blob, key: str) -> Op | None:
@@ -32,7 +30,7 @@ def _number(blob: Blob) -> float | None:
 
 
 def _unscaled(blob: Blob) -> tuple[Blob, float]:
-    """What the blob is a constant multiple of, and the factor."""
+    """Sees through multiplications and divisions by constants: `x * 4 / 8` gives `x` and 0.5."""
     scale = 1.0
     while (op := blob._op) and op._key in ("Mul", "Div"):
         x, factor = op.inputs[::-1] if op._key == "Mul" and _number(op.inputs[1]) is None else op.inputs
@@ -51,6 +49,8 @@ class _Scores(NamedTuple):
 
 
 def _scores_in(blob: Blob, users: Users) -> _Scores | None:
+    """Matches `MatMul(q, k) * scale + mask`, if nothing else reads a part. The scale and the mask are optional."""
+
     def is_private(last: Blob, first: Blob) -> bool:
         while last is not first and len(users[last]) == 1:
             last = next(x for x in last._op.inputs if _number(x) is None)  # type: ignore[union-attr]
@@ -69,7 +69,10 @@ def _scores_in(blob: Blob, users: Users) -> _Scores | None:
 
 
 def _weights_in(blob: Blob) -> tuple[Op | None, str, Blob | None]:
-    """The softmax behind a guard against NaN, if there is one. Also `zero_rows`, and which other rows become 0."""
+    """Matches a Softmax, perhaps behind a `Where` that zeroes its NaN or its fully masked rows.
+
+    Gives that Softmax, the value for Attention's `zero_rows`, and the condition of any other rows that become 0.
+    """
     guard = _maker(blob, "Where")
     if guard is None or _number(guard.inputs[1]) != 0 or guard.inputs[2].shape != blob.shape:
         return _maker(blob, "Softmax"), "none", None
@@ -80,17 +83,17 @@ def _weights_in(blob: Blob) -> tuple[Op | None, str, Blob | None]:
 
 
 def _swapped(blob: Blob) -> Blob:
-    """With its last two axes swapped. PyTorch may write that swap between two reshapes."""
-    swap = (*range(blob.ndim - 2), blob.ndim - 1, blob.ndim - 2)
+    """The blob with its last two axes swapped. It undoes such a swap between two reshapes, as PyTorch exports it."""
+    swap = last_two_swapped(blob.ndim)
     inner = blob._op.inputs[0] if blob._op and blob._op._schema.view else blob
     op = _maker(inner, "Transpose")
     if inner is not blob and op and op.attrs["axes"] == (0, 2, 1) and inner.shape[1:] == blob.shape[-2:]:
-        return view_as(op.inputs[0], tuple(blob.shape[axis] for axis in swap))  # type: ignore[misc]
+        return view_as(op.inputs[0], tuple(blob.shape[axis] for axis in swap))
     return transposed(blob, swap)
 
 
 def _unrepeated(blob: Blob) -> Blob:
-    """[batch, shared heads, ...] for a tensor that repeats each of those heads."""
+    """Undoes `repeat_kv`: for keys or values whose heads were repeated for grouped queries, gives those before."""
     op = _maker(blob._op.inputs[0], "Expand") if blob._op and blob._op._schema.view else None
     if op is None or op.inputs[0].ndim != 5 or op.outputs[0].ndim != 5:
         return blob
@@ -100,15 +103,18 @@ def _unrepeated(blob: Blob) -> Blob:
 
 
 def _as_stored(blob: Blob) -> tuple[Blob, int | None]:
-    """Before the transpose that moved its heads first, as Attention takes a tensor of rank 3. Also the heads."""
+    """Undoes the transpose that split the heads, so that [B, H, L, F] is read from [B, L, H * F].
+
+    Gives that tensor and H, or else the blob itself and `None`.
+    """
     (batch, heads, length, features), op = blob.shape, _maker(blob, "Transpose")
     if op is None or op.attrs["axes"] != _HEADS_LAST or not isinstance(heads, int):
         return blob, None
-    return view_as(op.inputs[0], (batch, length, heads * features)), heads  # type: ignore[arg-type]
+    return view_as(op.inputs[0], (batch, length, heads * features)), heads
 
 
 def _attention(last: Op, scores: _Scores, zero_rows: str, zeroed: Blob | None, joins_heads: bool) -> Build:
-    def build(copier: Copier) -> Any:
+    def build(copier: Copier) -> object:
         net, lead = copier.target, (1,) * (4 - last.outputs[0].ndim)
         (q, q_scale), (k, k_scale) = (_unscaled(copier[blob]) for blob in scores.product.inputs)
         k, inner_scale = _unscaled(k if scores.product.attrs["transpose_b"] else _swapped(k))
@@ -118,20 +124,20 @@ def _attention(last: Op, scores: _Scores, zero_rows: str, zeroed: Blob | None, j
         (k, k_heads), (v, v_heads), (batch, heads, length, features) = _as_stored(k), _as_stored(v), q.shape
         q_heads = heads if joins_heads and isinstance(heads, int) and zeroed is None else None
         if q_heads:
-            q = view_as(transposed(q, _HEADS_LAST), (batch, length, heads * features))  # type: ignore[arg-type]
+            q = view_as(transposed(q, _HEADS_LAST), (batch, length, heads * features))
         scale = scores.scale * q_scale * k_scale * inner_scale
-        counts: dict[str, Any] = {"q_num_heads": q_heads, "kv_num_heads": k_heads or v_heads}
+        counts: Attrs = {"q_num_heads": q_heads, "kv_num_heads": k_heads or v_heads}
         Y = net._add("Attention", [q, k, v, copier[scores.mask]], scale=scale, zero_rows=zero_rows, **counts)
         if q_heads:  # the transpose after it undoes this one
-            Y = transposed(view_as(Y, (batch, length, heads, Y.shape[2] // heads)), _HEADS_LAST)  # type: ignore[arg-type]
-        Y = view_as(Y, last.outputs[0].shape) if Y.shape != last.outputs[0].shape else Y  # type: ignore[arg-type]
+            Y = transposed(view_as(Y, (batch, length, heads, Y.shape[2] // heads)), _HEADS_LAST)
+        Y = view_as(Y, last.outputs[0].shape) if Y.shape != last.outputs[0].shape else Y
         return Y if zeroed is None else net._add("Where", [copier[zeroed], 0, Y])
 
     return build
 
 
 def _suits_attention(first: Op, last: Op) -> bool:
-    """Attention broadcasts only its mask. Wide heads are rather layers, which are quicker as products."""
+    """Attention broadcasts only its mask, and heads wider than `_WIDEST_HEAD` are quicker as two products."""
     tensors, widths = [*first.inputs, last.inputs[1]], (first.inputs[0].shape[-1], last.inputs[1].shape[-1])
     if {x.ndim for x in tensors} not in ({3}, {4}) or not all(isinstance(x, int) and x <= _WIDEST_HEAD for x in widths):
         return False
@@ -150,11 +156,9 @@ def recognise_attention(net: Net, device: str) -> Net:
         softmax, zero_rows, zeroed = _weights_in(last.inputs[0])
         if softmax is None or softmax.attrs["axis"] != softmax.outputs[0].ndim - 1:
             continue
-        scores = (
-            _scores_in(softmax.inputs[0], users)
-            if len(users[softmax.outputs[0]]) == 1 + (zero_rows == "undefined")
-            else None
-        )
+        if len(users[softmax.outputs[0]]) != (2 if zero_rows == "undefined" else 1):  # IsNaN is the second reader
+            continue
+        scores = _scores_in(softmax.inputs[0], users)
         if scores and _suits_attention(scores.product, last) and math.prod(softmax.outputs[0].shape) != 0:
             readers = [user and (user._key, user.attrs.get("axes")) for user in users[last.outputs[0]]]
             builds[last] = _attention(last, scores, zero_rows, zeroed, readers == [("Transpose", _HEADS_LAST)])

@@ -1,10 +1,10 @@
-"""A product with a constant matrix is a layer: as FC, it can take a bias and a scale into its weights."""
+"""Turns a MatMul by a constant matrix into an FC, into which a bias and a scale can then be folded."""
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Op
 from opframe.graph.queries import constant_blobs
 from opframe.graph.rewriting import Build, replace_ops
-from opframe.passes.transposes import transposed
+from opframe.passes.editing import transposed
 
 
 def _as_layer(op: Op) -> Build:

@@ -1,15 +1,15 @@
-"""Spell QuantizeLinear and DequantizeLinear out as arithmetic, which changes order and fuses with its neighbours.
+"""Decomposes QuantizeLinear and DequantizeLinear into arithmetic, which can follow any storage order and be fused.
 
-That drops the check of the scale, so it is done only where the scale is a constant, and is valid.
+That drops their check of the scale, so it is done only where the scale is a valid constant.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
-from opframe.graph.rewriting import Build, replace_ops
+from opframe.graph.rewriting import Build, Copier, replace_ops
 from opframe.passes.queries import constant_value
 from opframe.schema.tensor import Array
 
@@ -41,7 +41,7 @@ def conversion_of(op: Op | None, kind: str) -> Conversion | None:
 def _decomposed(op: Op, conversion: Conversion) -> Build:
     scale, zero_point = conversion.scale, conversion.zero_point.astype(np.float32)
 
-    def build(copier: Any) -> Any:
+    def build(copier: Copier) -> object:
         add, x = copier.target._add, copier[conversion.source]
         if op._key == "QuantizeLinear":
             steps = add("Round", [x / scale])

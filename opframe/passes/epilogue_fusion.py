@@ -3,13 +3,14 @@
 import math
 
 from opframe.graph.net import Net
-from opframe.graph.nodes import Blob, Op, data_inputs
-from opframe.graph.rewriting import Copier, users_of
+from opframe.graph.nodes import Op, data_inputs
+from opframe.graph.rewriting import users_of
 from opframe.loops import rewriting
 from opframe.loops.loop import Formula, operands_of
 from opframe.loops.nodes import Node
+from opframe.passes.editing import with_fused
 from opframe.passes.joining import joined_formula
-from opframe.passes.queries import first_kernel, runs_as_loop
+from opframe.passes.queries import Users, first_kernel, runs_as_loop
 from opframe.runtime.call import Epilogue
 from opframe.runtime.fused import with_epilogue
 
@@ -37,8 +38,8 @@ def _as_epilogue(formula: Formula) -> Epilogue | None:
     return Epilogue(None, bounds["Max"], bounds["Min"], None if rest is first else Formula((rest,), (first.dtype,)))
 
 
-def _fused(op: Op, device: str, users: dict[Blob, list[Op | None]], position: dict[Op, int]) -> tuple[Op, Op] | None:
-    """The op that can take over this pointwise one, and what it becomes."""
+def _fused(op: Op, device: str, users: Users, position: dict[Op, int]) -> tuple[Op, Op] | None:
+    """The op before this pointwise one that can do its work as an epilogue, and the fused op that the two become."""
 
     def can_take_over(maker: Op) -> bool:
         kernel = len(maker.outputs) == 1 and not maker._schema.is_variadic and first_kernel(maker, device)
@@ -63,10 +64,5 @@ def _fused(op: Op, device: str, users: dict[Blob, list[Op | None]], position: di
 def fuse_epilogues(net: Net, device: str) -> Net:
     users, position = users_of(net), {op: index for index, op in enumerate(net._ops)}
     fused = {op: pair for op in net._ops if op._schema.is_pointwise and (pair := _fused(op, device, users, position))}
-    if not fused:
-        return net
-    copier, hosts = Copier(net), {host for host, _ in fused.values()}
-    for op in net._ops:
-        if op not in hosts:  # a host runs in its follower's place, where the addend is ready
-            copier.copy(fused[op][1] if op in fused else op)
-    return copier.finish()
+    # The fused op runs in the follower's place, since the addend may not be ready in the host's.
+    return with_fused(net, {op: new for op, (_, new) in fused.items()}, {host for host, _ in fused.values()})

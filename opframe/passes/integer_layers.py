@@ -1,7 +1,9 @@
-"""Compute in 8 bits what lies between DequantizeLinear and QuantizeLinear.
+"""Computes in 8 bits what lies between DequantizeLinear and QuantizeLinear.
 
-Each QuantizeLinear moves up through the ops that commute with it, until every path ends in a layer that has an
-integer form or in a DequantizeLinear. If one does not, it stays where it is.
+    Quantize(MaxPool(Conv(Dequantize(x), Dequantize(w))))  becomes  MaxPool(QLinearConv(x, w))
+
+Each QuantizeLinear moves up through the ops that commute with it, until every path ends in a layer that has an integer
+form or in a DequantizeLinear. If some path does not, it stays where it is.
 """
 
 import math
@@ -15,12 +17,12 @@ from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
 from opframe.loops.primitives import compute
 from opframe.passes.conversions import Conversion, conversion_of
-from opframe.passes.integer_sums import LARGEST_SUM, USUAL_DEPTH, Sums, reach
+from opframe.passes.editing import last_two_swapped, transposed, view_as
+from opframe.passes.integer_sums import LARGEST_SUM, USUAL_DEPTH, IntegerSums, reach
 from opframe.passes.premises import NeedsSizes, Premises, decide
-from opframe.passes.queries import constant_value
-from opframe.passes.transposes import transposed, view_as
+from opframe.passes.queries import Users, constant_value
 from opframe.schema.size import Dim, Size, names_in
-from opframe.schema.tensor import channel_axis
+from opframe.schema.tensor import Array, channel_axis
 from opframe.schema.window import average_divisors, reached_pad_end
 
 # Each result of these is one of their inputs' elements, picked by position or by rank.
@@ -46,10 +48,6 @@ def _integer_bias(bias: Blob, x: Conversion, w: Conversion) -> Blob | None:
     return found.source if np.allclose(found.scale, x.scale * w.scale, rtol=_SAME_SCALE, atol=0) else None
 
 
-def _swapped(matrix: Blob) -> Blob:
-    return transposed(matrix, (*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2))
-
-
 class _Commuting(NamedTuple):
     """An op that does the same on integers: `apply(net, *quantized sources)` appends it."""
 
@@ -58,9 +56,9 @@ class _Commuting(NamedTuple):
 
 
 class _Hoister:
-    """For one QuantizeLinear. A method gives what builds the quantized value of a float blob, or `None`."""
+    """Moves one QuantizeLinear up. Each method gives a function that builds a blob's quantized value, or `None`."""
 
-    def __init__(self, wanted: Conversion, users: dict[Blob, list[Op | None]], premises: Premises) -> None:
+    def __init__(self, wanted: Conversion, users: Users, premises: Premises) -> None:
         self.wanted, self.users, self.premises = wanted, users, premises
         self.scale, self.zero_point = wanted.scale, wanted.zero_point
 
@@ -97,7 +95,7 @@ class _Hoister:
         layers |= {"MatMul": self._matmul, "Add": self._biased_matmul}
         return layers[op._key](op) if op._key in layers else None
 
-    def _of_float(self, real: Blob) -> Any:
+    def _of_float(self, real: Blob) -> object:
         return real.net._add("QuantizeLinear", [real, self.scale, self.zero_point])
 
     def _requantized(self, blob: Blob, found: Conversion) -> Build:
@@ -120,16 +118,13 @@ class _Hoister:
             if bound is None or bound.ndim or np.isnan(bound):
                 return None
             with np.errstate(over="ignore"):
-                limits.append(
-                    compute(
-                        "Cast",
-                        [np.rint(bound.astype(np.float32) / self.scale) + self.zero_point],
-                        self.zero_point.dtype,
-                    )
-                )
+                steps = np.rint(bound.astype(np.float32) / self.scale) + self.zero_point
+                limits.append(compute("Cast", [steps], self.zero_point.dtype))
         return _Commuting((x,), lambda net, source: net._add("Clip", [source, *limits]))
 
-    def _layer(self, op: str, x: Conversion, w: Conversion, left: Blob, right: Any, *bias: Any, **attrs: Any) -> Any:
+    def _layer(
+        self, op: str, x: Conversion, w: Conversion, left: Blob, right: Blob | Array, *bias: Blob | None, **attrs: Any
+    ) -> Any:
         inputs = [left, x.scale, x.zero_point, right, w.scale, w.zero_point, self.scale, self.zero_point, *bias]
         return left.net._add(op, inputs, **attrs)
 
@@ -147,7 +142,7 @@ class _Hoister:
         bias = None if b is None else _integer_bias(b, x, w)
         if (bias is None) != (b is None):
             return None
-        offsets = decide(Sums(x, w, self.wanted, axis, depth, bias).bias_offsets, self.premises)
+        offsets = decide(IntegerSums(x, w, self.wanted, axis, depth, bias).bias_offsets, self.premises)
         if offsets is None:
             return None
         return x, w, lambda copier: copier[bias] + np.array(offsets, np.int32) if offsets else copier[bias]
@@ -160,15 +155,16 @@ class _Hoister:
         return lambda at: self._layer("QLinearConv", x, w, at[x.source], at[w.source], bias(at), **op.attrs)
 
     def _dense(self, X: Blob, W: Blob, axis: int, b: Blob | None) -> Build | None:
-        """As a convolution of one tap, because QLinearMatMul has no bias. `axis` is that of the outputs in `W`."""
+        """An FC becomes a 1 x 1 QLinearConv, since QLinearMatMul has no bias. `axis` is the axis of `W` for the
+        outputs.
+        """
         if (found := self._operands(X, W, axis, b, X.shape[-1])) is None:
             return None
         x, w, bias = found
-        rows: Any = X.shape[:-1]
-        depth, columns = X.shape[-1], W.shape[axis]
+        rows, depth, columns = X.shape[:-1], X.shape[-1], W.shape[axis]
 
-        def build(copier: Copier) -> Any:
-            sizes: Any = (1, math.prod(rows), depth), (columns, 1, depth), (*rows, columns)
+        def build(copier: Copier) -> object:
+            sizes = (1, math.prod(rows), depth), (columns, 1, depth), (*rows, columns)
             left, right = copier[x.source], transposed(copier[w.source], (axis, 1 - axis))
             y = self._layer("QLinearConv", x, w, *map(view_as, (left, right), sizes), bias(copier), order="NHWC")
             return view_as(y, sizes[2])
@@ -195,14 +191,17 @@ class _Hoister:
             return None
         a, b, _ = found
 
-        def build(copier: Copier) -> Any:
-            matrices = [_swapped(copier[x.source]) if flip else copier[x.source] for x, flip in zip((a, b), flips)]
+        def build(copier: Copier) -> object:
+            sources = zip((copier[a.source], copier[b.source]), flips)
+            matrices = [transposed(x, last_two_swapped(x.ndim)) if flip else x for x, flip in sources]
             return self._layer("QLinearMatMul", a, b, *matrices)
 
         return build
 
     def _average(self, op: Op) -> Build | None:
-        """As a depthwise convolution with ones. Where windows differ in their counts, the sums are scaled apart."""
+        """An AveragePool becomes a depthwise convolution with ones. If its windows differ in size, their sums are
+        scaled after.
+        """
         if (x := _dequantized(op.inputs[0])) is None:
             return None
         w: Any = op._typed.window
@@ -218,7 +217,7 @@ class _Hoister:
         ones = np.expand_dims(np.ones((channels, *w.kernel), np.int8), axis)
         shares = (1 / average_divisors(w, op.attrs["count_include_pad"])).astype(np.float32)
 
-        def build(copier: Copier) -> Any:
+        def build(copier: Copier) -> object:
             if shares.min() == shares.max():
                 weights = x._replace(scale=shares.max(), zero_point=np.zeros((), np.int8))
                 return self._layer("QLinearConv", x, weights, copier[x.source], ones, **attrs)

@@ -9,17 +9,18 @@ from opframe.passes.conversions import Conversion
 from opframe.passes.premises import Evaluator
 
 LARGEST_SUM = 2**31 - 1
-USUAL_DEPTH = 2**14  # a symbolic depth below this is taken to be this, where no sum of products of bytes overflows
+# No sum of this many products of bytes overflows, so a symbolic number of terms only has to stay below it.
+USUAL_DEPTH = 2**14
 
 
 def reach(conversion: Conversion) -> int:
-    """How far from its zero point an integer can be."""
+    """The largest distance of a quantized value from its zero point."""
     limits, zero_point = np.iinfo(conversion.source.dtype), conversion.zero_point.astype(np.int64)
     return int(np.maximum(zero_point - limits.min, limits.max - zero_point).max(initial=0))
 
 
-class Sums(NamedTuple):
-    """Each is of `depth` products of `x` and `w`, and a bias. It is then quantized as `y`."""
+class IntegerSums(NamedTuple):
+    """The sums of a layer. Each adds `depth` products of `x` and `w` to a bias, and is then quantized as `y`."""
 
     x: Conversion
     w: Conversion

@@ -1,6 +1,7 @@
-"""Joining the loops of several ops into one: where a member reads another's result, it computes it instead."""
+"""Joins the loops of several ops, the *members*, into one. Where one read another's result, it now computes it."""
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ from opframe.loops import nodes, rewriting
 from opframe.loops.loop import BoundLoop, Formula, Loop, operands_of
 from opframe.loops.nodes import Node
 from opframe.loops.rules import formula_of, loop_of
-from opframe.passes.literals import literals_among
 from opframe.passes.premises import NeedsSizes, Premises
+from opframe.passes.queries import constant_value
 from opframe.runtime.fused import loop_op
 from opframe.schema.size import Dim, Size, names_in, substitute, symbol
 from opframe.schema.tensor import DType, Shape
@@ -29,11 +30,19 @@ def joined_pointwise(members: Sequence[Op], outputs: Sequence[Blob]) -> Op:
     return loop_op([op.type for op in members], formula, operands, outputs, members[-1].origin)
 
 
+def _literals_among(operands: list[Blob]) -> dict[Blob, Node]:
+    """The scalar constants to write into the loop, unless the result would lose an axis without them."""
+    scalars = {blob: constant_value(blob) for blob in operands if math.prod(blob.shape) == 1}
+    found = {blob: nodes.constant(value.flat[0], blob.dtype) for blob, value in scalars.items() if value is not None}
+    ranks = [blob.ndim for blob in operands if blob not in found]
+    return found if ranks and max(ranks) == max(blob.ndim for blob in operands) else {}
+
+
 def _sources(members: Sequence[Op]) -> tuple[list[Blob], dict[Blob, Node]]:
     """What the members read from outside: the operands, and the literals."""
     made = {blob for op in members for blob in op.outputs}
     read = list(dict.fromkeys(blob for op in members for blob in data_inputs(op) if blob not in made))
-    literals = literals_among(read)
+    literals = _literals_among(read)
     return [blob for blob in read if blob not in literals], literals
 
 
@@ -52,8 +61,11 @@ class _Member(NamedTuple):
     sources: tuple[int | Node | None, ...]  # for each input: the number of a tensor, or a literal
 
 
-class _Names:
-    """A name for each set of sizes that must be equal. Nets that differ only in their sizes then share a loop."""
+class _SizeNames:
+    """Gives a name to each set of sizes that must be equal, by union-find.
+
+    The joined loop has these names in place of numbers, so nets that differ only in their sizes share its code.
+    """
 
     def __init__(self, batches: Sequence[Hashable], premises: Premises) -> None:
         self._batches, self._premises = batches, premises
@@ -85,7 +97,7 @@ def _joined_loop(members: Sequence[Op], outputs: Sequence[Blob], premises: Premi
     numbers = {blob: k for k, blob in enumerate([*operands, *(blob for op in members for blob in op.outputs)])}
     loops, names = (
         {op: loop_of(op._schema, op._typed) for op in members},
-        _Names([(op.outputs[0], 0) for op in members], premises),
+        _SizeNames([(op.outputs[0], 0) for op in members], premises),
     )
     for op, (loop, sizes) in loops.items():
         if any(isinstance(size, Size) and premises.class_of(size) < 0 for size in sizes.values()):
@@ -122,6 +134,8 @@ def _composed(
 
 
 def _attached(member: _Member, tensors: Sequence[Node]) -> list[Node]:
+    """The member's outputs, with each read of an input replaced by a tensor's element or by a literal."""
+
     def visit(old: Node, new: Node) -> Node | None:
         if old.op != "Read" or old.args[0].op != "Array":
             return None

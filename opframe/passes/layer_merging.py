@@ -1,7 +1,6 @@
 """Layers that read the same tensor, as those for queries, keys and values do, become one wider layer."""
 
 from collections import defaultdict
-from typing import Any
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
@@ -39,7 +38,7 @@ def merge_layers(net: Net, device: str) -> Net:
         if op is layers[0]:
             with copier.target._added_at(op.origin):
                 merged[op] = _merged(copier, layers)
-        start: Any = sum(layer.outputs[0].shape[-1] for layer in layers[: layers.index(op)])
+        start = sum(layer.outputs[0].shape[-1] for layer in layers[: layers.index(op)])
         part = {"starts": start, "ends": start + op.outputs[0].shape[-1], "axes": -1}
         copier.replace(op, lambda *_, whole=merged[layers[0]], part=part: copier.target._add("Slice", [whole], **part))
     return copier.finish()

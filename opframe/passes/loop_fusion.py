@@ -1,4 +1,8 @@
-"""Fuse each pointwise op, slice, concatenation, transpose and gather into the loop that reads it."""
+"""Vertical fusion: a pointwise op, or a *move*, is computed inside the loop that reads it.
+
+A move is an op that only picks elements, such as Slice, Concat, Transpose or Gather. `ReduceSum(Exp(x[:, 1:]))` becomes
+one loop that stores nothing but the sums.
+"""
 
 from dataclasses import dataclass, field
 
@@ -18,12 +22,12 @@ from opframe.schema.tensor import HALVES, is_float
 MOST_OPERANDS = 15
 MOST_INSTRUCTIONS = 96
 CHEAP_INSTRUCTIONS = 3
-MOST_JOINED_PARTS = 4  # of a concatenation: a loop reads every part at every point, all but one under a mask
+MOST_JOINED_PARTS = 4  # a fused Concat reads all its parts at every point and masks all but one, so it must have few
 
 
 @dataclass(eq=False)
 class _Group:
-    """An op that stays, and the ops that it computes on the way, last first."""
+    """An op that stays in the net, and then the ops that its loop computes on the way, from the last to the first."""
 
     members: list[Op] = field(default_factory=list)
     operands: set[Blob] = field(default_factory=set)
@@ -56,7 +60,7 @@ def _reads_once(op: Op) -> bool:
 
 
 def _is_cheap_to_repeat(op: Op) -> bool:
-    """Computing it in each reader moves no more memory than reading its result would."""
+    """Whether computing the op again in each of its readers moves no more memory than reading its result would."""
     if not op._schema.is_pointwise:
         return len(op.inputs) == 1
     if op.outputs[0].dtype in HALVES:  # what is stored should be the 16 bits, and not the float32 before them
@@ -73,16 +77,17 @@ def _is_repeated(blob: Blob, reader: Op) -> bool:
 
 
 def _is_written_in_place(concat: Op, device: str) -> bool:
-    """The kernels before a concatenation may write straight into it, which costs nothing."""
+    """Whether the kernels before a Concat can write straight into it, which is cheaper than fusing it."""
     kernels = [first_kernel(blob._op, device) for blob in concat.inputs if blob._op]
     return len(concat.inputs) > 1 and any(kernel and kernel.takes_placement for kernel in kernels)
 
 
 def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
+    """Walks the ops backwards. Gives the group of each op that stays a loop, and the ops that they absorb."""
     users, constant = users_of(net), constant_blobs(net)
-    # The ways in which each op reads its inputs: in which group, and through which moves. Each is one computation.
+    # An op is computed once for each of its homes. A home is a group, with the moves through which that reads the op.
     homes: dict[Op | None, set[tuple[_Group, tuple[Op, ...]]]] = {}
-    repeated: set[Op] = set()  # moves under a broadcast
+    repeated: set[Op] = set()  # the absorbed moves whose results are broadcast
     roots: dict[Op, _Group] = {}
     absorbed: set[Op] = set()
     for op in reversed(net._ops):
@@ -94,16 +99,17 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
         if not (moves or is_pointwise or (is_loop and op._schema.is_built_in and _reads_once(op))):
             continue
         ways = {way for user in users[output] for way in homes.get(user, ())}
+        is_broadcast = any(user in repeated or _is_repeated(output, user) for user in users[output] if user)
         size, copies, readers = instructions_of(op), len(ways), list(dict.fromkeys(group for group, _ in ways))
         if (
             is_read_in_loops
             and (is_pointwise or (moves and not _is_written_in_place(op, device)))
             and all(typical_elements(blob) for blob in (output, *data_inputs(op)))
             and (copies == 1 or _is_cheap_to_repeat(op))
-            and (moves or not any(user in repeated or _is_repeated(output, user) for user in users[output] if user))
+            and (moves or not is_broadcast)
             and not any(output is user.inputs[k] for user in users[output] if user for k in checked_inputs(user))
             and all(
-                # Not once a run if it could be folded.
+                # What could be folded must not join a loop that runs every time.
                 (output in constant) == (group.members[0].outputs[0] in constant)
                 and len(group.operands.union(data_inputs(op))) <= MOST_OPERANDS
                 and group.instructions + size * copies <= MOST_INSTRUCTIONS
@@ -112,7 +118,7 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
         ):
             absorbed.add(op)
             homes[op] = {(group, (*path, op)) for group, path in ways} if moves else ways
-            if any(user in repeated or _is_repeated(output, user) for user in users[output] if user):
+            if is_broadcast:
                 repeated.add(op)
         elif is_loop:
             readers, copies = [roots.setdefault(op, _Group())], 1
@@ -128,14 +134,11 @@ def _groups(net: Net, device: str) -> tuple[dict[Op, _Group], set[Op]]:
 
 def fuse_loops(net: Net, device: str, premises: Premises) -> Net:
     roots, absorbed = _groups(net, device)
+    joined = {op: joined_op(g.members[::-1], op.outputs, premises) for op, g in roots.items() if len(g.members) > 1}
     copier = Copier(net)
     for op in net._ops:
-        if op in absorbed:  # the bounds on its inputs' values outlive it
+        if op in absorbed:  # the op is gone, but its inputs' values must still be checked
             copier.target._checks += [(copier[op.inputs[position]], op, position) for position in checked_inputs(op)]
         else:
-            copier.copy(
-                joined_op(roots[op].members[::-1], op.outputs, premises)
-                if op in roots and roots[op].members[1:]
-                else op
-            )
+            copier.copy(joined.get(op, op))
     return copier.finish()

@@ -1,11 +1,14 @@
-"""Merge pointwise ops that read the same large tensor, or each other, into one loop with several results."""
+"""Horizontal fusion: pointwise ops that read the same large tensor, or each other, become one loop with several
+results.
+"""
 
 from dataclasses import dataclass
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.queries import constant_blobs, typical_elements
-from opframe.graph.rewriting import Copier, users_of
+from opframe.graph.rewriting import users_of
+from opframe.passes.editing import with_fused
 from opframe.passes.joining import joined_pointwise
 from opframe.passes.loop_fusion import MOST_INSTRUCTIONS, MOST_OPERANDS, instructions_of
 from opframe.passes.queries import runs_as_loop
@@ -16,7 +19,7 @@ MOST_RESULTS = 4  # more streams of stores than this gain nothing
 @dataclass(eq=False)
 class _Merged:
     members: list[Op]
-    position: int  # of the op in whose place they all run
+    position: int  # they all run in the place of the op at this position in the net
 
     @property
     def outputs(self) -> list[Blob]:
@@ -43,7 +46,7 @@ def merge_loops(net: Net, device: str) -> Net:
         return homes[op].position if op in homes else positions[op]
 
     def place_for(merged: _Merged, op: Op) -> int | None:
-        """Either the op moves up, if its inputs are ready, or the loop moves down, if nothing between reads it."""
+        """Where both can run: at the loop if the op's inputs are ready there, or at the op if the loop can wait."""
         makers = [blob._op for blob in data_inputs(op) if blob._op in positions and homes.get(blob._op) is not merged]
         if all(runs_at(maker) < merged.position for maker in makers):
             return merged.position
@@ -61,13 +64,8 @@ def merge_loops(net: Net, device: str) -> Net:
                 homes[op], merged.position = merged, position
                 break
         latest.update(dict.fromkeys([*large, *op.outputs], homes[op]))
-    if all(len(merged.members) == 1 for merged in homes.values()):
-        return net
-    copier = Copier(net)
-    for position, op in enumerate(net._ops):
-        if op not in homes or len(homes[op].members) == 1:
-            copier.copy(op)
-        elif (merged := homes[op]).position == position:
-            read = [blob for blob in merged.outputs if any(homes.get(user) is not merged for user in users[blob])]  # type: ignore[arg-type]
-            copier.copy(joined_pointwise(merged.members, read))
-    return copier.finish()
+    fused = {}
+    for merged in dict.fromkeys(merged for merged in homes.values() if len(merged.members) > 1):
+        read = [blob for blob in merged.outputs if not set(merged.members).issuperset(users[blob])]
+        fused[net._ops[merged.position]] = joined_pointwise(merged.members, read)
+    return with_fused(net, fused, {op for op, merged in homes.items() if len(merged.members) > 1})

@@ -1,97 +1,33 @@
-"""The last pass: decomposing ops until the device has a kernel for each, and saying what each kernel is asked."""
+"""The last pass. It finds a kernel for each op, and decomposes those that no kernel takes."""
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from opframe.errors import DeviceError, SchemaError, ShapeError
-from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, compose, in_float32, in_other_order
+from opframe.errors import DeviceError
+from opframe.graph.expansion import DEEPEST_COMPOSITION, OTHER_ORDER, in_float32, in_other_order
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
-from opframe.graph.queries import checked_inputs, constant_blobs, is_dynamic
-from opframe.graph.rewriting import Copier, pruned, rewrite, users_of
-from opframe.passes.premises import NeedsSizes
+from opframe.graph.queries import constant_blobs
+from opframe.graph.rewriting import users_of
+from opframe.passes.decomposition import Decomposition, as_composition, decompose, nested_too_deep, widen_halves
+from opframe.passes.queries import Users
 from opframe.runtime.call import Placement, Round
 from opframe.runtime.fused import host_of
 from opframe.runtime.reference import has_reference
 from opframe.runtime.registry import Kernel
 from opframe.runtime.schedule import Lowered
-from opframe.runtime.selection import Planned, Request, candidates, plan_request
+from opframe.runtime.selection import Planned, Request, plan_request
 from opframe.schema.inference import infer
 from opframe.schema.tensor import channels_first_axes, channels_last_axes, permuted
 from opframe.schema.widening import widened_positions
 
-Decomposition = Callable[..., Any]  # (net, op, *inputs) -> outputs
-
-
-class NeedsSegments(Exception):
-    """A composition has brought in control flow, or an op that decides a size, so no one plan can run `net`."""
-
-    def __init__(self, net: Net) -> None:
-        self.net = net
-
-
-def orders_on_offer(op: Op, device: str) -> list[str]:
-    return [order for order in OTHER_ORDER if candidates(op._schema, op._typed, device, order)]
-
-
-def _as_composition(net: Net, op: Op, *inputs: Blob) -> Any:
-    """A plugin's composition sees plain integers. So does a built-in one that turns out to need them."""
-    if op._typed.names and not host_of(op._schema).is_built_in:
-        raise NeedsSizes(op._typed.names)
-    try:
-        return compose(op._schema, op._typed, *inputs)
-    except (TypeError, ShapeError):
-        if op._typed.names:
-            raise NeedsSizes(op._typed.names) from None
-        raise
-
-
-def _decomposed(net: Net, decompositions: Mapping[Op, Decomposition]) -> Net:
-    def visit(copier: Copier, op: Op) -> bool:
-        if op in decompositions:
-            copier.replace(op, functools.partial(decompositions[op], copier.target, op))
-            if decompositions[op] is _as_composition:  # the bounds on its inputs' values outlive it
-                copier.target._checks += [(copier[op.inputs[i]], op, i) for i in checked_inputs(op)]
-        return op in decompositions
-
-    decomposed = rewrite(net, visit)
-    if in_float32 in decompositions.values():  # the cast of an input that lends only its shape is dead
-        decomposed = pruned(decomposed)
-    if any(map(is_dynamic, decomposed._ops)):
-        raise NeedsSegments(decomposed)
-    return decomposed
-
-
-def _endless(ops: Iterable[Op]) -> SchemaError:
-    return SchemaError(f"{next(iter(ops)).type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels")
-
-
-def widen_halves(net: Net, device: str) -> Net:
-    """Put casts around each op that computes on 16-bit floats, unless a kernel is registered for that very dtype."""
-    narrow = [
-        op for op in net._ops if widened_positions(op._schema, op._typed.inputs) and not orders_on_offer(op, device)
-    ]
-    return _decomposed(net, dict.fromkeys(narrow, in_float32)) if narrow else net
-
-
-def decompose_compositions(net: Net, device: str) -> Net:
-    """Decompose the composed ops for which the device has no kernel in either order."""
-    for _ in range(DEEPEST_COMPOSITION):
-        net = widen_halves(net, device)
-        composed = [op for op in net._ops if op._schema.rules.composition and not orders_on_offer(op, device)]
-        if not composed:
-            return net
-        net = _decomposed(net, dict.fromkeys(composed, _as_composition))
-    raise _endless(composed)
-
 
 class Lowering:
-    """A planner may turn a call down, so the kernels are asked at the sizes of the first run.
+    """Asks the planners at the sizes of the first run, since a planner may decline a call for its sizes.
 
-    With `folds`, whatever derives from params counts as constant. `strides` are those of inputs that are not
-    contiguous, by name, and `kernels` the only ones to ask.
+    With `folds`, whatever is computed from params alone counts as constant. `strides` has those of the inputs that are
+    not contiguous, by name. If `kernels` is given, no others are asked.
     """
 
     def __init__(
@@ -128,22 +64,21 @@ class Lowering:
                 placed = self._place_concat_inputs(numbers, requests, users, constant) if self.folds else {}
                 used = {number: k for k, number in enumerate(dict.fromkeys(numbers.values()))}
                 asked: list[Any] = [self._asked[number] for number in used]  # type: ignore[index]
-                by_op = {op: used[number] for op, number in numbers.items()}
                 lowered = Lowered(
-                    net,
-                    [request._replace(round=Round.LATER) for request, _ in asked],
-                    by_op,
-                    placed,
-                    constant,
-                    users,
-                    self.strides,
-                    self.threads,
+                    net=net,
+                    requests=[request._replace(round=Round.LATER) for request, _ in asked],
+                    numbers={op: used[number] for op, number in numbers.items()},
+                    placed=placed,
+                    constant=constant,
+                    users=users,
+                    strides=self.strides,
+                    threads=self.threads,
                 )
                 return lowered, [planned for _, planned in asked]
-            net = _decomposed(net, {op: way for op, way in declined.items() if way})
-        raise _endless(declined)
+            net = decompose(net, {op: way for op, way in declined.items() if way})
+        raise nested_too_deep(declined)
 
-    def _requests(self, net: Net, constant: set[Blob], users: Mapping[Blob, list[Op | None]]) -> dict[Op, Request]:
+    def _requests(self, net: Net, constant: set[Blob], users: Users) -> dict[Op, Request]:
         # An input is reused if another op of the same kind has it in the same place, and so would pack it alike.
         ops = [op for op in net._ops if not op._schema.view]
         roles = {op: [(op._key, repr(op.attrs), *place) for place in enumerate(op.inputs)] for op in ops}
@@ -163,7 +98,7 @@ class Lowering:
         }
 
     def _decomposition(self, op: Op, request: Request) -> Decomposition | None:
-        """For an op that no kernel takes. `None` leaves it to its reference."""
+        """How to replace an op that no kernel takes. `None` means that its NumPy reference runs it."""
         schema = op._schema
         is_movable = schema.ordered and not schema.order_changes_meaning and host_of(schema) is schema
         if is_movable and self._ask(_in_other_order(request)) is not None:
@@ -171,7 +106,7 @@ class Lowering:
         if widened_positions(schema, op._typed.inputs):
             return in_float32
         if schema.rules.composition:
-            return _as_composition
+            return as_composition
         if self.device == "cpu" and has_reference(schema):
             return None
         types = ", ".join(str(tensor) for tensor in op._typed.bound(self.sizes).inputs if tensor)
@@ -179,11 +114,7 @@ class Lowering:
         raise DeviceError(f"{op.type} has no {lacks} for the device {self.device!r} at {types}\n  added at {op.origin}")
 
     def _place_concat_inputs(
-        self,
-        numbers: dict[Op, int | None],
-        requests: Mapping[Op, Request],
-        users: Mapping[Blob, list[Op | None]],
-        constant: set[Blob],
+        self, numbers: dict[Op, int | None], requests: Mapping[Op, Request], users: Users, constant: set[Blob]
     ) -> dict[Op, Blob]:
         """Have the kernels before a Concat write straight into it. Gives those ops, each with the Concat's result."""
 

@@ -1,4 +1,4 @@
-"""The order of the passes. Dead ops go with every rewrite, and the runtime folds what depends only on params."""
+"""The order of the passes. None folds constants: the runtime computes once whatever depends only on params."""
 
 import functools
 from collections.abc import Callable
@@ -11,13 +11,13 @@ from opframe.passes.attention_recognition import recognise_attention
 from opframe.passes.clamp_fusion import fuse_clamps
 from opframe.passes.constant_products import products_to_layers
 from opframe.passes.conversions import decompose_conversions
+from opframe.passes.decomposition import decompose_compositions, widen_halves
 from opframe.passes.duplicates import merge_duplicates
 from opframe.passes.epilogue_fusion import fuse_epilogues
 from opframe.passes.integer_layers import use_integer_layers
 from opframe.passes.layer_merging import merge_layers
 from opframe.passes.loop_fusion import fuse_loops
 from opframe.passes.loop_merging import merge_loops
-from opframe.passes.lowering import decompose_compositions, widen_halves
 from opframe.passes.operand_rounding import round_operands
 from opframe.passes.premises import Premises
 from opframe.passes.row_fusion import fuse_rows
@@ -27,18 +27,18 @@ from opframe.passes.storage_order import choose_order
 from opframe.passes.transposes import merge_transposes
 
 
-def optimize(net: Net, device: str, premises: Premises, rounds: bool = False) -> Net:
-    """`premises` gains what the rewrites assume about params and sizes. `rounds` is for the precision bfloat16."""
+def optimize(net: Net, device: str, premises: Premises, bfloat16: bool = False) -> Net:
+    """Runs all passes, and adds to `premises` what they assume about params and sizes."""
     passes: list[Callable[[Net, str], Net]] = [
         widen_halves,
         merge_duplicates,
         functools.partial(use_integer_layers, premises=premises),
         decompose_conversions,
         recognise_shuffles,
-        choose_order,  # compositions that take `order` are decomposed in the chosen one...
+        choose_order,  # first, so that a composition which takes `order` is decomposed in the chosen one
         decompose_compositions,
         merge_transposes,
-        choose_order,  # ...and what the others are made of follows
+        choose_order,  # again, for the ops that the other compositions have become
         merge_transposes,
         merge_duplicates,
         recognise_attention,
@@ -48,7 +48,7 @@ def optimize(net: Net, device: str, premises: Premises, rounds: bool = False) ->
         absorb_shuffles,
         fuse_clamps,
         merge_layers,
-        *([round_operands] if rounds else []),
+        *([round_operands] if bfloat16 else []),
         absorb_accesses,
         functools.partial(fuse_loops, premises=premises),
         fuse_epilogues,

@@ -1,4 +1,8 @@
-"""Rewrites that are right only for some weights or some sizes. Both can change, so the question is kept."""
+"""Premises: what the passes assume about a net's sizes and weights. torch.compile calls these guards.
+
+Some rewrites are right only if a size is above 1, or if no weight is huge. Both can change after the passes have run,
+so each such question is kept with its answer. When an answer changes, the passes run again.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
@@ -18,7 +22,9 @@ T = TypeVar("T")
 
 
 class NeedsSizes(Exception):
-    """A pass cannot go on until these names are numbers: at any size if it `is_lasting`, else at the present ones."""
+    """A pass needs these symbolic sizes as numbers. If `is_lasting` it always will, and else only at their present
+    values.
+    """
 
     def __init__(self, names: Iterable[str], is_lasting: bool = True) -> None:
         self.names, self.is_lasting = set(names), is_lasting
@@ -35,16 +41,17 @@ class Premises:
         self._answer = Param.writes, True
 
     def class_of(self, dim: Dim) -> int:
-        """-1 for a negative size, 0, 1, or 2 for any larger one. That it stays in its class becomes a premise."""
+        """Gives -1 for a negative size, 0, 1, or 2 for any larger one, and assumes that this will not change."""
         found = _class_of(substitute(dim, self._sizes))
         return self._classes.setdefault(dim, found) if isinstance(dim, Size) else found
 
     def require_large(self, dims: Iterable[Dim]) -> None:
-        """Passes and schedules take a symbolic size of a tensor to be 2 or more."""
+        """Assumes that these sizes stay at 2 or more, as passes and schedules do of each symbolic size of a tensor."""
         if small := tuple(dim for dim in dims if isinstance(dim, Size) and self.class_of(dim) < 2):
             raise NeedsSizes(names_in(small), is_lasting=False)
 
     def fix(self, names: Iterable[str]) -> None:
+        """Assumes that these sizes keep their present values."""
         self._fixed.update((name, self._sizes[name]) for name in names)
 
     def hold(self, sizes: Mapping[str, int]) -> bool:
@@ -116,9 +123,9 @@ class Evaluator:
 
 
 def decide(question: Callable[[Evaluator], T], premises: Premises) -> T | None:
-    """The answer for the params as they are, or `None` if it needs a value that only a run has.
+    """Asks a question about the params' present values, and assumes that its answer stays the same.
 
-    That the answer stays the same becomes a premise.
+    Gives `None` if the question needs a value that only a run has.
     """
 
     def ask() -> tuple[T | None, dict[Param, int]]:

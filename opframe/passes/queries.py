@@ -1,5 +1,7 @@
 """What several passes ask about an op or a blob."""
 
+from collections.abc import Mapping
+
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.state import Stored
 from opframe.runtime.call import Epilogue
@@ -8,9 +10,11 @@ from opframe.runtime.registry import Kernel
 from opframe.runtime.selection import candidates
 from opframe.schema.tensor import Array
 
+Users = Mapping[Blob, list[Op | None]]  # the ops that read each blob, and None for each use as a result of the net
+
 
 def first_kernel(op: Op, device: str) -> Kernel | None:
-    """The kernel that would be asked first, if the op may still be fused with others."""
+    """The kernel that would be asked first, or `None` if the op cannot be fused with others."""
     has_checks = any(operand.values for operand in op._schema.inputs)
     has_epilogue = epilogue_of(op._schema) != Epilogue()
     return None if has_epilogue or has_checks else next(iter(candidates(op._schema, op._typed, device)), None)
@@ -22,7 +26,7 @@ def runs_as_loop(op: Op, device: str) -> bool:
 
 
 def constant_value(blob: Blob) -> Array | None:
-    """Of a blob that is the same in every run and every plan."""
+    """The value of a constant, or `None` for any other blob. A param is no constant here, since it can be assigned."""
     return blob._held.on_host() if type(blob._held) is Stored else None
 
 

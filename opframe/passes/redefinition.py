@@ -19,7 +19,7 @@ def _current(schema: OpSchema) -> OpSchema:
 
 
 def _anew(op: Op) -> Build | None:
-    """What follows the op was built for its results' types, so those must stay."""
+    """Builds the op by its present definition. Its result types must not change, since later ops rely on them."""
     schema, inputs = _current(op._schema), list[Blob | None](op.inputs)
     attrs = {name: value for name, value in op.attrs.items() if name in schema.attrs}
     while inputs and inputs[-1] is None:

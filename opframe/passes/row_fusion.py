@@ -1,13 +1,18 @@
-"""Fuse the statistics of each row into the loop that applies them, so that a normalisation is one pass."""
+"""Fuses the statistics of each row into the loop that applies them, so that a normalisation is one pass.
+
+In `(x - mean(x)) / sqrt(var(x))` over the last axis, each row is then read from memory once, and twice more from the
+cache.
+"""
 
 import math
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.queries import constant_blobs
-from opframe.graph.rewriting import Copier, users_of
+from opframe.graph.rewriting import users_of
 from opframe.loops import nodes
 from opframe.loops.rules import loop_of
+from opframe.passes.editing import with_fused
 from opframe.passes.joining import joined_op
 from opframe.passes.premises import Premises
 from opframe.passes.queries import runs_as_loop
@@ -19,7 +24,7 @@ MOST_MEMBERS = 6
 
 
 def _is_statistic(blob: Blob, whole: Shape) -> bool:
-    """Whether it has one value for each row of `whole`, which is all its axes from some axis on."""
+    """Whether the blob has one value for each row of `whole`, as [N, L, 1] has for [N, L, C]. A row may span axes."""
     if blob.ndim != len(whole) or blob.shape == whole:
         return False
     axis = next(k for k, (own, size) in enumerate(zip(blob.shape, whole)) if own != size)
@@ -28,7 +33,7 @@ def _is_statistic(blob: Blob, whole: Shape) -> bool:
 
 
 def _is_plain_loop(op: Op | None, device: str) -> bool:
-    """A user's indexed rule stays as it is, and so does a loop that gathers, which would have to do it twice."""
+    """Whether the op may be fused here. A user's indexed rule is not, and a loop that gathers would gather twice."""
     if op is None or len(op.outputs) > 1 or not runs_as_loop(op, device):
         return False
     if op._schema.is_pointwise:
@@ -61,10 +66,4 @@ def fuse_rows(net: Net, device: str, premises: Premises) -> Net:
         if not all(member._schema.is_pointwise for member in members):
             groups[root] = sorted(members, key=position.__getitem__)
             absorbed.update(members[1:])
-    if not groups:
-        return net
-    copier = Copier(net)
-    for op in net._ops:
-        if op not in absorbed:
-            copier.copy(joined_op(groups[op], op.outputs, premises) if op in groups else op)
-    return copier.finish()
+    return with_fused(net, {op: joined_op(group, op.outputs, premises) for op, group in groups.items()}, absorbed)

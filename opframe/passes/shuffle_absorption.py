@@ -11,22 +11,20 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.queries import constant_blobs
 from opframe.graph.rewriting import Build, Copier, replace_ops, users_of
-from opframe.passes.queries import output_channel_axis
-from opframe.passes.transposes import view_as
+from opframe.passes.editing import view_as
+from opframe.passes.queries import Users, output_channel_axis
 
 _INVERSE = {"ChannelShuffle": "ChannelShuffleGradient", "ChannelShuffleGradient": "ChannelShuffle"}
-_SHORTEST_RUN = 4  # of adjacent channels; a layer loses more on shorter ones than a shuffle costs
+_SHORTEST_RUN = 4  # reading fewer adjacent channels than this costs a layer more than the shuffle does
 
 
-def _shuffled(blob: Any, axis: int, shuffle: str, group: int) -> Any:
-    if blob is None:
-        return None
+def _shuffled(blob: Blob, axis: int, shuffle: str, group: int) -> Blob:
     planes = (math.prod(blob.shape[:axis]), blob.shape[axis], math.prod(blob.shape[axis + 1 :]))
     return view_as(blob.net._add(shuffle, [view_as(blob, planes)], group=group), blob.shape)
 
 
 class _Absorber:
-    def __init__(self, shuffle: Op, constant: set[Blob], users: dict[Blob, list[Op | None]]) -> None:
+    def __init__(self, shuffle: Op, constant: set[Blob], users: Users) -> None:
         self.shuffle, self.constant, self.users = shuffle, constant, users
         self.axis = output_channel_axis(shuffle)
 
@@ -56,7 +54,7 @@ class _Absorber:
         is_plain = set(window.kernel) == {1} and not any((*window.pad_begin, *window.pad_end))
         return is_plain and width % group == 0 and width // group >= _SHORTEST_RUN
 
-    def _in_runs(self, copier: Copier, layer: Op, x: Blob) -> Any:
+    def _in_runs(self, copier: Copier, layer: Op, x: Blob) -> object:
         """Each group before the shuffle becomes a pixel, and the layer's window spans those of one true pixel.
 
         For 4 groups, X of [N, H, W, 272] is seen as [N, H, 4 W, 68], under a 1 x 4 kernel at a stride of 4.
@@ -73,10 +71,13 @@ class _Absorber:
         if on_inputs:
             others[0] = _shuffled(others[0], 1 if self.axis == 1 else others[0].ndim - 1, shuffle, group)
         elif not op._schema.is_pointwise:
-            others = [_shuffled(blob, 0, shuffle, group) for blob in others]
+            others = [None if blob is None else _shuffled(blob, 0, shuffle, group) for blob in others]
         return copier.target._add(op._key, [x, *others], **op.attrs)
 
     def backwards(self) -> tuple[list[Op], Build] | None:
+        """Moves the shuffle into the filters of a dense layer before it. Gives the ops on the way, and their
+        replacement.
+        """
         chain, blob = [self.shuffle], self.shuffle.inputs[0]
         while len(self.users[blob]) == 1 and (role := self._role(blob._op)) not in (None, "grouped"):
             chain.insert(0, blob._op)
@@ -86,7 +87,7 @@ class _Absorber:
         else:
             return None
 
-        def build(copier: Copier) -> Any:
+        def build(copier: Copier) -> object:
             x = copier[blob]
             for op in chain[:-1]:
                 x = self._rebuilt(copier, op, x, self.shuffle._key)
@@ -95,6 +96,9 @@ class _Absorber:
         return chain, build
 
     def forwards(self, to_groups: bool) -> tuple[list[Op], Build] | None:
+        """Moves the shuffle into the input channels of a layer after it. Gives the ops on the way, and their
+        replacement.
+        """
         chain = [self.shuffle]
         while len(users := self.users[chain[-1].outputs[0]]) == 1 and (role := self._role(users[0])):
             assert users[0] is not None
@@ -108,7 +112,7 @@ class _Absorber:
         if role == "grouped" and not (to_groups and self._reads_in_runs(chain[-1])):
             return None
 
-        def build(copier: Copier) -> Any:
+        def build(copier: Copier) -> object:
             x, inverse = copier[self.shuffle.inputs[0]], _INVERSE[self.shuffle._key]
             for op in chain[1:-1]:
                 x = self._rebuilt(copier, op, x, inverse)

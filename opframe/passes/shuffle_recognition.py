@@ -1,4 +1,4 @@
-"""Reshape, Transpose, Reshape is how ONNX spells ChannelShuffle."""
+"""Turns Reshape, Transpose, Reshape into ChannelShuffle, for which ONNX has no op."""
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Op

@@ -1,26 +1,25 @@
-"""Run a channels-first net channels-last, from each op whose kernels want that to as far as it can follow.
+"""Layout propagation: runs a channels-first net channels-last wherever its kernels prefer that.
 
-A tensor that is computed channels-last is transposed back for whatever cannot follow. Nearly all of
-those transposes end up unused.
+An op whose kernels want NHWC is put between two transposes. The ops after it follow if they can work in either order,
+by reading the tensor from before the second transpose. Nearly all the transposes then cancel or go unused.
 """
 
 import itertools
-from typing import Any
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.queries import constant_blobs, typical_elements
 from opframe.graph.rewriting import Copier, rewrite
-from opframe.passes.lowering import orders_on_offer
+from opframe.passes.decomposition import orders_on_offer
+from opframe.passes.editing import transposed, view_as
 from opframe.passes.queries import runs_as_loop
-from opframe.passes.transposes import transposed, view_as
 from opframe.schema.declaration import as_tuple
 from opframe.schema.keywords import rule_keywords
 from opframe.schema.tensor import channels_first_axes, channels_last_axes
 
 
 def _orders(op: Op, device: str) -> list[str]:
-    """Those in which an op that is now channels-first can run without transposes of its own."""
+    """The orders in which an op that is now channels-first can run without transposes of its own."""
     schema = op._schema
     if schema.ordered:
         if op.attrs["order"] != "NCHW" or schema.order_changes_meaning:
@@ -34,24 +33,27 @@ def _orders(op: Op, device: str) -> list[str]:
 
 
 def _is_last_underneath(blob: Blob) -> bool:
+    """Whether the blob is a channels-last tensor that was transposed back to channels-first."""
     maker = blob._op
     return bool(maker and maker._key == "Transpose" and maker.attrs["axes"] == channels_first_axes(blob.ndim))
 
 
-def _to_last(blob: Any, rank: int) -> Any:
+def _to_last(blob: Blob, rank: int) -> Blob:
     if blob.ndim == rank:
         return transposed(blob, channels_last_axes(rank))
     moved = transposed(view_as(blob, (1,) * (rank - blob.ndim) + blob.shape), channels_last_axes(rank))
     # Without leading ones, a per-channel operand is the vector itself, and equal ops are seen to be equal.
-    return view_as(moved, tuple(itertools.dropwhile(lambda size: size == 1, moved.shape)))  # type: ignore[arg-type]
+    return view_as(moved, tuple(itertools.dropwhile(lambda size: size == 1, moved.shape)))
 
 
-def _to_first(blob: Blob) -> Any:
-    # Always a Transpose, even where a view would do: it marks the tensor as channels-last underneath.
-    return blob.net._add("Transpose", [blob], axes=channels_first_axes(blob.ndim)) if blob.ndim > 2 else blob
+def _to_first(blob: Blob) -> Blob:
+    # This is a Transpose even where a view would do, since `_is_last_underneath` looks for one.
+    first: Blob = blob.net._add("Transpose", [blob], axes=channels_first_axes(blob.ndim)) if blob.ndim > 2 else blob
+    return first
 
 
-def _ordered_last(net: Net, op: Op, inputs: list[Any]) -> Any:
+def _ordered_last(net: Net, op: Op, inputs: list[Blob | None]) -> list[Blob]:
+    """Appends an op that has an `order` attribute in NHWC, between transposes."""
     schema = op._schema
     moved = [
         _to_last(x, x.ndim) if x is not None and o.name in schema.ordered else x for o, x in schema.by_input(inputs)
@@ -61,8 +63,8 @@ def _ordered_last(net: Net, op: Op, inputs: list[Any]) -> Any:
     return [_to_first(blob) if operand.name in schema.ordered else blob for operand, blob in outputs]
 
 
-def _relabelled_last(net: Net, op: Op, inputs: list[Any]) -> Any:
-    """For a pointwise op, or one that works in any order of axes."""
+def _relabelled_last(net: Net, op: Op, inputs: list[Blob | None]) -> list[Blob]:
+    """Appends a pointwise op, or one with `any_axis_order`, between transposes, with its axes renumbered."""
     rank = max(blob.ndim for blob in inputs if blob is not None)
     axes, attrs, named = channels_last_axes(rank), dict(op.attrs), set()
     for name, attribute in op._schema.attrs.items():
@@ -76,7 +78,7 @@ def _relabelled_last(net: Net, op: Op, inputs: list[Any]) -> Any:
 
     def restored(blob: Blob) -> Blob:
         if blob.ndim == rank:
-            return _to_first(blob)  # type: ignore[no-any-return]
+            return _to_first(blob)
         left = [axis for axis in axes if axis not in named]  # a reduction has dropped the axes that it names
         return transposed(blob, tuple(map(left.index, sorted(left))))
 

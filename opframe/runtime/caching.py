@@ -1,4 +1,4 @@
-"""Caches of plans, which a new rule, a new kernel or another number of threads outdates."""
+"""Caches of plans. All are emptied when an op, a rule or a kernel is defined, or the number of threads changes."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -24,19 +24,22 @@ catalog.change_listeners.append(_outdate)
 
 
 def generation() -> int:
-    """How many changes there have been."""
+    """The number of times that the caches have been emptied."""
     return _changes
 
 
 class PlanCache(dict[Hashable, T]):
-    """The latest `most` things that were built since the last change. Reading it is as quick as any dict."""
+    """A dict that keeps its `most` newest entries. It is a plain dict so that a lookup costs no Python code."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         _caches[id(self)] = self  # type: ignore[assignment]
 
     def get_or_build(self, key: Hashable, build: Callable[[], T]) -> T:
-        """What was being built while another thread made a change serves this call alone. So does the key `None`."""
+        """The entry for `key`, which is built if it is missing.
+
+        Nothing is stored for the key `None`, nor if another thread emptied the caches during the build.
+        """
         if (found := self.get(key)) is not None:
             return found
         before, built = _changes, build()

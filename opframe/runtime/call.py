@@ -5,30 +5,44 @@ import enum
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
 from opframe.loops.loop import BoundLoop, Formula
+from opframe.schema.attributes import Attrs
 from opframe.schema.size import Dim, ceil_div
 from opframe.schema.tensor import ArrayType, DType, c_strides
 from opframe.schema.window import Window
 
-# launch(*inputs, *outputs, *extras); an absent input or an unwanted output is None.
-# Only the launch of an op that decides sizes returns something: those sizes.
+
+class DeviceArray(Protocol):
+    """An array on any device: NumPy's on the CPU, and the device's own kind elsewhere. Strides are in bytes."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+
+
+# A launch runs a planned kernel, as `launch(*inputs, *outputs, *extras)`. An absent input or an unwanted output is
+# None. It returns nothing, unless its op decides sizes from data, and then it returns those sizes.
 Launch = Callable[..., Any]
-Resize = Callable[[Mapping[str, int]], Launch | None]  # from the values of a net's symbolic sizes
+# Given new values of a net's symbolic sizes, this gives the launch for them, or None if the planner must run again.
+Resize = Callable[[Mapping[str, int]], Launch | None]
 
 
 def size_class(size: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on. What is planned for it can serve all sizes that give it."""
+    """Rounds up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on. Sizes that round alike can share their planning."""
     unit = 1 << max(size.bit_length() - 2, 0)
     return size if size < 4 else ceil_div(size, unit) * unit
 
 
 class Round(enum.Enum):
-    """An op with symbolic sizes is planned again at each new shape, and should then never wait for the compiler."""
+    """Which planning of an op this is. With symbolic sizes it is planned at each shape, but compiles only once."""
 
     ONLY = "its sizes are fixed"
     FIRST = "a planner also compiles what other sizes may need"
@@ -45,12 +59,16 @@ class Epilogue:
     addend: int | None = None  # where an array of the output's shape is among the launch's arrays
     low: float = -math.inf
     high: float = math.inf
-    rule: Formula | None = None  # of one operand; only built-in planners are given one
+    rule: Formula | None = None  # a function of one operand; only built-in planners are given one
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The launch gets a wider array for its output, with rows of `row_stride` elements, and fills from `offset`."""
+    """Where an op writes its output within the result of a Concat along the last axis.
+
+    The launch is given that wider array. Its rows are `row_stride` elements apart, and the op's part starts at
+    `offset`.
+    """
 
     offset: int
     row_stride: int
@@ -58,11 +76,14 @@ class Placement:
 
 @dataclass(frozen=True)
 class Access:
-    """An op beside a kernel that has become the kernel's way of reading an input, or of writing its output."""
+    """A Transpose, Slice, Cast or ChannelShuffle that a kernel does as it reads an input or writes its output.
 
-    axes: tuple[int, ...] | None = None  # the kernel sees the array transposed so
-    columns: range | None = None  # it sees these places of the last axis
-    widened_to: DType | None = None  # it sees each element cast so
+    For `MatMul(Transpose(a), b)`, the kernel is given `a` itself with `Access(axes=(1, 0))`, and swaps its strides.
+    """
+
+    axes: tuple[int, ...] | None = None  # the kernel sees the array transposed by these axes
+    columns: range | None = None  # it sees only this range of the last axis
+    widened_to: DType | None = None  # it sees each element cast to this dtype
     shuffled: int = 1  # it sees the last axis after a ChannelShuffle of this many groups
 
     def view(self, shape: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...], int]:
@@ -77,16 +98,18 @@ class Access:
 
 @dataclass(frozen=True)
 class Packing:
-    """An array that `launch(*sources, packed)` makes from some of the inputs."""
+    """A copy of some inputs in the layout that a kernel wants. `launch(*sources, packed)` makes it."""
 
     sources: tuple[int, ...]
     launch: Launch
     layout: Hashable
-    replaces_sources: bool = False  # then the launch gets None for them, and a folded one need not be kept
+    replaces_sources: bool = False  # if so, the kernel gets None for the sources, and they can be freed
 
 
 @dataclass(frozen=True)
 class Extra:
+    """An array that a planner asked for: a packed copy of inputs, or else a workspace."""
+
     type: ArrayType
     packing: Packing | None = None
 
@@ -98,33 +121,33 @@ class Call:
     op: str
     inputs: Sequence[Any]
     outputs: Sequence[Any]
-    attrs: Mapping[str, Any]
+    attrs: Attrs
     device: str
     threads: int
-    # Of a window op: its geometry, with `auto_pad` resolved.
+    # A window op, such as Conv or MaxPool, has its geometry here, with `auto_pad` resolved.
     window: Window = None  # type: ignore[assignment]
     # Each input's strides in elements. They are C order unless the planner registered with `strides=True`.
     strides: Sequence[tuple[int, ...]] = ()
     # Whether each input keeps its value from run to run, so that packing it costs nothing.
     constant: Sequence[bool] = ()
-    # Only for a planner that registered with `epilogue=True`.
+    # Only a planner that registered with `epilogue=True` is given one that does anything.
     epilogue: Epilogue = Epilogue()
 
     # The rest is for built-in planners, and may change.
-    # For the planners of every op that has a rule.
+    # The planner that compiles rules gets the op's loop, and the loop's sizes as the net has them if any are symbolic.
     _loop: BoundLoop = None  # type: ignore[assignment]
-    _loop_sizes: Mapping[str, Dim] | None = None  # as they are in the net, if some are symbolic there
-    _is_users_rule: bool = False  # an indexed one, or its gradient
-    # For a planner that can serve a class of sizes: the call as it is in the net, if that has symbolic sizes.
+    _loop_sizes: Mapping[str, Dim] | None = None
+    _is_users_rule: bool = False  # true for a plugin's indexed rule and for its gradients
+    # A planner that serves a whole class of sizes reads the call with its symbolic sizes, and their present values.
     _symbolic: Any = None
     _sizes: Mapping[str, int] = field(default_factory=dict)
     _resize: Resize | None = None
-    # For a planner marked `takes_placement`.
+    # A planner marked `takes_placement` writes into a Concat's result. Concat's own is told which parts are there.
     _placement: Placement | None = None
     _already_placed: Sequence[bool] = ()
-    # For a planner marked `takes_accesses`: one for each input and then the output, whose types are as they are stored.
+    # A planner marked `takes_accesses` gets one for each input and then the output. The types above are as stored.
     _accesses: Sequence[Access] = ()
-    # Whether each input is also read, in the same role, by other ops of the plan, as a weight of an unrolled RNN is.
+    # Whether other ops of the plan read each input in the same role, as the steps of an unrolled RNN read its weights.
     _reused: Sequence[bool] = ()
     _extras: list[Extra] = field(default_factory=list)
 
@@ -137,13 +160,13 @@ class Call:
         return self._accesses[slot] if self._accesses else Access()
 
     def _serving_class(self, resize: Resize) -> Launch:
-        """The launch for this call. `resize` will be asked first for other sizes of its class, with the same extras."""
+        """Gives this call's launch from `resize`, which then serves other sizes of its class with the same extras."""
         self._resize, launch = resize, resize(self._sizes)
         assert launch is not None
         return launch
 
     def _is_worth_packing(self, slot: int) -> bool:
-        """Whether the launch's array at `slot` is an input whose `packed` form would serve more than this launch."""
+        """Whether a packed copy of the input at `slot` would be used more than once, in later runs or by other ops."""
         return any(slot < len(flags) and flags[slot] for flags in (self.constant, self._reused))
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> int:

@@ -1,7 +1,7 @@
 """A plan as text: what runs, what was fused into it, and the memory that it holds."""
 
 from opframe.runtime.fused import FusedSchema
-from opframe.runtime.memory import Layout
+from opframe.runtime.memory import ArenaLayout
 from opframe.runtime.schedule import Instruction, Schedule, Sizes
 
 
@@ -14,7 +14,7 @@ def step_label(step: Instruction) -> str:
     return f"{op.type} ({', '.join(notes)})" if notes else op.type
 
 
-def describe(schedule: Schedule, sizes: Sizes, device: str, layout: Layout, folded_bytes: int) -> str:
+def describe(schedule: Schedule, sizes: Sizes, device: str, layout: ArenaLayout, folded_bytes: int) -> str:
     steps = schedule.steps
     # repr keeps a name's control characters away from the terminal.
     rows = [

@@ -1,4 +1,4 @@
-"""What the runtime needs of a device. The defaults are those of host memory."""
+"""The interface between the runtime and a device, and the loading of a device's kernels."""
 
 import contextlib
 import functools
@@ -22,22 +22,26 @@ ALIGNMENT = 64
 WORTH_ALIGNING = 1 << 23  # aligning takes microseconds, more than it saves a kernel on data that fits the caches
 
 Order = Sequence[tuple[int, Sequence[int]]]  # for each step, the number of its launch and the slots of its arrays
-Run = Callable[[list[Any]], None]
+Run = Callable[[list[Any]], None]  # runs all the steps of a plan, given its arrays by slot
 
 
 class Move(NamedTuple):
-    """How an array moves from one run to the next, in bytes. It goes on by `stride`, and to and fro by `swing`."""
+    """How the address of the array at `slot` changes between the steps of a Scan, in bytes.
+
+    A sequence advances by `stride` at each step. A state alternates between two buffers that are `swing` apart.
+    """
 
     slot: int
     stride: int
     swing: int
 
 
-Repeat = Callable[[list[Any], int, Sequence[Move]], None]  # runs so many times; the moving arrays are spoilt after it
+# This runs a plan a given number of times. The arrays that move get new addresses, and cannot be used again.
+Repeat = Callable[[list[Any], int, Sequence[Move]], None]
 
 
 class Device:
-    """Its arrays have `shape`, `dtype` and `strides` (in bytes), as NumPy's do."""
+    """The base of each device. Its methods work on NumPy arrays in host memory, until a device overrides them."""
 
     name: str
 
@@ -47,8 +51,8 @@ class Device:
     def finish_compiling(self, spares: bool) -> None:
         """Compile what the launches so far need and, with `spares`, what their planners want for other sizes."""
 
-    def using(self, stream: Any) -> AbstractContextManager[Any]:
-        """Within this, work goes on `stream`."""
+    def using(self, stream: object) -> AbstractContextManager[object]:
+        """A context manager within which all work is queued on `stream`."""
         if stream is not None:
             raise DeviceError(f"the device {self.name!r} has no streams, but is given stream={stream!r}")
         return contextlib.nullcontext()
@@ -58,7 +62,7 @@ class Device:
         return None
 
     def queue(self) -> Hashable:
-        """Identifies the current stream. Memory is reused only within one queue, which keeps work in order."""
+        """A key for the current stream. Memory is reused only within one stream, since only there is work in order."""
         return None
 
     def adopt(self, array: Any, what: str) -> Any:
@@ -88,7 +92,7 @@ class Device:
         return functools.partial(self.empty, tensor)
 
     def view(self, array: Any, tensor: ArrayType, offset: int = 0) -> Any:
-        """The bytes of a contiguous array from `offset` on, as another type."""
+        """An array of the type `tensor` on the memory of a contiguous array, from the byte `offset` on."""
         return np.ndarray(tensor.shape, tensor.dtype, array, offset)
 
     def is_writable(self, array: Any) -> bool:
@@ -106,11 +110,11 @@ class Device:
         np.copyto(target, source)
 
     def corner(self, array: Any, shape: tuple[int, ...]) -> Any:
-        """A contiguous copy of the first elements along each axis."""
+        """A contiguous copy of `array[: shape[0], : shape[1], ...]`."""
         return array[(*map(slice, shape), ...)].copy()
 
     def range_check(self, values: ValueRange, tensor: ArrayType) -> Launch:
-        """`launch(array)`, which refuses an array whose values are out of range."""
+        """A launch that takes one array, and raises if its values are out of range."""
         return lambda array: values.check(self.to_host(array))
 
     def parallel(self, task: Callable[..., object], count: int, arguments: tuple[object, ...]) -> None:
@@ -118,15 +122,19 @@ class Device:
         raise DeviceError(f"ctx.parallel runs on the CPU's threads, but this kernel is for the device {self.name!r}")
 
     def is_native(self, launch: Launch) -> bool:
-        """Whether the launch reads nothing of its arrays but their addresses."""
+        """Whether the launch is machine code that needs only its arrays' addresses, and not their shapes."""
         return False
 
     def sequence(self, order: Order, natives: Sequence[bool]) -> Callable[[Sequence[Launch]], Run]:
-        """What makes one function of a plan's arrays from its distinct launches, for each plan with this order."""
+        """Prepares to run steps in this order. `natives` tells which launches are native.
+
+        The result joins a plan's distinct launches into one function of the plan's arrays. Plans for many shapes share
+        it.
+        """
         return lambda launches: functools.partial(in_turn, order, launches)
 
     def repetition(self, order: Order, launches: Sequence[Launch]) -> Repeat | None:
-        """What runs these launches again and again without the interpreter, if the device can."""
+        """A function that runs these launches many times without the interpreter, or `None` if the device has none."""
         return None
 
 
@@ -140,11 +148,11 @@ def _most_bytes(device: str) -> int:
     return 4 * system.memory_bytes() if device == "cpu" else 1 << 42
 
 
-def refuse_impossible(device: str, tensors: Iterable[Any]) -> None:
-    """Before a planner or a composition makes tables for a tensor that is far beyond any memory here."""
+def refuse_impossible(device: str, tensors: Iterable[ArrayType]) -> None:
+    """Raises for a tensor that is far larger than memory, before a planner spends time on tables for it."""
     for tensor in tensors:
-        if (array := ArrayType(tensor.shape, tensor.dtype)).nbytes > _most_bytes(device):
-            raise out_of_memory(device, array)
+        if tensor.nbytes > _most_bytes(device):
+            raise out_of_memory(device, tensor)
 
 
 def out_of_memory(device: str, tensor: ArrayType) -> DeviceError:
@@ -154,7 +162,7 @@ def out_of_memory(device: str, tensor: ArrayType) -> DeviceError:
 
 @contextlib.contextmanager
 def needing_memory(purpose: Callable[[], str]) -> Iterator[None]:
-    """For host arrays that no `Device.empty` allocates, such as a planner's tables."""
+    """Turns a `MemoryError` into a `DeviceError` that says what the memory was for."""
     try:
         yield
     except MemoryError as error:
@@ -188,7 +196,7 @@ def get_device(name: str) -> Device:
     return device
 
 
-def is_cuda_array(value: Any) -> bool:
+def is_cuda_array(value: object) -> bool:
     # Numba's mark is the cheapest to ask for, and the only one that the simulator's arrays have.
     return not isinstance(value, np.ndarray) and (
         hasattr(value, "__cuda_ndarray__")

@@ -11,7 +11,7 @@ from opframe.schema.declaration import OpSchema
 
 
 def must_fill(launch: Callable[..., object], call: Call, schema: OpSchema, kernel: str) -> Launch:
-    """The launch, watched. It may return another array if it fills the outputs too, which is tested once."""
+    """Wraps a launch. If that returns an array, the wrapper checks once that it has filled its outputs too."""
     first, fills = len(call.inputs), False
 
     def watched(*arrays: object) -> None:
@@ -42,7 +42,10 @@ def _is_foreign(value: object, outputs: Sequence[object]) -> bool:
 
 
 def _unfilled(launch: Callable[..., object], call: Call, arrays: Sequence[object]) -> list[int]:
-    """The outputs that the launch does not write. It gets spares of 0s, then of 1s, as a result may be either."""
+    """The positions of the outputs that the launch does not write.
+
+    It runs on outputs filled with 0 and then with 1, since a true result may be all 0 or all 1, but not both.
+    """
     device, first = get_device(call.device), len(call.inputs)
     present = [i for i, tensor in enumerate(call.outputs) if tensor]
     suspects = [i for i in present if call.outputs[i].size]

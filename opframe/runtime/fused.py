@@ -1,10 +1,14 @@
-"""The ops that fusion makes. Each is an op like any other, with a schema of its own that carries its work."""
+"""The ops that fusion makes. Each is an op like any other, with a schema of its own that carries its work.
+
+There are two kinds. A fused loop carries the loop IR of the ops that it replaces. The other kind has a *host*, an op
+with hand-written kernels such as Conv, and carries the epilogue and the accesses that those kernels do on the way.
+"""
 
 import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opframe.graph.nodes import Blob, Op
@@ -12,6 +16,7 @@ from opframe.loops.loop import BoundLoop, Formula, Loop, spelling
 from opframe.runtime.call import Access, Epilogue
 from opframe.runtime.registry import TakesAccess
 from opframe.schema import catalog
+from opframe.schema.attributes import Attrs
 from opframe.schema.declaration import Operand, OpSchema, Rules, derived
 from opframe.schema.inference import Typed
 from opframe.schema.tensor import DType, inverse_axes
@@ -19,12 +24,11 @@ from opframe.schema.tensor import DType, inverse_axes
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class FusedSchema(OpSchema):
-    """Its name lists the ops that it stands for, and its key what it computes."""
+    """Its name lists the ops that it replaces, as in "Conv + Relu". Its key is unique to what it computes."""
 
     is_fused = True
     digest: str
-    # If it is an op with kernels of its own, and more work: that op, the work on its result, and that on its operands.
-    host: OpSchema | None = None
+    host: OpSchema | None = None  # None for a fused loop
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     accesses: tuple[Access, ...] = ()
     taker: TakesAccess | None = None  # only the kernel that is marked with it has agreed to the accesses
@@ -91,9 +95,8 @@ def loop_op(
     return Op(schema, typed, tuple(inputs), tuple(outputs), origin)
 
 
-def _with_accesses_apart(
-    host: OpSchema, accesses: Sequence[Access], inputs: Sequence[Blob], attrs: Mapping[str, Any]
-) -> Blob:
+def _with_accesses_apart(host: OpSchema, accesses: Sequence[Access], inputs: Sequence[Blob], attrs: Attrs) -> Blob:
+    """Appends the host with an ordinary op for each access."""
     net, seen = inputs[0].net, list(inputs)
     for slot, (x, access) in enumerate(zip(inputs, accesses)):
         if access.axes is not None:
@@ -119,7 +122,7 @@ def _op_of(access: Access) -> str:
 def with_accesses(
     host: Op, taker: TakesAccess, accesses: tuple[Access, ...], inputs: Sequence[Blob | None], output: Blob
 ) -> Op:
-    """The host, reading `inputs` and writing `output` through the accesses."""
+    """The op that is `host`, reading `inputs` and writing `output` through the accesses."""
     types = tuple(None if blob is None else blob.type for blob in inputs)
     typed = dataclasses.replace(host._typed, inputs=types, outputs=(output.type,))
     return Op(_accessing_schema(host._schema, taker, accesses), typed, tuple(inputs), (output,), host.origin)
@@ -144,7 +147,7 @@ def _accessing_schema(host: OpSchema, taker: TakesAccess, accesses: tuple[Access
 
 
 def with_epilogue(host: Op, follower: Op, epilogue: Epilogue, addend: Blob | None = None) -> Op:
-    """The host, doing the work of the one op that reads its result. The addend becomes its last input."""
+    """The op that is `host` followed by `follower`, the one reader of its result. The addend is its last input."""
     schema = hosting_schema(host._schema, follower.type, epilogue, None if addend is None else addend.dtype)
     inputs = (*host.inputs, *([] if addend is None else [addend]))
     typed = dataclasses.replace(host._typed, inputs=tuple(None if blob is None else blob.type for blob in inputs))
@@ -154,7 +157,7 @@ def with_epilogue(host: Op, follower: Op, epilogue: Epilogue, addend: Blob | Non
 @functools.lru_cache(maxsize=4096)
 def hosting_schema(host: OpSchema, follower: str, epilogue: Epilogue, addend: DType | None = None) -> FusedSchema:
     def apart(*inputs: Blob, **attrs: Any) -> Blob:
-        """For when every kernel turns the epilogue down."""
+        """The unfused ops, which run if every kernel declines the epilogue."""
         net, count = inputs[0].net, len(host.inputs)
         result = _with_accesses_apart(host_of(host), accesses_of(host), inputs[:count], attrs)
         result = result if addend is None else result + inputs[count]

@@ -1,13 +1,16 @@
-"""Placing temporary tensors in one arena, by when they are alive."""
+"""Placing a plan's temporary tensors in one block of memory, its *arena*.
+
+Two tensors may overlap there if no step lies in the lifetimes of both.
+"""
 
 import bisect
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from opframe.runtime.call import DeviceArray
 from opframe.runtime.devices import Device
 from opframe.runtime.schedule import Allocation, Instruction
 from opframe.schema.size import ceil_div
@@ -15,89 +18,99 @@ from opframe.schema.tensor import ArrayType
 
 _GRANULE = 256  # what CUDA's allocator aligns to, and a multiple of a cache line
 _MOST_FOR_GREEDY = 3000  # greedy placement packs better, but takes quadratic time
-_MOST_QUEUES = 8  # that keep idle arenas; a program may make a stream for each run
+_MOST_QUEUES = 8  # only this many streams keep idle arenas, since a program may make a stream for each run
 
 Places = Sequence[tuple[ArrayType, int]]  # tensors, each with its offset in an arena
 
 
 @dataclass(eq=False, slots=True)
-class _Life:
+class _Lifetime:
+    """`size` bytes are in use from the step `first` to the step `last`. A step that works in place extends it."""
+
     size: int
     first: int
     last: int
 
 
 @dataclass
-class Layout:
+class ArenaLayout:
     offsets: dict[Allocation, int]
     size: int
-    most_alive: int  # no placement can need less
+    most_alive: int  # the bytes that are alive at the busiest step, which no placement can go below
 
 
-def lay_out(steps: Sequence[Instruction], rooms: Mapping[Allocation, int]) -> Layout:
-    """`rooms` has the bytes of each allocation that goes in the arena."""
+def lay_out(steps: Sequence[Instruction], rooms: Mapping[Allocation, int]) -> ArenaLayout:
+    """Tries two heuristics and keeps the smaller arena. `rooms` has the bytes of each allocation that goes in it."""
     if not any(rooms.values()):
-        return Layout(dict.fromkeys(rooms, 0), 0, 0)
-    lives = _lives(steps, rooms)
-    distinct = [life for life in dict.fromkeys(lives.values()) if life.size]
+        return ArenaLayout(dict.fromkeys(rooms, 0), 0, 0)
+    lifetimes = _lifetimes(steps, rooms)
+    distinct = [lifetime for lifetime in dict.fromkeys(lifetimes.values()) if lifetime.size]
     placements = [_in_time_order(distinct), *([_largest_first(distinct)] if len(distinct) <= _MOST_FOR_GREEDY else [])]
-    ends = [max((offset + life.size for life, offset in placement.items()), default=0) for placement in placements]
+    ends = [
+        max((offset + lifetime.size for lifetime, offset in placement.items()), default=0) for placement in placements
+    ]
     best = placements[ends.index(min(ends))]
     changes = [0] * (len(steps) + 1)
-    for life in distinct:
-        changes[life.first] += life.size
-        changes[life.last + 1] -= life.size
+    for lifetime in distinct:
+        changes[lifetime.first] += lifetime.size
+        changes[lifetime.last + 1] -= lifetime.size
     most_alive = max(np.cumsum(np.array(changes, object)))
-    return Layout({allocation: best.get(life, 0) for allocation, life in lives.items()}, min(ends), most_alive)
+    return ArenaLayout(
+        {allocation: best.get(lifetime, 0) for allocation, lifetime in lifetimes.items()}, min(ends), most_alive
+    )
 
 
 def room_for(size: int) -> int:
     return ceil_div(size, _GRANULE) * _GRANULE
 
 
-def _lives(steps: Sequence[Instruction], rooms: Mapping[Allocation, int]) -> dict[Allocation, _Life]:
+def _lifetimes(steps: Sequence[Instruction], rooms: Mapping[Allocation, int]) -> dict[Allocation, _Lifetime]:
     last_use = {tensor.allocation: time for time, step in enumerate(steps) for tensor in step.arrays if tensor}
-    lives: dict[Allocation, _Life] = {}
+    lifetimes: dict[Allocation, _Lifetime] = {}
     for time, step in enumerate(steps):
         for allocation in step.writes:
-            if allocation not in rooms or allocation in lives:
+            if allocation not in rooms or allocation in lifetimes:
                 continue
             dying = [
-                lives[tensor.allocation]
+                lifetimes[tensor.allocation]
                 for tensor in (step.arrays if step.in_place and allocation is step.writes[0] else ())
-                if tensor and tensor.allocation in lives and lives[tensor.allocation].last == time
-                if lives[tensor.allocation].size >= rooms[allocation]
+                if tensor and tensor.allocation in lifetimes and lifetimes[tensor.allocation].last == time
+                if lifetimes[tensor.allocation].size >= rooms[allocation]
                 and _overwritable(tensor.allocation, allocation, step)
             ]
-            lives[allocation] = dying[0] if dying else _Life(rooms[allocation], time, time)
-            lives[allocation].last = last_use.get(allocation, time)
-    return lives
+            lifetimes[allocation] = dying[0] if dying else _Lifetime(rooms[allocation], time, time)
+            lifetimes[allocation].last = last_use.get(allocation, time)
+    return lifetimes
 
 
 def _overwritable(old: Allocation, new: Allocation, step: Instruction) -> bool:
-    """Each element must be read only where it is written, also when the step sees the allocation twice."""
+    """Whether the step can write `new` over `old`. Each of its reads of `old` must have the shape of `new`."""
     uses = [tensor.type for tensor in step.arrays if tensor and tensor.allocation is old]
     return all(use.shape == new.type.shape and use.dtype.itemsize == new.type.dtype.itemsize for use in uses)
 
 
-def _largest_first(lives: list[_Life]) -> dict[_Life, int]:
-    ordered = sorted(lives, key=lambda life: -life.size)
-    firsts, lasts = np.array([life.first for life in ordered]), np.array([life.last for life in ordered])
+def _largest_first(lifetimes: list[_Lifetime]) -> dict[_Lifetime, int]:
+    """Gives each tensor, from the largest down, the lowest offset that is free for all its lifetime."""
+    ordered = sorted(lifetimes, key=lambda lifetime: -lifetime.size)
+    firsts, lasts = (
+        np.array([lifetime.first for lifetime in ordered]),
+        np.array([lifetime.last for lifetime in ordered]),
+    )
     spans: list[tuple[int, int]] = []
-    for count, life in enumerate(ordered):
-        neighbours = np.flatnonzero((firsts[:count] <= life.last) & (lasts[:count] >= life.first))
+    for count, lifetime in enumerate(ordered):
+        neighbours = np.flatnonzero((firsts[:count] <= lifetime.last) & (lasts[:count] >= lifetime.first))
         offset = 0
         for start, end in sorted(spans[index] for index in neighbours.tolist()):
-            if start - offset >= life.size:
+            if start - offset >= lifetime.size:
                 break
             offset = max(offset, end)
-        spans.append((offset, offset + life.size))
-    return {life: span[0] for life, span in zip(ordered, spans)}
+        spans.append((offset, offset + lifetime.size))
+    return {lifetime: span[0] for lifetime, span in zip(ordered, spans)}
 
 
-def _in_time_order(lives: list[_Life]) -> dict[_Life, int]:
-    """Best fit, as an allocator would do it."""
-    offsets: dict[_Life, int] = {}
+def _in_time_order(lifetimes: list[_Lifetime]) -> dict[_Lifetime, int]:
+    """Allocates and frees in the order of the steps, taking the smallest hole that fits."""
+    offsets: dict[_Lifetime, int] = {}
     holes: list[tuple[int, int]] = []  # by size, then start
     start_by_end: dict[int, int] = {}
     end_by_start: dict[int, int] = {}
@@ -119,15 +132,17 @@ def _in_time_order(lives: list[_Life]) -> dict[_Life, int]:
             start_by_end[end], end_by_start[start] = start, end
             bisect.insort(holes, (end - start, start))
 
-    events = [(life.first, False, life) for life in lives] + [(life.last, True, life) for life in lives]
-    for _, ends, life in sorted(events, key=lambda event: event[:2]):
+    events = [(lifetime.first, False, lifetime) for lifetime in lifetimes] + [
+        (lifetime.last, True, lifetime) for lifetime in lifetimes
+    ]
+    for _, ends, lifetime in sorted(events, key=lambda event: event[:2]):
         if ends:
-            release(offsets[life], offsets[life] + life.size)
-        elif (index := bisect.bisect_left(holes, (life.size, 0))) < len(holes):
-            offsets[life] = start = holes[index][1]
-            release(start + life.size, take(start))
+            release(offsets[lifetime], offsets[lifetime] + lifetime.size)
+        elif (index := bisect.bisect_left(holes, (lifetime.size, 0))) < len(holes):
+            offsets[lifetime] = start = holes[index][1]
+            release(start + lifetime.size, take(start))
         else:
-            offsets[life], top = top, top + life.size
+            offsets[lifetime], top = top, top + lifetime.size
     return offsets
 
 
@@ -135,9 +150,9 @@ class Arena:
     def __init__(self, device: Device, size: int) -> None:
         self.size, self._device = size, device
         self.memory = device.empty(ArrayType((size,), np.dtype(np.uint8)), aligned=True)
-        self._views: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        self._views: weakref.WeakKeyDictionary[object, list[DeviceArray]] = weakref.WeakKeyDictionary()
 
-    def views(self, owner: object, places: Places) -> list[Any]:
+    def views(self, owner: object, places: Places) -> list[DeviceArray]:
         """The arrays at `places`, which are made once for each owner."""
         if (arrays := self._views.get(owner)) is None:
             distinct = {place: self._device.view(self.memory, *place) for place in set(places)}
@@ -181,7 +196,7 @@ _every_arenas: "weakref.WeakValueDictionary[int, Arenas]" = weakref.WeakValueDic
 
 
 def release_idle_arenas(device: Device) -> None:
-    """For a device that has run out of memory."""
+    """Frees every idle arena of a device that has run out of memory."""
     for reference in _every_arenas.valuerefs():
         if (arenas := reference()) is not None:
             arenas.release(device)

@@ -1,4 +1,9 @@
-"""The one executor. A plan is a schedule at the sizes of a run: its launches, and the arrays that they use."""
+"""The one executor. A plan runs a net at one set of sizes.
+
+Most of a plan does not depend on the sizes, so it is built in three parts, of which only the last is made for each
+shape. A `Template` numbers the arrays of a schedule. A `Wiring` says where each step finds its arrays. A `Plan` has the
+launches and the true shapes.
+"""
 
 import functools
 import itertools
@@ -10,10 +15,10 @@ import numpy as np
 
 from opframe.graph.state import Param, sizes_array
 from opframe.runtime.caching import PlanCache
-from opframe.runtime.call import Launch
+from opframe.runtime.call import DeviceArray, Launch
 from opframe.runtime.description import describe
-from opframe.runtime.devices import Device, Move, Repeat, refuse_impossible
-from opframe.runtime.memory import Arenas, Layout, Places, lay_out, room_for
+from opframe.runtime.devices import Device, Move, Repeat, Run, refuse_impossible
+from opframe.runtime.memory import ArenaLayout, Arenas, Places, lay_out, room_for
 from opframe.runtime.schedule import Allocation, Lowered, Schedule, Sizes, View
 from opframe.runtime.selection import Planned
 from opframe.runtime.weights import Constants, Updates, WeightCache
@@ -28,8 +33,9 @@ _NOTHING = ArrayType((0,), np.dtype(np.uint8))
 class Template:
     """All of a plan that does not depend on its sizes.
 
-    The arrays of a run are, in order: feeds, constants, results, those that hold sizes, views of all these, None,
-    and the places in the arena. A step names each of its arrays by its position there, its *slot*.
+    A run keeps its arrays in one list, and a step names each of its arrays by its position there, its *slot*. The list
+    has, in order: the feeds, the constants, the results, the constants that hold sizes, views of all these, `None`, and
+    the tensors in the arena.
     """
 
     def __init__(
@@ -67,21 +73,24 @@ class Template:
         numbers = {tensor: number for number, tensor in enumerate(self.types)}
         self.result_types = [numbers[view.type] for view in results]
         others = [view for view in views if view.allocation.kind != "temporary" and view not in slots]
-        # By the slot of a view: that of the array which it views, and its type.
+        # For the slot of each view, this has the slot of the array that it views and the number of its own type.
         self.views = {slot: (bases[x.allocation], numbers[x.type]) for slot, x in enumerate(others, len(slots))}
         slots.update((view, slot) for slot, view in enumerate([*others, None], len(slots)))
         self.slots, self.numbers, self.result_slots = slots, numbers, [slots[view] for view in results]
         self.blanks = [None] * (len(others) + 1)  # a run makes only the views whose shapes a launch reads
         self.launchers = list(dict.fromkeys(step.launch_at for step in steps))
         self.wirings: PlanCache[Wiring] = PlanCache(_MOST_WIRINGS)
-        # What each allocation in the arena needs is at this position among the types and then the workspaces.
+        # For each allocation in the arena, this is its position in a list of the types and then the workspaces.
         self._needs = {one: numbers[one.type] for one in of_kind("temporary")}
         self._needs |= {step.writes[-1]: len(self.types) + step.request for step in steps if step.request is not None}
         self.in_arena = set(self._needs.values())
-        self._latest: tuple[list[int], Layout] | None = None
+        self._latest: tuple[list[int], ArenaLayout] | None = None
 
-    def layout_for(self, needs: Sequence[int]) -> tuple[list[int], Layout]:
-        """The rooms and their layout. Making one takes milliseconds, so the latest serves while everything fits."""
+    def layout_for(self, needs: Sequence[int]) -> tuple[list[int], ArenaLayout]:
+        """An arena layout for tensors of these bytes, and the bytes that it grants each.
+
+        Making a layout takes milliseconds, so the latest one serves for as long as everything fits.
+        """
         if (latest := self._latest) is None:
             rooms = list(needs)
         elif all(needs[k] <= latest[0][k] for k in self.in_arena):
@@ -98,10 +107,11 @@ def _grown(rooms: Sequence[int], needs: Sequence[int]) -> list[int]:
 
 
 class Wiring:
-    """The slots of every step, and where the arena has their arrays. It serves all plans whose tensors fit.
+    """The slots of every step, and the offsets of the tensors in the arena. It serves all plans whose tensors fit.
 
-    `needs` has the bytes of the template's types, and then of each workspace of each kernel. A native launch needs only
-    an array's address, so its `addresses` serve at any sizes. Each plan makes its own arrays at the `shaped` places.
+    `needs` has the bytes of each of the template's types, and then of each workspace of each kernel. A native launch
+    needs only the address of a tensor, so the empty arrays at `addresses` serve it at any sizes. Other launches need
+    true shapes, so each plan makes its own arrays at the places in `shaped`.
     """
 
     def __init__(
@@ -149,7 +159,10 @@ class Wiring:
 
 
 class Plan:
-    """`is_current` tells whether the passes' rewrites are still the right ones for the params as they are now."""
+    """A net that is ready to run at one set of sizes.
+
+    `is_current()` turns false when a param gets a value for which some rewrite is no longer right.
+    """
 
     def __init__(
         self,
@@ -200,8 +213,12 @@ class Plan:
     def repetition(self) -> Repeat | None:
         return self.device.repetition(self._wiring.order, self._launches)
 
-    def repeat(self, feeds: Sequence[Any], outs: Sequence[Any], times: int, moves: Sequence[tuple[int, int]]) -> None:
-        """Run `times` times by `repetition`. `moves` has the stride and the swing of each feed and then each out."""
+    def repeat(
+        self, feeds: Sequence[DeviceArray], outs: Sequence[DeviceArray], times: int, moves: Sequence[tuple[int, int]]
+    ) -> None:
+        """Runs the plan `times` times natively. `moves` has a `Move`'s stride and swing for each feed and then each
+        out.
+        """
         template, repeat = self.template, self.repetition
         assert repeat is not None
         first_result = len(feeds) + len(template.constants.allocations)
@@ -221,8 +238,8 @@ class Plan:
         )
         return any(step.role == "check" or step.op._schema.rules.types for step in steps[first + 1 :])
 
-    def shortcut(self) -> Callable[[Sequence[Any]], Any] | None:
-        """If the plan is one launch on its feeds and one result: a function of the feeds that gives that result."""
+    def shortcut(self) -> Callable[[Sequence[DeviceArray]], DeviceArray] | None:
+        """A quicker function from the feeds to the result, if the plan is a single launch with a single result."""
         count = len(self.feed_names)
         if (
             len(self.launches) != 1
@@ -232,23 +249,24 @@ class Plan:
             return None
         allocate, launch = self._allocators[0], self.launches[0][0]
 
-        def run(feeds: Sequence[Any]) -> Any:
-            launch(*feeds, result := allocate())
+        def run(feeds: Sequence[DeviceArray]) -> DeviceArray:
+            result: DeviceArray = allocate()
+            launch(*feeds, result)
             return result
 
         return run
 
     def run(
         self,
-        feeds: Sequence[Any],
-        outs: Sequence[Any] = (),
-        runner: Callable[[list[Any]], None] | None = None,
+        feeds: Sequence[DeviceArray],
+        outs: Sequence[DeviceArray] = (),
+        runner: Run | None = None,
         updates: Updates | None = None,
     ) -> list[Any]:
-        """The results, for device arrays in the order of `feed_names`.
+        """Gives the results. `feeds` are in the order of `feed_names`.
 
-        `outs` are contiguous arrays to put all the results in. `runner` stands in for running `launches` in turn.
-        `updates` has the arrays for the params' next values.
+        `outs`, if given, are contiguous arrays to put all the results in. `runner` is called with the run's arrays in
+        place of the launches, as a profiler needs. `updates` lends the arrays for the params' next values.
         """
         device, template = self.device, self.template
         constants = template.constants.arrays()  # first, since this lets go of the params' earlier values

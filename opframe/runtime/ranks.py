@@ -7,18 +7,24 @@ import os
 import secrets
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from opframe.errors import DeviceError, ShapeError, missing_extra
 from opframe.schema.tensor import Array
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Request
+
+T = TypeVar("T")
+
 WORLD = "world"
 _LAUNCHER_VARIABLES = ("PMI_SIZE", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE")
-_MOST_ITEMS = 1 << 30  # in one call, since MPI 3 counts in 32 bits
-_GONE = "opframe-rank-{}-has-ended"  # in MPI's name service, by rank in the world
-_LOOKING_SECONDS = 1.0  # between two looks for such names
+_MOST_ITEMS = 1 << 30  # the elements in one call, since MPI 3 counts in 32 bits
+_GONE = "opframe-rank-{}-has-ended"  # a rank that exits publishes this in MPI's name service
+_LOOKING_SECONDS = 1.0  # how often a waiting rank looks for such names
 _FORWARDING_SECONDS = 0.2  # a launcher drops the output that it has not yet forwarded when the job aborts
 
 
@@ -32,13 +38,17 @@ class Ranks:
         self._roll: Any = None  # a duplicate, which keeps roll calls apart from the program's own messages
         self._leaver = np.array(-1)
 
-    def _call_roll(self, leaver: int) -> Any:
-        """Each collective opens with this, and so does an exit. Afterwards `_leaver` is a rank that left, or -1."""
+    def _call_roll(self, leaver: int) -> "Request":
+        """Starts a roll call, which every rank joins before each collective and when it exits.
+
+        A rank that exits gives its own number, and the others give -1. Afterwards `_leaver` holds the largest.
+        """
         self._leaver[...] = leaver
-        return self._roll.Iallreduce(start_mpi().IN_PLACE, self._leaver, start_mpi().MAX)
+        request: Request = self._roll.Iallreduce(start_mpi().IN_PLACE, self._leaver, start_mpi().MAX)
+        return request
 
     def _meet(self) -> None:
-        """Without this, a rank that called `sys.exit` or ran out of batches would be waited for for ever."""
+        """Raises if a rank has ended, by `sys.exit` or for want of batches. A collective would wait for it for ever."""
         if self._roll is None:
             self._first_meeting()
         if self._leaver < 0:
@@ -49,7 +59,7 @@ class Ranks:
             )
 
     def _first_meeting(self) -> None:
-        """Until the duplicate exists, a rank that ends can say so only by a published name.
+        """Duplicates the communicator. Until then, a rank that ends can say so only by publishing a name.
 
         A message could reach the program's own receives, and a collective would wait for ranks that never use opframe.
         """
@@ -66,7 +76,7 @@ class Ranks:
                     break
         self._roll = roll
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         self._meet()
@@ -146,8 +156,8 @@ def _leave(process: int) -> None:
 atexit.register(_leave, os.getpid())
 
 
-def _report_and_abort(world: Ranks, report: Any, *exception: Any) -> None:
-    """An orderly exit would wait in MPI_Finalize for ranks that wait in a collective for this one."""
+def _report_and_abort(world: Ranks, report: Callable[..., object], *exception: object) -> None:
+    """Ends the whole job. An orderly exit would wait in MPI_Finalize for ranks that are waiting for this one."""
     try:
         sys.stderr.write(f"Rank {world.rank} of {world.size} failed, which ends the job:\n")
         report(*exception)

@@ -26,6 +26,7 @@ def has_reference(schema: OpSchema) -> bool:
 
 
 def _in_float32(run: _Runner, schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]) -> tuple[Any, ...]:
+    """Runs an op on 16-bit floats by widening its inputs and rounding its results."""
     positions = widened_positions(schema, typed.inputs)
     wide = [x.astype(FLOAT32) if x is not None and k in positions else x for k, x in enumerate(arrays)]
     call = infer(schema, widened_types(schema, typed.inputs), typed.attrs)
@@ -49,7 +50,7 @@ def run_interpreter(schema: OpSchema, typed: Typed, arrays: Sequence[Array | Non
 
 
 def run_reference(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]) -> tuple[Any, ...]:
-    """What the reference returns, unchecked. A rule is its own reference."""
+    """What the op's reference returns, unchecked. An op that has only a rule runs that in NumPy."""
     if widened_positions(schema, typed.inputs):
         return _in_float32(run_reference, schema, typed, arrays)
     if (rule := schema.rules.reference or schema.rules.pointwise) is None:
@@ -75,18 +76,20 @@ def run_reference(schema: OpSchema, typed: Typed, arrays: Sequence[Array | None]
 
 
 def reference_launch(schema: OpSchema, typed: Typed) -> Launch:
+    """A launch that runs the reference and copies its results into the outputs."""
     count = len(typed.inputs)
 
-    # An op that decides sizes fills a corner of each output, and returns those sizes.
+    # An op that decides sizes gets outputs of the largest possible shapes. It fills the start of each axis, and
+    # returns the sizes.
     types = infer(schema, typed.inputs, typed.attrs | dict.fromkeys(schema.decides)).outputs if schema.decides else ()
 
-    def launch(*arrays: Any) -> Any:
+    def launch(*arrays: Array | None) -> tuple[int | None, ...]:
         inputs = [None if array is None else _read_only(array) for array in arrays[:count]]
         with needing_memory(lambda: f"for the reference of {summary(schema, typed)}"):
             results = run_reference(schema, typed, inputs)
         sizes, outputs = sizes_in(types, [np.shape(result) for result in results], schema.decides), arrays[count:]
         if types:
-            corners = [(*map(slice, substitute(tensor.shape, sizes)), ...) for tensor in types]
+            corners: list[Any] = [(*map(slice, substitute(tensor.shape, sizes)), ...) for tensor in types]
             outputs = tuple(None if output is None else output[corner] for output, corner in zip(outputs, corners))
         for (operand, result), output in zip(schema.by_output(results), outputs):
             if output is None:

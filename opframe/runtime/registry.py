@@ -19,14 +19,16 @@ from opframe.schema.tensor import DTYPE_GROUPS, DType, as_dtype
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# In place of an op's name: the planners for any op that has a pointwise rule, or an indexed one.
+# The planners that compile any pointwise rule, or any indexed one, are registered under these names.
 POINTWISE, INDEXED = GENERIC = "<pointwise>", "<indexed>"
 
-TakesAccess = Callable[[Typed, int, Access], bool]
+TakesAccess = Callable[[Typed, int, Access], bool]  # whether a kernel can do this access on the array at this slot
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """A registered planner, with the options of `of.planner`. A generic one compiles the rule of any op."""
+
     name: str
     plan: Callable[[Call], Launch | None]
     device: str
@@ -58,7 +60,7 @@ _kernels: dict[tuple[str, str], list[Kernel]] = {}
 
 
 def kernels_for(op: str, device: str) -> list[Kernel]:
-    """Those of the op with this key, in the order to ask them: users' first, then by priority, then the latest."""
+    """The kernels of the op with this key, in the order to ask them: users' first, then by priority, then newest."""
     load_kernels(device)
     found = registered(op, device)
     if op in GENERIC or not (schema := catalog.by_key(op)).has_loop:
@@ -67,7 +69,7 @@ def kernels_for(op: str, device: str) -> list[Kernel]:
 
 
 def registered(op: str, device: str) -> list[Kernel]:
-    """Those so far, without loading the device's built-in ones."""
+    """The kernels that are registered so far. This does not load the device's built-in ones."""
     return _kernels.get((op, device), [])
 
 
@@ -75,12 +77,14 @@ def unregister(op: str, device: str, kernels: Container[Kernel]) -> None:
     _kernels[op, device] = [kernel for kernel in registered(op, device) if kernel not in kernels]
 
 
-def _key_for(op: str, function: Callable[..., Any]) -> str:
-    """Built-in kernels are loaded late, when a plugin may have taken their op's name."""
+def _key_for(op: str, function: Callable[..., object]) -> str:
+    """A built-in kernel means the built-in op, even if a plugin has taken that name before the kernel is loaded."""
     return op if getattr(function, "__module__", "").startswith(f"{KERNEL_PACKAGE}.") else catalog.get(op).key
 
 
-def _register(op: str, function: Any, plan: Callable[[Call], Launch | None], device: str, **options: Any) -> None:
+def _register(
+    op: str, function: Callable[..., object], plan: Callable[[Call], Launch | None], device: str, **options: Any
+) -> None:
     order, dtypes = options["order"], options["dtypes"]
     if op not in GENERIC and order is not None:
         schema = catalog.by_key(op)

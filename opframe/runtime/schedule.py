@@ -1,9 +1,9 @@
-"""A lowered net as a list of steps on allocations. Its sizes may be symbolic, so one schedule serves many plans."""
+"""A lowered net as a list of instructions on allocations. Its sizes may be symbolic, so it serves many plans."""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,17 +12,18 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op, data_inputs
 from opframe.graph.queries import checked_inputs
 from opframe.graph.state import Param, Stored
-from opframe.runtime.call import Launch
+from opframe.runtime.call import DeviceArray, Launch
 from opframe.runtime.devices import Device
 from opframe.runtime.fused import host_of
 from opframe.runtime.selection import Planned, Request, array_type, plan_request
 from opframe.schema import catalog
 from opframe.schema.inference import infer
 from opframe.schema.size import substitute
-from opframe.schema.tensor import ArrayType, is_inexact
+from opframe.schema.tensor import Array, ArrayType, is_inexact
 from opframe.schema.values import value_range
 
 Sizes = Mapping[str, int]
+Kind = Literal["feed", "sizes", "held", "folded", "result", "temporary", "workspace"]
 _SMALL_BYTES = 64
 
 
@@ -30,26 +31,31 @@ class Lowered(NamedTuple):
     """A net in which a kernel takes every op that is not a view."""
 
     net: Net
-    requests: list[Request]  # the distinct ones
-    numbers: dict[Op, int]  # each op's, among those
-    placed: dict[Op, Blob]  # the ops that write their part of a Concat's result
+    requests: list[Request]  # equal ops share one request
+    numbers: dict[Op, int]  # the position of each op's request
+    placed: dict[Op, Blob]  # the ops that write straight into a Concat, each with its result
     constant: set[Blob]
-    users: dict[Blob, list[Op | None]]
+    users: Mapping[Blob, list[Op | None]]
     strides: Mapping[str, tuple[int, ...]]  # of the inputs that are not contiguous
     threads: int
 
 
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """Memory for one tensor, which views may read under other shapes.
+    """The memory of one tensor, which views may read under other shapes. Its `kind` is one of these:
 
-    Its kind is feed, sizes (a constant that holds symbolic sizes), held (a param or a constant), folded (computed
-    from held ones), result, temporary, or workspace (all that a kernel asks for, which is known only at each size).
+    feed       an input of the net; `source` is its blob
+    sizes      a constant whose elements are symbolic sizes; `source` is its blob
+    held       a param or a constant, which is `source`
+    folded     computed from held tensors, once for each value of theirs
+    result     given to the caller
+    temporary  placed in the arena
+    workspace  all the scratch memory of a kernel, in the arena; `source` is the number of its request
     """
 
     type: ArrayType
-    kind: str
-    source: Any = None  # the blob of a feed or of sizes; what is held; the number of a workspace's request
+    kind: Kind
+    source: Any = None
 
 
 class View(NamedTuple):
@@ -59,29 +65,31 @@ class View(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Instruction:
+    """One launch of a plan. `launch_at(sizes, kernels)` gives that launch at the sizes of a run."""
+
     launch_at: Callable[[Sizes, Sequence[Planned]], Launch]  # equal for steps that share their launch
     arrays: list[View | None]  # a kernel's inputs, outputs and packed arrays
     writes: list[Allocation]
     op: Op
-    role: str  # kernel, pack, check or copy
-    identity: Any = None  # equal for steps that compute the same function of their arrays
-    request: int | None = None  # of a kernel
+    role: Literal["kernel", "pack", "check", "copy"]
+    identity: object = None  # equal for steps that compute the same function of their arrays
+    request: int | None = None  # the number of a kernel's request
     in_place: bool = False
     is_placed: bool = False
     by_reference: bool = False
 
 
-def _whole(tensor: ArrayType, kind: str, source: Any = None) -> View:
+def _whole(tensor: ArrayType, kind: Kind, source: object = None) -> View:
     return View(Allocation(tensor, kind, source), tensor)
 
 
 def goes_by_value(held: object, tensor: ArrayType) -> bool:
-    """Compositions and passes make their small constants anew for each op and each schedule."""
+    """Whether equal contents make two constants the same. Passes make small ones anew for each op and each plan."""
     return isinstance(held, Stored) and tensor.nbytes <= _SMALL_BYTES
 
 
 def packings_of(kernels: Sequence[Planned]) -> Hashable:
-    """All that a schedule takes from its kernels. It serves any others for which this is equal."""
+    """A key for all that a schedule takes from its kernels. A schedule serves any kernels with an equal key."""
     return tuple(
         (planned.kernel, *[(x.type, x.packing.sources, x.packing.layout) for x in planned.extras if x.packing])
         for planned in kernels
@@ -95,7 +103,7 @@ class Schedule:
         self._lowered, self._device, self._check_finite = lowered, device, check_finite
         self._views: dict[Blob, View] = {}
         self._small: dict[tuple[ArrayType, bytes], View] = {}
-        # What has been made, by what it is made from, so that a weight is packed once however often it is used.
+        # These are keyed by their sources, so that a weight is folded and packed once however often it is used.
         self._folded: dict[Hashable, list[View | None]] = {}
         self._packed: dict[Hashable, View] = {}
         self._copies: dict[Blob, View] = {}
@@ -132,11 +140,10 @@ class Schedule:
     def _add(self, op: Op, planned: Planned) -> None:
         lowered, number = self._lowered, self._lowered.numbers[op]
         is_folded = op.outputs[0] in lowered.constant
-        steps, kind = (self.folding, "folded") if is_folded else (self.steps, "temporary")
-        read, view_of = (
-            set(data_inputs(op)),
-            self._view if planned.kernel and planned.kernel.strides else self._contiguous,
-        )
+        steps = self.folding if is_folded else self.steps
+        kind: Kind = "folded" if is_folded else "temporary"
+        read = set(data_inputs(op))
+        view_of = self._view if planned.kernel and planned.kernel.strides else self._contiguous
         inputs = [view_of(blob) if blob in read else None for blob in op.inputs]
         outputs: list[View | None] = []
         for operand, blob in op._schema.by_output(op.outputs):
@@ -161,7 +168,7 @@ class Schedule:
         for extra in planned.extras:
             if extra.packing:
                 extras.append(self._pack(op, number, planned, next(turns), inputs, identity))
-            elif is_folded:  # such a step has one size, and no arena
+            elif is_folded:  # folding runs outside the arena, so its workspaces are allocations of their own
                 extras.append(_whole(extra.type, kind))
                 writes.append(extras[-1].allocation)
         if not is_folded:
@@ -171,16 +178,17 @@ class Schedule:
                 inputs = [None if slot in packing.sources else view for slot, view in enumerate(inputs)]
         own = len(inputs) - planned.trailing
         arrays = [*inputs[:own], *outputs, *inputs[own:], *extras]
-        in_place, launch_at = bool(planned.kernel and planned.kernel.in_place), _KernelLaunch(number)
-        facts = in_place, op in lowered.placed, planned.kernel is None
-        steps.append(Instruction(launch_at, arrays, writes, op, "kernel", computation, number, *facts))
+        step = Instruction(_KernelLaunch(number), arrays, writes, op, "kernel", identity=computation, request=number)
+        step.in_place = bool(planned.kernel and planned.kernel.in_place)
+        step.is_placed, step.by_reference = op in lowered.placed, planned.kernel is None
+        steps.append(step)
         if self._check_finite:
             self._add_finite_checks(op, outputs)
 
     def _pack(
-        self, op: Op, number: int, planned: Planned, turn: int, inputs: Sequence[View | None], identity: Any
+        self, op: Op, number: int, planned: Planned, turn: int, inputs: Sequence[View | None], identity: object
     ) -> View:
-        """The array that the kernel's packing of that `turn` fills."""
+        """The packed array that the kernel asks for at position `turn` among its packings."""
         tensor, packing = [(extra.type, extra.packing) for extra in planned.extras if extra.packing][turn]
         sources = [inputs[position] for position in packing.sources]
         key = (repr(identity), turn, packing.layout, *sources, tensor)
@@ -213,7 +221,7 @@ class Schedule:
         inputs, to_host = data_inputs(op), self._device.to_host
         watched = [(blob, view) for blob, view in zip(op.outputs, outputs) if view and is_inexact(blob.dtype)]
 
-        def check(*arrays: Any) -> None:
+        def check(*arrays: DeviceArray) -> None:
             for (blob, _), array in zip(watched, arrays):
                 if problem := _first_non_finite(blob, to_host(array)):
                     before = [_first_non_finite(b, to_host(a)) for b, a in zip(inputs, arrays[len(watched) :])]
@@ -224,14 +232,14 @@ class Schedule:
         self.steps.append(Instruction(lambda *_: check, arrays, [], op, "check"))
 
     def _result(self, blob: Blob) -> View:
-        """The caller owns each result, so one that shares memory with anything lasting is a copy."""
+        """The caller owns each result, so a feed, a param or a repeated result is copied."""
         view = self._view(blob)
         if view.allocation.kind != "temporary":
             return self._copy(blob, "result")
         view.allocation.kind = "result"
         return view
 
-    def _copy(self, blob: Blob, kind: str) -> View:
+    def _copy(self, blob: Blob, kind: Kind) -> View:
         source, schema, lowered = self._view(blob), catalog.by_key("Identity"), self._lowered
         copy, typed = _whole(source.type, kind), infer(schema, [blob.type], {})
         request = Request(
@@ -266,7 +274,7 @@ class _PackingLaunch:
         return [extra.packing.launch for extra in kernels[self.request].extras if extra.packing][self.turn]
 
 
-def _first_non_finite(blob: Blob, array: Any) -> str | None:
+def _first_non_finite(blob: Blob, array: Array) -> str | None:
     if not is_inexact(array.dtype) or (finite := np.isfinite(array)).all():
         return None
     index = [int(i) for i in np.unravel_index(np.argmin(finite), array.shape)]

@@ -23,6 +23,8 @@ _MOST_CLASSES = 32
 
 
 class Planned(NamedTuple):
+    """A kernel that has taken a call, with its launch and the extra arrays that it asked for."""
+
     launch: Launch
     kernel: Kernel | None = None  # None for a reference
     extras: Sequence[Extra] = ()
@@ -31,22 +33,22 @@ class Planned(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A call, and what is known of its surroundings."""
+    """An op at given types, with what a planner may know of the net around it."""
 
     schema: OpSchema
     typed: Typed
     device: str
-    wanted: tuple[bool, ...] = ()  # by output; all, if empty
-    constant: tuple[bool, ...] = ()  # by input; none, if empty
-    strides: tuple[tuple[int, ...] | None, ...] = ()  # by input, in elements; C order, if empty or `None`
+    wanted: tuple[bool, ...] = ()  # whether each output is read; empty means all
+    constant: tuple[bool, ...] = ()  # whether each input is the same in every run; empty means none
+    strides: tuple[tuple[int, ...] | None, ...] = ()  # each input's, in elements; empty or `None` means C order
     placement: Placement | None = None
     already_placed: tuple[bool, ...] = ()
-    reused: tuple[bool, ...] = ()  # by input; none, if empty
-    threads: int = 0  # of the plan that it is part of; for a call on its own, the number in force
-    by_reference: bool = False  # whether the reference may run it, if no kernel does
+    reused: tuple[bool, ...] = ()  # whether other ops read each input in the same role; empty means none
+    threads: int = 0  # 0 means the number that is set now
+    by_reference: bool = False  # whether the reference may run the op if no kernel takes it
     round: Round = Round.FIRST
-    symbolic: Typed | None = None  # what `typed` was, before its sizes were bound
-    sizes: Mapping[str, int] | None = None  # what they were bound to
+    symbolic: Typed | None = None  # what `typed` was before its sizes were bound
+    sizes: Mapping[str, int] | None = None  # the values that they were bound to
 
 
 def array_type(tensor: Any) -> Any:
@@ -55,7 +57,8 @@ def array_type(tensor: Any) -> Any:
 
 def candidates(schema: OpSchema, typed: Typed, device: str, order: str | None = None) -> list[Kernel]:
     """The kernels registered for this call's dtype, and for its order or the given one."""
-    inputs = () if accesses_of(schema) else typed.inputs  # which may be stored in a narrower dtype
+    # An access may widen an input, and then only the output has the dtype that the kernel computes in.
+    inputs = () if accesses_of(schema) else typed.inputs
     dtype = next((tensor for tensor in inputs if tensor), typed.outputs[0]).dtype
     order = order or (typed.attrs["order"] if schema.ordered else None)
     kernels = kernels_for(host_of(schema).key, device)
@@ -81,7 +84,7 @@ def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned
         if launch is not None:
             if not callable(launch):
                 raise SchemaError(f"{call.op}: the planner {kernel.name} must return a function or None")
-            # A collective cannot be run again on one rank alone.
+            # The check runs the launch again, which a collective cannot do on one rank alone.
             if not kernel.is_built_in and not (request.schema.collective or request.schema.decides):
                 launch = must_fill(launch, call, host_of(request.schema), kernel.name)
             if (request.placement or request.already_placed) and not kernel.takes_placement:
@@ -93,7 +96,7 @@ def select(request: Request, kernels: Sequence[Kernel] | None = None) -> Planned
 
 
 def plan_request(request: Request, sizes: Mapping[str, int], kernels: Sequence[Kernel] | None = None) -> Planned | None:
-    """At the values of its symbolic sizes, so that a planner sees plain integers."""
+    """Plans a request at the given values of its symbolic sizes, so that the planner sees plain integers."""
     token = planning_round.set(request.round if request.typed.names else Round.ONLY)
     if request.typed.names:
         request = request._replace(typed=request.typed.bound(sizes), symbolic=request.typed, sizes=sizes)
@@ -105,7 +108,7 @@ def plan_request(request: Request, sizes: Mapping[str, int], kernels: Sequence[K
 
 
 class Replanner:
-    """One request of a net at any sizes. A planner that can serve a class of sizes is asked once for each."""
+    """Plans one request at each new shape. A planner that serves a whole class of sizes runs once for each class."""
 
     def __init__(self, request: Request, first: Planned, sizes: Mapping[str, int]) -> None:
         self._request, self._first = request, first
@@ -131,7 +134,7 @@ class Replanner:
         return planned
 
 
-def _nothing(*arrays: Any) -> None:
+def _nothing(*arrays: object) -> None:
     pass
 
 

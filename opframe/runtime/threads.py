@@ -25,7 +25,7 @@ _locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 
 
 def new_lock() -> threading.Lock:
-    """One that a forked child finds free: the thread that held it does not come along."""
+    """A lock that is released in a forked child, where the thread that held it no longer exists."""
     _locks.add(lock := threading.Lock())
     return lock
 

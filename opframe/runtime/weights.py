@@ -9,7 +9,7 @@ from typing import Any
 
 from opframe.graph.state import Param, Stored
 from opframe.runtime.caching import generation
-from opframe.runtime.call import Launch
+from opframe.runtime.call import DeviceArray, Launch
 from opframe.runtime.devices import Device
 from opframe.runtime.schedule import Allocation, Instruction, goes_by_value
 from opframe.runtime.threads import new_lock
@@ -18,16 +18,20 @@ _COPIES = operator.attrgetter("copies")
 
 
 class WeightCache:
-    """Folded and packed arrays by what they were made from, so that the plans of one net pack each weight once."""
+    """The folded and packed arrays of a net, which all its plans share.
+
+    An array's key, its *recipe*, is a hash of the steps that make it and of the values that they start from.
+    """
 
     def __init__(self) -> None:
         self.by_recipe: weakref.WeakValueDictionary[bytes, Stored] = weakref.WeakValueDictionary()
 
 
-def on_device(stored: Stored, device: Device) -> Any:
+def on_device(stored: Stored, device: Device) -> DeviceArray:
     if device.name not in stored.copies:
         stored.copies[device.name] = device.adopt(stored.on_host(), "a param")
-    return stored.copies[device.name]
+    array: DeviceArray = stored.copies[device.name]
+    return array
 
 
 class _Bank:
@@ -36,8 +40,8 @@ class _Bank:
     def __init__(self, cells: list[Param], allocators: Sequence[Callable[[], Any]]) -> None:
         self.cells, self.arrays = cells, [allocate() for allocate in allocators]
         self.values = dict(zip(cells, map(Stored, self.arrays)))
-        # A reader goes from a `Stored` to its array, and on to a view, which holds the owner of the memory. They are
-        # counted in that order, so another thread cannot slip past the count.
+        # A reader takes a `Stored`, then its array, and then perhaps a view, which holds the array's base. References
+        # are counted in that same order, so a reader in another thread is seen at one of the three.
         self._watched = [*self.values.values(), *self.arrays, *(x.base for x in self.arrays if x.base is not None)]
         self._unheld = self._holders()
 
@@ -50,17 +54,17 @@ class _Bank:
 
 
 class Updates:
-    """Two banks of arrays that take turns: the params hold one, and a run writes their next values into the other.
+    """Double buffering for training: the params hold one bank of arrays, and a run writes their next values to another.
 
-    That saves an allocation and its page faults for each param. A bank of which a reader still holds any array is left
-    to that reader, and another is made. The caller holds the params' turn.
+    That saves an allocation and its page faults for each param. If anyone still holds an array of the spare bank, the
+    bank is left to them and a new one is made. The caller must hold the lock that serialises updates.
     """
 
     def __init__(self) -> None:
         self._current: _Bank | None = None
         self._next: _Bank | None = None
 
-    def arrays(self, cells: list[Param], allocators: Sequence[Callable[[], Any]]) -> list[Any]:
+    def arrays(self, cells: list[Param], allocators: Sequence[Callable[[], DeviceArray]]) -> list[DeviceArray]:
         """Where to write the next values of `cells`."""
         if self._next is not None and self._next.cells == cells and self._next.is_free():
             Stored.renew(self._next.values.values())
@@ -77,7 +81,10 @@ class Updates:
 
 
 class Constants:
-    """The current arrays of `allocations`, which are held or folded."""
+    """The arrays of a plan's params, constants and folded tensors.
+
+    `arrays()` runs the `folding` steps again whenever a param that they read has changed.
+    """
 
     def __init__(
         self,
@@ -96,15 +103,15 @@ class Constants:
         self._roots = [allocation for allocation in dict.fromkeys(read) if allocation.kind == "held"]
         self._read = [*self._cells, *(root.source for root in self._roots if isinstance(root.source, Param))]
         self._root_serials: list[int] | None = None
-        self._others: list[Stored] = []  # of the allocations after the params
-        self._current: tuple[int, list[Any]] = (-1, [])
+        self._others: list[Stored] = []  # the values of the allocations that are not params
+        self._current: tuple[int, list[DeviceArray]] = (-1, [])
         self._lock, self._generation = new_lock(), generation()  # a rule that is redefined folds anew
 
     @property
     def folded_bytes(self) -> int:
         return sum(allocation.type.nbytes for allocation in self.allocations if allocation.kind == "folded")
 
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[DeviceArray]:
         writes, arrays = self._current
         if writes == Param.writes:
             return arrays
@@ -141,6 +148,7 @@ class Constants:
         return recipes
 
     def _fold(self, values: dict[Allocation, Stored]) -> dict[Allocation, Stored]:
+        """Computes the folded arrays that the cache lacks, and frees each intermediate one after its last use."""
         device, recipes, cache = self._device, self._recipes(values), self._cache.by_recipe
         ready = {allocation: stored for allocation, recipe in recipes.items() if (stored := cache.get(recipe))} | values
         kept = {allocation for allocation in self.allocations if allocation.kind == "folded"}

@@ -65,7 +65,8 @@ class _Runner:
             if not is_dense:
                 return [*map(to_tensor, self._on_strided(arrays, sizes))]
             plan, positions = self._function.plan(sizes), self._positions
-            return [*map(to_tensor, plan.run([arrays[positions[name]] for name in plan.feed_names]))]
+            results: list[Any] = plan.run([arrays[positions[name]] for name in plan.feed_names])
+            return [*map(to_tensor, results)]
         finally:
             threads.borrowed.team = outer
 
