@@ -1,4 +1,4 @@
-"""What differs between Linux, macOS and Windows, and what a container allows."""
+"""Everything that differs between Linux, macOS and Windows, and the limits that a container sets."""
 
 import contextlib
 import ctypes
@@ -27,7 +27,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def on_fork(**hooks: Callable[[], object]) -> None:
-    """As `os.register_at_fork`, where there is a fork."""
+    """Call `os.register_at_fork`, on systems that can fork."""
     if sys.platform != "win32":
         os.register_at_fork(**hooks)
 
@@ -40,6 +40,7 @@ def yield_function() -> object:
 
 
 def memory_bytes() -> int:
+    """The size of the machine's physical memory."""
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its size and then has the total
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
@@ -48,7 +49,7 @@ def memory_bytes() -> int:
 
 
 def _sysctl(name: str) -> int:
-    """One of macOS's numbers, or 0 if this machine has none of that name."""
+    """Read an integer from macOS's `sysctl`. It is 0 if this machine has none of that name."""
     value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
     _libc().sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return value.value
@@ -64,10 +65,10 @@ def cache_bytes(level: int) -> int:
         return next((count for what, at, count, kind in found if (what, at) == (2, level) and kind != 1), 0)
     if sys.platform == "darwin":
         name = "l1dcachesize" if level == 1 else f"l{level}cachesize"
-        # Apple's fast cores are its level 0, and several of them share a second cache.
+        # Apple calls its performance cores `perflevel0`. Several of them share one L2 cache.
         sharing = _sysctl("hw.perflevel0.cpusperl2") if level == 2 and _sysctl("hw.optional.arm64") else 1
         return (_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}")) // max(sharing, 1)
-    # Linux lists the data cache of level 1 first, then its instruction cache, then a cache a level.
+    # Linux lists the L1 data cache, then the L1 instruction cache, and then one cache for each further level.
     path = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level if level > 1 else 0}/size")
     try:
         return int(path.read_bytes().strip().removesuffix(b"K")) << 10
@@ -87,7 +88,7 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
-        if sys.platform == "darwin":  # where that leaves the data in the drive's own cache
+        if sys.platform == "darwin":  # there `fsync` leaves the data in the drive's own cache
             import fcntl
 
             with contextlib.suppress(OSError):
@@ -97,13 +98,14 @@ def sync(path: Path) -> None:
 
 
 def private_pages(size: int) -> mmap.mmap:
+    """Map fresh pages of memory that a forked child does not share."""
     if sys.platform == "win32":
         return mmap.mmap(-1, size)
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
 def forbid_page(address: int) -> None:
-    """Touching this page then ends the process."""
+    """Make a guard page: any access to the page at this address ends the process."""
     start, size = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
     if sys.platform == "win32":
         failed = not ctypes.windll.kernel32.VirtualProtect(start, size, 1, ctypes.byref(ctypes.c_uint32()))  # no access
@@ -114,21 +116,21 @@ def forbid_page(address: int) -> None:
 
 
 def has_gpu() -> bool:
-    """Without loading the driver."""
+    """Whether the machine seems to have an NVIDIA GPU. This does not load the driver."""
     if sys.platform == "win32":
         return Path(os.environ.get("SYSTEMROOT", ""), "System32", "nvcuda.dll").exists()
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
 
 
 def is_loaded(library: str) -> bool:
-    """Whether this process, and so a fork of it, has a shared library."""
+    """Whether this process has loaded a shared library, which a fork of it would inherit."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             return bool(ctypes.CDLL(library, os.RTLD_NOLOAD))
     return False
 
 
-# Exit codes, as `subprocess` gives them.
+# The exit codes, as `subprocess` reports them, of a process that used up its CPU time or touched forbidden memory.
 if sys.platform == "win32":
     OUT_OF_CPU = 0xC0000044  # a quota is exceeded
     BAD_ACCESSES = (0xC0000005, 0xC0000006)
@@ -138,7 +140,7 @@ else:
 
 
 def start_with(handle: int, command: list[str]) -> "Popen[bytes]":
-    """A process that has this file descriptor, or on Windows this handle, under the same number."""
+    """Start a process that inherits this file descriptor, or on Windows this handle, under the same number."""
     import subprocess
 
     if sys.platform == "win32":
@@ -162,7 +164,7 @@ def die_quietly() -> None:
 
 
 def cpu_alarm() -> Callable[[float], object]:
-    """A function that ends this process with `OUT_OF_CPU` after so many more seconds of CPU, or with 0 never."""
+    """Make `alarm(seconds)`, which ends this process with `OUT_OF_CPU` after that much more CPU time. 0 cancels it."""
     if sys.platform != "win32":
         return functools.partial(signal.setitimer, signal.ITIMER_PROF)
     else:
@@ -184,7 +186,8 @@ def cpu_alarm() -> Callable[[float], object]:
                 if 0 < ticks[0] < ticks[3] + ticks[4]:
                     terminate(-1, OUT_OF_CPU)
 
-        ticks = np.zeros(5, np.int64)  # of 100 ns: the deadline, the start, the end, the system's time and the user's
+        # In units of 100 ns: the deadline, and then the process's start, end, system time and user time.
+        ticks = np.zeros(5, np.int64)
         threading.Thread(target=watch, args=(ticks, ticks.ctypes.data), daemon=True).start()
         return lambda seconds: ticks.put(0, int(seconds and 1e7 * (time.process_time() + seconds)))
 
@@ -196,7 +199,7 @@ def allowed_cores() -> set[int]:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """In whole cores: those of this process's control groups and of all above them, in either version."""
+    """The CPU quotas, in whole cores, of this process's cgroups (version 1 or 2) and of all their ancestors."""
     try:
         groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text("utf-8", "replace").splitlines()]
     except OSError:
@@ -215,5 +218,8 @@ def _quotas(root: Path) -> Iterator[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """A quota is rounded down, since threads that spin would use it up, and all of them would then be paused."""
+    """How many threads this process can keep running, given its CPU affinity and its container's quota.
+
+    A quota is rounded down, since threads that spin would use it up, and all of them would then be paused.
+    """
     return min([len(allowed_cores()), *_quotas(root)])

@@ -1,17 +1,17 @@
-"""The CPU as a device: its arrays are NumPy's."""
+"""The CPU as a device. Its arrays are NumPy's, and it joins a plan's programs into chains that run natively."""
 
 import array
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from opframe.runtime.call import Launch
 from opframe.runtime.devices import WORTH_ALIGNING, Device, Move, Order, Repeat, Run
 from opframe.runtime.progress import note_compilation
-from opframe.schema.tensor import ArrayType
+from opframe.schema.tensor import Array, ArrayType
 
 from .native import cache
 from .native.threads import CHAIN, MOST_LINKED_ARRAYS, Program, finish_compiling, run_table
@@ -21,11 +21,12 @@ Words: TypeAlias = "array.array[int]"
 
 
 def _links(order: Order) -> Words:
+    """The links of a chain, in the form that native/threads.py describes."""
     return array.array("q", itertools.chain([len(order)], *((number, len(slots), *slots) for number, slots in order)))
 
 
 class _Programs:
-    """The native ones among a plan's launches. A chain holds only addresses, so this and its links must outlive it."""
+    """The programs among a plan's launches. A chain holds only addresses, so this and its links must outlive it."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self._launches = launches
@@ -33,6 +34,7 @@ class _Programs:
         self.threads = max([one.threads for one in launches if type(one) is Program], default=1)
 
     def chain(self, links: Words, times: int = 1, moves: int = 0) -> Words:
+        """The table of a chain. `moves` is an address, which is read only if the chain runs more than once."""
         tables = links.buffer_info()[0], self._addresses.buffer_info()[0]
         return array.array("q", [CHAIN, self.threads, *tables, times, moves])
 
@@ -40,7 +42,7 @@ class _Programs:
 class Cpu(Device):
     name = "cpu"
 
-    def allocator(self, tensor: ArrayType) -> Callable[[], Any]:
+    def allocator(self, tensor: ArrayType) -> Callable[[], Array]:
         if tensor.nbytes < WORTH_ALIGNING:
             return functools.partial(np.empty, *tensor)
         return super().allocator(tensor)
@@ -56,7 +58,7 @@ class Cpu(Device):
 
     def sequence(self, order: Order, natives: Sequence[bool]) -> Callable[[Sequence[Launch]], Run]:
         """Neighbouring built-in kernels join into one native chain, which runs without the interpreter."""
-        parts: list[tuple[Words | None, int, Sequence[int]]] = []
+        parts: list[tuple[Words | None, int, Sequence[int]]] = []  # a chain's links, or a launch's number and slots
         for is_linked, group in itertools.groupby(order, lambda x: natives[x[0]] and len(x[1]) <= MOST_LINKED_ARRAYS):
             steps = list(group)
             parts += [(_links(steps), 0, ())] if is_linked else [(None, *step) for step in steps]
@@ -65,11 +67,11 @@ class Cpu(Device):
             programs = _Programs(launches)
             chains = [links and programs.chain(links) for links, _, _ in parts]
 
-            def run(arrays: list[Any]) -> None:
+            def run(arrays: list[Array | None]) -> None:
                 held = tuple(arrays)
                 for chain, (_, number, slots) in zip(chains, parts):
                     if chain:
-                        run_table(chain.buffer_info()[0], programs.threads, held)
+                        run_table(chain.buffer_info()[0], programs.threads, held, launches)
                     else:
                         launches[number](*[arrays[slot] for slot in slots])
 
@@ -82,10 +84,10 @@ class Cpu(Device):
             return None
         links, programs = _links(order), _Programs(launches)
 
-        def repeat(arrays: list[Any], times: int, moves: Sequence[Move]) -> None:
+        def repeat(arrays: list[Array | None], times: int, moves: Sequence[Move]) -> None:
             listed = array.array("q", itertools.chain([len(moves)], *moves))
             chain = programs.chain(links, times, listed.buffer_info()[0])
-            run_table(chain.buffer_info()[0], programs.threads, tuple(arrays))
+            run_table(chain.buffer_info()[0], programs.threads, tuple(arrays), launches)
 
         return repeat
 

@@ -5,7 +5,6 @@ arguments on its stack, where the threads find them, and calls the task by its a
 """
 
 import contextlib
-import ctypes
 import functools
 import inspect
 import operator
@@ -32,11 +31,11 @@ from opframe.runtime.threads import get_num_threads
 from .native import threads
 from .native.simd import I64
 
-_CHUNKS_A_THREAD = 8  # enough to even out items of unequal cost
+_CHUNKS_PER_THREAD = 8  # enough to even out items of unequal cost
 _MOST_ITEMS = 2**63 // 512  # the pool multiplies the count by a thread's number
 # The pool calls `void entry(words, arrays, begin, end, thread)`, and is itself entered through such a function.
 _ENTRY = ir.FunctionType(ir.VoidType(), [I64] * 5)
-# The fields of a frame, which is what the threads of one call share.
+# The threads of one call share a *frame*, a struct with these fields.
 _TASK, _FAILED, _EXCEPTION, _ARGUMENTS = range(4)
 
 
@@ -72,7 +71,7 @@ def _chunk_function(
 def _launcher(given: types.BaseTuple, task: Signature) -> CPUDispatcher:
     def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]) -> ir.Value:
         numbers, arguments = values
-        door, door_words, address, count, chunk, thread_count = cgutils.unpack_tuple(builder, numbers)
+        pool_entry, pool_words, address, count, chunk, thread_count = cgutils.unpack_tuple(builder, numbers)
         contents = cgutils.pack_struct(builder, [address, I64(0), I64(0), arguments])
         frame = cgutils.alloca_once_value(builder, contents)
         entry = _chunk_function(context, builder.module, contents.type, given, task)
@@ -81,8 +80,8 @@ def _launcher(given: types.BaseTuple, task: Signature) -> CPUDispatcher:
         row = builder.ptrtoint(cgutils.gep_inbounds(builder, table, 0, threads.HEADER_WORDS), I64)
         step = [builder.ptrtoint(entry, I64), builder.sub(builder.ptrtoint(frame, I64), row), count, chunk]
         builder.store(cgutils.pack_array(builder, [I64(1), thread_count, *step]), table)
-        enter = builder.inttoptr(door, _ENTRY.as_pointer())
-        builder.call(enter, [door_words, I64(0), builder.ptrtoint(table, I64), I64(0), I64(0)])
+        enter = builder.inttoptr(pool_entry, _ENTRY.as_pointer())
+        builder.call(enter, [pool_words, I64(0), builder.ptrtoint(table, I64), I64(0), I64(0)])
         failed, exception = (builder.load(cgutils.gep_inbounds(builder, frame, 0, k)) for k in (_FAILED, _EXCEPTION))
         with builder.if_then(builder.icmp_signed("!=", exception, I64(0)), likely=False):
             # The launcher returns as if it had raised the task's exception itself.
@@ -96,20 +95,13 @@ def _launcher(given: types.BaseTuple, task: Signature) -> CPUDispatcher:
     return numba.njit(signature, nogil=True)(lambda numbers, arguments: run(numbers, arguments))
 
 
-@functools.cache
-def _door(team: int) -> tuple[int, int]:
-    """The addresses of the pool's entry and of its words."""
-    door = threads._pool().door(team)
-    return ctypes.cast(door.func, ctypes.c_void_p).value or 0, door.args[0].value  # type: ignore[attr-defined]
-
-
-class _Compiled(NamedTuple):
+class _CompiledTask(NamedTuple):
     launcher: CPUDispatcher
-    address: int  # of the task
-    binding: inspect.Signature | None  # of a task that has defaults or *arguments
+    address: int  # of the task's machine code
+    binding: inspect.Signature | None  # the task's signature, if a call must fill in defaults or pack *arguments
 
 
-_compiled: "weakref.WeakKeyDictionary[object, dict[bytes, _Compiled]]" = weakref.WeakKeyDictionary()
+_compiled: "weakref.WeakKeyDictionary[object, dict[bytes, _CompiledTask]]" = weakref.WeakKeyDictionary()
 
 
 def _bound(binding: inspect.Signature, arguments: tuple[object, ...]) -> tuple[object, ...]:
@@ -130,7 +122,7 @@ def _check_argument(name: str, argument: object) -> None:
 
 
 def _check_task(task: object) -> str:
-    """Gives its name."""
+    """Check that the pool can run this function, and return its name."""
     name = getattr(task, "__name__", f"{task!r:.80}")
     if not isinstance(task, CPUDispatcher):
         raise SchemaError(
@@ -146,7 +138,7 @@ def _check_task(task: object) -> str:
 
 
 @global_compiler_lock
-def _compile(task: CPUDispatcher, arguments: tuple[object, ...]) -> _Compiled:
+def _compile(task: CPUDispatcher, arguments: tuple[object, ...]) -> _CompiledTask:
     name, binding = _check_task(task), inspect.signature(task.py_func)
     _check_argument(name, arguments)
     try:
@@ -168,11 +160,11 @@ def _compile(task: CPUDispatcher, arguments: tuple[object, ...]) -> _Compiled:
     result = task.overloads[found.args]
     is_plain = len(values) == len(arguments) and all(map(operator.is_, values, arguments))
     address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
-    return _Compiled(_launcher(given, result.signature), address, None if is_plain else binding)
+    return _CompiledTask(_launcher(given, result.signature), address, None if is_plain else binding)
 
 
-def _find(task: CPUDispatcher, arguments: tuple[object, ...]) -> _Compiled:
-    """Numba's fingerprint of the types takes a tenth of the time that naming them does."""
+def _find(task: CPUDispatcher, arguments: tuple[object, ...]) -> _CompiledTask:
+    """Look a task up by Numba's fingerprint of the arguments, which is ten times faster than finding their types."""
     try:
         return _compiled[task][compute_fingerprint(arguments)]
     except (KeyError, TypeError, ValueError, NotImplementedError):
@@ -188,12 +180,10 @@ def run_in_chunks(task: Callable[..., object], count: int, arguments: tuple[obje
     launcher, address, binding = _find(task, arguments)
     if count == 0:
         return
-    count, team = int(count), threads.borrowed.team
-    thread_count = min(get_num_threads(), team or count, count)
-    if not team and threads._pool().started < thread_count:
-        threads._pool().grow(thread_count)
-    chunk = max(count // (thread_count * _CHUNKS_A_THREAD), 1)
-    numbers = (*_door(team), address, count, chunk, thread_count)
+    count = int(count)
+    thread_count = min(get_num_threads(), threads.borrowed.team or count, count)
+    chunk = max(count // (thread_count * _CHUNKS_PER_THREAD), 1)
+    numbers = (*threads.native_entry(thread_count), address, count, chunk, thread_count)
     if launcher(numbers, arguments if binding is None else _bound(binding, arguments)):
         raise SchemaError(
             f"ctx.parallel: {task.__name__} raised an exception in object mode, which cannot be passed on"

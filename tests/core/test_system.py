@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -91,6 +92,22 @@ def test_only_what_a_living_program_reaches_is_compiled(tmp_path, monkeypatch):
     assert steps[1].entry in cache.pending
     Program(steps[1:2], 1)(y)
     assert y[0] == 1 and len(list(tmp_path.glob("fill-*"))) == 6
+
+
+def test_code_that_fails_to_compile_stops_only_the_programs_that_need_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPFRAME_CACHE_DIR", str(tmp_path))
+    step, y = filling_step(7), np.zeros(1, "int64")
+    broken = Program([step], 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(step.task, "module", failing := mock.Mock(side_effect=MemoryError))
+        for value in (8, 9):
+            Program([filling_step(value)], 1)(y)
+            assert y[0] == value and failing.call_count <= 1
+        for _ in range(2):
+            with pytest.raises(MemoryError):
+                broken(y)
+    broken(y)
+    assert y[0] == 7 and step.entry not in cache.pending
 
 
 @pytest.mark.skipif(not system.CAN_FORK, reason="there is no fork")

@@ -3,6 +3,9 @@
 import collections
 import concurrent.futures
 import ctypes
+import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -68,6 +71,18 @@ def test_every_item_runs_once(threads):
         visits = np.zeros(count + 1, np.int32)
         parallel(count_visits, count, visits)
         assert visits.tolist() == [1] * count + [0]
+
+
+def test_the_first_call_of_a_process_compiles_the_pool(tmp_path):
+    script = """
+import numba, numpy as np
+from opframe.runtime.context import Context
+y = np.zeros(3)
+Context("cpu").parallel(numba.njit(nogil=True)(lambda begin, end, y: y[begin:end].fill(1)), 3, y)
+print(y.sum())
+"""
+    environment = os.environ | {"OPFRAME_CACHE_DIR": str(tmp_path)}
+    assert float(subprocess.check_output([sys.executable, "-c", script], env=environment)) == 3
 
 
 def test_the_threads_are_the_pools_and_follow_set_num_threads():

@@ -8,14 +8,14 @@ import numba
 
 from . import host
 
-ENTRY = "opframe_entry"
+ENTRY = "opframe_entry"  # the one function that a compiled module exports
+# Machine code depends on all of this, besides its own source, so it is part of every key of the cache.
 TOOLCHAIN = repr(
     (numba.__version__, llvmlite.__version__, llvm.get_process_triple(), host.CPU_NAME, host.FEATURES)
 ).encode() + b"".join(Path(__file__).with_name(name).read_bytes() for name in ("backend.py", "frontend.py"))
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
-llvm.initialize_native_asmparser()  # for inline assembly, on Arm
 
 
 def _machine() -> llvm.TargetMachine:
@@ -32,7 +32,7 @@ def optimised(module: llvm.ModuleRef) -> llvm.ModuleRef:
             symbol.linkage = "internal"
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=3)
-    # Kernels spell out their vectors; LLVM's guesses would only bloat their remainder loops.
+    # Kernels are vectorised by hand, so LLVM's vectorisers would only bloat their remainder loops.
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
@@ -48,6 +48,7 @@ def machine_code(module: llvm.ModuleRef) -> bytes:
 
 
 def load(code: bytes) -> int:
+    """Load an object file into the process, and return the address of its function `ENTRY`."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -57,7 +58,10 @@ def load(code: bytes) -> int:
 
 
 def stubs(count: int) -> llvm.ModuleRef:
-    """Its entry gives a table of pairs: the address of a stub, and the address that the stub jumps to."""
+    """A module of `count` stubs. A stub, also known as a trampoline, jumps to an address that is filled in later.
+
+    The module's entry returns a table with two words for each stub: its own address, and the address that it jumps to.
+    """
     arguments = ", ".join(f"i64 %a{k}" for k in range(6))
     functions = [
         f"""define void @stub{k}({arguments}) {{

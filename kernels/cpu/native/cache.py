@@ -1,10 +1,11 @@
-"""Gives the address of machine code: from memory, from disk, or else that of a stub, to be compiled when it is needed.
+"""Finds machine code in memory or on disk, and otherwise defers its compilation until a run needs it.
 
-Planners ask for more code than a run will use, so a stub costs nothing until a program that has its address is about to
-run. All that is needed by then is compiled together, on all cores.
+Planners ask for more code than a run will use. So code that is not on disk starts as a *stub*: an address that can go
+into a program at once, and that will jump to the code once it is compiled. Just before a program runs, the stubs of all
+living programs are compiled together, on all cores. A *spare* is a stub that no program holds yet.
 
-Numba's own cache misses edits to callees, cannot key closures and needs a writable folder. This one
-is keyed by whatever its caller says the code depends on, and works from memory when it cannot write.
+Numba's own cache misses edits to callees, cannot key closures and needs a writable folder. This one is keyed by
+whatever its caller says the code depends on, and works from memory when it cannot write.
 """
 
 import ctypes
@@ -25,21 +26,24 @@ from opframe.runtime.threads import get_num_threads
 from . import backend
 from .forking import in_children
 
-_STUBS_A_BLOCK = 64
-_JOBS_A_PROCESS = 2  # with fewer, a fork and the helpers that it compiles again cost more than they save
+_STUBS_PER_MODULE = 64
+_JOBS_PER_PROCESS = 2  # with fewer, a fork and the helpers that it compiles again cost more than they save
 
 
-class _Job(NamedTuple):
+class _Deferred(NamedTuple):
+    """Code that has a stub, and is yet to be compiled."""
+
     name: str
     identity: bytes
     build: Callable[[], llvm.ModuleRef]
-    target: int  # the address of the word through which its stub jumps
+    target: int  # the address of the word through which the stub jumps
 
 
 _addresses: dict[str, int] = {}
 _free_stubs: list[tuple[int, int]] = []
-pending: dict[int, _Job] = {}  # by the address of the stub
-waiting: dict["weakref.ref[object]", set[int]] = {}  # the stubs that each living program has
+_failed: set[int] = set()  # the stubs whose compilation has raised
+pending: dict[int, _Deferred] = {}  # by the address of the stub
+waiting: dict["weakref.ref[object]", set[int]] = {}  # the pending stubs that each living program holds
 compile_listeners: list[Callable[[str], None]] = []
 
 
@@ -60,35 +64,39 @@ def entry_point(name: str, key: str, build: Callable[[], llvm.ModuleRef]) -> int
                 address = backend.load(code)
             else:
                 address, target = _new_stub()
-                pending[address] = _Job(name, identity, build, target)
+                pending[address] = _Deferred(name, identity, build, target)
             _addresses[key] = address
     return _addresses[key]
 
 
 def _new_stub() -> tuple[int, int]:
+    """The address of an unused stub, and that of the word through which it jumps."""
     if not _free_stubs:
-        code = _code_of(_Job("stubs", _identity(f"{_STUBS_A_BLOCK} stubs"), lambda: backend.stubs(_STUBS_A_BLOCK), 0))
+        code = _machine_code("stubs", _identity(f"{_STUBS_PER_MODULE} stubs"), lambda: backend.stubs(_STUBS_PER_MODULE))
         table = ctypes.CFUNCTYPE(ctypes.c_void_p)(backend.load(code))()
-        pairs = range(table, table + 16 * _STUBS_A_BLOCK, 16)
+        pairs = range(table, table + 16 * _STUBS_PER_MODULE, 16)
         _free_stubs.extend((ctypes.c_int64.from_address(pair).value, pair + 8) for pair in pairs)
     return _free_stubs.pop()
 
 
-def _code_of(job: _Job) -> bytes:
-    if (code := code_cache.read(job.name, job.identity)) is None:
+def _machine_code(name: str, identity: bytes, build: Callable[[], llvm.ModuleRef]) -> bytes:
+    if (code := code_cache.read(name, identity)) is None:
         collects = gc.isenabled()
         gc.disable()  # Numba makes millions of objects, and looking for cycles among them takes much of its time
         try:
-            code = backend.machine_code(job.build())
+            code = backend.machine_code(build())
         finally:
             if collects:
                 gc.enable()
-        code_cache.write(job.name, job.identity, code)
+        code_cache.write(name, identity, code)
     return code
 
 
 def will_call(caller: object, words: Iterable[Iterable[int] | np.ndarray]) -> None:
-    """While `caller` lives, `compile_waiting` covers the stubs among these words. A number may be taken for one."""
+    """Have `compile_waiting` compile the stubs whose addresses are among these words, as long as `caller` lives.
+
+    A word that equals a stub's address by chance only costs a needless compilation.
+    """
     stubs = set(pending)
     lowest, found = min(stubs, default=0), set[int]()
     for part in words:
@@ -97,26 +105,51 @@ def will_call(caller: object, words: Iterable[Iterable[int] | np.ndarray]) -> No
         waiting[weakref.ref(caller, lambda dead: waiting.pop(dead, None))] = found
 
 
-def compile_waiting(spares: bool = False) -> None:
-    """With `spares`, also the code that was asked for and that no program has yet."""
+def compile_waiting(about_to_run: Iterable[object] = (), spares: bool = False) -> None:
+    """Compile the stubs of all living callers and, with `spares`, every other stub too.
+
+    A failed compilation raises only if one of the callers `about_to_run` needs that code, and is tried again only for
+    such a caller. So one broken kernel does not stop the others.
+    """
     with global_compiler_lock:
-        callers = dict(waiting)
-        needed = set[int]().union(*callers.values())
-        jobs = {stub: job for stub, job in pending.items() if spares or stub in needed}
+        callers, running = dict(waiting), set(map(id, about_to_run))
+        required = set[int]().union(*(stubs for caller, stubs in callers.items() if id(caller()) in running))
+        wanted = set(pending) if spares else set[int]().union(*callers.values())
+        chosen = required | (wanted - _failed)
+        _compile({stub: job for stub, job in pending.items() if stub in chosen}, required)
+        for caller, stubs in callers.items():
+            if stubs.isdisjoint(pending):
+                waiting.pop(caller, None)
 
-        def compile_here(job: _Job) -> None:
-            for listener in compile_listeners:
-                listener(job.name)
-            codes[job] = _code_of(job)
 
-        # A child hands its code over through the disk, and so does not fork without it.
-        codes: dict[_Job, bytes] = {}
-        children = min(get_num_threads(), len(jobs) // _JOBS_A_PROCESS) - 1
-        children = children if children > 0 and system.CAN_FORK and code_cache.is_writable() else 0
-        longest_first = sorted(jobs.values(), key=lambda job: job.name == "loop")  # which needs no Numba
-        in_children(children, longest_first, _code_of, compile_here)
-        for stub, job in jobs.items():
-            ctypes.c_int64.from_address(job.target).value = backend.load(codes.get(job) or _code_of(job))
+def _compile(jobs: dict[int, _Deferred], required: set[int]) -> None:
+    """Compile the jobs, and point their stubs at the code."""
+    untried = set(jobs)
+
+    def code_of(stub: int) -> bytes:
+        job = jobs[stub]
+        return _machine_code(job.name, job.identity, job.build)
+
+    def resolve(stub: int) -> None:
+        untried.remove(stub)
+        try:
+            ctypes.c_int64.from_address(jobs[stub].target).value = backend.load(code_of(stub))
+        except Exception:
+            _failed.add(stub)
+            if stub in required:
+                raise
+        else:
             pending.pop(stub, None)
-        for caller in callers:
-            waiting.pop(caller, None)
+
+    def compile_here(stub: int) -> None:
+        for listener in compile_listeners:
+            listener(jobs[stub].name)
+        resolve(stub)
+
+    # A child hands its code over through the disk, so there is no fork without a writable cache.
+    children = min(get_num_threads(), len(jobs) // _JOBS_PER_PROCESS) - 1
+    children = children if children > 0 and system.CAN_FORK and code_cache.is_writable() else 0
+    slowest_first = sorted(jobs, key=lambda stub: jobs[stub].name == "loop")  # a loop is quick, as it needs no Numba
+    in_children(children, slowest_first, code_of, compile_here)
+    for stub in list(untried):
+        resolve(stub)

@@ -12,17 +12,22 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MOST_SHARED = 1024  # their numbers must fit a pipe's buffer
+_MOST_SHARED = 1024  # the numbers of the jobs must fit in a pipe's buffer
 _PATIENCE_SECONDS = 30  # a child may wait for ever for a lock that another thread held at the fork
 
 
 def in_children(count: int, jobs: Sequence[T], in_child: Callable[[T], object], here: Callable[[T], object]) -> None:
-    """This process and `count` children take the jobs in turn. The caller must do those that a child fails to do."""
+    """Let this process and `count` children take jobs from one queue, and do them with `here` and `in_child`.
+
+    A child may die or hang, and the queue has a limit, so the caller must afterwards do whatever jobs remain undone.
+    """
     if sys.platform == "win32" or not count:
         for job in jobs:
             here(job)
         return
-    (queue, filling), (ended, living), children = os.pipe(), os.pipe(), list[int]()
+    queue, filling = os.pipe()
+    ended, living = os.pipe()  # every child holds `living` open, so `ended` is ready when the last one exits
+    children: list[int] = []
     os.write(filling, array.array("H", range(min(len(jobs), _MOST_SHARED))).tobytes())
     os.close(filling)
 

@@ -8,32 +8,36 @@ import functools
 import hashlib
 import sys
 import types as pytypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numba
+from llvmlite import ir
 from numba import types
 from numba.core import compiler
+from numba.core.base import BaseContext
 from numba.core.codegen import CPUCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba.core.typing.templates import AbstractTemplate, Signature, infer_global, signature
 
 from opframe import system
 from opframe.errors import DeviceError
 from opframe.schema.size import ceil_div
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 _PACKAGE = __name__.partition(".")[0]
 
 
 def check_numba() -> None:
-    """If one of these private names changed, its override would do nothing, and say nothing."""
+    """Refuse a Numba that lacks a private name used here, since an override of it would silently do nothing."""
     overridden = [name for name in vars(_RawLibrary) if not name.startswith("__") and name != "_abc_impl"]
     missing = [name for name in overridden if not hasattr(CPUCodeLibrary, name)]
-    if missing := missing + ["_lock"] * (not hasattr(global_compiler_lock, "_lock")):
+    if not hasattr(global_compiler_lock, "_lock"):
+        missing.append("_lock")
+    if missing:
         raise DeviceError(
             f"opframe drives Numba's compiler through {', '.join(missing)}, which Numba {numba.__version__} does not "
             "have; install the version that opframe requires"
@@ -43,7 +47,7 @@ def check_numba() -> None:
 class _RawLibrary(CPUCodeLibrary):
     """Links IR, and neither optimises it nor turns it into machine code."""
 
-    def _optimize_functions(self, module: Any) -> None:
+    def _optimize_functions(self, module: ir.Module) -> None:
         module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
@@ -60,13 +64,15 @@ _compiling = global_compiler_lock._lock
 system.on_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
-def new_library(name: str) -> Any:
+def new_library(name: str) -> CPUCodeLibrary:
     return _RawLibrary(cpu_target.target_context.codegen(), name)
 
 
 @functools.cache
-def lower(function: Callable[..., Any], argument_types: tuple[Any, ...], inline: bool = True) -> Any:
-    """Numba's compile result for `function`, holding IR only."""
+def lower(
+    function: Callable[..., object], argument_types: tuple[types.Type, ...], inline: bool = True
+) -> compiler.CompileResult:
+    """Have Numba infer the types in `function` and lower it to LLVM IR. The result holds no machine code."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.error_model = "numpy"
@@ -90,14 +96,14 @@ def _callable_from_kernels(function: F, inline: bool) -> F:
     class Template(AbstractTemplate):
         key = function
 
-        def generic(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        def generic(self, args: tuple[types.Type, ...], keywords: dict[str, types.Type]) -> Signature:
             args = tuple(types.unliteral(argument) for argument in args)
             return signature(lower(function, args, inline).signature.return_type, *args)
 
     infer_global(function, types.Function(Template))
 
     @lower_builtin(function, types.VarArg(types.Any))
-    def call(context: Any, builder: Any, called: Any, args: Any) -> Any:
+    def call(context: BaseContext, builder: ir.IRBuilder, called: Signature, args: Sequence[ir.Value]) -> ir.Value:
         callee = lower(function, called.args, inline)
         context.add_linking_libs([callee.library])
         return context.call_internal(builder, callee.fndesc, callee.signature, args)
@@ -106,7 +112,7 @@ def _callable_from_kernels(function: F, inline: bool) -> F:
 
 
 def inlined(function: F) -> F:
-    """A helper for tasks, called by position and always inlined. It stays callable from Python."""
+    """Mark a helper that tasks may call, with positional arguments. It is always inlined. Python can still call it."""
     return _callable_from_kernels(function, inline=True)
 
 
@@ -114,11 +120,11 @@ inlined(ceil_div)
 
 
 def outlined(function: F) -> F:
-    """A helper that is never inlined, and so has the registers to itself."""
+    """Like `inlined`, but the helper is never inlined, and so has the registers to itself."""
     return _callable_from_kernels(function, inline=False)
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """Text that changes whenever code compiled from `value` could: its source files and closure."""
     value = getattr(value, "__wrapped__", value)
     if isinstance(value, pytypes.FunctionType):

@@ -9,8 +9,9 @@ from opframe import system
 
 
 def _features() -> str:
-    """LLVM does not report Arm's dot product, and on macOS reports nothing. NumPy asks the system."""
+    """The CPU's features, as LLVM writes them: "+avx2,-avx512f" and so on."""
     found = llvm.get_host_cpu_features().flatten()
+    # LLVM does not report Arm's dot product, and on macOS reports nothing. NumPy finds it by asking the system.
     extensions = np.show_config("dicts").get("SIMD Extensions", {})
     has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))
     return f"{found},+dotprod".lstrip(",") if has_dot else found

@@ -1,4 +1,7 @@
-"""Tasks, the serial functions that kernels are made of, and steps, which give one its arguments.
+"""Tasks and steps, which CPU kernels are made of.
+
+A *task* is a serial function over a range of items. A *step* is a task with its arguments and its number of items,
+which the thread pool splits into chunks. A kernel is a `Program` of steps:
 
     @task
     def double(begin, end, x, y):
@@ -10,16 +13,22 @@
 
 A task is compiled once for each set of argument types, never for sizes. What must be a compile-time
 constant goes in its closure, through a `functools.cache`d factory.
+
+A step passes its arguments as 64-bit *words*. The first word is the address of None, by which an absent array is
+recognised. A `Buffer` then takes three words (slot, offset in bytes, bytes per thread), a table or a number takes one,
+and a tuple takes those of its items.
 """
 
 import array
 import ctypes
+import itertools
 import platform
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
+import llvmlite.binding as llvm
 import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
@@ -33,19 +42,24 @@ from opframe.schema.size import Dim, Size, ceil_div
 from . import backend, cache, frontend
 from .simd import I64
 
-_BYTES_A_NANOSECOND, _FLOPS_A_NANOSECOND = 24, 48
+# An argument's kind is all that the compiled code knows of it: "buffer", "table" or "scalar" with a dtype, or the class
+# of a tuple with the kinds of its items.
+ArgumentKind: TypeAlias = "tuple[str, np.dtype] | tuple[type, tuple[ArgumentKind, ...]]"
+
+_BYTES_PER_NANOSECOND, _FLOPS_PER_NANOSECOND = 24, 48  # roughly what one core does
 _SERIAL_NANOSECONDS = 2_500  # under this, handing work over costs more than it saves
 _CHUNK_NANOSECONDS = 1_500
 _MOST_CHUNKS = 128
 _INTEGER = "scalar", np.dtype(int)
 
-# Tasks take addresses straight from a tuple of arrays, in nanoseconds; `array.ctypes.data` takes a microsecond.
+# These say at which word a NumPy array holds the address of its data, and at which a tuple's items start. With them a
+# task finds its arrays in nanoseconds, whereas `array.ctypes.data` takes a microsecond.
 ARRAY_DATA = object.__basicsize__ // 8
 TUPLE_ITEMS = tuple.__basicsize__ // 8
 
 
 def check_layouts() -> None:
-    """Neither layout is promised, and a wrong guess would make every kernel write to a wild address."""
+    """Check those two positions. Neither is promised, and with a wrong one kernels would write to wild addresses."""
     held = (sample := np.empty(3),)
     item, data = id(held) + 8 * TUPLE_ITEMS, id(sample) + 8 * ARRAY_DATA
     found = [ctypes.c_void_p.from_address(address).value for address in (item, data)]
@@ -61,30 +75,32 @@ check_layouts()
 
 @dataclass(slots=True, unsafe_hash=True)
 class Buffer:
-    """The array at position `slot` of a launch, which a task sees as a pointer. Absent, it is null."""
+    """The array at position `slot` of a launch, which a task sees as a pointer: a null one for None."""
 
     slot: int
     dtype: npt.DTypeLike
-    offset: int = 0  # in elements, as is the next
-    per_thread: int = 0  # thread t sees the array from t * per_thread on: its own scratch
+    offset: int = 0  # the pointer is this many elements past the start of the array
+    per_thread: int = 0  # and t * per_thread elements further for thread t, which so gets scratch of its own
 
     def __add__(self, elements: int) -> "Buffer":
         return replace(self, offset=self.offset + elements)
 
 
 class Task:
+    """A function that is compiled once for each tuple of argument kinds."""
+
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         self.__wrapped__ = function
         self.__module__ = function.__module__
-        self._addresses: dict[Any, int] = {}
+        self._addresses: dict[tuple[ArgumentKind, ...], int] = {}
 
     @property
     def is_loaded(self) -> bool:
         return bool(self._addresses)
 
-    def address(self, kinds: tuple[Any, ...]) -> int:
-        """Where `void entry(int64* words, tuple* arrays, int64 begin, int64 end, int64 thread)` is."""
+    def address(self, kinds: tuple[ArgumentKind, ...]) -> int:
+        """The address of `void entry(int64* words, tuple* arrays, int64 begin, int64 end, int64 thread)`."""
         if (address := self._addresses.get(kinds)) is None:
             key = f"{frontend.fingerprint(self.function)}{kinds}{frontend.source_digest(__name__)}"
             address = self._addresses[kinds] = cache.entry_point(
@@ -92,7 +108,8 @@ class Task:
             )
         return address
 
-    def module(self, kinds: tuple[Any, ...]) -> Any:
+    def module(self, kinds: tuple[ArgumentKind, ...]) -> llvm.ModuleRef:
+        """The IR of the entry, which unpacks the words into arguments and calls the function."""
         context = cpu_target.target_context
         body = frontend.lower(self.function, (types.int64, types.int64, *map(_numba_type, kinds)))
         library = frontend.new_library(backend.ENTRY)
@@ -101,20 +118,20 @@ class Task:
         entry = ir.Function(module, entry_type, backend.ENTRY)
         builder = ir.IRBuilder(entry.append_basic_block())
         words, arrays, begin, end, thread = entry.args
-        positions = iter(range(1 << 16))
+        positions = itertools.count()
 
-        def word() -> Any:
+        def word() -> ir.Value:
             return builder.load(builder.gep(words, [I64(next(positions))]))
 
         none = word()
 
-        def data_of(slot: Any) -> Any:
+        def data_of(slot: ir.Value) -> ir.Value:
             held = builder.load(builder.gep(arrays, [builder.add(slot, I64(TUPLE_ITEMS))]))
             absent = builder.icmp_unsigned("==", held, none)
             fields = builder.select(absent, words, builder.inttoptr(held, I64.as_pointer()))
             return builder.select(absent, I64(0), builder.load(builder.gep(fields, [I64(ARRAY_DATA)])))
 
-        def unpack(kind: Any) -> Any:
+        def unpack(kind: ArgumentKind) -> ir.Value:
             numba_type = _numba_type(kind)
             value_type = context.get_value_type(numba_type)
             if kind[0] == "buffer":
@@ -122,7 +139,7 @@ class Task:
                 return builder.inttoptr(builder.add(start, builder.mul(word(), thread)), value_type)
             if kind[0] == "table":
                 return builder.inttoptr(word(), value_type)
-            if kind[0] != "scalar":
+            if isinstance(kind[1], tuple):
                 return context.make_tuple(builder, numba_type, [unpack(item) for item in kind[1]])
             if isinstance(numba_type, types.Float):
                 return context.cast(builder, builder.bitcast(word(), ir.DoubleType()), types.float64, numba_type)
@@ -144,7 +161,7 @@ def task(function: Callable[..., None]) -> Task:
 
 
 class Step:
-    """A task over `count` independent items. `bytes` and `flops` estimate all of it, to size its chunks.
+    """A task over `count` independent items. `bytes` and `flops` estimate the whole step, and size its chunks.
 
     An argument is a `Buffer`, a constant NumPy table (also seen as a pointer), a number (a NumPy scalar
     keeps its dtype), or a tuple or named tuple of those. An integer, and the count, may be a symbolic size
@@ -152,20 +169,20 @@ class Step:
     """
 
     def __init__(
-        self, task: Task, count: Dim, *arguments: Any, bytes: float = 0, flops: float = 0, typical_count: float = 0
+        self, task: Task, count: Dim, *arguments: object, bytes: float = 0, flops: float = 0, typical_count: float = 0
     ) -> None:
         self.task, self.count, self.arguments = task, count, arguments
         words, self.sizes_at = [id(None)], dict[int, Size]()
         self.kinds = _flatten(arguments, words, self.sizes_at)
         self.entry, self.words = task.address(self.kinds), array.array("q", words)
-        nanoseconds = bytes / _BYTES_A_NANOSECOND + flops / _FLOPS_A_NANOSECOND
+        nanoseconds = bytes / _BYTES_PER_NANOSECOND + flops / _FLOPS_PER_NANOSECOND
         chunks = 1 if nanoseconds < _SERIAL_NANOSECONDS else min(nanoseconds / _CHUNK_NANOSECONDS, _MOST_CHUNKS)
         items = int(typical_count) if isinstance(count, Size) else count
         self.chunk = max(1, ceil_div(items, max(int(chunks), 1)))
         self.is_parallel = items > self.chunk
 
     def addresses(self) -> Iterator[Iterable[int] | np.ndarray]:
-        """All the words through which it can reach code."""
+        """All the words that may be addresses of code: the step's own, and those in its int64 tables."""
         yield (self.entry, *self.words)
         pending = list(self.arguments)
         for argument in pending:
@@ -180,17 +197,19 @@ class Step:
             return backend.assembly(self.task.module(self.kinds))
 
 
-def _numba_type(kind: tuple[Any, ...]) -> Any:
-    if kind[0] in ("buffer", "table"):
-        return types.CPointer(from_dtype(kind[1]))
-    if kind[0] == "scalar":
-        return from_dtype(kind[1])
-    return types.BaseTuple.from_types([_numba_type(item) for item in kind[1]], kind[0])
+def _numba_type(kind: ArgumentKind) -> types.Type:
+    if isinstance(kind[1], tuple):
+        return types.BaseTuple.from_types([_numba_type(item) for item in kind[1]], kind[0])
+    element = from_dtype(kind[1])
+    return element if kind[0] == "scalar" else types.CPointer(element)
 
 
-def _flatten(arguments: tuple[Any, ...], words: list[int], sizes_at: dict[int, Size]) -> tuple[Any, ...]:
-    """Append the arguments' words, and note which are symbolic. Gives their kinds. Each new shape waits for this."""
-    kinds: list[Any] = []
+def _flatten(arguments: tuple[object, ...], words: list[int], sizes_at: dict[int, Size]) -> tuple[ArgumentKind, ...]:
+    """Append the arguments' words to `words`, note the symbolic ones in `sizes_at`, and return the arguments' kinds.
+
+    This runs for every new shape, so the commonest kinds are tested first.
+    """
+    kinds: list[ArgumentKind] = []
     for argument in arguments:
         if type(argument) is int and argument < 1 << 63:
             kinds.append(_INTEGER)
@@ -208,10 +227,11 @@ def _flatten(arguments: tuple[Any, ...], words: list[int], sizes_at: dict[int, S
             words.append(ctypes.c_int64.from_address(id(argument) + 8 * ARRAY_DATA).value)
         elif isinstance(argument, tuple):
             kinds.append((type(argument), _flatten(argument, words, sizes_at)))
-        else:
+        elif isinstance(argument, float | np.floating):
             kinds.append(("scalar", np.dtype(type(argument))))
-            if isinstance(argument, float | np.floating):
-                words += struct.unpack("q", struct.pack("d", argument))
-            else:
-                words.append((int(argument) + (1 << 63)) % (1 << 64) - (1 << 63))  # a uint64 keeps its bits
+            words += struct.unpack("q", struct.pack("d", argument))
+        else:
+            assert isinstance(argument, int | np.integer | np.bool_), f"a step cannot pass {argument!r}"
+            kinds.append(("scalar", np.dtype(type(argument))))
+            words.append((int(argument) + (1 << 63)) % (1 << 64) - (1 << 63))  # a uint64 keeps its bits
     return tuple(kinds)
