@@ -1,4 +1,4 @@
-"""Every error that a user can cause is an `Error`."""
+"""The exceptions of opframe. Every error that a user can cause is an `Error`."""
 
 import difflib
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ class FormatError(Error):
 
 
 def suggestion(wrong: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the closest known one, or a short list of them."""
+    """Give the end of a message about an unknown name: the closest known name, or else a short list of them."""
     names = list(known)
     by_lower_case = {name.lower(): name for name in names[:5000]}
     if close := difflib.get_close_matches(str(wrong).lower()[:100], by_lower_case, n=1):
@@ -46,5 +46,6 @@ def suggestion(wrong: object, known: Iterable[str]) -> str:
 
 
 def missing_extra(feature: str, extra: str) -> Error:
+    """Make the error for a feature whose optional dependencies are not installed."""
     commands = f'pip install ".[{extra}]" in a clone, or pip install "opframe[{extra}] @ git+URL"'
     return Error(f"{feature} needs the '{extra}' extra: run {commands}")

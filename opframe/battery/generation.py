@@ -49,7 +49,7 @@ def _case(schema: OpSchema, given: Sequence[Any], attrs: Mapping[str, Any], dtyp
         for operand, x in pairs
     ]
     plain = {}
-    for name, value in (window.respell(attrs) if schema.window else attrs).items():
+    for name, value in (window.merge_aliases(attrs) if schema.window else attrs).items():
         attribute = schema.attrs.get(name)
         if attribute is None:
             plain[name] = value

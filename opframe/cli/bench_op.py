@@ -100,7 +100,7 @@ def _usual_dtypes(schema: OpSchema) -> dict[str, str]:
 
 def _large_case(schema: OpSchema, attrs: dict[str, Any]) -> Case:
     """Of those that the battery draws and the given attributes suit, the most like a layer of a real net."""
-    attrs = window.respell(attrs) if schema.window else attrs
+    attrs = window.merge_aliases(attrs) if schema.window else attrs
     served = {kernel.order for kernel in kernels_for(schema.key, "cpu")}
     order = "NHWC" if attrs.get("order", "NHWC" if served == {"NHWC"} else "") == "NHWC" else "NCHW"
     rng, valid, refusal = Random(0), list[Case](), "the battery could draw none"

@@ -1,1 +1,1 @@
-"""What an op is: its declaration, read from YAML, and the shapes that follow from it."""
+"""This package reads an op's declaration from YAML, checks calls against it, and infers their outputs' types."""

@@ -1,4 +1,8 @@
-"""Every declared op. A user's name for an op finds a plugin first; opframe itself goes by keys."""
+"""The catalog of declared ops.
+
+A *plugin* is an op that a user declared. It may take a built-in op's name, and then hides that op from `get` and
+`find`, which look up a name that a user gave. opframe's own code looks ops up with `by_key`, which no plugin affects.
+"""
 
 import importlib
 import os
@@ -15,15 +19,15 @@ from opframe.schema.document import LARGEST_FILE
 from opframe.schema.loader import read_schemas
 
 S = TypeVar("S", bound=OpSchema)
-_TEXT = "<declare>"  # stands for the file, in the source of an op that a string declares
+_TEXT = "<declare>"  # takes the place of a file's name in messages about an op that `of.declare` made
 
-# These two exist once the built-in ops are declared, which reading either of them brings about.
+# Reading either of these two declares the built-in ops, if that has not happened yet: see `__getattr__`.
 schemas: dict[str, OpSchema]  # what each name means to a user
 built_in: dict[str, OpSchema]
-change_listeners: list[Callable[[], None]] = []  # caches of plans, which a new rule or kernel outdates
+change_listeners: list[Callable[[], None]] = []  # each clears a cache that a new rule or kernel outdates
 _derived: "weakref.WeakValueDictionary[str, OpSchema]" = weakref.WeakValueDictionary()
-_complete = False  # the built-in ops are declared
-_settled = False  # and the installed plugins are imported
+_complete = False  # whether the built-in ops and their rules are all defined
+_settled = False  # whether the installed plugins are all imported too
 
 
 def load_ops(path: str | os.PathLike[str]) -> list[str]:
@@ -42,7 +46,7 @@ def load_ops(path: str | os.PathLike[str]) -> list[str]:
 
 
 def load_text(text: str) -> list[str]:
-    """As `load_ops`, but it replaces any plugin's op of the same name."""
+    """Declare the ops of a YAML string. Unlike `load_ops`, this replaces any plugin's op of the same name."""
     _need_built_ins()
     if not isinstance(text, str) or (text.endswith((".yaml", ".yml")) and "\n" not in text):
         raise SchemaError(f"declare needs YAML as a string, but is given {text!r:.80}; load_ops reads a file")
@@ -71,11 +75,11 @@ def _declare(loaded: list[OpSchema], is_built_in: bool = False) -> list[str]:
 
 
 def load_built_ins(define_rules: Callable[[], None]) -> None:
-    """For `opframe.ops`, which declares the built-in ops and defines their rules as it is imported."""
+    """Declare the ops of ops.yaml and then define their rules. Only `opframe.ops` calls this, as it is imported."""
     global schemas, built_in, _complete
     schemas = {}
     file = Path(__file__).parents[2] / "ops.yaml"
-    if not (file.exists() and file.with_name("setup.cfg").exists()):  # not a checkout
+    if not (file.exists() and file.with_name("setup.cfg").exists()):  # the package is installed
         file = Path(__file__).parents[1] / "data" / "ops.yaml"
     _declare(read_schemas(file), is_built_in=True)
     built_in = dict(schemas)
@@ -109,12 +113,13 @@ def is_settled() -> bool:
 
 
 def names() -> list[str]:
+    """Give the name of every op, built-in or not."""
     load_installed_plugins(thorough=False)
     return list(schemas)
 
 
 def find(name: str) -> OpSchema | None:
-    """The op that a user means by this name."""
+    """Give the op that a user means by this name, or `None`."""
     if not _settled:
         load_installed_plugins(thorough=False)
     if name not in schemas:
@@ -130,11 +135,11 @@ def get(name: str) -> OpSchema:
 
 
 def no_such_op(name: object) -> str:
-    return "\n  ".join([f"there is no op {name!r}{suggestion(name, schemas)}", *installed.failures])
+    return "\n  ".join([f"there is no op {name!r}{suggestion(name, names())}", *installed.failures])
 
 
 def find_plugin(name: str) -> OpSchema | None:
-    """A plugin's op, and never the built-in one of that name."""
+    """Give the plugin's op of this name, and never the built-in one."""
     if (schema := find(name)) and schema.is_built_in:
         load_installed_plugins()
         schema = schemas[name]
@@ -142,13 +147,12 @@ def find_plugin(name: str) -> OpSchema | None:
 
 
 def by_key(key: str) -> OpSchema:
-    """The op with this `OpSchema.key`."""
+    """Give the op whose `OpSchema.key` this is."""
     if not _settled:  # an installed plugin may have a kernel for it
         load_installed_plugins(thorough=False)
-    if (
-        schema := built_in.get(key) or _derived.get(key) or find_plugin(name := key.removeprefix(PLUGIN_PREFIX))
-    ) is None:
-        raise SchemaError(f"the plugin op {name} is not declared")
+    schema = built_in.get(key) or _derived.get(key) or find_plugin(key.removeprefix(PLUGIN_PREFIX))
+    if schema is None:
+        raise SchemaError(f"the plugin op {key.removeprefix(PLUGIN_PREFIX)} is not declared")
     return schema
 
 
@@ -159,7 +163,7 @@ def add_derived(schema: S) -> S:
 
 
 def forget(name: str) -> None:
-    """Take a plugin's op back, which uncovers the built-in one of that name, if there is one."""
+    """Remove a plugin's op, which uncovers the built-in one of that name, if there is one."""
     changed()  # first, while the listeners can still see the name
     if name in built_in:
         schemas[name] = built_in[name]
@@ -168,5 +172,6 @@ def forget(name: str) -> None:
 
 
 def changed() -> None:
+    """Tell the listeners that a schema, a rule or a kernel has changed."""
     for listener in change_listeners:
         listener()

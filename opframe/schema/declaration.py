@@ -1,4 +1,4 @@
-"""An op's declaration as data, and the Python rules that are registered beside it."""
+"""An op's declaration as data, and the Python rules that are registered for it. docs/schemas.md has the fields."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -14,22 +14,20 @@ T = TypeVar("T")
 S = TypeVar("S", bound="OpSchema")
 
 PLUGIN_PREFIX = "plugin."
+MIXED = "any dtype"  # the `dtype` of a variadic operand whose tensors may each have a different one
 
 
-def as_tuple(results: Any) -> tuple[Any, ...]:
-    """An op or a rule gives its only result bare, and several in a tuple or a list."""
+def as_tuple(results: object) -> tuple[Any, ...]:
+    """Make a tuple of what an op or a rule returned, which is one bare result, or several in a tuple or a list."""
     return tuple(results) if isinstance(results, list | tuple) else (results,)
 
 
-MIXED = "any dtype"  # of a variadic operand whose tensors may each have their own
-
-
 class Dimension(NamedTuple):
-    """One item of a shape pattern. A starred one stands for any number of axes."""
+    """One item of a shape pattern, such as `N`, `C // 2` or `*S`. A starred one stands for any number of axes."""
 
     expression: Expression
     starred: bool
-    name: str | None  # if the item is a bare name, which the shape then binds
+    name: str | None  # set if the item is a bare name, which an input's shape then binds
 
 
 @dataclass(frozen=True)
@@ -39,16 +37,18 @@ class Operand:
     name: str
     dtype: str  # a type variable, a dtype, or an attribute that holds one
     pattern: tuple[Dimension, ...] | None  # None allows any shape
-    text: str
+    text: str  # the type as it was written, such as "T[N, C]"
     doc: str = ""
     optional: bool = False
     variadic: bool = False
     shape_only: bool = False
-    values: Mapping[str, Expression] = field(default_factory=dict)  # enforced; by min, max, above, below
-    domain: Mapping[str, Expression] = field(default_factory=dict)  # where the battery draws values
+    values: Mapping[str, Expression] = field(default_factory=dict)  # bounds on the data, which each run checks
+    domain: Mapping[str, Expression] = field(default_factory=dict)  # bounds on the data that the battery draws
 
 
 class WindowNames(NamedTuple):
+    """The `window` field: the starred names that stand for the spatial sizes of the input, kernel and output."""
+
     input: str
     kernel: str
     output: str
@@ -57,6 +57,8 @@ class WindowNames(NamedTuple):
 
 @dataclass
 class Rules:
+    """The functions that are registered for an op. The first seven come from the public decorators."""
+
     shape: Callable[..., Any] | None = None
     reference: Callable[..., Any] | None = None
     gradient: Callable[..., Any] | None = None
@@ -64,11 +66,11 @@ class Rules:
     pointwise: Callable[..., Any] | None = None
     indexed: Callable[..., Any] | None = None
     cases: Callable[..., Any] | None = None
-    # The rest are opframe's own, and are functions of the schema and a call.
-    formula: Callable[..., Any] | None = None  # in place of `pointwise`, for an op that opframe made
-    loop: Callable[..., Any] | None = None  # for an op with an indexed rule, or one that opframe made
+    # opframe sets the rest itself.
+    formula: Callable[..., Any] | None = None  # gives a call's formula, for a pointwise op that opframe made
+    loop: Callable[..., Any] | None = None  # gives a call's loop, from an indexed rule or for an op that opframe made
     backward: Callable[..., Any] | None = None  # f(op, dYs, positions) gives the gradients of just those inputs
-    types: Callable[..., Any] | None = None  # the outputs that the loop gives, from those that are declared
+    types: Callable[..., Any] | None = None  # f(schema, typed, declared outputs) gives the outputs' types
 
 
 @dataclass(eq=False)
@@ -80,11 +82,12 @@ class OpSchema:
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     attrs: Mapping[str, Attribute]
-    binds: Mapping[str, tuple[Dimension, ...]]  # by attribute: the sizes that its value names
+    binds: Mapping[str, tuple[Dimension, ...]]  # the `binds` pattern of each attribute that has one
     ordered: frozenset[str]
     window: WindowNames | None
     require: tuple[Expression, ...]
-    # By the inputs that a line serves; a line of None says that they have no gradient. None: not written.
+    # Each key names some inputs, and its value is their gradient line, or None if they have no gradient.
+    # The whole is None if the schema has no `gradient` field.
     gradient: Mapping[tuple[str, ...], Line | None] | None
     inference: Line | None
     linear: tuple[str, ...]  # the inputs in which the op is jointly linear while the others are fixed
@@ -95,7 +98,7 @@ class OpSchema:
     any_axis_order: bool
     affine: tuple[int, int] | None  # the positions of the weights and the bias
     random: str | None
-    # The attributes that name sizes which the op's data decide, each with its upper bound. Control flow has no bound.
+    # This holds the upper bound of each size that the op's data decide. Those of control flow have None.
     decides: Mapping[str, Expression | None] = field(default_factory=dict)
     rules: Rules = field(default_factory=Rules)
     is_built_in: bool = False
@@ -103,7 +106,7 @@ class OpSchema:
 
     @property
     def key(self) -> str:
-        """The op's identity. A plugin may have a built-in op's name, but never its key, which is that bare name."""
+        """The op's identity: "Relu" for the built-in op, and "plugin.Relu" for a plugin that has taken its name."""
         return self.name if self.is_built_in else PLUGIN_PREFIX + self.name
 
     @property
@@ -134,6 +137,7 @@ class OpSchema:
         return self.outputs[min(position, len(self.outputs) - 1)]
 
     def by_input(self, values: Sequence[T]) -> list[tuple[Operand, T]]:
+        """Pair each value with the input that it is given for. A variadic input takes all the remaining values."""
         return list(zip(self.inputs + self.inputs[-1:] * (len(values) - len(self.inputs)), values))
 
     def by_output(self, values: Sequence[T]) -> list[tuple[Operand, T]]:
@@ -143,15 +147,12 @@ class OpSchema:
         return [operand.name for operand in self.inputs].index(name)
 
 
-def derived(kind: type[S], source: OpSchema, **changes: Any) -> S:
-    """A schema that opframe makes from another. It takes calls alike, but claims nothing about what they compute."""
+def derived(kind: type[S], source: OpSchema, **changes: object) -> S:
+    """Copy a schema, with `changes`, for an op that opframe makes.
+
+    The copy accepts the same calls, but loses the fields that describe what the source computes.
+    """
     kept: dict[str, Any] = {one.name: getattr(source, one.name) for one in fields(OpSchema)}
-    claims: dict[str, Any] = {
-        "gradient": None,
-        "inference": None,
-        "linear": (),
-        "flops": None,
-        "affine": None,
-        "random": None,
-    }
-    return kind(**{**kept, **claims, "view": False, "any_axis_order": False, **changes})
+    kept |= dict.fromkeys(("gradient", "inference", "flops", "affine", "random"))
+    kept |= {"linear": (), "view": False, "any_axis_order": False}
+    return kind(**(kept | changes))

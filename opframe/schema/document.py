@@ -1,4 +1,4 @@
-"""A YAML file as plain data that remembers its lines.
+"""This module reads a YAML file into nodes that remember their lines, so that errors can point at them.
 
 Scalars stay text until the schema says what they are, so `1e-5` can be a float and `no` a string.
 """
@@ -14,25 +14,29 @@ from opframe.errors import SchemaError, suggestion
 
 LARGEST_FILE = 8 << 20
 DEEPEST = 32
-MOST_WRITTEN = 200_000  # values, which take a few microseconds each to read
-MOST_NODES = 1_000_000  # with every alias counted at its full size
-_TEXT_PER_NODE = 64  # characters; a long text counts as many values, since each alias of it is read again
+MOST_WRITTEN = 200_000  # values in a file, each of which takes a few microseconds to read
+MOST_NODES = 1_000_000  # values in a file, with every alias expanded
+_TEXT_PER_NODE = 64  # characters that count as one value, since each alias of a long text is read again
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class LocatedError(SchemaError):
+    """An error that knows its line. The loader adds the names of the file and of the op."""
+
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
 
 
 @dataclass
-class Node:
+class YamlNode:
+    """A YAML value. Its methods check that it has the form wanted, and call it `what` in their errors."""
+
     line: int
-    value: Any  # str, list[Node] or dict[str, Node]
+    value: "str | list[YamlNode] | dict[str, YamlNode]"
     quoted: bool = False
-    size: int = 1
+    size: int = 1  # the number of values in it, with every alias expanded
 
     def fail(self, message: str) -> LocatedError:
         return LocatedError(self.line, message)
@@ -48,16 +52,16 @@ class Node:
         return self.value
 
     def flag(self, what: str) -> bool:
-        spelt = self.text(what).lower()
-        if spelt not in ("true", "false", "yes", "no", "on", "off"):
+        word = self.text(what).lower()
+        if word not in ("true", "false", "yes", "no", "on", "off"):
             raise self.fail(f"{what} must be true or false, but is {self.value!r}")
-        return spelt in ("true", "yes", "on")
+        return word in ("true", "yes", "on")
 
-    def items(self) -> list["Node"]:
-        """A list, or one item standing for a list of it."""
+    def items(self) -> list["YamlNode"]:
+        """Give the items of a list. A single value counts as a list of one, and null as an empty list."""
         return [] if self.is_null else self.value if isinstance(self.value, list) else [self]
 
-    def fields(self, what: str, known: tuple[str, ...] | None = None) -> dict[str, "Node"]:
+    def fields(self, what: str, known: tuple[str, ...] | None = None) -> dict[str, "YamlNode"]:
         if self.is_null:
             return {}
         if not isinstance(self.value, dict):
@@ -70,7 +74,7 @@ class Node:
         return self.value
 
 
-def read(path: Path) -> Node:
+def read(path: Path) -> YamlNode:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise SchemaError(f"{path} is past the limit of {LARGEST_FILE >> 20} MB for a schema file")
@@ -80,7 +84,7 @@ def read(path: Path) -> Node:
     return parse(data)
 
 
-def parse(data: bytes) -> Node:
+def parse(data: bytes) -> YamlNode:
     try:
         return _compose(yaml.parse(data, _Loader))
     except yaml.MarkedYAMLError as error:
@@ -96,11 +100,11 @@ def parse(data: bytes) -> Node:
         raise LocatedError(1, f"not UTF-8 or UTF-16 text ({' '.join(str(error).split())})") from None
 
 
-def _compose(events: Iterable[Any]) -> Node:
+def _compose(events: Iterable[Any]) -> YamlNode:
     # PyYAML's composer recurses in C, and its constructor lets a repeated key win in silence.
-    anchors: dict[str, Node] = {}
-    stack: list[tuple[Any, list[Node]]] = [(None, [])]
-    written = spelled_out = 0
+    anchors: dict[str, YamlNode] = {}
+    stack: list[tuple[Any, list[YamlNode]]] = [(None, [])]
+    written = expanded = 0
     for event in events:
         line = event.start_mark.line + 1
         written += isinstance(event, yaml.NodeEvent)
@@ -114,9 +118,9 @@ def _compose(events: Iterable[Any]) -> Node:
         if isinstance(event, yaml.CollectionEndEvent):
             event, children = stack.pop()
             value = _mapping(children) if isinstance(event, yaml.MappingStartEvent) else children
-            node = Node(event.start_mark.line + 1, value, size=1 + sum(child.size for child in children))
+            node = YamlNode(event.start_mark.line + 1, value, size=1 + sum(child.size for child in children))
         elif isinstance(event, yaml.ScalarEvent):
-            node = Node(line, event.value, quoted=bool(event.style), size=1 + len(event.value) // _TEXT_PER_NODE)
+            node = YamlNode(line, event.value, quoted=bool(event.style), size=1 + len(event.value) // _TEXT_PER_NODE)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise LocatedError(line, f'*{event.anchor} names no anchor; put text that starts with * in "quotes"')
@@ -124,21 +128,24 @@ def _compose(events: Iterable[Any]) -> Node:
         else:
             continue
         # A running total refuses the file before any merge has copied that much.
-        spelled_out += 1 if isinstance(event, yaml.CollectionStartEvent) else node.size
-        if spelled_out > MOST_NODES:
-            raise LocatedError(line, f"with its aliases spelled out, the file is past the limit of {MOST_NODES} values")
+        expanded += 1 if isinstance(event, yaml.CollectionStartEvent) else node.size
+        if expanded > MOST_NODES:
+            raise LocatedError(line, f"with its aliases expanded, the file is past the limit of {MOST_NODES} values")
         if event.anchor:
             anchors[event.anchor] = node
         stack[-1][1].append(node)
     documents = [document for document in stack[0][1] if not document.is_null]
-    pairs = [(Node(node.line, name), node) for d in documents for name, node in d.fields("a schema file").items()]
-    return Node(1, _mapping([node for pair in pairs for node in pair]))
+    pairs = [(YamlNode(node.line, name), node) for d in documents for name, node in d.fields("a schema file").items()]
+    return YamlNode(1, _mapping([node for pair in pairs for node in pair]))
 
 
-def _mapping(children: list[Node]) -> dict[str, Node]:
-    """The keys are in the order written. One that overrides a merged key stands in that key's place."""
-    merged: dict[str, Node] = {}
-    own: dict[str, Node] = {}
+def _mapping(children: list[YamlNode]) -> dict[str, YamlNode]:
+    """Make a mapping of alternating keys and values, and apply its `<<` merges.
+
+    The keys keep the order in which they are written. One that overrides a merged key takes that key's place.
+    """
+    merged: dict[str, YamlNode] = {}
+    own: dict[str, YamlNode] = {}
     order: list[tuple[str, bool]] = []  # each key, and whether a merge brought it
     for key, value in zip(children[::2], children[1::2]):
         name = key.text("a key")
@@ -150,6 +157,6 @@ def _mapping(children: list[Node]) -> dict[str, Node]:
         elif name in own:
             raise key.fail(f"{name!r} is named twice, here and on line {own[name].line}")
         else:
-            own[name] = Node(key.line, value.value, value.quoted, value.size)
+            own[name] = YamlNode(key.line, value.value, value.quoted, value.size)
             order.append((name, False))
     return {name: own.get(name) or merged[name] for name, is_merged in order if is_merged or name not in merged}

@@ -1,7 +1,7 @@
-"""The expressions of schemas and sizes. They are parsed with `ast` and never evaluated by Python.
+"""The expressions of schemas and sizes, such as `C % group == 0`. They are parsed with `ast`, and never run by `eval`.
 
-Values are numbers, sizes, strings and tuples; tuples combine per axis. A condition on symbolic sizes
-may be `None`: not known yet.
+Values are numbers, sizes, strings and tuples. Arithmetic on tuples works item by item, so `(2, 3) * 2` is `(4, 6)`.
+A condition on symbolic sizes has three values: True, False, and `None` for "not known until the sizes are".
 """
 
 import ast
@@ -20,13 +20,13 @@ LARGEST_EXPONENT = 16
 MOST_BITS = 512
 
 
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: Dim, exponent: object) -> Dim:
     if not isinstance(exponent, int) or not 0 <= exponent <= LARGEST_EXPONENT:
         raise ShapeError(f"an exponent must be an integer from 0 to {LARGEST_EXPONENT}, but is {exponent}")
     return math.prod([base] * exponent)
 
 
-OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+_OPERATORS: dict[type, Callable[..., object]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -35,10 +35,10 @@ OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Pow: _power,
 }
 FUNCTIONS = ("prod", "sum", "len", "min", "max")
-_CALLEES = (*FUNCTIONS, "broadcast")  # in a line, that name is left to the ops
+_CALLEES = (*FUNCTIONS, "broadcast")  # in a gradient line, `broadcast(...)` would be the call of an op
 _NODES = (
     *(ast.Constant, ast.Name, ast.Load, ast.Tuple, ast.List, ast.Starred, ast.Subscript, ast.Call),
-    *(ast.BinOp, *OPERATORS, ast.UnaryOp, ast.USub, ast.Not, ast.BoolOp, ast.And, ast.Or),
+    *(ast.BinOp, *_OPERATORS, ast.UnaryOp, ast.USub, ast.Not, ast.BoolOp, ast.And, ast.Or),
     *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
 )
 
@@ -59,6 +59,8 @@ def parse_tree(text: str) -> ast.expr:
 
 
 class Expression:
+    """A checked expression. `names` lists the names in it, and calling it with their values evaluates it."""
+
     def __init__(self, source: str | ast.expr) -> None:
         self.tree = parse_tree(source) if isinstance(source, str) else source
         names: list[ast.Name] = []
@@ -79,19 +81,19 @@ class Expression:
     def __str__(self) -> str:
         return ast.unparse(self.tree)
 
-    def __call__(self, known: Mapping[str, Any]) -> Any:
+    def __call__(self, known: Mapping[str, object]) -> Any:
         try:
             return _evaluate(self.tree, known)
         except (ZeroDivisionError, TypeError, IndexError, OverflowError) as error:
             raise ShapeError(f"cannot work out {self} with {self.values(known)}: {error}") from None
 
-    def values(self, known: Mapping[str, Any]) -> str:
-        """As in "C = 10 and group = 3"."""
+    def values(self, known: Mapping[str, object]) -> str:
+        """Show the values of the names for an error message, as in "C = 10 and group = 3"."""
         parts = [f"{name} = {known.get(name)!r}" for name in self.names]
         return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
-def _evaluate(node: ast.expr, known: Mapping[str, Any]) -> Any:
+def _evaluate(node: ast.expr, known: Mapping[str, object]) -> Any:
     match node:
         case ast.Name(name):
             return known[name]
@@ -119,11 +121,11 @@ def _evaluate(node: ast.expr, known: Mapping[str, Any]) -> Any:
     raise TypeError("a star belongs inside a list of sizes")
 
 
-def _arithmetic(op: type) -> Callable[[Any, Any], Any]:
-    def apply(left: Any, right: Any) -> Any:
+def _arithmetic(op: type) -> Callable[[object, object], Any]:
+    def apply(left: object, right: object) -> object:
         if not (isinstance(left, int | float | Size) and isinstance(right, int | float | Size)):
             raise TypeError(f"{left!r} and {right!r} are not both numbers")
-        result = OPERATORS[op](left, right)
+        result = _OPERATORS[op](left, right)
         if isinstance(result, int) and result.bit_length() > MOST_BITS:
             raise OverflowError(f"the result is past the limit of {MOST_BITS} bits")
         return result
@@ -131,14 +133,14 @@ def _arithmetic(op: type) -> Callable[[Any, Any], Any]:
     return apply
 
 
-def _items(nodes: Iterable[ast.expr], known: Mapping[str, Any]) -> tuple[Any, ...]:
-    items: list[Any] = []
+def _items(nodes: Iterable[ast.expr], known: Mapping[str, object]) -> tuple[object, ...]:
+    items: list[object] = []
     for node in nodes:
         items += _evaluate(node.value, known) if isinstance(node, ast.Starred) else [_evaluate(node, known)]
     return tuple(items)
 
 
-def _call(function: str, arguments: tuple[Any, ...]) -> Any:
+def _call(function: str, arguments: tuple[Any, ...]) -> object:
     if function == "len":
         return len(*arguments)
     if len(arguments) == 1 and isinstance(arguments[0], tuple):
@@ -151,7 +153,7 @@ def _call(function: str, arguments: tuple[Any, ...]) -> Any:
     return functools.reduce(functools.partial(_per_axis, combine), arguments)
 
 
-def _per_axis(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+def _per_axis(function: Callable[..., object], left: object, right: object) -> Any:
     lengths = {len(side) for side in (left, right) if isinstance(side, tuple)}
     if not lengths:
         return function(left, right)
@@ -162,7 +164,7 @@ def _per_axis(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
 
 
 def _truth(value: object) -> bool | None:
-    """`None` where it cannot be told yet, as for a symbolic size that may be 0."""
+    """Give a value's truth, or `None` if that is not known yet, as for a symbolic size that may be 0."""
     if isinstance(value, Size):
         return differ(value, 0) or None
     return None if value is None else bool(value)
@@ -172,7 +174,7 @@ def _negation(value: object) -> bool | None:
     return None if (truth := _truth(value)) is None else not truth
 
 
-def _all(truths: Iterable[Any]) -> bool | None:
+def _all(truths: Iterable[object]) -> bool | None:
     result: bool | None = True
     for truth in map(_truth, truths):
         if truth is None:

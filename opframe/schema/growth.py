@@ -1,29 +1,31 @@
-"""How a symbolic size grows: its main terms, without the rounding and the small offsets, for people to read."""
+"""This module shortens a symbolic size for printing: it keeps the main terms, and drops rounding and small offsets."""
 
 import math
 from collections import Counter, defaultdict
 
 from opframe.schema.size import TYPICAL_SIZE, Dim, _Atom, _terms
 
-_MOST_TERMS, _LEAST_SHARE = 3, 0.1
+_MOST_TERMS = 3
+_LEAST_SHARE = 0.1  # a term is dropped if it is a smaller share of the whole than this
 
-Powers = tuple[tuple[str, int], ...]
-Polynomial = dict[Powers, float]
+Powers = tuple[tuple[str, int], ...]  # H * W**2 is (("H", 1), ("W", 2))
+Polynomial = dict[Powers, float]  # the coefficient of each term
 
 
 def roughly(size: Dim) -> str:
-    """`~0.25*H*W` for `((H + 1)//2) * ((W + 1)//2)`. A term stays if it matters at sizes of about a thousand."""
+    """Give `~0.25*H*W` for `((H + 1)//2) * ((W + 1)//2)`. A term stays if it matters at sizes of about a thousand."""
     terms = _smoothed(size)
     largest = sorted(terms, key=lambda powers: -abs(_value({powers: terms[powers]})))[:_MOST_TERMS]
     kept = [powers for powers in largest if abs(_value({powers: terms[powers]})) >= _LEAST_SHARE * abs(_value(terms))]
-    spelt = [
+    texts = [
         "*".join([f"{terms[powers]:.3g}", *(name if power == 1 else f"{name}^{power}" for name, power in powers)])
         for powers in kept or largest[:1]
     ]
-    return "~" + " + ".join(spelt).replace("+ -", "- ").replace("e+0", "e").replace("e+", "e")
+    return "~" + " + ".join(texts).replace("+ -", "- ").replace("e+0", "e").replace("e+", "e")
 
 
 def _value(terms: Polynomial) -> float:
+    """Evaluate the terms with every name at about a thousand."""
     return sum(
         factor * math.prod(10.0 * TYPICAL_SIZE for _, power in powers for _ in range(power))
         for powers, factor in terms.items()
@@ -50,6 +52,7 @@ def _smoothed(size: Dim) -> Polynomial:
 
 
 def _main_term(atom: _Atom) -> Polynomial:
+    """Approximate an atom by one term, using only the largest term of each of its operands."""
     if atom.kind == "name":
         return {((atom.text, 1),): 1}
     operands = [max(({k: v} for k, v in _smoothed(x).items()), key=lambda one: abs(_value(one))) for x in atom.operands]

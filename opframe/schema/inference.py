@@ -1,4 +1,8 @@
-"""Checking a call against its schema, and inferring its outputs. Symbolic and concrete calls share this."""
+"""This module checks a call against its schema and infers its outputs, whether its sizes are symbolic or numbers.
+
+Matching an input with its pattern *binds* the pattern's names: the shape (8, 3, 5, 5) and `T[N, C, *S]` bind N = 8,
+C = 3 and S = (5, 5). The requirements and the outputs' patterns are then evaluated with those values.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,8 +11,9 @@ from typing import Any
 
 from opframe.errors import SchemaError, ShapeError, suggestion
 from opframe.schema import window
-from opframe.schema.attributes import REQUIRED
+from opframe.schema.attributes import REQUIRED, Attrs
 from opframe.schema.declaration import MIXED, Dimension, Operand, OpSchema, as_tuple
+from opframe.schema.expression import Expression
 from opframe.schema.keywords import call_rule, sees_channels_first
 from opframe.schema.size import Dim, Size, differ, names_in, substitute, symbol, undecided_count
 from opframe.schema.tensor import (
@@ -30,7 +35,7 @@ from opframe.schema.window import Window
 
 @dataclass(slots=True)
 class Typed:
-    """A valid call."""
+    """A call that has been checked against its schema, with the types of its outputs."""
 
     inputs: tuple[TensorType | None, ...]
     outputs: tuple[TensorType, ...] = ()
@@ -42,14 +47,18 @@ class Typed:
 
     @property
     def names(self) -> frozenset[str]:
-        """Those in its symbolic sizes."""
+        """The names in the symbolic sizes of its tensors and attributes."""
         if self._names is None:
             shapes = [tensor.shape for tensor in (*self.inputs, *self.outputs) if tensor]
             self._names = frozenset(names_in((*shapes, *self.attrs.values())))
         return self._names
 
     def bound(self, sizes: Mapping[str, Dim], exactly: bool = False) -> "Typed":
-        """At values that are known to be valid. Unless `exactly`, `known` is left out and the types are unchecked."""
+        """Substitute values for the symbolic sizes, without checking the call again.
+
+        The default is the fast form for planners: its tensors are `ArrayType`s, and its `known` is empty. With
+        `exactly`, the result is what `infer` would give.
+        """
         kind: Any = TensorType if exactly else ArrayType
         inputs, outputs = (
             tuple([tensor and kind(substitute(tensor.shape, sizes), tensor.dtype) for tensor in tensors])
@@ -65,33 +74,34 @@ class Typed:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """What rules and kernels are offered. They see `auto_pad` resolved into `pad`."""
+        """The keywords that rules and kernels may name: the attributes, with `auto_pad` resolved, and `window`."""
         if self.window is None:
             return self.attrs
-        resolved = {"auto_pad": "NOTSET"} if "auto_pad" in self.attrs else {}
+        resolved: dict[str, object] = {"auto_pad": "NOTSET"} if "auto_pad" in self.attrs else {}
         if self.attrs.get("auto_pad", "NOTSET") != "NOTSET" and "ceil_mode" in self.attrs:
-            resolved["ceil_mode"] = False  # type: ignore[assignment]
+            resolved["ceil_mode"] = False
         return {**self.attrs, **resolved, "pad": self.window.pad_begin + self.window.pad_end, "window": self.window}
 
 
 def infer(
     schema: OpSchema,
     inputs: Sequence[TensorType | None],
-    attrs: Mapping[str, Any],
+    attrs: Attrs,
     names: Sequence[str | None] = (),
     origin: str | None = None,
 ) -> Typed:
-    """Raises `ShapeError` for what is sure to be wrong. `names` and `origin` are only for that message."""
+    """Check a call and infer its outputs, or raise `ShapeError` if it is wrong for every value of its symbolic sizes.
+
+    `names` are those of the input blobs, and `origin` is the line that made the call. Both serve only the message.
+    """
     try:
         return _Inference(schema, inputs, attrs).run()
     except ShapeError as error:
         raise call_error(schema, str(error), inputs, attrs, names, origin) from None
 
 
-def generic_call(
-    schema: OpSchema, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]
-) -> tuple[Typed, list[DType]]:
-    """A call whose sizes are all names, with the inputs in terms of their patterns, and the dtypes of its outputs.
+def generic_call(schema: OpSchema, inputs: Sequence[TensorType | None], attrs: Attrs) -> tuple[Typed, list[DType]]:
+    """Rewrite the inputs of a call whose sizes are all names to fit their patterns. Give it with its outputs' dtypes.
 
     With `A: T[N, 3]` and `B: T[N, N]`, the shapes `(a, b)` and `(c, d)` become `(a, 3)` and `(a, a)`.
     """
@@ -105,13 +115,13 @@ def generic_call(
 
 
 def at_bounds(schema: OpSchema, typed: Typed) -> Typed:
-    """The call that a kernel sees: each size that the op decides is at its upper bound."""
+    """Give the call as a kernel sees it: each size that the op decides is at its upper bound."""
     bounds = {name: bound(typed.known) for name, bound in schema.decides.items() if bound}
     return infer(schema, typed.inputs, {**typed.attrs, **bounds}) if bounds else typed
 
 
 def sizes_in(types: Sequence[TensorType], shapes: Sequence[Shape], names: Collection[str]) -> dict[str, Any]:
-    """The values of those names, from tensors whose types have them as whole axes."""
+    """Read the values of `names` from actual shapes. The type `[K, 3]` and the shape (5, 3) give K = 5."""
     axes = (pair for tensor, shape in zip(types, shapes) for pair in zip(tensor.shape, shape))
     return {str(dim): size for dim, size in axes if str(dim) in names}
 
@@ -124,11 +134,12 @@ def summary(schema: OpSchema, typed: Typed) -> str:
 def call_error(
     schema: OpSchema,
     problem: str,
-    inputs: Sequence[Any],
-    attrs: Mapping[str, Any],
+    inputs: Sequence[object],
+    attrs: Attrs,
     names: Sequence[str | None] = (),
     origin: str | None = None,
 ) -> ShapeError:
+    """Make the error for a wrong call: the op and the problem, then its first 8 inputs, then where it was added."""
     shown = [
         f"{operand.name} = " + (f'"{name}" ' if name else "") + repr(tensor)
         for (operand, tensor), name in zip(schema.by_input(inputs[:8]), [*names, *[None] * 8])
@@ -141,9 +152,10 @@ def call_error(
     return ShapeError("\n  ".join(lines))
 
 
-def complete_attributes(schema: OpSchema, given: Mapping[str, Any]) -> dict[str, Any]:
+def complete_attributes(schema: OpSchema, given: Attrs) -> dict[str, Any]:
+    """Check the attributes that a caller gave, convert them to their stored form, and add the defaults."""
     if schema.window:
-        given = window.respell(given)
+        given = window.merge_aliases(given)
     for name in given:
         if name not in schema.attrs:
             if any(name == operand.name for operand in schema.inputs):
@@ -158,8 +170,8 @@ def complete_attributes(schema: OpSchema, given: Mapping[str, Any]) -> dict[str,
     return attrs
 
 
-def complete_inputs(schema: OpSchema, given: Sequence[Any]) -> tuple[Any, ...]:
-    """With `None` for the optional inputs that were left off the end."""
+def complete_inputs(schema: OpSchema, given: Sequence[object]) -> tuple[Any, ...]:
+    """Check the number of inputs, and add `None` for each that was left off the end."""
     if len(given) > len(schema.inputs) and not schema.inputs[-1].variadic:
         listed = ", ".join(operand.name for operand in schema.inputs)
         raise ShapeError(f"takes the inputs ({listed}), but is given {len(given)}; attributes are keywords")
@@ -167,15 +179,17 @@ def complete_inputs(schema: OpSchema, given: Sequence[Any]) -> tuple[Any, ...]:
 
 
 class _Inference:
-    def __init__(self, schema: OpSchema, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]) -> None:
+    def __init__(self, schema: OpSchema, inputs: Sequence[TensorType | None], attrs: Attrs) -> None:
         self.schema = schema
         self.typed = Typed(complete_inputs(schema, inputs), attrs=complete_attributes(schema, attrs))
         self.attrs, self.known = self.typed.attrs, self.typed.known
         self.channels_last = bool(schema.ordered) and self.attrs["order"] == "NHWC"
-        # A window that does not fit leaves fewer than 2 outputs, and such sizes are always inferred as numbers.
+        # Doubts about whether a window fits do not make the call open. One that does not fit has an output size below
+        # 2, and a call with such a size is always inferred again with numbers.
         self.doubts_of_window = 0
-        self.sources: dict[str, str] = {}  # what bound each name
-        self.derived: list[tuple[str, Dimension, Any]] = []  # sizes to compare once their names are bound
+        self.sources: dict[str, str] = {}  # the input or attribute that bound each name
+        # An item such as `C // group` is compared with the actual size later, when its names are all bound.
+        self.derived: list[tuple[str, Dimension, Dim | Shape]] = []
 
     def run(self) -> Typed:
         before = undecided_count()
@@ -186,6 +200,7 @@ class _Inference:
         return self.typed
 
     def bind(self) -> None:
+        """Bind every name, and check the inputs and the requirements."""
         schema, typed = self.schema, self.typed
         for operand, tensor in schema.by_input(typed.inputs):
             if tensor is None and not operand.optional:
@@ -208,19 +223,21 @@ class _Inference:
             self.known.setdefault(operand.name, self._as_declared(operand, tensor).shape)
         if schema.window:
             self._resolve_window_attributes()
-        waiting = [requirement for requirement in schema.require if not self._holds(requirement)]
+        # Requirements are checked as early as their names allow, since they explain a fault better than a size does.
+        waiting = [requirement for requirement in schema.require if not self._check(requirement)]
         if schema.window:
             self._slide()
         for owner, dimension, actual in self.derived:
             self._compare_derived(owner, dimension, actual)
         for requirement in waiting:
-            self._holds(requirement)
+            self._check(requirement)
         for name, bound in schema.decides.items():
             self._require_bound(bound.names if bound else ())
             if bound and isinstance(self.attrs[name], int) and self.attrs[name] != bound(self.known):
                 raise ShapeError(f"decides {name} itself, but is given {name} = {self.attrs[name]}")
 
     def _as_declared(self, operand: Operand, tensor: TensorType) -> TensorType:
+        """Give the type channels first, as the schema writes it. `_as_stored` is the inverse."""
         moved = self.channels_last and operand.name in self.schema.ordered
         return permuted(tensor, channels_first_axes(tensor.ndim)) if moved else tensor
 
@@ -274,7 +291,7 @@ class _Inference:
             else:
                 self._bind(dimension.name, actual, owner)
 
-    def _bind(self, name: str, value: Any, owner: str) -> None:
+    def _bind(self, name: str, value: Dim | Shape, owner: str) -> None:
         earlier = self.known.get(name)
         if earlier is not None and _unequal(earlier, value):
             source = self.sources.get(name, "its attribute")
@@ -289,15 +306,18 @@ class _Inference:
                 givers = [owner for owner, pattern in patterns.items() if any(d.name == name for d in pattern)]
                 raise ShapeError(f"needs {' or '.join(givers) or name}, to know {name}")
 
-    def _compare_derived(self, owner: str, dimension: Dimension, actual: Any) -> None:
+    def _compare_derived(self, owner: str, dimension: Dimension, actual: Dim | Shape) -> None:
         expression = dimension.expression
         self._require_bound(expression.names)
         if _unequal(expected := expression(self.known), actual):
             because = f" ({expression} with {expression.values(self.known)})" if expression.names else ""
             raise ShapeError(f"needs {owner} to have a size of {expected}{because}, but it has {actual}")
 
-    def _holds(self, requirement: Any) -> bool:
-        """False while a name is unbound: that of an absent input never is, and the rule then does not apply."""
+    def _check(self, requirement: Expression) -> bool:
+        """Raise if the requirement is broken, and say whether it could be checked.
+
+        It cannot while one of its names is unbound. A size of an absent input stays so, and is never checked.
+        """
         if any(name not in self.known for name in requirement.names):
             return False
         if (truth := requirement(self.known)) is not None and not truth:
@@ -345,7 +365,7 @@ class _Inference:
         return tuple(schema.rules.types(schema, self.typed, declared))
 
     def _rounded_outputs(self) -> tuple[TensorType, ...]:
-        """Rules and compositions never see the 16-bit floats that an op computes on."""
+        """Infer the call in float32 and give the outputs their own dtypes, since rules never see 16-bit floats."""
         wide = _Inference(self.schema, widened_types(self.schema, self.typed.inputs), self.attrs).run()
         return tuple(
             TensorType(y.shape, self.dtype_of(operand)) if y.dtype == FLOAT32 else y
@@ -384,7 +404,7 @@ class _Inference:
         return as_dtype(self.known.get(operand.dtype, operand.dtype))
 
     def by_pattern(self, operand: Operand, dtype: DType) -> TensorType:
-        shape: list[Any] = []
+        shape: list[Dim] = []
         for dimension in operand.pattern or ():
             self._require_bound(dimension.expression.names)
             value = dimension.expression(self.known)
@@ -392,14 +412,14 @@ class _Inference:
         return self._as_stored(operand, TensorType(shape, dtype))
 
 
-def _unequal(first: Any, second: Any) -> bool:
+def _unequal(first: object, second: object) -> bool:
     if isinstance(first, tuple) and isinstance(second, tuple):
         return shapes_differ(first, second)
     return not (isinstance(first, int | Size) and isinstance(second, int | Size)) or differ(first, second)
 
 
 def flops(schema: OpSchema, typed: Typed) -> Any:
-    """What the schema declares; for a pointwise op, one an element; else 0."""
+    """Evaluate the schema's `flops`. Without that field, a pointwise op counts 1 for each element, and others 0."""
     if schema.flops is None:
         return math.prod(typed.outputs[0].shape) if schema.is_pointwise else 0
     outputs = {operand.name: tensor.shape for operand, tensor in schema.by_output(typed.outputs)}

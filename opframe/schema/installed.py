@@ -20,11 +20,11 @@ _tried: set[str] = set()
 
 
 def load(thorough: bool) -> bool:
-    """Import the plugins, and say whether none is left for later.
+    """Import the plugins, and say whether all of them have now been tried.
 
-    A thorough search asks `importlib.metadata`, which is slow but also sees into zip files. The other kind asks
-    it only if a folder on the path mentions the group. There is no lock, which could deadlock with those of
-    the imports: a second thread imports the same modules, and so waits for the first.
+    A thorough search asks `importlib.metadata`, which is slow but also sees into zip files. A quick search asks it
+    only if a folder on the path mentions the group. This takes no lock, because one could deadlock with Python's
+    import locks. A second thread imports the same modules, and so waits for the first anyway.
     """
     waiting = [entry for entry in _advertised() if entry.value not in _tried] if thorough or _is_mentioned() else []
     if not waiting:
@@ -75,6 +75,6 @@ def _is_mentioned() -> bool:
 
 
 def _being_imported() -> set[str]:
-    """The modules whose top level this thread is in."""
+    """Give the modules whose top-level code this thread is running."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return {frame.f_globals.get("__name__", "") for frame in frames if frame.f_code.co_name == "<module>"}

@@ -1,11 +1,12 @@
-"""A rule or kernel is given only the keywords that it names."""
+"""This module reads the signature of a rule or a kernel, which is given only the attributes that it names."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opframe.errors import SchemaError, suggestion
+from opframe.schema.attributes import Attrs
 from opframe.schema.declaration import OpSchema
 
 _Parameter = inspect.Parameter
@@ -13,9 +14,13 @@ _Parameter = inspect.Parameter
 
 @functools.lru_cache(maxsize=4096)
 def keywords_of(
-    function: Callable[..., Any], schema: OpSchema, role: str, arrays: int | None, extra: Sequence[str] = ()
+    function: Callable[..., object], schema: OpSchema, role: str, arrays: int | None, extra: Sequence[str] = ()
 ) -> tuple[str, ...]:
-    """What to pass `function` by keyword after `arrays` positional arguments (`None`: any number)."""
+    """Give the keywords to pass to `function`, and refuse a signature that does not fit the op.
+
+    `arrays` is the number of positional arguments, or `None` for any number. `extra` lists keywords that are on offer
+    besides the attributes, such as `ctx`. `role` is what an error calls the function.
+    """
     if not callable(function):
         raise SchemaError(f"{schema.name}: a {role} must be a function, but is {function!r:.80}")
     offered = [*schema.attrs, *(["window"] if schema.window else []), *extra]
@@ -39,15 +44,15 @@ def keywords_of(
     return tuple(dict.fromkeys([*wanted, *(schema.attrs if _Parameter.VAR_KEYWORD in kinds else ())]))
 
 
-def rule_keywords(function: Callable[..., Any], schema: OpSchema, role: str = "rule") -> tuple[str, ...]:
-    """The same for a function of the inputs alone."""
+def rule_keywords(function: Callable[..., object], schema: OpSchema, role: str = "rule") -> tuple[str, ...]:
+    """Give the keywords of a function whose positional arguments are the op's inputs."""
     return keywords_of(function, schema, role, None if schema.inputs[-1].variadic else len(schema.inputs))
 
 
-def call_rule(function: Callable[..., Any], schema: OpSchema, inputs: Sequence[Any], offered: Mapping[str, Any]) -> Any:
+def call_rule(function: Callable[..., Any], schema: OpSchema, inputs: Sequence[object], offered: Attrs) -> Any:
     return function(*inputs, **{name: offered[name] for name in rule_keywords(function, schema)})
 
 
-def sees_channels_first(function: Callable[..., Any], schema: OpSchema, attrs: Mapping[str, Any]) -> bool:
-    """Whether an NHWC call must be transposed for this rule, which does not take `order`."""
+def sees_channels_first(function: Callable[..., object], schema: OpSchema, attrs: Attrs) -> bool:
+    """Whether an NHWC call must be transposed for this rule, because it does not take `order`."""
     return attrs.get("order") == "NHWC" and bool(schema.ordered) and "order" not in rule_keywords(function, schema)

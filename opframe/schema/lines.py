@@ -1,4 +1,4 @@
-"""Gradient and inference lines: op calls and arithmetic on a forward op's tensors, such as `dY * Exp(X)`."""
+"""A *line* is the value of a schema's `gradient` or `inference` field: op calls and arithmetic, as in `dY * Exp(X)`."""
 
 import ast
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from opframe.errors import SchemaError
 from opframe.schema.expression import FUNCTIONS, Expression, parse_tree
 
 _ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div"}
-_ON_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
+_ON_NUMBERS: dict[str, Callable[[float, float], float]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
@@ -17,6 +17,8 @@ _ON_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Line:
+    """A checked line. `callees` lists the ops that it calls, and `names` the tensors, sizes and attributes it uses."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.tree = parse_tree(text)
@@ -49,11 +51,15 @@ class Line:
 
     def __call__(
         self,
-        tensors: Mapping[str, Any],
-        sizes: Mapping[str, Any],
+        tensors: Mapping[str, object],
+        sizes: Mapping[str, object],
         call: Callable[[str, list[Any], dict[str, Any], bool], Any],
     ) -> Any:
-        """`call(op, inputs, attrs, is_operator)` appends an op. `sizes` also holds attributes and type variables."""
+        """Evaluate the line, appending each op through `call(op, inputs, attrs, is_operator)`.
+
+        `is_operator` is true for an op that was written as `+ - * /`. `sizes` also holds the attributes and the type
+        variables.
+        """
 
         def value_of(node: ast.expr) -> Any:
             match node:
@@ -74,5 +80,5 @@ class Line:
         return value_of(self.tree)
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     return hasattr(value, "shape")

@@ -1,4 +1,4 @@
-"""From a YAML block to an `OpSchema`, with every fault reported by line."""
+"""This module turns each op of a YAML file into an `OpSchema`, and reports every fault with its line."""
 
 import ast
 import contextlib
@@ -13,7 +13,7 @@ from opframe.errors import Error, SchemaError, suggestion
 from opframe.schema import document, window
 from opframe.schema.attributes import AXES_DEFAULTS, LIST_KINDS, SCALAR_KINDS, Attribute
 from opframe.schema.declaration import Dimension, Operand, OpSchema, WindowNames
-from opframe.schema.document import LocatedError, Node
+from opframe.schema.document import LocatedError, YamlNode
 from opframe.schema.expression import Expression, parse_tree
 from opframe.schema.lines import Line
 from opframe.schema.tensor import DTYPE_GROUPS, DTYPES, DType
@@ -32,14 +32,14 @@ _ORDER = Attribute("order", "str", "NCHW", choices=("NCHW", "NHWC"), doc="Channe
 
 
 def read_schemas(path: Path | str, text: bytes | None = None) -> list[OpSchema]:
-    """From a file, or else from `text`, and then `path` is only what messages call it."""
+    """Read the ops of a file. If `text` is given, it is read instead, and `path` only names it in messages."""
     op = ""
     try:
         schemas = []
         root = document.read(Path(path)) if text is None else document.parse(text)
         for name, block in root.fields("a schema file").items():
             op = f"{name}: "
-            schemas.append(_Block(name, block).schema(f"{path}:{block.line}"))
+            schemas.append(_OpReader(name, block).schema(f"{path}:{block.line}"))
         if not schemas:
             raise SchemaError(f"{path} declares no op")
         return schemas
@@ -48,7 +48,8 @@ def read_schemas(path: Path | str, text: bytes | None = None) -> list[OpSchema]:
 
 
 @contextlib.contextmanager
-def _at(node: Node) -> Iterator[None]:
+def _at(node: YamlNode) -> Iterator[None]:
+    """Give this node's line to an error that has none yet."""
     try:
         yield
     except LocatedError:
@@ -57,13 +58,13 @@ def _at(node: Node) -> Iterator[None]:
         raise node.fail(str(error)) from None
 
 
-def _identifier(name: str, node: Node, what: str) -> str:
+def _identifier(name: str, node: YamlNode, what: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
         raise node.fail(f"{what} must be a name that Python allows, with no leading _, but is {name!r}")
     return name
 
 
-def _one_of(node: Node, what: str, known: Collection[str]) -> str:
+def _one_of(node: YamlNode, what: str, known: Collection[str]) -> str:
     if (name := node.text(what)) not in known:
         raise node.fail(f"{what} names {name!r}, which is not known{suggestion(name, known)}")
     return name
@@ -81,12 +82,12 @@ def _pattern(text: str) -> tuple[Dimension, ...]:
     return tuple(dimensions)
 
 
-def _parse_pattern(text: str, node: Node) -> tuple[Dimension, ...]:
+def _parse_pattern(text: str, node: YamlNode) -> tuple[Dimension, ...]:
     with _at(node):
         return _pattern(text)
 
 
-def _number(node: Node, what: str) -> Any:
+def _number(node: YamlNode, what: str) -> float:
     text = node.text(what)
     for convert in (int, float):
         with contextlib.suppress(ValueError):
@@ -94,7 +95,7 @@ def _number(node: Node, what: str) -> Any:
     raise node.fail(f"{what} must be a number, but is {text!r}")
 
 
-def _attribute_value(kind: str, node: Node, what: str) -> Any:
+def _attribute_value(kind: str, node: YamlNode, what: str) -> object:
     if kind in LIST_KINDS:
         return [_attribute_value(LIST_KINDS[kind], item, what) for item in node.items()]
     if kind == "bool":
@@ -102,8 +103,10 @@ def _attribute_value(kind: str, node: Node, what: str) -> Any:
     return node.text(what) if kind in ("str", "dtype") else _number(node, what)
 
 
-class _Block:
-    def __init__(self, name: str, node: Node) -> None:
+class _OpReader:
+    """Reads the fields of one op. `bound` holds the names of sizes and attributes that its expressions may use."""
+
+    def __init__(self, name: str, node: YamlNode) -> None:
         self.name = _identifier(name, node, "an op's name")
         self.node = node
         self.fields = node.fields("an op", _OP_FIELDS)
@@ -113,19 +116,26 @@ class _Block:
         self.attrs = self._attributes()
         self.inputs = self._operands("inputs", _INPUT_FIELDS)
         self.outputs = self._operands("outputs", _OUTPUT_FIELDS)
-        # Dicts keep the order, and a search in one does not grow with the op.
+        # These are dicts so that a lookup stays fast in an op with very many operands.
         self.input_names = {operand.name: position for position, operand in enumerate(self.inputs)}
         self.tensor_names = dict.fromkeys(operand.name for operand in (*self.inputs, *self.outputs))
         patterns = [*self.binds.values(), *(operand.pattern or () for operand in self.inputs)]
         self.bound = {d.name for pattern in patterns for d in pattern if d.name} | set(self.attrs)
-        self._check_window_input()
-        self.bound |= set(self.window[1:3] if self.window else ())
+        if self.window and not any(d.starred and d.name == self.window.input for p in patterns for d in p):
+            raise self["window"].fail(
+                f"the window's input is {self.window.input}, but nothing binds *{self.window.input}"
+            )
+        self.bound |= {self.window.kernel, self.window.output} if self.window else set()
         self.decides: dict[str, Expression] = {}
         self.requirements = [item for item in self["require"].items() if not self._declares_size(item)]
         self.bound |= set(self.decides)
 
-    def _declares_size(self, requirement: Node) -> bool:
-        """`K <= R` does, if nothing binds K and an output may have it. K becomes an attribute, which holds its name."""
+    def _declares_size(self, requirement: YamlNode) -> bool:
+        """Say whether this requirement declares a size that the op decides, and record that size if so.
+
+        `K <= R` declares K if nothing else binds K and an output may have it. K also becomes an attribute, through
+        which a caller can name the new size.
+        """
         with _at(requirement):
             tree = parse_tree(requirement.text("a requirement"))
         match tree:
@@ -142,8 +152,9 @@ class _Block:
                 return True
         return False
 
-    def __getitem__(self, field: str) -> Node:
-        return self.fields.get(field) or Node(self.node.line, "")
+    def __getitem__(self, field: str) -> YamlNode:
+        """Give a field of the op. One that is not written is null."""
+        return self.fields.get(field) or YamlNode(self.node.line, "")
 
     def schema(self, source: str) -> OpSchema:
         self._check_operands()
@@ -169,7 +180,7 @@ class _Block:
             **{flag: flag in self.fields and self[flag].flag(flag) for flag in _FLAGS},  # type: ignore[arg-type]
         )
 
-    def _dtypes(self, node: Node) -> tuple[DType, ...]:
+    def _dtypes(self, node: YamlNode) -> tuple[DType, ...]:
         names = [_one_of(item, "a type", [*DTYPE_GROUPS, *DTYPES]) for item in node.items()]
         if not names:
             raise node.fail("a type variable needs at least one dtype")
@@ -183,25 +194,18 @@ class _Block:
         first, kernel, last = (fields[name].text(name) for name in WindowNames._fields[:3])
         return WindowNames(first, kernel, last, "transposed" in fields and fields["transposed"].flag("transposed"))
 
-    def _check_window_input(self) -> None:
-        patterns = [*self.binds.values(), *(operand.pattern or () for operand in self.inputs)]
-        if self.window and not any(d.starred and d.name == self.window.input for p in patterns for d in p):
-            raise self["window"].fail(
-                f"the window's input is {self.window.input}, but nothing binds *{self.window.input}"
-            )
-
     def _attributes(self) -> dict[str, Attribute]:
         added = dict(window.ATTRIBUTES) if self.window else {}
         last = {"order": _ORDER} if self["ordered"].items() else {}
         declared = {}
         for name, node in self["attrs"].fields("attrs").items():
-            if name in (*_RESERVED, *added, *last) or (self.window and name in window.OTHER_SPELLINGS):
+            if name in (*_RESERVED, *added, *last) or (self.window and name in window.ALIASES):
                 raise node.fail(f"an attribute cannot be called {name!r}: opframe gives that keyword a meaning")
             with _at(node):
                 declared[name] = self._attribute(_identifier(name, node, "an attribute's name"), node)
         return added | declared | last
 
-    def _attribute(self, name: str, node: Node) -> Attribute:
+    def _attribute(self, name: str, node: YamlNode) -> Attribute:
         what = f"the attribute {name}"
         fields = {"type": node} if isinstance(node.value, str) else node.fields(what, _ATTRIBUTE_FIELDS)
         if "type" not in fields:
@@ -252,7 +256,7 @@ class _Block:
             operands.append(
                 Operand(
                     _identifier(name, node, f"the name of an {side[:-1]}"),
-                    _one_of(Node(node.line, dtype.strip()), f"the type of {name}", dtypes),
+                    _one_of(YamlNode(node.line, dtype.strip()), f"the type of {name}", dtypes),
                     _parse_pattern(bracket + shape, fields["type"]) if bracket else None,
                     text,
                     fields["doc"].text("doc").strip() if "doc" in fields else "",
@@ -268,7 +272,7 @@ class _Block:
         input_types = {operand.dtype for operand in self.inputs}
         for side, operands in (("inputs", self.inputs), ("outputs", self.outputs)):
             for operand in operands:
-                node = self[side].value[operand.name]
+                node = self[side].fields(side)[operand.name]
                 # Outputs are never keywords of an op function, so one may be called `out`.
                 if operand.name in taken and (side == "inputs" or operand.name not in _RESERVED):
                     raise node.fail(f"{operand.name!r} is named twice, or is a keyword of every op")
@@ -283,18 +287,18 @@ class _Block:
                 if side == "inputs" and sum(d.starred for d in operand.pattern or ()) > 2:
                     raise node.fail(f"{operand.name} has more than two starred sizes, which is ambiguous")
 
-    def _check_names(self, names: Iterable[str], node: Node, what: str, *also: Collection[str]) -> None:
+    def _check_names(self, names: Iterable[str], node: YamlNode, what: str, *also: Collection[str]) -> None:
         if unknown := sorted(name for name in names if not any(name in known for known in (self.bound, *also))):
             hint = suggestion(unknown[0], sorted(self.bound.union(*also)))
             raise node.fail(f"{what} uses {unknown[0]}, which no input or attribute binds{hint}")
 
-    def _expression(self, node: Node, what: str, tensors: Collection[str]) -> Expression:
+    def _expression(self, node: YamlNode, what: str, tensors: Collection[str]) -> Expression:
         with _at(node):
             expression = Expression(node.text(what))
         self._check_names(expression.names, node, f"{what}, {expression},", tensors)
         return expression
 
-    def _line(self, node: Node, tensors: Collection[str]) -> Line:
+    def _line(self, node: YamlNode, tensors: Collection[str]) -> Line:
         with _at(node):
             line = Line(node.text("a line of op calls"))
         self._check_names(line.names, node, line.text, tensors, self.types)
@@ -310,7 +314,7 @@ class _Block:
         given: set[str] = set()
         lines: dict[tuple[str, ...], Line | None] = {}
         for key, line in node.fields("gradient, unless it is `none`,").items():
-            names = tuple(_one_of(Node(line.line, n.strip()), "gradient", self.input_names) for n in key.split(","))
+            names = tuple(_one_of(YamlNode(line.line, n.strip()), "gradient", self.input_names) for n in key.split(","))
             for name in names:
                 if name in given:
                     raise line.fail(f"the gradient of {name} is given twice")

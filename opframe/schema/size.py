@@ -1,4 +1,9 @@
-"""Symbolic sizes: polynomials over names, floor quotients, minima, maxima and broadcasts, kept in a normal form."""
+"""Symbolic sizes, such as `2*N + (H - 1)//2`.
+
+A size is a polynomial with integer coefficients. Its variables are *atoms*: names, and the floor quotients, minima,
+maxima and broadcasts that cannot be simplified. Every size is kept in a normal form, so that `(H + 1)//2` and
+`(H - 1)//2 + 1` have the same text, and two sizes are equal if their texts are.
+"""
 
 import functools
 import itertools
@@ -13,7 +18,7 @@ MOST_TERMS = 1000
 LONGEST_TEXT = 20_000
 _LARGEST_SCALE = 2**128  # far below what a float holds, since bounds mix integers with infinity
 _MOST_SHIFTED_FACTORS = 6  # each doubles the terms that a product is expanded into
-TYPICAL_SIZE = 96  # what choices that affect only speed take a symbolic size to be
+TYPICAL_SIZE = 96  # a choice that affects only speed assumes this value for each name
 
 
 class _Atom(NamedTuple):
@@ -22,14 +27,14 @@ class _Atom(NamedTuple):
     operands: tuple["Dim", ...] = ()
 
 
-_Terms: TypeAlias = dict[tuple[_Atom, ...], int]
+_Terms: TypeAlias = dict[tuple[_Atom, ...], int]  # the coefficient of each product; 2*H*W + 3 is {(H, W): 2, (): 3}
 
 
 class Size:
     """An immutable integer expression such as `Size("(H - 1)//2 + 1")`. Names stand for sizes of 0 or more.
 
     It has `+ - * // %`, and a result without names is an `int`. A size equals any other with the same
-    normal form, and that form's text.
+    normal form, and also equals that form's text: `Size("N + N") == "2*N"`.
     """
 
     __slots__ = ("_terms", "_text")
@@ -41,7 +46,7 @@ class Size:
 
         return parse_size(text)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Size"], tuple[str]]:
         return Size, (self._text,)
 
     def __repr__(self) -> str:
@@ -116,22 +121,23 @@ def _from_atom(atom: _Atom) -> Dim:
     return _from_terms({(atom,): 1})
 
 
-def _rank(factors: tuple[_Atom, ...]) -> tuple[int, list[str]]:
+def _term_order(factors: tuple[_Atom, ...]) -> tuple[int, list[str]]:
+    """Sort terms by falling degree, and then alphabetically."""
     return -len(factors), [atom.text for atom in factors]
 
 
 def _from_terms(terms: _Terms) -> Dim:
-    terms = {factors: terms[factors] for factors in sorted(terms, key=_rank) if terms[factors]}
+    terms = {factors: terms[factors] for factors in sorted(terms, key=_term_order) if terms[factors]}
     if not any(terms):
         return terms.get((), 0)
     size = object.__new__(Size)
-    size._terms, size._text = terms, _spell(terms)
+    size._terms, size._text = terms, _format(terms)
     if len(size._text) > LONGEST_TEXT:
         raise ShapeError(f"a symbolic size is longer than the limit of {LONGEST_TEXT} characters")
     return size
 
 
-def _spell(terms: _Terms) -> str:
+def _format(terms: _Terms) -> str:
     text = ""
     for factors, coefficient in sorted(terms.items(), key=lambda term: term[1] < 0):
         alone = len(factors) == 1 and (coefficient == 1 or (coefficient == -1 and bool(text)))
@@ -185,7 +191,7 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     common = math.gcd(divisor, *(c for f, c in inside._terms.items() if f))
     if common > 1:
         return outside + _from_terms({f: c // common for f, c in inside._terms.items()}) // (divisor // common)
-    for factors, coefficient in inside._terms.items():
+    for factors, coefficient in inside._terms.items():  # nested quotients merge: (a//2 + b)//3 is (a + 2*b)//6
         if coefficient == 1 and len(factors) == 1 and factors[0].kind == "//":
             inner, inner_divisor = factors[0].operands
             if isinstance(inner_divisor, int):
@@ -202,6 +208,7 @@ def _quotient_atom(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def _exact_quotient(dividend: Dim, divisor: Size) -> Dim | None:
+    """Do a polynomial long division, and give `None` if it leaves a remainder. `(H*W + W) // W` is `H + 1`."""
     leading, scale = next(iter(divisor._terms.items()))
     quotient: Dim = 0
     for _ in range(MOST_TERMS):
@@ -225,11 +232,13 @@ def _lone_atom(value: Dim) -> _Atom | None:
     return factors[0] if len(factors) == 1 and coefficient == 1 and not others else None
 
 
-def _extreme(kind: str, smaller: bool, left: Dim, right: Dim) -> Dim:
+def _extreme(kind: str, left: Dim, right: Dim) -> Dim:
+    """Give the "min" or the "max" of two sizes, as a new atom only if nothing simpler is known to equal it."""
     if _at_least(left, right):
-        return right if smaller else left
+        return right if kind == "min" else left
     if _at_least(right, left):
-        return left if smaller else right
+        return left if kind == "min" else right
+    # min(min(a, b), a) is min(a, b), and min(max(a, b), a) is a.
     for whole, part in ((left, right), (right, left)):
         atom = _lone_atom(whole)
         if atom and atom.kind in ("min", "max") and part in atom.operands:
@@ -239,19 +248,20 @@ def _extreme(kind: str, smaller: bool, left: Dim, right: Dim) -> Dim:
 
 
 def ceil_div(dividend: D, divisor: D | int) -> D:
+    """Divide, rounding up. For a symbolic size the normal form is not that of `(a + b - 1) // b`."""
     return -(-dividend // divisor)  # type: ignore[return-value]
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
-    return _extreme("min", True, left, right)
+    return _extreme("min", left, right)
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
-    return _extreme("max", False, left, right)
+    return _extreme("max", left, right)
 
 
 def broadcast(*sizes: Dim) -> Dim:
-    """The size that NumPy's rule gives these on one axis. It is not their maximum: 0 and 1 give 0."""
+    """Give the size that NumPy broadcasts these to on one axis. It is not their maximum: 0 and 1 give 0."""
     distinct: set[Dim] = set()
     for size in sizes:
         atom = _lone_atom(size)
@@ -262,14 +272,15 @@ def broadcast(*sizes: Dim) -> Dim:
         raise ShapeError(f"the sizes {numbers[0]} and {numbers[1]} do not broadcast")
     if numbers or len(operands) < 2:
         return (*numbers, *operands, 1)[0]
-    differ(*operands[:2])  # which notes that they may not broadcast
+    differ(*operands[:2])  # called only to count a doubt, since they may turn out not to broadcast
     return _from_atom(_Atom(f"broadcast({', '.join(map(str, operands))})", "broadcast", operands))
 
 
 @functools.lru_cache(maxsize=1024)
 def _bounds(value: Dim) -> tuple[float, float]:
-    """Where each term alone bounds nothing, a quotient `a//d` is written as `(a - r)/d`, with r from 0 to d - 1.
+    """Give a lower and an upper bound of a size, either of which may be infinite.
 
+    If bounding each term alone proves nothing, a quotient `a//d` is rewritten as `(a - r)/d`, with r from 0 to d - 1.
     The names may then cancel: `H - 4*(H//4)` is `r`, and so lies between 0 and 3.
     """
     terms, scale, least, most = dict(_terms(value)), 1, 0, 0  # scale*value is the terms plus from `least` to `most`
@@ -286,12 +297,14 @@ def _bounds(value: Dim) -> tuple[float, float]:
         least = least * divisor - max(coefficient, 0) * (divisor - 1)
         most = most * divisor - min(coefficient, 0) * (divisor - 1)
     low, high = bounds
-    return low if math.isinf(low) else -(-(low + least) // scale), high if math.isinf(high) else (high + most) // scale
+    low = low if math.isinf(low) else ceil_div(int(low) + least, scale)
+    return low, high if math.isinf(high) else (high + most) // scale
 
 
 def _termwise_bounds(terms: _Terms) -> tuple[float, float]:
-    """A factor that can be negative is also tried as counted from its least value.
+    """Bound a sum by the bounds of its terms.
 
+    If an atom can be negative, the sum is also rewritten with that atom counted from its least value.
     With h and w of -1 or more, `h*w + h + w + 1` is then `(h + 1)*(w + 1)`, which is never negative.
     """
     ranges = {atom: _atom_bounds(atom) for factors in terms for atom in factors}
@@ -339,12 +352,15 @@ _undecided = 0
 
 
 def undecided_count() -> int:
-    """It changes whenever a comparison cannot be told yet, which shows whether a rule has left a condition open."""
+    """Count the comparisons so far that could not be decided.
+
+    Inference reads this before and after a call, to learn whether the call must be checked again at known sizes.
+    """
     return _undecided
 
 
 def at_least(left: Dim, right: Dim) -> bool | None:
-    """Whether `left >= right` for all values of the names, for none, or (`None`) it cannot be told yet."""
+    """Give True if `left >= right` for all values of the names, False if for none, and `None` if neither is proved."""
     global _undecided
     if (answer := _at_least(left, right)) is None:
         _undecided += 1
@@ -366,12 +382,12 @@ def differ(left: Dim, right: Dim) -> bool:
 
 
 def constant_term(value: Dim) -> int:
-    """The number that stands alone in a size: 3 in `2*N + 3`."""
+    """Give the term of a size that has no name: 3 in `2*N + 3`."""
     return _terms(value).get((), 0)
 
 
-def names_in(value: Any) -> Iterator[str]:
-    """The names in a size, or in a tuple of them."""
+def names_in(value: object) -> Iterator[str]:
+    """Yield the names in a size, or in a tuple of sizes. Anything else has none."""
     if isinstance(value, tuple):
         for item in value:
             yield from names_in(item)
@@ -385,11 +401,11 @@ _COMBINE: dict[str, Callable[..., Dim]] = {"//": _floor_divide, "min": minimum, 
 
 
 class Memo(dict[str, Any]):
-    """The values of names, to which `substitute` adds each expression that it works out, by its text."""
+    """Values of names, which `substitute` also uses as a cache: it adds each size that it works out, under its text."""
 
 
-def substitute(value: Any, known: Mapping[str, Dim]) -> Any:
-    """A size, or a tuple of them, with the known names replaced. Anything else comes back as it is."""
+def substitute(value: object, known: Mapping[str, Dim]) -> Any:
+    """Replace the known names in a size, or in a tuple of sizes. Anything else comes back as it is."""
     if type(value) is tuple:
         return tuple(
             [

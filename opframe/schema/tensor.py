@@ -39,11 +39,11 @@ DTYPE_GROUPS: dict[str, tuple[DType, ...]] = {
     }.items()
 }
 DTYPES = {dtype.name: dtype for dtype in DTYPE_GROUPS["any"]}
-_NATIVE = {spelling: dtype for dtype in DTYPES.values() for spelling in (dtype, dtype.newbyteorder())}
+_NATIVE = {either: dtype for dtype in DTYPES.values() for either in (dtype, dtype.newbyteorder())}
 
 
 def as_dtype(value: Any) -> DType:
-    """A supported dtype, in this machine's byte order."""
+    """Give the dtype in this machine's byte order, or raise `ShapeError` if opframe does not support it."""
     try:
         if value is not None:
             return _NATIVE[np.dtype(value)]
@@ -61,7 +61,7 @@ def is_inexact(dtype: DType) -> bool:
     return dtype.kind == "c" or is_float(dtype)
 
 
-def as_dim(value: Any) -> Dim:
+def as_dim(value: object) -> Dim:
     if type(value) is int or isinstance(value, Size):
         return value
     if isinstance(value, str):
@@ -103,7 +103,7 @@ class TensorType:
 
 
 class ArrayType(NamedTuple):
-    """What planners see: a type whose sizes are all known."""
+    """A tensor type whose sizes are all numbers, as planners see it."""
 
     shape: tuple[int, ...]
     dtype: DType
@@ -122,7 +122,7 @@ class ArrayType(NamedTuple):
 
 
 def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """In elements."""
+    """Give the strides of a C-contiguous array, in elements: (12, 4, 1) for the shape (2, 3, 4)."""
     return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
@@ -132,6 +132,7 @@ def shapes_differ(first: Shape, second: Shape) -> bool:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Broadcast shapes as NumPy does. Their sizes may be symbolic."""
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -146,7 +147,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def with_size(shape: Sequence[Any], axis: int, *sizes: Any) -> tuple[Any, ...]:
-    """With none, one or several sizes in the place of that axis."""
+    """Replace the size on `axis` by any number of `sizes`.
+
+    `with_size((2, 3, 4), 1, 7, 8)` is (2, 7, 8, 4), and `with_size((2, 3, 4), 1)` is (2, 4).
+    """
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
@@ -155,17 +159,17 @@ def channel_axis(order: str, rank: int) -> int:
 
 
 def channels_last_axes(rank: int) -> tuple[int, ...]:
-    """The transpose from NCHW to NHWC."""
+    """Give the axes of the transpose from NCHW to NHWC."""
     return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
 
 
 def channels_first_axes(rank: int) -> tuple[int, ...]:
-    """The transpose from NHWC to NCHW."""
+    """Give the axes of the transpose from NHWC to NCHW."""
     return (0, rank - 1, *range(1, rank - 1)) if rank > 2 else tuple(range(rank))
 
 
 def inverse_axes(axes: Sequence[int]) -> tuple[int, ...]:
-    """The transpose that undoes this one."""
+    """Give the axes of the transpose that undoes this one."""
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 

@@ -19,15 +19,17 @@ _RELATIONS = {
 
 
 class ValueRange(NamedTuple):
+    """The bounds of one input, evaluated for one call."""
+
     op: str
     input: str
-    bounds: Mapping[str, Any]  # by min, above, max, below
+    bounds: Mapping[str, Any]  # the keys are those of `_RELATIONS`
     origin: str | None = None
 
     def check(self, array: Array) -> None:
         if array.size == 0:
             return
-        lowest, highest = array.min().item(), array.max().item()  # a NaN comes through both, and fails
+        lowest, highest = array.min().item(), array.max().item()  # a NaN makes both NaN, which fails any bound
         for end, bound in self.bounds.items():
             symbol, holds = _RELATIONS[end]
             if not holds(lowest if end in ("min", "above") else highest, bound):
@@ -38,5 +40,5 @@ class ValueRange(NamedTuple):
                 )
 
 
-def value_range(op: str, operand: Operand, known: Mapping[str, Any], origin: str | None = None) -> ValueRange:
+def value_range(op: str, operand: Operand, known: Mapping[str, object], origin: str | None = None) -> ValueRange:
     return ValueRange(op, operand.name, {end: bound(known) for end, bound in operand.values.items()}, origin)

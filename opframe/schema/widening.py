@@ -1,4 +1,4 @@
-"""Which 16-bit floats of a call are computed in float32.
+"""This module decides which 16-bit floats of a call are *widened*, that is, computed in float32.
 
 An op that computes on float16 or bfloat16 means: cast those inputs to float32, run the op, and round its results.
 Inference, plans, references and gradients all follow that one definition.
@@ -10,11 +10,14 @@ from opframe.schema.declaration import OpSchema
 from opframe.schema.tensor import DTYPES, HALVES, TensorType
 
 FLOAT32 = DTYPES["float32"]
-_WITHOUT_ARITHMETIC = {"Cast", "BitCast", "Where", "Trilu"}  # they convert or select, though not every dtype
+_WITHOUT_ARITHMETIC = {"Cast", "BitCast", "Where", "Trilu"}  # these only convert or select elements
 
 
 def is_widened(schema: OpSchema, variable: str) -> bool:
-    """Whether a 16-bit float of this type variable becomes float32. One that takes every dtype is only moved."""
+    """Whether a 16-bit float of this type variable becomes float32.
+
+    An op that accepts every dtype, even the complex ones, is taken to move its elements without computing on them.
+    """
     allowed = schema.types.get(variable, ())
     computes = not (schema.view or schema.key in _WITHOUT_ARITHMETIC or DTYPES["complex64"] in allowed)
     return computes and FLOAT32 in allowed and not schema.is_fused
