@@ -155,4 +155,5 @@ def derived(kind: type[S], source: OpSchema, **changes: object) -> S:
     kept: dict[str, Any] = {one.name: getattr(source, one.name) for one in fields(OpSchema)}
     kept |= dict.fromkeys(("gradient", "inference", "flops", "affine", "random"))
     kept |= {"linear": (), "view": False, "any_axis_order": False}
-    return kind(**(kept | changes))
+    kept |= changes
+    return kind(**kept)

@@ -122,8 +122,8 @@ def test_many_merges_do_not_copy_what_is_merged_so_far(monkeypatch):
             copied.append(len(other))
             return dict(self) | other
 
-    fields = document.Node.fields
-    monkeypatch.setattr(document.Node, "fields", lambda *arguments: Counted(fields(*arguments)))
+    fields = document.YamlNode.fields
+    monkeypatch.setattr(document.YamlNode, "fields", lambda *arguments: Counted(fields(*arguments)))
     merges = "".join(f"    <<: {{a{i}: int}}\n" for i in range(3000))
     with declared(CLEAN.replace("  attrs:\n", "  attrs:\n" + merges)):
         assert list(catalog.get("Scale").attrs)[:3000] == [f"a{i}" for i in range(3000)]
