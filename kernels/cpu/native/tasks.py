@@ -26,7 +26,7 @@ import platform
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -41,6 +41,7 @@ from opframe.schema.size import Dim, Size, ceil_div
 
 from . import backend, cache, frontend
 from .simd import I64
+from .values import Scalar
 
 # An argument's kind is all that the compiled code knows of it: "buffer", "table" or "scalar" with a dtype, or the class
 # of a tuple with the kinds of its items.
@@ -84,6 +85,11 @@ class Buffer:
 
     def __add__(self, elements: int) -> "Buffer":
         return replace(self, offset=self.offset + elements)
+
+    if TYPE_CHECKING:  # so that a planner can fill a named tuple's `Pointer` field with it
+
+        def __getitem__(self, index: int) -> Scalar: ...
+        def __setitem__(self, index: int, value: Scalar) -> None: ...
 
 
 class Task:

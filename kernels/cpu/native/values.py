@@ -6,7 +6,10 @@ Scalar: TypeAlias = Any  # one element, whose dtype is known only when the task 
 
 
 class Pointer(Protocol):
-    """The address of an element. `pointer[i]` is the element `i` places on, and `pointer + i` is its address."""
+    """The address of an element. `pointer[i]` is the element `i` places on, and `pointer + i` is its address.
+
+    Where a named tuple has such a field, the planner fills it with a `Buffer` or a NumPy table.
+    """
 
     def __getitem__(self, index: int) -> Scalar: ...
     def __setitem__(self, index: int, value: Scalar) -> None: ...
