@@ -92,6 +92,12 @@ def test_links_lead_to_files(page):
     assert [to for to in targets if "://" not in to and not (page.parent / to.partition("#")[0]).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    named = re.findall(r"`((?:opframe|kernels|benchmarks|tests)/[\w/.]*)`", page.read_text(encoding="utf-8"))
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
 def test_the_op_reference_and_the_stub_are_current():
     done = subprocess.run(
         [sys.executable, ROOT / "scripts/generate_docs.py", "--check"], capture_output=True, text=True
