@@ -1,7 +1,14 @@
 """Reverse-mode differentiation of loops. The result is a loop again, so it can be differentiated again.
 
-Each value is taken as an array over its free indices, and so is its adjoint. A read then turns into a scatter and
-back, a broadcast into a sum and back, and a scan into a scan that runs the other way.
+The *adjoint* of a node is the gradient of the loss with respect to it. A value is taken as an array over its free
+indices, and so is its adjoint. Each construct then has a mirror image:
+
+    forward                               backward
+    a read       v = X[ids[i]]            a scatter    dX = scatter(dv, ids[i])
+    a scatter    Y = scatter(v, ids[i])   a read       dv = dY[ids[i]]
+    a broadcast  w = v * U[i, j]          a sum        dv = (dw * U[i, j]).sum(j), if v has only i
+    a sum        s = v.sum(j)             a broadcast  dv = ds, at every j
+    a scan                                a scan that runs the other way
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -17,7 +24,10 @@ _STRUCTURES = ("Read", "Reduce", "Build", "Scatter", "Term", "Scan", "Recurrence
 
 
 def total(value: Node, indices: Iterable[Node], may_leave: Callable[[Node], bool] = lambda factor: True) -> Node:
-    """The sum of a value, with the factors that do not depend on the indices taken out of it."""
+    """The sum of a value over some indices, with constant factors moved out: `sum(a * X[j])` is `a * sum(X[j])`.
+
+    Only the factors for which `may_leave` holds are moved.
+    """
     bound = nodes.in_order(indices)
     if not bound:
         return value
@@ -31,7 +41,7 @@ def total(value: Node, indices: Iterable[Node], may_leave: Callable[[Node], bool
 
 
 def _split(value: Node, leaves: Callable[[Node], bool], depth: int = 4) -> tuple[Node, list[tuple[str, Node]]]:
-    """A product as the part that stays, and the multiplications and divisions that are left to do."""
+    """Split a product into the part that stays in a sum, and the `(op, factor)` pairs to apply after the sum."""
     if depth and value.op in ("Mul", "Div"):
         left, right = value.args
         if value.op == "Mul" and leaves(left):
@@ -45,11 +55,12 @@ def _split(value: Node, leaves: Callable[[Node], bool], depth: int = 4) -> tuple
 
 
 def _wins(value: Node, extreme: Node) -> Node:
+    """Whether a value is one that a Max or a Min picked. A NaN always is."""
     return apply("Or", apply("Equal", value, extreme), apply("Not", apply("Equal", value, value)))
 
 
 def _split_among(g: Node, ties: Node) -> Node:
-    """Where nothing wins this is not used, but 0 / 0 would still reach the next gradient."""
+    """Share an adjoint equally among ties. A count of 0 is taken as 1, or 0 / 0 would reach the next gradient."""
     return apply("Div", g, apply("Max", ties, nodes.constant(1, ties.dtype)))
 
 
@@ -64,19 +75,22 @@ class _Share(NamedTuple):
     conditions: tuple[Node, ...] = ()
 
     def applied(self, but: Iterable[Node] = ()) -> Node:
+        """The value, with 0 wherever a condition fails. The conditions in `but` are left for the caller to apply."""
         due = [condition for condition in self.conditions if condition not in but]
         return where_or_zero(nodes.folded("And", [nodes.TRUE, *due]), self.value)
 
 
 def _sum_of(shares: Sequence[_Share], summed: Collection[Node] = ()) -> _Share:
+    """Add shares up, and sum them over the indices `summed`. A condition that they all have is still put off."""
     common = [c for c in shares[0].conditions if all(c in share.conditions for share in shares)]
     later = [condition for condition in common if not nodes.depends_on(condition, summed)]
     return _Share(total(nodes.folded("Add", [share.applied(later) for share in shares]), summed), tuple(later))
 
 
 def _through_reduction(reduced: Node, g: Node) -> _Share:
-    value, combine = reduced.args[0], reduced.attr.combine
-    if combine == "Mul":  # the product of the others, with no division that a 0 would spoil
+    """The adjoint of the value inside a Reduce, from the adjoint `g` of its result."""
+    value, combine = reduced.args[0], reduced.combine
+    if combine == "Mul":  # two scans give the product of the other factors, where dividing would fail at a 0
         (index,), one = reduced.bound, nodes.constant(1, value.dtype)
         for reverse in (False, True):
             (state,) = nodes.states({index, *value.free}, [value.dtype])
@@ -88,16 +102,17 @@ def _through_reduction(reduced: Node, g: Node) -> _Share:
     return _Share(_split_among(g, nodes.reduce("Add", nodes.cast(wins, g.dtype), reduced.bound)), (wins,))
 
 
-class _Sweep:
-    """The adjoints of the nodes that vary, gathered from their users."""
+class _Adjoints:
+    """The adjoints of one backward sweep. Each node collects shares from its users, and then passes their sum on."""
 
     def __init__(self, varying: set[Node]) -> None:
         self.varying = varying
-        self.shares: dict[Node, dict[frozenset[Node], list[_Share]]] = {}  # by the indices still to be summed
-        self.terms: dict[Node, list[Node]] = {}  # for a tensor
+        # The shares of each value, grouped by the indices over which they must still be summed.
+        self.shares: dict[Node, dict[frozenset[Node], list[_Share]]] = {}
+        self.terms: dict[Node, list[Node]] = {}  # the adjoint of a tensor is a Scatter of these Terms
 
     def give(self, value: Node, share: Node, indices: Iterable[Node], *conditions: Node) -> None:
-        """`share` is the adjoint of one use of the value at each point of `indices`."""
+        """Add to the adjoint of a value. `share` is that of one use, which happens at each point of `indices`."""
         if value in self.varying:
             summed = frozenset(indices) - value.free
             self.shares.setdefault(value, {}).setdefault(summed, []).append(_Share(share, conditions))
@@ -124,7 +139,7 @@ class _Sweep:
             return
         g, conditions = share
         if value.op == "Read":
-            term = nodes.term(share.applied(), value.places, value.attr, value.free)
+            term = nodes.term(share.applied(), value.places, value.guards, value.free)
             self.terms.setdefault(value.args[0], []).append(term)
         elif value.op == "Reduce":
             g, more = _through_reduction(value, g)
@@ -138,30 +153,36 @@ class _Sweep:
                 self.give(operand, part.node, value.free, *conditions)
 
     def pull_tensor(self, tensor: Node, adjoint: Node) -> None:
+        """Pass the adjoint of a Build or a Scatter on to the values that it is made of."""
         if tensor.op == "Build":
             self.give(tensor.args[0], nodes.read(adjoint, [*map(nodes.flattened, tensor.axes)]), tensor.bound)
             return
-        if tensor.attr[1] == "Add":
+        if tensor.combine == "Add":
             for term in tensor.args:
-                self.give(term.args[0], nodes.read(adjoint, term.places, term.attr), term.bound)
+                self.give(term.args[0], nodes.read(adjoint, term.places, term.guards), term.bound)
             return
         winners, counted = [], []
         for term in tensor.args:
-            is_extreme = _wins(term.args[0], nodes.read(tensor, term.places, term.attr))
-            wins = apply("And", is_extreme, nodes.inside(term.places, tensor.shape, term.attr))
+            is_extreme = _wins(term.args[0], nodes.read(tensor, term.places, term.guards))
+            wins = apply("And", is_extreme, nodes.inside(term.places, tensor.shape, term.guards))
             winners.append(wins)
-            counted.append(nodes.term(nodes.cast(wins, tensor.dtype), term.places, term.attr, term.bound))
+            counted.append(nodes.term(nodes.cast(wins, tensor.dtype), term.places, term.guards, term.bound))
         ties = nodes.scatter(counted, tensor.shape, tensor.dtype)
         for wins, term in zip(winners, tensor.args):
-            g, count = (nodes.read(source, term.places, term.attr) for source in (adjoint, ties))
+            g, count = (nodes.read(source, term.places, term.guards) for source in (adjoint, ties))
             self.give(term.args[0], _split_among(g, count), term.bound, wins)
 
     def pull_scan(self, recurrence: Node) -> None:
-        """The scan that runs the other way carries the adjoint of the state before each step."""
+        """Pass the adjoints of a scan's results on to its starts, and to whatever its steps read.
+
+        For `h[t] = a[t] * h[t - 1] + x[t]` with the adjoint `g[t]`, a second scan runs the other way. It carries the
+        adjoint of the state before each step, `c[t] = a[t] * (g[t] + c[t + 1])`. Then `dx[t] = g[t] + c[t + 1]`,
+        `da[t] = dx[t] * h[t - 1]`, and the start gets `c[0]`. A sweep of its own through one step finds these formulas.
+        """
         t, (states, starts, steps), free = recurrence.args[0], recurrence.scan_parts(), nodes.in_order(recurrence.free)
         parts = [k for k, state in enumerate(states) if state in self.varying]
         carried = nodes.states(free, [states[k].dtype for k in parts])
-        local = _Sweep(self.varying)
+        local = _Adjoints(self.varying)
         for k, later in zip(parts, carried):
             g = self.adjoint(nodes.scan(recurrence, k))
             local.give(steps[k], later if g is None else apply("Add", g, later), free)
@@ -174,7 +195,7 @@ class _Sweep:
             uses = [g for g in (local.adjoint(states[k]), self.adjoint(nodes.scan(recurrence, k, True))) if g]
             earlier.append(nodes.folded("Add", uses or [zero]))
         known = {state: nodes.scan(recurrence, k, before=True) for k, state in enumerate(states)}
-        backward = nodes.recurrence(t, carried, zeros, rewriting.replace(earlier, known), not recurrence.attr)
+        backward = nodes.recurrence(t, carried, zeros, rewriting.replace(earlier, known), not recurrence.is_reverse)
         known |= {state: nodes.scan(backward, slot, before=True) for slot, state in enumerate(carried)}
         for value, groups in local.shares.items():
             for summed, shares in groups.items():
@@ -183,13 +204,13 @@ class _Sweep:
                     self.give(value, known_g, summed, *known_conditions)
         for tensor, terms in local.terms.items():
             self.terms.setdefault(tensor, []).extend(rewriting.replace(terms, known))
-        is_first = apply("Equal", t, nodes.size(t.extent - 1 if recurrence.attr else 0))
+        is_first = apply("Equal", t, nodes.size(t.extent - 1 if recurrence.is_reverse else 0))
         for slot, k in enumerate(parts):
             self.give(starts[k], nodes.scan(backward, slot), free, is_first)
 
 
 def _varying(order: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
-    """What carries a gradient from the sources. Every float state of a scan is taken to."""
+    """The nodes that a gradient can flow through to the sources. Every float State is assumed to be one."""
     varying = set(sources)
     for step in order:
         if step.op == "Recurrence" or step.dtype.kind == "f":
@@ -200,9 +221,12 @@ def _varying(order: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
 
 
 def differentiate(outputs: Sequence[Node], seeds: Sequence[Node], sources: Sequence[Node]) -> list[Node]:
-    """The gradient for each source. Outputs, seeds and sources are all tensors, or all values with no index."""
+    """The gradient with respect to each source, given the gradient of each output as its *seed*.
+
+    The outputs, seeds and sources are either all tensors, or all values with no index, as those of a formula are.
+    """
     order = nodes.walk(outputs, set(sources).__contains__)
-    sweep, whole_seeds = _Sweep(_varying(order, sources)), {}
+    sweep, whole_seeds = _Adjoints(_varying(order, sources)), {}
     for output, seed in zip(outputs, seeds):
         if not nodes.is_tensor(output):
             sweep.give(output, seed, ())

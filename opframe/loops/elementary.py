@@ -13,7 +13,7 @@ from opframe.loops.values import Scalar, Value, primitive
 _LN2 = math.log(2)
 _NEAR_OVERFLOW = 80  # float32's exp overflows at 89, and exp(40) - 1 rounds to exp(40) in float64
 _HUGE = 2.0**50  # its square fits float32, and adding 1 to it hardly changes its logarithm in float64
-_SINC_TERMS = 10  # of the series, which below 1 is then as exact as float64
+_SINC_TERMS = 10  # with so many terms, the series is as exact as float64 below 1
 
 
 def where(condition: Value, chosen: Scalar, otherwise: Scalar) -> Value:
@@ -25,7 +25,7 @@ def signbit(x: Value) -> Value:
 
 
 def _mirrored(value: Value, x: Value) -> Value:
-    """`value`, negated where x is negative. For `value = x` it is `abs(x)`, but with a slope of 1 at 0."""
+    """Negate `value` where x is negative. `_mirrored(x, x)` is `abs(x)`, but with a slope of 1 at 0."""
     return where(signbit(x), -value, value)
 
 
@@ -34,7 +34,7 @@ def tan(x: Value) -> Value:
 
 
 def _other_leg(x: Value) -> Value:
-    """sqrt(1 - x²), which keeps its digits near 1."""
+    """Compute sqrt(1 - x²) in a form that keeps its digits near 1."""
     return primitive("Mul", np.sqrt(1 - x), np.sqrt(1 + x))
 
 
@@ -51,7 +51,7 @@ def arctan(x: Value) -> Value:
 
 
 def _growth(x: Value) -> tuple[Value, Value]:
-    """Whether x is large, and expm1(|x|). For a large x it is exp(|x| / 2), since sinh overflows later than exp."""
+    """Whether x is large, and expm1(|x|). For a large x it gives exp(|x| / 2), since sinh overflows later than exp."""
     magnitude = _mirrored(x, x)
     is_large = magnitude > _NEAR_OVERFLOW
     return is_large, primitive("Expm1", where(is_large, magnitude * 0.5, magnitude))
@@ -68,7 +68,7 @@ def cosh(x: Value) -> Value:
 
 
 def _area(x: Value, excess: Value) -> Value:
-    """log(1 + excess) or, for a huge x, log(2x), which is then both arcsinh and arccosh."""
+    """Compute log(1 + excess). For a huge x it gives log(2x), to which both arcsinh and arccosh tend."""
     is_huge = x > _HUGE
     logarithm = primitive("Log1p", where(is_huge, x, excess))
     return where(is_huge, logarithm + _LN2, logarithm)
@@ -92,7 +92,7 @@ def exp2(x: Value) -> Value:
 
 
 def _larger_and_gap(a: Value, b: Value) -> tuple[Value, Value]:
-    """The gap is 0 or less. Between two equal infinities it is 0, where subtracting would give NaN."""
+    """The larger operand, and the smaller minus the larger. That gap is 0, not NaN, between equal infinities."""
     larger, smaller = where(a < b, b, a), where(a < b, a, b)
     return larger, where((a == b) & np.isinf(a), 0, smaller - larger)
 

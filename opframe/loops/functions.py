@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,14 +13,16 @@ from opframe.loops.elementary import where
 from opframe.loops.primitives import BOOL, INT64, compute
 from opframe.loops.values import FUNCTIONS, Scalar, Value, as_node, common_dtype, float_dtype, primitive
 
+_Bound: TypeAlias = "Scalar | None"
+
 
 def erf(x: Any) -> Any:
-    """The one function that NumPy lacks."""
+    """The error function, which NumPy lacks, on a traced value or on an array."""
     return primitive("Erf", x) if isinstance(x, Value) else compute("Erf", [x], np.dtype(np.float64))
 
 
 def truncated_quotient(a: Any, b: Any) -> Any:
-    """The op Div, which keeps integers as integers where NumPy's `/` does not."""
+    """Division as the op Div does it: integers stay integers, where NumPy's `/` would give floats."""
     return primitive("Div", a, b) if isinstance(a, Value) or isinstance(b, Value) else a / b
 
 
@@ -34,11 +36,11 @@ def _on_floats(function: Callable[..., Value], *scalars: Scalar) -> Value:
 
 def _power(base: Scalar, exponent: Scalar) -> Value:
     x, y = _in_one_dtype(base, exponent)
-    return primitive("Sqrt", x) if y.node.number == 0.5 else primitive("Pow", x, y)  # as NumPy does
+    return primitive("Sqrt", x) if y.node.number == 0.5 else primitive("Pow", x, y)  # NumPy makes the same switch
 
 
-def _remainder(dividend: Scalar, divisor: Scalar) -> Any:
-    """It has the sign of the divisor."""
+def _remainder(dividend: Scalar, divisor: Scalar) -> Value:
+    """Python's `%`, whose result has the sign of the divisor."""
     a, b = _in_one_dtype(dividend, divisor)
     if a.dtype.kind != "f":
         return primitive("Mod", a, b)
@@ -48,12 +50,12 @@ def _remainder(dividend: Scalar, divisor: Scalar) -> Any:
 
 
 def _fmod(dividend: Scalar, divisor: Scalar) -> Value:
-    """It has the sign of the dividend."""
+    """C's `fmod`, whose result has the sign of the dividend."""
     a, b = _in_one_dtype(dividend, divisor)
     return primitive("Fmod", a, b) if a.dtype.kind == "f" else where(b == 0, 0, a - primitive("Div", a, b) * b)
 
 
-def _floor_divide(dividend: Scalar, divisor: Scalar) -> Any:
+def _floor_divide(dividend: Scalar, divisor: Scalar) -> Value:
     a, b = _in_one_dtype(dividend, divisor)
     if a.dtype.kind != "f":
         return primitive("FloorDiv", a, b)
@@ -68,7 +70,7 @@ def _rounding(op: str, x: Value) -> Value:
 
 
 def _round(a: Value, decimals: int = 0) -> Value:
-    """By scaling, as NumPy does it."""
+    """Round to some decimals by scaling, as NumPy does."""
     if decimals == 0 or (decimals > 0 and a.dtype.kind != "f"):
         return _rounding("Round", a)
     x, scale = a if a.dtype.kind == "f" else a.astype(np.float64), 10.0 ** abs(decimals)
@@ -84,7 +86,7 @@ def _shift(op: str, number: Scalar, count: Scalar) -> Value:
     a, b = _in_one_dtype(number, count)
     if a.dtype.kind not in "iu":
         raise SchemaError(f"<< and >> take integers, but are given {a.dtype}; use .astype('int64')")
-    if a.dtype == INT64 and b.node.number in range(63):  # as arithmetic, it can be a size or an affine place
+    if a.dtype == INT64 and b.node.number in range(63):  # as a product, it can be a size or an affine place
         return primitive("Mul" if op == "ShiftLeft" else "FloorDiv", a, 2 ** int(b.node.number))
     return primitive(op, a, b)
 
@@ -104,9 +106,7 @@ def _heaviside(x: Value, at_zero: Value) -> Value:
     return where(x == 0, at_zero, where(x < 0, 0, where(x > 0, 1, x)))
 
 
-def _nan_to_num(
-    x: Value, copy: bool = True, nan: Scalar = 0.0, posinf: "Scalar | None" = None, neginf: "Scalar | None" = None
-) -> Value:
+def _nan_to_num(x: Value, copy: bool = True, nan: Scalar = 0.0, posinf: _Bound = None, neginf: _Bound = None) -> Value:
     if x.dtype.kind != "f":
         return x
     largest = float(np.finfo(x.dtype).max)
@@ -122,9 +122,17 @@ def _isclose(a: Scalar, b: Scalar, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equ
     return _on_floats(on_floats, a, b)
 
 
+def _where(condition: Scalar, *branches: Scalar) -> Value:
+    if len(branches) != 2:
+        raise SchemaError("np.where takes a condition and two values in a rule, as in np.where(v > 0, v, 0)")
+    return primitive("Where", condition, *branches)
+
+
 def _select(condlist: Sequence[Value], choicelist: Sequence[Scalar], default: Scalar = 0) -> Value:
+    if len(condlist) != len(choicelist):
+        raise SchemaError(f"np.select is given {len(condlist)} conditions for {len(choicelist)} values")
     *choices, result = _in_one_dtype(*choicelist, default)
-    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+    for condition, choice in reversed(list(zip(condlist, choices))):
         result = where(condition, choice, result)
     return result
 
@@ -135,24 +143,22 @@ def _bitwise(op: str, *scalars: Scalar) -> Value:
     return primitive(op, *scalars)
 
 
-def _clip(
-    a: Scalar, a_min: "Scalar | None" = None, a_max: "Scalar | None" = None, *, min: Any = None, max: Any = None
-) -> Any:
+def _clip(a: Scalar, a_min: _Bound = None, a_max: _Bound = None, *, min: _Bound = None, max: _Bound = None) -> Scalar:
     for op, bound in (("Max", a_min), ("Max", min), ("Min", a_max), ("Min", max)):
         a = a if bound is None else primitive(op, a, bound)
     return a
 
 
-_PRIMITIVES: dict[Callable[..., Any], str] = {
+_PRIMITIVES: dict[Callable[..., object], str] = {
     np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", np.negative: "Neg", np.absolute: "Abs", np.maximum: "Max",
     np.minimum: "Min", np.exp: "Exp", np.expm1: "Expm1", np.log: "Log", np.log1p: "Log1p", np.sqrt: "Sqrt",
     np.tanh: "Tanh", np.sin: "Sin", np.cos: "Cos", np.less: "Less", np.less_equal: "LessOrEqual", np.equal: "Equal",
-    np.where: "Where", np.log2: "Log2", np.log10: "Log10", np.hypot: "Hypot", np.arctan2: "Atan2",
+    np.log2: "Log2", np.log10: "Log10", np.hypot: "Hypot", np.arctan2: "Atan2",
 }  # fmt: skip
 _LOGICAL = {np.logical_and: "And", np.logical_or: "Or", np.logical_xor: "Xor", np.logical_not: "Not"}
 _BITWISE = {np.bitwise_and: "And", np.bitwise_or: "Or", np.bitwise_xor: "Xor", np.invert: "Not"}
-# These take integers as floats.
-_OF_FLOATS: dict[Callable[..., Any], Callable[..., Value]] = {
+# These convert integer operands to floats first.
+_OF_FLOATS: dict[Callable[..., object], Callable[..., Value]] = {
     np.tan: elementary.tan, np.arcsin: elementary.arcsin, np.arccos: elementary.arccos, np.arctan: elementary.arctan,
     np.sinh: elementary.sinh, np.cosh: elementary.cosh, np.arcsinh: elementary.arcsinh, np.arccosh: elementary.arccosh,
     np.arctanh: elementary.arctanh, np.exp2: elementary.exp2, np.logaddexp: elementary.logaddexp,
@@ -162,7 +168,7 @@ _OF_FLOATS: dict[Callable[..., Any], Callable[..., Value]] = {
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
 }  # fmt: skip
-_DERIVED: dict[Callable[..., Any], Callable[..., Any]] = {
+_DERIVED: dict[Callable[..., object], Callable[..., object]] = {
     np.divide: lambda a, b: primitive("Div", a, b, dtype=float_dtype([a, b])),
     np.floor_divide: _floor_divide,
     np.remainder: _remainder,
@@ -184,6 +190,7 @@ _DERIVED: dict[Callable[..., Any], Callable[..., Any]] = {
     np.isfinite: lambda a: abs(a) < math.inf if a.dtype.kind == "f" else Value(nodes.TRUE),
     np.isclose: _isclose,
     np.nan_to_num: _nan_to_num,
+    np.where: _where,
     np.select: _select,
     np.positive: lambda a: a,
     np.square: lambda a: a * a,

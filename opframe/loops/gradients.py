@@ -1,9 +1,9 @@
-"""The ops that give the gradients of a rule. Each is declared on demand, and has a rule of its own."""
+"""The ops that compute the gradients of a rule. Each is declared when it is first needed, and has a loop of its own."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opframe.errors import SchemaError
 from opframe.loops import nodes
@@ -19,16 +19,16 @@ HIGHEST_ORDER = 8
 
 
 class Derivative(NamedTuple):
-    """Of a call with so many inputs: from the gradients of the outputs at `seeded`, those of the `wanted` inputs."""
+    """Which gradient of an op is meant."""
 
-    inputs: int
-    seeded: tuple[int, ...]
-    wanted: tuple[int, ...]
+    inputs: int  # how many inputs the forward call has
+    seeded: tuple[int, ...]  # the positions of the outputs whose gradients are given
+    wanted: tuple[int, ...]  # the positions of the inputs whose gradients are computed
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class GradientSchema(OpSchema):
-    """It takes the forward op's inputs and attributes, and then the seeds."""
+    """The op `NameGradient`. It takes the forward op's inputs and attributes, and then the gradients of its outputs."""
 
     forward: OpSchema
     derivative: Derivative
@@ -39,7 +39,7 @@ class GradientSchema(OpSchema):
 
 
 def lineage(schema: OpSchema) -> tuple[OpSchema, list[Derivative]]:
-    """The declared op that this one comes from, and the steps from there."""
+    """The declared op from which this one is derived, and the derivatives that lead from there, first to last."""
     if not isinstance(schema, GradientSchema):
         return schema, []
     declared, steps = lineage(schema.forward)
@@ -51,6 +51,7 @@ def _are_positions(positions: tuple[int, ...], count: float) -> bool:
 
 
 def gradient_schema(forward: OpSchema, derivative: Derivative) -> GradientSchema:
+    """Declare the op that computes this derivative. A saved net may name any derivative, so it is checked first."""
     count, seeded, wanted = derivative
     fits = count == len(forward.inputs) or (forward.inputs[-1].variadic and count > len(forward.inputs))
     outputs = math.inf if forward.outputs[-1].variadic else len(forward.outputs)
@@ -70,22 +71,25 @@ def _gradient_schema(forward: OpSchema, derivative: Derivative, is_indexed: bool
     count, seeded, wanted = derivative
     taken, ordered = set(forward.attrs), set()
 
-    def renamed(operand: Operand, name: str, **changes: Any) -> Operand:
+    def renamed(operand: Operand, name: str) -> Operand:
         while name in taken:
             name += "_"
         taken.add(name)
         ordered.update([name] if operand.name in forward.ordered else [])
-        return dataclasses.replace(operand, name=name, variadic=False, values={}, **changes)
+        return dataclasses.replace(operand, name=name, variadic=False, values={})
+
+    def gradient_of(operand: Operand, name: str, dtype: str, optional: bool) -> Operand:
+        own = renamed(operand, f"d{name}")
+        return dataclasses.replace(own, dtype=dtype, optional=optional, pattern=None, domain={}, shape_only=False)
 
     inputs = [renamed(forward.input_at(position), forward.input_at(position).name) for position in range(count)]
-    plain: dict[str, Any] = {"pattern": None, "domain": {}, "shape_only": False}
     seeds: list[Operand] = []
     for position in seeded:  # each has a dtype of its own, also beside the seeds of an earlier gradient
         output, dtype = forward.output_at(position), f"Seed{count + len(seeds)}"
-        seeds.append(renamed(output, f"d{output.name}", dtype=dtype, optional=False, **plain))
-    outputs = [renamed(forward.input_at(k), f"d{inputs[k].name}", optional=len(wanted) > 1, **plain) for k in wanted]
+        seeds.append(gradient_of(output, output.name, dtype, optional=False))
+    outputs = [gradient_of(forward.input_at(k), inputs[k].name, inputs[k].dtype, len(wanted) > 1) for k in wanted]
     rules = Rules(loop=_gradient_loop, types=loop_types) if is_indexed else Rules(formula=_gradient_formula)
-    # A gradient adds, even that of an op which only moves its data, so it takes no complex numbers and is widened.
+    # Even the gradient of an op that only moves data does sums, so it takes real floats only, and widens 16-bit ones.
     types = {y.dtype: tuple(filter(is_float, forward.types[y.dtype])) for y in outputs if y.dtype in forward.types}
     types |= {seed.dtype: DTYPE_GROUPS["float"] + HALVES for seed in seeds}
     return derived(

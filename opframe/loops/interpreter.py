@@ -27,7 +27,7 @@ def interpret(loop: Loop, sizes: Sizes, inputs: Sequence[Array | None]) -> list[
 
 
 def _aligned(values: Array, own: Sequence[Node], indices: Sequence[Node]) -> Array:
-    """An array over the indices `own`, with the axes of `indices`: those that it lacks have a size of 1."""
+    """Transpose an array over the indices `own` to the order of `indices`, with an axis of 1 for each that it lacks."""
     moved = values.transpose([own.index(index) for index in indices if index in own])
     return moved[(*(slice(None) if index in own else None for index in indices), ...)]
 
@@ -52,7 +52,7 @@ class _Run:
         return [1 if index in narrowed else substitute(index.extent, self.sizes) for index in indices]
 
     def _compute(self, step: Node, value_of: Callable[[Node], Array], narrowed: Mapping[Node, int]) -> Array:
-        """Inside a scan's step, its index is `narrowed` to one point."""
+        """The array of one node, from those of its arguments. In a scan's step, `narrowed` holds the scan's index."""
 
         def over(value: Node, indices: Sequence[Node]) -> Array:
             aligned = _aligned(value_of(value), nodes.in_order(value.free), indices)
@@ -76,12 +76,12 @@ class _Run:
                 result[ok] = tensor[tuple(place[ok] for place in at)]
                 return result
             case "Reduce":
-                combine, axes = step.attr.combine, tuple(range(len(step.bound)))
+                combine, axes = step.combine, tuple(range(len(step.bound)))
                 values, start = over(step.args[0], (*step.bound, *free)), identity_of(combine, dtype)
                 total = _UFUNCS[combine].reduce(values, axes, _total_dtype(combine, dtype), initial=start)
                 return np.asarray(total, dtype)
             case "Scatter":
-                shape, combine = substitute(step.shape, self.sizes), step.attr[1]
+                shape, combine = substitute(step.shape, self.sizes), step.combine
                 result = np.full((1, *shape), identity_of(combine, dtype), _total_dtype(combine, dtype))
                 for term in step.args:
                     values, *at = (over(value, term.bound) for value in (term.args[0], *term.places))
@@ -94,12 +94,12 @@ class _Run:
             case "Scan":
                 (recurrence,), (position, before) = step.args, step.attr
                 history: Array = self.histories[recurrence][position]
-                unused_row = -1 if before != recurrence.attr else 0
+                unused_row = -1 if before != recurrence.is_reverse else 0
                 return np.delete(history, unused_row, free.index(recurrence.args[0]))
         return compute(step.op, [over(operand, free) for operand in step.args], dtype)
 
     def _history(self, recurrence: Node) -> list[Array]:
-        """Each part of the state along `t`, with the start before the first step that runs."""
+        """Each item of a scan's state at every `t`, with its start as a first row, or in reverse a last one."""
         t, (states, starts, steps) = recurrence.args[0], recurrence.scan_parts()
         free = nodes.in_order(recurrence.free)
         inner = [step for step in nodes.walk(steps, lambda found: not found.open_scans) if step.open_scans]
@@ -116,13 +116,13 @@ class _Run:
             return [np.broadcast_to(_aligned(value_of(p), nodes.in_order(p.free), free), shape) for p in parts]
 
         history = [spread(starts)]
-        for moment in range(*self._shape([t], {}))[:: -1 if recurrence.attr else 1]:
+        for moment in range(*self._shape([t], {}))[:: -1 if recurrence.is_reverse else 1]:
             values = dict(zip(states, history[-1]))
             for step in inner:
                 if step.op != "State":
                     values[step] = self._compute(step, value_of, {t: moment})
             history.append(spread(steps))
-        return [np.concatenate(part[:: -1 if recurrence.attr else 1], free.index(t)) for part in zip(*history)]
+        return [np.concatenate(part[:: -1 if recurrence.is_reverse else 1], free.index(t)) for part in zip(*history)]
 
 
 def _inside(at: Sequence[Array], shape: Sequence[int]) -> Array:

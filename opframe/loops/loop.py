@@ -1,4 +1,4 @@
-"""A loop: the tensors that a rule gives, and the places that must be checked before it runs."""
+"""What tracing gives: a `Loop` for an indexed rule, and a `Formula` for a pointwise one."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,18 +15,24 @@ Sizes = Mapping[str, int]  # the values of a loop's symbolic sizes
 
 
 class Check(NamedTuple):
-    """A place that must lie on its axis."""
+    """A place that must lie in `range(size)`, or else the call is refused."""
 
     place: Node
     size: Node
-    indices: tuple[Node, ...]  # those of the whole access: if one of them is empty, it never happens
+    indices: tuple[Node, ...]  # the indices of the whole access, which never happens if one of them is empty
     access: str  # such as "reads axis 2 of X"
-    location: str
+    location: str  # the file and line in the rule
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return self.place, self.size, *self.indices
 
     def is_moot(self, sizes: Sizes) -> bool:
+        """Whether the access never happens at these sizes."""
         return any(substitute(index.extent, sizes) == 0 for index in self.indices)
 
     def require(self, lowest: int, highest: int, sizes: Sizes) -> None:
+        """Raise a ShapeError unless the lowest and the highest value of the place both lie on its axis."""
         size = substitute(nodes.dim_of(self.size), sizes)
         if lowest < 0 or highest >= size:
             raise ShapeError(
@@ -36,7 +42,11 @@ class Check(NamedTuple):
 
 
 class Loop:
-    """`inputs` are Arrays, each named by its position. The sizes may be symbolic."""
+    """The output tensors of a rule as nodes, with the checks that must pass before they are computed.
+
+    `inputs` has an Array for each input of the op, or `None` for an absent one. The sizes are names such as
+    `X.shape[0]`, so one loop serves every shape.
+    """
 
     def __init__(
         self, outputs: tuple[Node, ...], inputs: tuple[Node | None, ...], checks: tuple[Check, ...] = ()
@@ -50,8 +60,8 @@ class Loop:
         self._forms = [places.linear(check.place) for check in checks]
 
     def rewritten(self, change: Callable[[list[Node]], list[Node]]) -> "Loop":
-        """`change` gets all the roots at once, and gives what replaces each."""
-        listed = [root for check in self.checks for root in (check.place, check.size, *check.indices)]
+        """The loop with other nodes. `change` gets the outputs and the checks' nodes in one list, and maps each."""
+        listed = [root for check in self.checks for root in check.roots]
         roots = iter(change([*self.outputs, *listed]))
         outputs = tuple(next(roots) for _ in self.outputs)
         checks = [
@@ -71,7 +81,7 @@ class Loop:
                 check.require(lowest, highest, sizes)
 
     def open_checks(self, sizes: Sizes) -> list[Check]:
-        """Those that only computing the places can settle."""
+        """The checks that the sizes cannot settle, such as that of `X[ids[i]]`. Their places must be computed."""
 
         def may_fail(check: Check) -> bool:
             lowest, highest = places.bounds(check.place, sizes)
@@ -82,14 +92,14 @@ class Loop:
 
 
 class BoundLoop(NamedTuple):
-    """A loop with the sizes of one call. Those are symbolic too while a net is being built."""
+    """A loop, and what its sizes are in one call. While a net is being built, those may be the net's symbolic sizes."""
 
     loop: Loop
     sizes: Mapping[str, Dim]
 
     @property
     def known_sizes(self) -> Sizes:
-        """Those that are numbers, as all are in a call that is being planned or run."""
+        """The sizes that are plain numbers. In a call that is being planned or run, all of them are."""
         return {name: size for name, size in self.sizes.items() if not isinstance(size, Size)}
 
 
@@ -101,7 +111,10 @@ def extremes_of(loop: Loop, checks: tuple[Check, ...]) -> Loop:
 
 
 class Formula(NamedTuple):
-    """The simplest kind of loop: values with no index, of operands with no axis. It is what a pointwise rule gives."""
+    """What a pointwise rule computes: scalar results from scalar operands, with no indices.
+
+    `rules.broadcast` turns it into a `Loop` for given shapes.
+    """
 
     results: tuple[Node, ...]
     operand_dtypes: tuple[DType, ...]
@@ -116,11 +129,11 @@ class Formula(NamedTuple):
         return [step for step in nodes.walk(self.results, _is_operand) if not _is_operand(step)]
 
     def on(self, operands: Sequence[Node]) -> list[Node]:
-        """Its results for other values."""
+        """Its results, with these nodes in the place of its operands."""
         return rewriting.replace(self.results, dict(zip(operands_of(self.operand_dtypes), operands)))
 
     def evaluate(self, operands: Sequence[T], apply: Callable[..., T]) -> list[T]:
-        """Its results for values of any kind: `apply(step, *its operands)` does each of the steps."""
+        """Its results for operands of any type, such as arrays or LLVM values. `apply(step, *args)` does one step."""
         values = dict(zip(operands_of(self.operand_dtypes), operands))
         for step in self.steps:
             values[step] = apply(step, *(values[arg] for arg in step.args))
@@ -135,11 +148,15 @@ def _is_operand(step: Node) -> bool:
 
 
 def operands_of(dtypes: Sequence[DType]) -> list[Node]:
+    """The nodes that stand for a formula's operands. Each is a Read of an Array with no axes."""
     return [nodes.read(nodes.array(position, (), dtype), ()) for position, dtype in enumerate(dtypes)]
 
 
 def spelling(roots: Sequence[Node], spell: Callable[[Node], object] = lambda found: found.attr) -> str:
-    """Text that is the same for nodes that compute the same in the same way, in any process."""
+    """The graph as text, for the key of a cache. It is the same in every process for nodes of the same structure.
+
+    `spell` gives what is written for a node's attribute, so a caller can leave out what its code does not depend on.
+    """
     numbers: dict[Node, int] = {}
     lines = []
     for found in nodes.walk(roots):

@@ -1,23 +1,31 @@
-"""The nodes of the loop IR. They never change, and equal ones are the same object.
+"""The nodes of the loop IR. They are immutable and interned, so equal nodes are the same object.
 
-A *value* is a scalar that depends on some indices, its `free` ones. `X[i, j] * 2` is `Mul(Read(X, i, j), 2)`, with
-`i` and `j` free, and its sum over `j` is a `Reduce` with only `i` free. A *tensor* has a shape and no free index.
+A *value* is a scalar that depends on some indices, which are its `free` ones. A *tensor* has a shape and no free index.
+A *place* is an integer value that says where on an axis to read or write. The rule `(X[i, j] * 2).sum(j).tensor(i)`
+becomes this graph:
 
-    op          args                                attr
-    Constant                                        its bytes, so that NaN and -0.0 compare rightly
-    Size                                            an `of.Size`
-    Index                                           a serial number and its extent
-    a primitive its operands
-    Read        a tensor, a place for each axis     for each axis, whether it is guarded: 0 is read outside
-    Reduce      a value, the indices that it binds  a `Reduction`
-    State       the indices of a scan               which scan, and which part of its state
-    Recurrence  t, then states, starts and steps    whether it runs backwards
-    Scan        a recurrence                        a `Part`
+    Build(Reduce(Mul(Read(X, i, j), Constant 2), j), i)
 
-    Array                                           a name and a shape: an input's name is its position
-    Build       a value, an index for each axis     how many of those indices are flattened into each axis
-    Scatter     terms                               a shape, and the primitive that combines the terms
-    Term        a value, its places, its indices    for each axis, whether it is guarded: it is dropped outside
+There the Mul has `i` and `j` free. The Reduce *binds* `j`, which leaves `i`, and the Build binds that.
+
+    op          args                                  attr
+    Constant                                          its bytes, so that NaN and -0.0 compare rightly
+    Size                                              an `of.Size`
+    Index                                             a serial number, and its extent
+    Add, Exp... the operands (see `primitives`)
+    Read        a tensor, a place for each axis       a guard for each axis: a guarded read gives 0 outside
+    Reduce      a value, the indices that it binds    a `Reduction`
+    State       the indices of a scan                 the scan's serial number, and a position in its state
+    Recurrence  t, then the states, starts and steps  whether it runs backwards
+    Scan        a Recurrence                          a `Part`
+
+    Array                                             a name and a shape; an input's name is its position
+    Build       a value, the indices of its axes      for each axis, how many indices are flattened into it
+    Scatter     Terms                                 a shape, and the primitive that combines the terms
+    Term        a value, its places, its indices      a guard for each axis: a guarded term is dropped outside
+
+Array, Build and Scatter are the tensors. A scan takes three kinds of node. In `of.scan(lambda h: h + X[t], t)`, `h` is
+a State, the Recurrence ties it to its start `0` and its step `h + X[t]`, and the result is a Scan of that.
 """
 
 import itertools
@@ -25,7 +33,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never
 
 import numpy as np
 import numpy.typing as npt
@@ -36,28 +44,33 @@ from opframe.schema.size import Dim, Size, maximum, minimum
 from opframe.schema.tensor import DType, Shape
 
 TENSORS = ("Array", "Build", "Scatter")
-_NONE: frozenset[Any] = frozenset()
+_NONE: frozenset[Never] = frozenset()
 
 
 class Reduction(NamedTuple):
+    """The attribute of a Reduce."""
+
     combine: str  # Add, Mul, Max or Min
-    in_order: bool = False  # term by term with no fused multiply, so that every schedule gives the same bits
+    in_order: bool = False  # add term by term, with no fused multiply-add, so every schedule gives the same bits
 
 
 class Part(NamedTuple):
-    """One part of a scan's state, after the step at `t` or before it."""
+    """The attribute of a Scan: which item of the state it gives, and whether as it is before the step at `t`."""
 
     position: int
     before: bool = False
 
 
 class Node:
+    """One operation of the IR. The functions below make nodes, so that equal ones are shared."""
+
     __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "op", "open_scans")
 
     def __init__(self, op: str, args: tuple["Node", ...], dtype: DType, attr: Any) -> None:
         self.op, self.args, self.dtype, self.attr = op, args, dtype, attr
         self.free: frozenset[Node] = _NONE.union(*(arg.free for arg in args))
-        self.open_scans: frozenset[int] = _NONE.union(*(arg.open_scans for arg in args))  # whose state it uses
+        # The serial numbers of the scans whose State it uses. Such a value exists only inside the step of that scan.
+        self.open_scans: frozenset[int] = _NONE.union(*(arg.open_scans for arg in args))
         if op == "Index":
             self.free = frozenset([self])
         elif op == "State":
@@ -69,23 +82,40 @@ class Node:
 
     @property
     def bound(self) -> tuple["Node", ...]:
-        """The indices of a Reduce, a Build or a Term."""
+        """The indices that a Reduce, a Build or a Term runs over."""
         return self.args[1 + len(self.attr) :] if self.op == "Term" else self.args[1:]
 
     @property
     def places(self) -> tuple["Node", ...]:
-        """Of a Read or a Term."""
+        """The place on each axis, for a Read or a Term."""
         return self.args[1 : 1 + len(self.attr)]
 
     @property
+    def guards(self) -> tuple[bool, ...]:
+        """For each place of a Read or a Term, whether the kernel must test that it lies inside the tensor."""
+        guards: tuple[bool, ...] = self.attr
+        return guards
+
+    @property
+    def combine(self) -> str:
+        """The primitive with which a Reduce or a Scatter combines its values."""
+        combine: str = self.attr.combine if self.op == "Reduce" else self.attr[1]
+        return combine
+
+    @property
+    def is_reverse(self) -> bool:
+        """Whether a Recurrence runs from its last step to its first."""
+        return bool(self.attr)
+
+    @property
     def extent(self) -> Dim:
-        """Of an Index."""
+        """How many values an Index takes."""
         extent: Dim = self.attr[1]
         return extent
 
     @property
     def number(self) -> Any:
-        """Of a Constant, as a NumPy scalar; else `None`."""
+        """The value of a Constant as a NumPy scalar, and `None` for any other node."""
         return np.frombuffer(self.attr, self.dtype)[0] if self.op == "Constant" else None
 
     @property
@@ -118,6 +148,7 @@ system.on_fork(before=_interning.acquire, after_in_parent=_interning.release, af
 
 
 def node(op: str, args: Iterable[Node], dtype: DType, attr: Hashable = None) -> Node:
+    """The one node with these fields. Unlike `apply`, this simplifies nothing."""
     key = (op, operands := tuple(args), dtype, attr)
     if found := _interned.get(key):
         return found
@@ -125,12 +156,13 @@ def node(op: str, args: Iterable[Node], dtype: DType, attr: Hashable = None) -> 
         return _interned.setdefault(key, Node(op, operands, dtype, attr))
 
 
-def constant(number: Any, dtype: npt.DTypeLike) -> Node:
+def constant(number: npt.ArrayLike, dtype: npt.DTypeLike) -> Node:
     with np.errstate(all="ignore"):
         return node("Constant", (), np.dtype(dtype), np.asarray(number).astype(dtype).tobytes())
 
 
 def size(dim: Dim) -> Node:
+    """A size as an int64 value. A number outside int64 wraps, as it would in a kernel."""
     return node("Size", (), INT64, dim) if isinstance(dim, Size) else constant((dim + 2**63) % 2**64 - 2**63, INT64)
 
 
@@ -153,7 +185,7 @@ def array(name: Hashable, shape: Iterable[Dim], dtype: DType) -> Node:
 
 
 def in_order(indices: Iterable[Node]) -> tuple[Node, ...]:
-    """As they were made. The order of a set would change from run to run, and the code with it."""
+    """The indices in the order of their creation. A set's order differs between runs, and so would the code."""
     return tuple(sorted(indices, key=lambda index: index.attr[0]))
 
 
@@ -170,7 +202,7 @@ _ON_SIZES: dict[str, Callable[..., Dim]] = {
 
 
 def apply(op: str, *operands: Node) -> Node:
-    """A primitive other than Cast, folded where that changes no bit of the result."""
+    """The node of a primitive other than Cast. It is simplified wherever that changes no bit of the result."""
     dtype = BOOL if op in COMPARISONS else operands[-1].dtype
     if all(operand.op == "Constant" for operand in operands):
         return constant(compute(op, [operand.number for operand in operands], dtype), dtype)
@@ -180,6 +212,7 @@ def apply(op: str, *operands: Node) -> Node:
 
 
 def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
+    """A simpler node with the same bits, such as `x` for `x * 1`, or `None`. A float `x + 0` stays, because of -0."""
     first, last = operands[0], operands[-1]
     if op == "Where":
         if first.op == "Constant":
@@ -189,7 +222,7 @@ def _shortcut(op: str, operands: Sequence[Node], dtype: DType) -> Node | None:
         return first.args[0]
     if op == "Pow" and last.number in (2, 3, 4):
         return folded("Mul", [first] * int(last.number))
-    if op == "Pow" and last.number == 0.5:  # a power is inf at -inf and +0 at -0, and a root is neither
+    if op == "Pow" and last.number == 0.5:  # pow(-inf, 0.5) is inf and pow(-0, 0.5) is +0, unlike sqrt
         root = apply("Add", apply("Sqrt", first), constant(0, dtype))
         return apply("Where", apply("Equal", first, constant(-math.inf, dtype)), constant(math.inf, dtype), root)
     commutes = op in ("Add", "Mul", "And", "Or")
@@ -264,7 +297,7 @@ def scan(recurrence: Node, position: int, before: bool = False) -> Node:
 
 
 def flattened(indices: Sequence[Node]) -> Node:
-    """The place of a point among all those of the indices, the last counting fastest."""
+    """The row-major position of a point of these indices. For `(i, j)` it is `i * extent(j) + j`."""
     place = ZERO
     for one in indices:
         place = apply("Add", apply("Mul", place, size(one.extent)), one)
@@ -272,15 +305,15 @@ def flattened(indices: Sequence[Node]) -> Node:
 
 
 def whole(tensor: Node) -> Node:
-    """A Build with the elements of any tensor."""
+    """The tensor as a Build. An Array or a Scatter `X` becomes `X[i, j].tensor(i, j)`, with new indices."""
     if tensor.op == "Build":
         return tensor
     indices = [index(extent) for extent in tensor.shape]
     return build(read(tensor, indices), [(one,) for one in indices])
 
 
-def walk(roots: Iterable[Node], stop: Callable[[Node], Any] | None = None) -> list[Node]:
-    """Each node once, after its arguments. The arguments of those for which `stop` holds are left out."""
+def walk(roots: Iterable[Node], stop: Callable[[Node], object] | None = None) -> list[Node]:
+    """Every node under the roots, once each and after its arguments. It does not descend where `stop` holds."""
     seen: set[Node] = set()
     found: list[Node] = []
     pending: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]

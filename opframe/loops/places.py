@@ -26,12 +26,14 @@ class Linear(NamedTuple):
         return all(term.op == "Index" for term in self.terms)
 
     def plus(self, other: "Linear", factor: Dim = 1) -> "Linear":
+        """The form `self + other * factor`."""
         terms = dict(self.terms)
         for term, coefficient in other.terms.items():
             terms[term] = terms.get(term, 0) + coefficient * factor
         return Linear({term: c for term, c in terms.items() if c != 0}, self.offset + other.offset * factor)
 
     def value(self) -> Node:
+        """The form as a node again."""
         products = [nodes.apply("Mul", term, nodes.size(coefficient)) for term, coefficient in self.terms.items()]
         return nodes.folded("Add", [*products, nodes.size(self.offset)])
 
@@ -47,6 +49,7 @@ def _is_linear_step(value: Node) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def linear(value: Node) -> Linear:
+    """An integer value as a linear form. Whatever is not a sum, or a product with a size, becomes one term."""
     forms: dict[Node, Linear] = {}
     for step in nodes.walk([value], lambda candidate: not _is_linear_step(candidate)):
         if (dim := nodes.dim_of(step)) is not None:
@@ -63,7 +66,10 @@ def linear(value: Node) -> Linear:
 
 
 def reach(form: Linear, resolve: Callable[[Dim], Dim] = lambda dim: dim) -> tuple[Dim, Dim] | None:
-    """The lowest and highest value of an affine form whose indices are not empty, if the signs are known."""
+    """The lowest and the highest value of an affine form, or `None` if the sign of a coefficient is unknown.
+
+    `2 * i - j`, with `i` in range(N) and `j` in range(3), reaches from -2 to `2 * N - 2`. No index may be empty.
+    """
     low = high = resolve(form.offset)
     for index, coefficient in form.terms.items():
         step = resolve(coefficient)
@@ -77,7 +83,7 @@ def reach(form: Linear, resolve: Callable[[Dim], Dim] = lambda dim: dim) -> tupl
 
 
 def is_surely_inside(place: Node, size: Dim) -> bool:
-    """Whether it lies in `range(size)` whatever the sizes are."""
+    """Whether the place lies in `range(size)`, whatever the sizes and the data are."""
     if place.op == "Index" and place.extent == size:
         return True
     ends = reach(form) if (form := linear(place)).is_affine else None
@@ -85,7 +91,10 @@ def is_surely_inside(place: Node, size: Dim) -> bool:
 
 
 def mixed_radix(form: Linear, size: Dim) -> Sequence[Node] | None:
-    """The indices whose flattening is this place, if it meets each element of `range(size)` exactly once."""
+    """The indices of which this form is the row-major position, if it meets each element of `range(size)` once.
+
+    With `i` in range(N) and `j` in range(3), `3 * i + j` and the size `3 * N` give `[i, j]`. `4 * i + j` gives `None`.
+    """
     left, found = dict(form.terms), []
     stride: Dim = 1
     while digit := next((term for term, step in left.items() if step == stride and term.op == "Index"), None):
@@ -95,7 +104,10 @@ def mixed_radix(form: Linear, size: Dim) -> Sequence[Node] | None:
 
 
 def bounds(value: Node, sizes: Mapping[str, int]) -> Interval:
-    """An interval that holds every value that an integer can take at these sizes, whatever the data."""
+    """An interval that holds every value that an integer can take at these sizes, whatever the data.
+
+    This is interval arithmetic: `np.clip(ids[k], 0, 9)` gives (0, 9), and `ids[k]` gives the limits of its dtype.
+    """
     known: dict[Node, Interval] = {}
     for step in nodes.walk([value], lambda candidate: candidate.dtype.kind != "i" or candidate.op == "Read"):
         if step.dtype.kind in "iub":
@@ -106,6 +118,7 @@ def bounds(value: Node, sizes: Mapping[str, int]) -> Interval:
 
 
 def _interval(step: Node, operands: Sequence[Interval | None], sizes: Mapping[str, int]) -> Interval | None:
+    """The interval of one step from those of its operands, or `None` if nothing is known. It ignores overflow."""
     if step.op in ("Constant", "Size"):
         exact = int(step.number) if step.op == "Constant" else substitute(step.attr, sizes)
         return exact, exact
@@ -113,7 +126,7 @@ def _interval(step: Node, operands: Sequence[Interval | None], sizes: Mapping[st
         return 0, max(substitute(step.extent, sizes) - 1, 0)
     if step.op == "Reduce":
         is_empty = substitute(nodes.count_of(step.bound), sizes) == 0
-        return operands[0] if step.attr.combine in ("Max", "Min") and not is_empty else None
+        return operands[0] if step.combine in ("Max", "Min") and not is_empty else None
     match step.op, operands:
         case "Cast", [interval]:
             return interval

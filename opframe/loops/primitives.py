@@ -58,7 +58,7 @@ PRIMITIVES = {*_DEFINITIONS, "Cast"}
 
 
 def compute(op: str, operands: Sequence[Array], dtype: DType) -> Array:
-    """One primitive on arrays that broadcast, or on NumPy's scalars."""
+    """Evaluate one primitive on arrays that broadcast, or on NumPy's scalars."""
     with np.errstate(all="ignore"):
         result = _cast(operands[0], dtype) if op == "Cast" else _DEFINITIONS[op](*operands)
         return np.asarray(result).astype(dtype, copy=False)

@@ -1,9 +1,9 @@
-"""The loop of one call of an op, from its pointwise or indexed rule."""
+"""Getting the loop of one call of an op, by tracing the op's pointwise or indexed rule. The traces are cached."""
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from opframe.errors import SchemaError, ShapeError
 from opframe.loops import nodes, rewriting
@@ -15,7 +15,7 @@ from opframe.loops.values import Trace, Value
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import Typed, generic_call
 from opframe.schema.keywords import call_rule, sees_channels_first
-from opframe.schema.size import Dim, Size, at_least, substitute, symbol
+from opframe.schema.size import Dim, Size, at_least, names_in, substitute, symbol
 from opframe.schema.tensor import (
     DType,
     Shape,
@@ -26,10 +26,11 @@ from opframe.schema.tensor import (
     shapes_differ,
 )
 
-Attributes = tuple[tuple[str, Any], ...]
+_AttrItems = tuple[tuple[str, object], ...]  # the attributes of a call, as a key of a cache
 
 
 def loop_of(schema: OpSchema, typed: Typed) -> BoundLoop:
+    """The loop that computes this call, whichever kind of rule the op has."""
     if schema.rules.loop:
         bound: BoundLoop = schema.rules.loop(schema, typed)
         return bound
@@ -51,13 +52,13 @@ def formula_of(schema: OpSchema, typed: Typed) -> Formula:
 @functools.lru_cache(maxsize=4096)
 def _formula(
     schema: OpSchema,
-    rule: Callable[..., Any],
+    rule: Callable[..., object],
     dtypes: tuple[DType | None, ...],
     results: tuple[DType, ...],
-    attrs: Attributes,
+    attrs: _AttrItems,
     _spelling: str,
 ) -> Formula:
-    def on_present(*values: Value) -> Any:
+    def on_present(*values: Value) -> object:
         given = iter(values)
         return call_rule(rule, schema, [None if dtype is None else next(given) for dtype in dtypes], dict(attrs))
 
@@ -65,11 +66,15 @@ def _formula(
 
 
 def broadcast(formula: Formula, shapes: Sequence[Shape | None], whole: Shape | None = None) -> BoundLoop:
-    """A formula on the operands at the positions that have a shape, which broadcast together or to `whole`."""
+    """The loop that applies a formula to operands that broadcast together, or to the shape `whole`.
+
+    `shapes` has `None` for each absent input. For `a + b` on the shapes (8, 5) and (5,), the loop is
+    `(A[i, j] + B[j]).tensor(i, j)`, with the sizes `{"axis 0": 8, "axis 1": 5}`.
+    """
     whole = broadcast_shapes(*(shape for shape in shapes if shape is not None)) if whole is None else whole
 
     def varying(shape: Shape) -> tuple[bool, ...]:
-        # A batch of one is a batch like any other, and needs no code of its own.
+        # A first axis of size 1 counts as varying, so that a batch of one needs no code of its own.
         return tuple(size != 1 or (axis == 0 and shape == whole) for axis, size in enumerate(shape))
 
     loop = _broadcast(formula, tuple(None if shape is None else varying(shape) for shape in shapes), varying(whole))
@@ -78,6 +83,7 @@ def broadcast(formula: Formula, shapes: Sequence[Shape | None], whole: Shape | N
 
 @functools.lru_cache(maxsize=4096)
 def _broadcast(formula: Formula, varies: tuple[tuple[bool, ...] | None, ...], is_long: tuple[bool, ...]) -> Loop:
+    """`varies` says for each axis of each operand whether it has an index, and `is_long` says so for the result."""
     axes = [(nodes.index(symbol(f"axis {axis}")),) if long else () for axis, long in enumerate(is_long)]
     present = [(position, flags) for position, flags in enumerate(varies) if flags is not None]
     operands, arrays = [], {}
@@ -90,7 +96,11 @@ def _broadcast(formula: Formula, varies: tuple[tuple[bool, ...] | None, ...], is
 
 
 def indexed_loop(schema: OpSchema, typed: Typed) -> BoundLoop:
-    """The rule is traced once for its dtypes, ranks and attributes, with a name for every size."""
+    """The loop of a call of an op with an indexed rule.
+
+    Every size of the call is replaced by a name, such as `X.shape[1]`, so the rule is traced only once for its dtypes,
+    ranks and other attributes.
+    """
     assert schema.rules.indexed is not None
     is_moved = sees_channels_first(schema.rules.indexed, schema, typed.attrs)
     sizes: dict[str, Dim] = {}
@@ -111,7 +121,7 @@ def indexed_loop(schema: OpSchema, typed: Typed) -> BoundLoop:
         types.append(tensor)
     attrs = dict(typed.attrs)
     for name, value in typed.attrs.items():
-        # A name stands for a size of 0 or more, so a negative one stays as it is.
+        # A symbolic size is taken to be 0 or more, so a negative attribute stays a number.
         if schema.attrs[name].kind == "size" and value is not None and at_least(value, 0) is not False:
             attrs[name] = named(name, value)
         elif schema.attrs[name].kind == "sizes" and value is not None:
@@ -120,11 +130,10 @@ def indexed_loop(schema: OpSchema, typed: Typed) -> BoundLoop:
     return BoundLoop(_indexed(schema, schema.rules.indexed, tuple(types), is_moved, listed, repr(listed)), sizes)
 
 
-def _as_seen(value: Any) -> Any:
-    """An attribute or a window, with its symbolic sizes as traced values."""
+def _as_seen(value: object) -> object:
+    """An attribute or a window as the rule sees it, with its symbolic sizes as traced values."""
     if isinstance(value, tuple):
-        items = map(_as_seen, value)
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return getattr(value, "_make", tuple)(map(_as_seen, value))  # a named tuple keeps its class
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         seen = {field.name: _as_seen(getattr(value, field.name)) for field in dataclasses.fields(value)}
         return dataclasses.replace(value, **seen)
@@ -134,12 +143,13 @@ def _as_seen(value: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _indexed(
     schema: OpSchema,
-    rule: Callable[..., Any],
+    rule: Callable[..., object],
     types: tuple[TensorType | None, ...],
     is_moved: bool,
-    attrs: Attributes,
+    attrs: _AttrItems,
     _spelling: str,
 ) -> Loop:
+    """Trace an indexed rule. `is_moved` says that the call is NHWC and the rule sees its tensors as NCHW."""
     if is_moved and schema.order_changes_meaning:
         raise SchemaError(f"{schema.name}: the order changes its meaning, so its indexed rule must take `order`")
     typed, dtypes = generic_call(schema, types, dict(attrs) | ({"order": "NCHW"} if is_moved else {}))
@@ -153,16 +163,30 @@ def _indexed(
             raise SchemaError(f"its rule gives {len(results)} results, for {len(schema.outputs)} outputs")
         outputs = [_as_output(result, dtypes[min(k, len(dtypes) - 1)], rule) for k, result in enumerate(results)]
         refuse_oversized(outputs)
-    loop = Loop(tuple(outputs), tuple(arrays), tuple(dict.fromkeys(state.checks)))
+        loop = Loop(tuple(outputs), tuple(arrays), tuple(dict.fromkeys(state.checks)))
+        given_sizes = (*(x.shape for x in types if x), *(value for _, value in attrs))
+        _refuse_foreign_parts(loop, set(names_in(given_sizes)))
     return _channels_last(loop, schema) if is_moved else loop
 
 
-def _as_output(result: object, dtype: DType, rule: Callable[..., Any]) -> Node:
+def _refuse_foreign_parts(loop: Loop, size_names: set[str]) -> None:
+    """Refuse a tensor or a size that is not of this call, such as one that a cached helper kept from another trace."""
+    for step in nodes.walk([*loop.outputs, *(root for check in loop.checks for root in check.roots)]):
+        if step.op == "Array" and step not in loop.inputs:
+            raise SchemaError("its rule uses a tensor or a value that was kept from another rule or another call")
+        if unknown := set(names_in(step.attr)) - size_names:
+            raise SchemaError(
+                f"its rule uses the size {min(unknown)}, which comes from neither its inputs nor its attributes"
+            )
+
+
+def _as_output(result: object, dtype: DType, rule: Callable[..., object]) -> Node:
+    """The node of a result of the rule, cast to the declared dtype. An input that is returned as it is gets copied."""
     if isinstance(result, Value) and not result.node.free:
         result = result.tensor()
     if not isinstance(result, Tensor):
         code = getattr(rule, "__code__", None)
-        where = f"\n  in the rule at {code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}" if code else ""
+        where = f"\n  in the rule at {os.path.basename(code.co_filename)}:{code.co_firstlineno}" if code else ""
         raise SchemaError(f"its rule must return tensors, as v.tensor(i, j) makes, but returns {result!r:.80}{where}")
     if result.dtype == dtype and result.traced_as.op != "Array":
         return result.traced_as
@@ -171,7 +195,7 @@ def _as_output(result: object, dtype: DType, rule: Callable[..., Any]) -> Node:
 
 
 def _channels_last(loop: Loop, schema: OpSchema) -> Loop:
-    """The same loop on ordered tensors that lie channels last. Only the order of the places changes."""
+    """The same loop for tensors that lie channels last. Nothing is transposed: `X[n, c, y]` becomes `X[n, y, c]`."""
     moves = {}
     for operand, array in schema.by_input(loop.inputs):
         if array and operand.name in schema.ordered:
@@ -190,7 +214,7 @@ def _differ(first: TensorType, second: TensorType) -> bool:
 
 
 def loop_types(schema: OpSchema, typed: Typed, declared: Sequence[TensorType | None]) -> tuple[TensorType, ...]:
-    """The outputs that the op's loop gives, which must be the `declared` ones where there are any."""
+    """The types of the outputs that the op's loop gives. They must agree with those that are `declared`."""
     loop, sizes = bound = loop_of(schema, typed)
     if len(known := bound.known_sizes) == len(sizes):
         loop.check_sizes(known)

@@ -1,10 +1,9 @@
-"""Calling a rule on traced values, and blaming its author's line for whatever goes wrong."""
+"""Calling a rule on traced values, and pointing at its author's line when something goes wrong."""
 
 import contextlib
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -23,13 +22,14 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 def own_float(dtypes: Sequence[DType]) -> DType:
+    """The float in which a rule computes when no operand is one: its widest float input, or else float64."""
     floats = [dtype for dtype in dtypes if is_float(dtype)]
     return np.result_type(np.float32, *floats) if floats else np.dtype(np.float64)
 
 
 @contextlib.contextmanager
 def tracing(trace: Trace, op: str = "") -> Iterator[None]:
-    """Within this, a rule of `op` is traced."""
+    """Make `trace` current while a rule runs. With `op`, any exception leaves as an `of.Error` with the rule's line."""
     outer = current_trace.set(trace)
     try:
         yield
@@ -49,15 +49,17 @@ def tracing(trace: Trace, op: str = "") -> Iterator[None]:
 
 
 def refuse_oversized(roots: Sequence[Node]) -> None:
-    if (count := sum(1 for _ in nodes.walk(roots))) > MOST_NODES:
+    if (count := len(nodes.walk(roots))) > MOST_NODES:
         raise SchemaError(
             f"its rule has {count} operations, past the limit of {MOST_NODES}; Python's loops are unrolled, "
             "so loop with of.indices"
         )
 
 
-def trace(rule: Callable[..., Any], dtypes: Sequence[npt.DTypeLike], *results: npt.DTypeLike, op: str = "") -> Formula:
-    """The formula of `rule(*operands)`, whose results are cast to the dtypes `results` if those are given."""
+def trace(
+    rule: Callable[..., object], dtypes: Sequence[npt.DTypeLike], *results: npt.DTypeLike, op: str = ""
+) -> Formula:
+    """The formula of a pointwise rule on operands of these dtypes. Its results are cast to `results`, if given."""
     operand_dtypes = tuple(np.dtype(dtype) for dtype in dtypes)
     with tracing(Trace(own_float(operand_dtypes)), op):
         values = as_tuple(rule(*map(Value, operands_of(operand_dtypes))))

@@ -37,6 +37,18 @@ def along(element):
     return rule
 
 
+def with_options_of_ufuncs(X, ids, i):
+    quotient = np.zeros_like(X[i])
+    np.divide(X[i], ids[i], out=quotient, where=ids[i] != 0)
+    return quotient + np.multiply(i.astype("int8"), 100, dtype=np.int64)
+
+
+def with_an_alias(X, ids, i):
+    total = first = X[i]
+    total += 1
+    return total * first
+
+
 ELEMENTS = {
     "an index is a value": (lambda X, ids, i: i, [0, 1, 2, 3]),
     "a number as a place": (lambda X, ids, i: X[0] + X[np.int64(3)], [-1] * 4),
@@ -66,6 +78,10 @@ ELEMENTS = {
     "a pointwise op's attribute": (lambda X, ids, i: ops.LeakyRelu(X[i], alpha=0.5), [1, 4, 4, -1]),
     "a pointwise op on a number": (lambda X, ids, i: ops.Add(X[i], 1), [2, 5, 5, -1]),
     "Python's functions": (lambda X, ids, i: sum(abs(X[k]) for k in range(4)) + round(X[i] / 3), [11, 12, 12, 10]),
+    "rounding to decimals": (lambda X, ids, i: round(X[i] / 3, 1), [0.3, 1.3, 1.3, -0.7]),
+    "an integer past 64 bits": (lambda X, ids, i: X[i] * 10**30, [1e30, 4e30, 4e30, -2e30]),
+    "out, where and dtype": (with_options_of_ufuncs, [0.5, 100, 202, 300 - 2 / 3]),
+    "+= changes no alias": (with_an_alias, [2, 20, 20, 2]),
     "sum": (lambda X, ids, i: X[i] - X[i].sum(i), [-6, -3, -3, -9]),
     "sum of what does not vary": (lambda X, ids, i: X[0].sum(i), [4] * 4),
     "sum of conditions": (lambda X, ids, i: (X[i] > 1).sum(i), [2] * 4),

@@ -5,10 +5,17 @@ import math
 
 import numpy as np
 import pytest
+from declaring import declared
+from loops import wrong_rules
+from loops.comparing import assert_like_the_interpreter, backward, interpreted, typed_call
 from loops.defining import defined, gradients, in_a_net
 
 import opframe as of
 from opframe import ops
+from opframe.loops import nodes
+from opframe.loops.rules import loop_of
+from opframe.schema import catalog
+from opframe.schema.size import substitute
 
 X = np.float32([[1, 2, 3], [6, 5, 4]])
 
@@ -41,6 +48,20 @@ MISTAKES = {
     "only pointwise ops": lambda X, row, column: ops.Softmax(X[row, column]),
     "cannot be indexed": lambda X, row, column: X[row, column][0],
     "raised ZeroDivisionError": lambda X, row, column: 1 // 0,
+    "uses the whole tensor X float32": lambda X, row, column: np.where(X == 0, 1, X[row, column]),
+    "but uses the whole tensor X": lambda X, row, column: X[row, column] != X,
+    "elements, but uses the whole": lambda X, row, column: X // 2,
+    "with `is None`": lambda X, row, column: X or 0,
+    "a condition and two values": lambda X, row, column: np.where(row > 0, X[row, column]),
+    "as in (i,) = of.indices(n)": lambda X, row, column: X[of.indices(2), column],
+    "as in *X.shape": lambda X, row, column: of.indices(X.shape),
+    "has no exp; write np.exp(v)": lambda X, row, column: X[row, column].exp(),
+    "multiply and sum": lambda X, row, column: X[row, 0] @ X[0, column],
+    "with where= needs out=": lambda X, row, column: np.sqrt(X[row, column], where=row > 0),
+    "real numbers, but uses None": lambda X, row, column: X[row, column] + None,
+    f"compares int64 with {2**63}": lambda X, row, column: row < 2**63,
+    "does not fit 64 bits": lambda X, row, column: row * 10**30,
+    "cannot compute in complex128": lambda X, row, column: X[row, column].astype(complex),
     "cannot compute in float16": lambda X, row, column: X[row, column].astype("float16").sum(row),
 }
 
@@ -61,6 +82,52 @@ def test_an_index_that_is_left_over_in_the_result_is_named():
 
     with defined(rule) as op, pytest.raises(of.Error, match=r"(?s)must return tensors.*test_refusals\.py"):
         op(X)
+
+
+def test_a_rule_cannot_use_what_is_not_of_its_call():
+    kept = []
+
+    def keeping(X):
+        kept.append(X[0, 0])
+        return kept[0]
+
+    with defined(keeping) as op:
+        assert op(X) == 1
+        with pytest.raises(of.SchemaError, match="kept from another rule or another call"):
+            op(X.astype(np.float64))
+    with defined(lambda X: X[of.Size("M"), 0]) as op, pytest.raises(of.SchemaError, match="the size M, which comes"):
+        op(X)
+
+
+def is_huge(schema, inputs):
+    """A slip such as `2**31` can give a valid rule that would fill the machine's memory."""
+    loop, sizes = loop_of(schema, typed_call(schema, inputs, {}))
+    steps = nodes.walk([*loop.outputs, *(root for check in loop.checks for root in check.roots)])
+    lengths = [size for step in steps if nodes.is_tensor(step) for size in step.shape]
+    lengths += [step.extent for step in steps if step.op == "Index"]
+    return max(substitute(tuple(lengths), sizes), default=0) > 1000
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("seeds", "compiles"), [(range(300), False), pytest.param(range(300, 900), True, marks=pytest.mark.slow)]
+)
+def test_a_mistyped_rule_is_refused_or_runs(seeds, compiles):
+    run, refused = assert_like_the_interpreter if compiles else interpreted, 0
+    for seed in seeds:
+        text, rng = wrong_rules.source(seed), np.random.default_rng(seed)
+        with declared(wrong_rules.SCHEMA):
+            of.indexed("WrongRule")(wrong_rules.rule_of(text))
+            schema, inputs = catalog.get("WrongRule"), wrong_rules.inputs(rng)
+            try:
+                if is_huge(schema, inputs):
+                    continue
+                run(schema, inputs, {})
+                run(*backward(schema, inputs, {}, rng), {})
+            except of.Error as error:
+                assert str(error).startswith("WrongRule"), text
+                refused += 1
+    assert 0.7 < refused / len(seeds) < 0.95
 
 
 def test_the_rule_must_agree_with_its_schema():
