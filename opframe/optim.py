@@ -3,19 +3,20 @@
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from opframe.errors import GradientError, GraphError
 from opframe.grad.backward import backward
-from opframe.graph.nodes import Blob
+from opframe.graph.nodes import Blob, listed
 from opframe.graph.state import Param
 from opframe.schema.tensor import HALVES, is_float
 
 __all__ = ["adam", "adamw", "sgd"]
 
 _CLIP_EPSILON = 1e-6  # as in PyTorch's clip_grad_norm_
+_Scale = TypeVar("_Scale", bound=float | Blob)
 
 
 def sgd(
@@ -40,7 +41,7 @@ def sgd(
                 velocity = _state(param, "velocity")
                 step = momentum * velocity + step
                 loss.net.update(velocity, step)
-            _descend(param, _like(step, lr) * step)
+            _descend(param, _cast_like(step, lr) * step)
 
 
 def adam(
@@ -91,18 +92,19 @@ def _adam(
         gradients = _gradients(loss, params, 0 if is_decoupled else weight_decay, clip_norm)
         steps = net.param(net._fresh_name("adam.steps"), np.float64(0), trainable=False)
         net.update(steps, count := steps + 1)
-        rate, debias = _like(steps, lr) / (1 - first**count), 1 / net._add("Sqrt", [1 - second**count])
-        decay = _like(steps, lr) * weight_decay if is_decoupled and weight_decay else None
+        rate, debias = _cast_like(steps, lr) / (1 - first**count), 1 / net._add("Sqrt", [1 - second**count])
+        decay = _cast_like(steps, lr) * weight_decay if is_decoupled and weight_decay else None
         for param, gradient in gradients:
             mean, square = _state(param, "mean"), _state(param, "square")
             net.update(mean, new_mean := first * mean + (1 - first) * gradient)
             net.update(square, new_square := second * square + (1 - second) * gradient * gradient)
-            spread = net._add("Sqrt", [new_square]) * _like(gradient, debias) + epsilon
-            step = _like(gradient, rate) * new_mean / spread
-            _descend(param, step if decay is None else step + _like(gradient, decay) * _wide(param))
+            spread = net._add("Sqrt", [new_square]) * _cast_like(gradient, debias) + epsilon
+            step = _cast_like(gradient, rate) * new_mean / spread
+            _descend(param, step if decay is None else step + _cast_like(gradient, decay) * _wide(param))
 
 
-def _check(loss: Any, lr: Any, clip_norm: Any, **limited: tuple[Any, float]) -> None:
+def _check(loss: object, lr: object, clip_norm: object, **limited: tuple[object, float]) -> None:
+    """Refuse bad arguments. Each of `limited` is a value, and the bound that it must lie below."""
     if not isinstance(loss, Blob) or any(size != 1 for size in loss.shape):
         raise GradientError(f"an optimizer needs a scalar blob as its loss, but is given {loss!r:.80}")
     if not isinstance(lr, Blob):
@@ -119,12 +121,13 @@ def _check(loss: Any, lr: Any, clip_norm: Any, **limited: tuple[Any, float]) -> 
 def _gradients(
     loss: Blob, chosen: Iterable[Blob | str] | None, weight_decay: float, clip_norm: float | None
 ) -> list[tuple[Blob, Blob]]:
+    """Append the gradients, clipped and with weight decay, and give each beside its param."""
     net = loss.net
     if chosen is None:
         trainable = [net._blobs[name] for name, cell in net.params._cells.items() if cell.trainable]
         params = [blob for blob in trainable if blob not in net._updates]
     else:
-        params = list(dict.fromkeys(map(net._find_param, [chosen] if isinstance(chosen, str | Blob) else chosen)))
+        params = list(dict.fromkeys(map(net._find_param, listed(chosen))))
         if others := [blob.name for blob in params if not isinstance(blob._held, Param)]:
             raise GraphError(f"only params can be trained, and {others[0]!r} is not one")
     found = [(param, _wide(g)) for param, g in zip(params, backward([loss], params, [None])) if g is not None]
@@ -132,32 +135,34 @@ def _gradients(
         raise GradientError(f"the loss {loss.name!r} does not vary with any param that is left to train")
     if clip_norm is not None:
         scale = _clipping_scale([g for _, g in found], clip_norm)
-        found = [(param, g * _like(g, scale)) for param, g in found]
+        found = [(param, g * _cast_like(g, scale)) for param, g in found]
     return [(param, g + weight_decay * _wide(param) if weight_decay else g) for param, g in found]
 
 
-def _clipping_scale(gradients: list[Blob], clip_norm: float) -> Any:
+def _clipping_scale(gradients: list[Blob], clip_norm: float) -> Blob:
     net, widest = gradients[0].net, max(gradients, key=lambda gradient: gradient.dtype.itemsize)
-    squares = [net._add("Reshape", [_like(widest, net._add("ReduceSum", [g * g]))], shape=(1,)) for g in gradients]
+    squares = [net._add("Reshape", [_cast_like(widest, net._add("ReduceSum", [g * g]))], shape=(1,)) for g in gradients]
     norm = net._add("Sqrt", [net._add("ReduceSum", [net._add("Concat", squares, axis=0)], keepdims=False)])
-    return net._add("Min", [clip_norm / (norm + _CLIP_EPSILON), 1])
+    scale: Blob = net._add("Min", [clip_norm / (norm + _CLIP_EPSILON), 1])
+    return scale
 
 
-def _wide(blob: Blob) -> Any:
-    """A step is worked out in float32 or wider: in float16, epsilon and the square of a small gradient are 0."""
-    return blob.net._add("Cast", [blob], to="float32") if blob.dtype in HALVES else blob
+def _wide(blob: Blob) -> Blob:
+    """Cast 16-bit floats to float32 for a step. In float16, epsilon and the square of a small gradient would be 0."""
+    return blob.astype(np.float32) if blob.dtype in HALVES else blob
 
 
 def _descend(param: Blob, step: Blob) -> None:
-    param.net.update(param, _like(param, _wide(param) - step))
+    param.net.update(param, _cast_like(param, _wide(param) - step))
 
 
 def _state(param: Blob, role: str) -> Blob:
+    """Add a tensor of zeros that the optimizer keeps for this param, such as `w.velocity`."""
     net, name = param.net, f"{param.name}.{role}"
     zeros = np.zeros_like(net.params[param.name], np.float32 if param.dtype in HALVES else None)
     return net.param(net._fresh_name(name) if name in net._blobs else name, zeros, trainable=False)
 
 
-def _like(model: Blob, value: Any) -> Any:
-    differs = isinstance(value, Blob) and value.dtype != model.dtype
-    return model.net._add("Cast", [value], to=model.dtype) if differs else value
+def _cast_like(model: Blob, value: _Scale) -> _Scale | Blob:
+    """Cast a blob to the model's dtype. A number needs no cast, since it takes the dtype of the blob beside it."""
+    return value.astype(model.dtype) if isinstance(value, Blob) else value

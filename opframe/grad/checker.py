@@ -1,9 +1,14 @@
-"""`of.gradcheck`: a function's derived gradients against finite differences, in float64."""
+"""`of.gradcheck`: a function's derived gradients against finite differences, in float64.
+
+A *kink* is a point where the function has no derivative, such as Relu at 0 or Max at a tie. Differences mean nothing
+there, so the check is made again at a point nearby.
+"""
 
 import itertools
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -19,12 +24,12 @@ from opframe.schema.declaration import as_tuple
 from opframe.schema.tensor import Array, is_float
 
 MOST_KINKS_SOUGHT = 6  # in a large input, where finding each takes a search
-NUDGE = 1e-3
+NUDGE = 1e-3  # how far the inputs move to get away from a kink, as a share of their scale
 
 
 @dataclass(frozen=True)
 class GradientReport:
-    """A check that passed. At each of the `kinks`, an input's position and an index, it was made nearby."""
+    """The result of a check that passed. Each of the `kinks` is an input's position and an index into that input."""
 
     elements: int
     kinks: tuple[tuple[int, tuple[int, ...]], ...] = ()
@@ -40,16 +45,18 @@ class WrongGradient(GradientError):
         self.position, self.finding = position, finding
 
 
-def gradcheck(function: Callable[..., Any], *inputs: Any, seed: int = 0, device: str = "cpu") -> GradientReport:
+def gradcheck(function: Callable[..., object], *inputs: object, seed: int = 0, device: str = "cpu") -> GradientReport:
     """Check the gradient of `function(*blobs)` for every float input, or raise `GradientError`.
 
     The upstream gradient is random, so every element of every output counts. Float32 values are widened.
     """
     if not callable(function):
         raise GradientError(f"gradcheck needs a function of blobs, but is given {function!r:.80}")
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        raise GradientError(f"gradcheck's seed is that of its random numbers, an integer from 0, but is {seed!r:.80}")
     arrays = [None if x is None else host_array(x, f"input {i} of gradcheck") for i, x in enumerate(inputs)]
     arrays = [x.astype(np.float64) if x is not None and is_float(x.dtype) else x for x in arrays]
-    check = _Check(function, arrays, seed, device)
+    check = _GradientCheck(function, arrays, seed, device)
     try:
         return check.run()
     except WrongGradient as wrong:
@@ -57,16 +64,20 @@ def gradcheck(function: Callable[..., Any], *inputs: Any, seed: int = 0, device:
 
 
 def compare_gradients(
-    function: Callable[..., Any], arrays: Sequence[Array | None], positions: Sequence[int], seed: int, most_singly: int
+    function: Callable[..., object],
+    arrays: Sequence[Array | None],
+    positions: Sequence[int],
+    seed: int,
+    most_singly: int,
 ) -> None:
-    """The same check for the float64 inputs at `positions` alone. It raises `WrongGradient`, and blames no op."""
-    _Check(function, arrays, seed, "cpu", positions, most_singly).run()
+    """Do what `gradcheck` does for the float64 inputs at `positions`, but raise `WrongGradient` and blame no op."""
+    _GradientCheck(function, arrays, seed, "cpu", positions, most_singly).run()
 
 
-class _Check:
+class _GradientCheck:
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         arrays: Sequence[Array | None],
         seed: int,
         device: str,
@@ -78,7 +89,7 @@ class _Check:
         self.net = net = Net("gradcheck")
         net._widens = True
         self.blobs = [None if x is None else net.input(f"input {i}", x.shape, x.dtype) for i, x in enumerate(arrays)]
-        self.feeds: dict[str, Any] = {blob.name: array for blob, array in zip(self.blobs, arrays) if blob is not None}
+        self.feeds = {f"input {i}": x for i, x in enumerate(arrays) if x is not None}
         self.floats = {i: blob for i, blob in enumerate(self.blobs) if blob is not None and is_float(blob.dtype)}
         self.floats = {i: blob for i, blob in self.floats.items() if positions is None or i in positions}
         listed = as_tuple(function(*self.blobs))
@@ -90,18 +101,20 @@ class _Check:
         if not all(isinstance(size, int) for blob in self.outputs for size in blob.shape):
             self.compiled = Compiled(net, device, optimize=False, check_finite=False)
             self.outputs = [*map(_held_to_size, self.outputs, self._fetch(self.outputs, self.feeds))]
-        self.upstream = [self._weights(blob.shape).astype(blob.dtype) for blob in self.outputs]
+        self.upstream = [*map(self._weights, self.outputs)]
         self.gradients = dict(zip(self.floats, grad(self.outputs, list(self.floats.values()), seed=self.upstream)))
         self.compiled = Compiled(net, device, optimize=False, check_finite=False)
 
-    def _weights(self, shape: Any) -> Any:
-        return np.asarray(self.rng.uniform(0.5, 1.5, shape) * self.rng.choice([-1, 1], shape))
+    def _weights(self, blob: Blob) -> Array:
+        """Draw an output's upstream gradient. No element is near 0, so that every one counts."""
+        shape = cast(tuple[int, ...], blob.shape)
+        return np.asarray(self.rng.uniform(0.5, 1.5, shape) * self.rng.choice([-1, 1], shape)).astype(blob.dtype)
 
-    def _fetch(self, blobs: Sequence[Blob], feeds: dict[str, Any]) -> list[Array]:
+    def _fetch(self, blobs: Sequence[Blob], feeds: dict[str, Array]) -> list[Array]:
         values = self.compiled(feeds, fetch=blobs)
         return [self.compiled._device.to_host(values[blob.name]) for blob in blobs]
 
-    def _differences(self, position: int, feeds: dict[str, Any]) -> Differences:
+    def _differences(self, position: int, feeds: dict[str, Array]) -> Differences:
         blob = self.floats[position]
 
         def weighted(flat: Array) -> Array:
@@ -119,11 +132,13 @@ class _Check:
         kinks = []
         with np.errstate(all="ignore"):
             for position, blob in self.floats.items():
-                kinks += [(position, _index(index, blob.shape)) for index in self._check_input(position)]
+                kinks += [
+                    (position, _index(index, self.feeds[blob.name].shape)) for index in self._check_input(position)
+                ]
         return GradientReport(sum(self.feeds[blob.name].size for blob in self.floats.values()), tuple(kinks))
 
     def _check_input(self, position: int) -> list[int]:
-        """The flat indices of the kinks."""
+        """Raise `WrongGradient` if this input's gradient is wrong, and else give the flat indices of its kinks."""
         point = self.feeds[self.floats[position].name]
         shape, size = point.shape, point.size
         most = size if size <= self.most_singly else MOST_KINKS_SOUGHT
@@ -147,7 +162,7 @@ class _Check:
                 )
         return kinks
 
-    def _nudged(self) -> dict[str, Any]:
+    def _nudged(self) -> dict[str, Array]:
         feeds = dict(self.feeds)
         for blob in self.floats.values():
             x = feeds[blob.name]
@@ -169,11 +184,11 @@ class _Check:
         if any(is_float(value.dtype) and not np.isfinite(value).all() for value in values.values()):
             return None  # an earlier op made it
 
-        def alone(*blobs: Any) -> Any:
+        def alone(*blobs: Blob | None) -> object:
             return next(blob for blob in blobs if blob is not None).net._add(op._key, blobs, **op.attrs)
 
         try:
-            _Check(alone, [values.get(blob) for blob in op.inputs], self.seed, self.device).run()
+            _GradientCheck(alone, [values.get(blob) for blob in op.inputs], self.seed, self.device).run()
         except WrongGradient as wrong:
             return wrong
         except GradientError:
@@ -181,11 +196,11 @@ class _Check:
         return None
 
 
-def _held_to_size(blob: Blob, value: Array) -> Any:
-    """Padded or cropped to the value's shape, so that a step which changes a size that data decide is only a jump."""
+def _held_to_size(blob: Blob, value: Array) -> Blob:
+    """Pad or crop an output whose size depends on data to this value's shape, so that differences can be taken."""
     ends = [wanted - size for wanted, size in zip(value.shape, blob.shape)]
     return blob.net._add("Pad", [blob], pads=[0] * blob.ndim + ends) if blob.ndim else blob
 
 
-def _index(flat: int, shape: Any) -> tuple[int, ...]:
+def _index(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(flat, shape)))

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from opframe.errors import GradientError
 from opframe.grad.backward import backward
-from opframe.grad.makers import zeros_like
+from opframe.grad.makers import reshaped, zeros_like
 from opframe.graph.control import Body
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.tracing import append_if, append_scan, inlined
@@ -15,17 +14,18 @@ from opframe.schema.tensor import is_float
 Seeds = Sequence[Blob | None]
 
 
-def _shaped_like(blob: Blob, other: Blob) -> Any:
-    """Two runs of one op name the size that it decides differently."""
-    return blob if blob.shape == other.shape else blob.net._add("Reshape", [blob], shape=other.shape, allowzero=True)
+def _shaped_like(blob: Blob, other: Blob) -> Blob:
+    """Give a blob the other's names for its sizes. Each copy of a body has new names for the sizes that it decides."""
+    return reshaped(blob, other.shape)
 
 
 def _through(op: Op, body: Body, operands: Sequence[Blob], wanted: Sequence[int], seeds: Seeds) -> list[Blob]:
-    """The gradients of one run of the body, for the operands at those positions."""
+    """Append one run of the body and its backward ops, and give the gradients of the operands at `wanted`."""
+    since = len(op.outputs[0].net._ops)
     # One operand may have been computed from another, and the gradient must stop at each.
     leaves = [x.net._add("Identity", [x]) if k in wanted else x for k, x in enumerate(operands)]
     seeded = [(y, _shaped_like(dy, y)) for y, dy in zip(inlined(op, body, leaves), seeds) if dy is not None]
-    found = backward([y for y, _ in seeded], [leaves[k] for k in wanted], [dy for _, dy in seeded])
+    found = backward([y for y, _ in seeded], [leaves[k] for k in wanted], [dy for _, dy in seeded], since)
     return [zeros_like(leaves[k]) if dx is None else _shaped_like(dx, leaves[k]) for k, dx in zip(wanted, found)]
 
 
@@ -39,14 +39,20 @@ def if_gradients(op: Op, upstream: Seeds, positions: Sequence[int]) -> Sequence[
 
 
 def scan_gradients(op: Op, upstream: Seeds, positions: Sequence[int]) -> Sequence[Blob | None]:
-    """It keeps the states before each step, so its memory is linear in the steps."""
+    """Append two Scans, of which the first runs the body again and stacks the states that each step starts from.
+
+    The second runs the other way, and differentiates one step at a time. Its states are the gradients of the float
+    states, and the running sums of the gradients of the captured blobs. It stacks the gradients of the sequences.
+    """
     net, body, count = op.outputs[0].net, op.attrs["body"], op.attrs["states"]
     length, reverse, stepped = op.attrs["length"], op.attrs["reverse"], count + op.attrs["sequences"]
     if not all(body.is_outer(size) for state in body.takes[:count] for size in state.shape):
         raise GradientError(f"a loop whose state changes its shape has no gradient\n  added at {op.origin}")
-    captured, floats = op.inputs[stepped:], [k for k in range(count) if is_float(op.inputs[k].dtype)]
+    captured = op.inputs[stepped:]
+    # These are positions among the op's inputs: of the float states, and of the wanted captured blobs and sequences.
+    floats = [k for k in range(count) if is_float(op.inputs[k].dtype)]
     summed, stacked = [k for k in positions if k >= stepped], [k for k in positions if count <= k < stepped]
-    seeded = [k for k in range(count, len(upstream)) if upstream[k] is not None]
+    seeded = {k: dy for k, dy in enumerate(upstream) if k >= count and dy is not None}
 
     def forward(*operands: Blob) -> list[Blob]:
         states = inlined(op, body, [*operands, *captured])[:count]
@@ -68,7 +74,7 @@ def scan_gradients(op: Op, upstream: Seeds, positions: Sequence[int]) -> Sequenc
         zeros_like(op.inputs[k]) if (dy := upstream[k]) is None else _shaped_like(dy, op.inputs[k]) for k in floats
     ]
     starts += [zeros_like(op.inputs[k]) for k in summed]
-    sequences: list[Any] = [*history[count:], *op.inputs[count:stepped], *(upstream[k] for k in seeded)]
+    sequences = [*history[count:], *op.inputs[count:stepped], *seeded.values()]
     found = dict(zip([*floats, *summed, *stacked], append_scan(net, step_back, starts, sequences, length, not reverse)))
     return [found[position] for position in positions]
 

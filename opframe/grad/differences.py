@@ -7,16 +7,18 @@ import numpy as np
 
 from opframe.schema.tensor import Array
 
-MOST_SINGLY = 256  # a larger input is checked along random directions
+MOST_SINGLY = 256  # the most elements that are moved one by one; a larger input moves along random directions
 DIRECTIONS = 3
-RELATIVE = 2e-6
+RELATIVE = 2e-6  # the relative tolerance
 # Steps, as shares of the input's scale. The others are tried only where the first disagrees.
 STEPS = (1e-6, 3e-8, 1e-4, 1e-9)
-_CANCELLED = 1e-10  # what rounding of size 1 does to a slope at the longest step, with room to spare
+_CANCELLED = 1e-10  # bounds the error in a slope that comes from rounding numbers near 1, at the longest step
 _EPSILON = float(np.finfo(np.float64).eps)
 
 
 class Probe(NamedTuple):
+    """The slope along one direction, by differences and by the derived gradient."""
+
     numeric: float
     analytic: float
     tolerance: float
@@ -32,7 +34,9 @@ class Probe(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    element: int
+    """An element at which the two slopes disagree, whatever the step."""
+
+    element: int  # a flat index
     probe: Probe
     is_smooth: bool  # if not, the differences are no evidence against the gradient
 
@@ -45,7 +49,11 @@ class Mismatch(NamedTuple):
 
 
 class Differences:
-    """`weighted(x)` gives the outputs, flattened and each times its upstream gradient."""
+    """Compares the gradient `analytic` with differences of a function round `point`.
+
+    `weighted(x)` gives the function's outputs for a flat `x`, each times its upstream gradient, in one flat array.
+    `analytic` should be the gradient of that array's sum.
+    """
 
     def __init__(
         self,
@@ -79,6 +87,7 @@ class Differences:
         return Probe(numeric, float(terms.sum()), tolerance, abs(float((rise - fall).sum())) / step)
 
     def _disagreement(self, indices: Array, direction: Array) -> list[Probe]:
+        """Probe at each step, and give all the probes if none agrees, or else an empty list."""
         probes = []
         for step in STEPS:
             probes.append(self._probe(indices, direction, step))
@@ -88,6 +97,7 @@ class Differences:
         return probes
 
     def at(self, index: int) -> Mismatch | None:
+        """Check one element. It is at a kink if the error is no more than the slopes differ among themselves."""
         if not (probes := self._disagreement(np.array([index]), np.ones(1))):
             return None
         first, finer = probes[:2]
@@ -97,6 +107,7 @@ class Differences:
         return Mismatch(index, probe, not first.error <= 4 * unsure)
 
     def mismatches(self, rng: np.random.Generator) -> Iterator[Mismatch]:
+        """Find the elements that disagree, one at a time."""
         size = self.point.size
         if size <= self.most_singly:
             yield from filter(None, map(self.at, range(size)))

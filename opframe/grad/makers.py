@@ -1,7 +1,11 @@
-"""One op's backward ops, from its Python gradient maker, the lines of its schema, or its rule."""
+"""Appending the backward ops of one op.
+
+They come from its *gradient maker*, which is a function registered with `of.gradient`; or else from the `gradient`
+lines of its schema; or else from differentiating its pointwise or indexed rule.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from opframe.errors import GradientError, SchemaError, ShapeError
 from opframe.graph.net import Net
@@ -10,9 +14,9 @@ from opframe.graph.rewriting import follow_line, named_inputs
 from opframe.loops.gradients import Derivative, gradient_schema
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema, as_tuple
-from opframe.schema.tensor import is_float, shapes_differ
+from opframe.schema.tensor import Shape, is_float, shapes_differ
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def gradient(op: str) -> Callable[[F], F]:
@@ -33,24 +37,30 @@ def gradient(op: str) -> Callable[[F], F]:
     return register
 
 
-def zeros_like(blob: Blob, shape: Any = None) -> Any:
-    return blob.net._add("Expand", [blob.dtype.type(0)], shape=blob.shape if shape is None else shape)
+def zeros_like(blob: Blob, shape: Shape | None = None) -> Blob:
+    zeros: Blob = blob.net._add("Expand", [blob.dtype.type(0)], shape=blob.shape if shape is None else shape)
+    return zeros
+
+
+def reshaped(blob: Blob, shape: Shape) -> Blob:
+    return blob if blob.shape == shape else blob.net._add("Reshape", [blob], shape=shape, allowzero=True)
 
 
 def carries_gradient(schema: OpSchema, position: int) -> bool:
-    """False for an input that is read for its shape, or is declared to have no gradient."""
+    """Whether a gradient flows to this input. None does if only its shape is read, or if the schema says `none`."""
     operand = schema.input_at(position)
     lines = (schema.gradient or {}).items()
     return not operand.shape_only and not any(operand.name in names and line is None for names, line in lines)
 
 
 def is_written(schema: OpSchema, wanted: set[str]) -> bool:
+    """Whether the op's author has written the gradients of these inputs, in a maker or in the schema."""
     has_maker = bool(schema.rules.gradient or schema.rules.backward)
     return has_maker or wanted <= {name for names in schema.gradient or () for name in names}
 
 
 def input_gradients(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> list[Blob | None]:
-    """The gradient for each input at `positions`. One that the op's author wrote wins over that of its rule."""
+    """Append the gradient of each input at `positions`. One that is written wins over one derived from the rule."""
     if op._schema.rules.backward:
         return list(op._schema.rules.backward(op, upstream, positions))
     written = [k for k in positions if is_written(op._schema, {op._schema.input_at(k).name})]
@@ -60,7 +70,7 @@ def input_gradients(op: Op, upstream: Sequence[Blob | None], positions: Sequence
 
 
 def _from_rule(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int]) -> dict[int, Blob]:
-    """One loop gives the gradients of an indexed rule. A formula's come one by one, and fusion joins them again."""
+    """An indexed rule gets one op for all its gradients. A pointwise rule gets one for each, which fusion may join."""
     schema, net = op._schema, op.outputs[0].net
     seeds = {k: seed for k, seed in enumerate(upstream) if seed is not None}
     found: dict[int, Blob] = {}
@@ -96,13 +106,13 @@ def _as_written(op: Op, upstream: Sequence[Blob | None], positions: Sequence[int
     return results
 
 
-def _follow_lines(net: Net, op: Op, upstream: Sequence[Blob | None], wanted: frozenset[str]) -> dict[str, Any]:
+def _follow_lines(net: Net, op: Op, upstream: Sequence[Blob | None], wanted: frozenset[str]) -> dict[str, object]:
     schema = op._schema
     tensors = {operand.name: blob for operand, blob in schema.by_output(op.outputs)} | named_inputs(op, op.inputs)
     for (operand, blob), given in zip(schema.by_output(op.outputs), upstream):
         if given is not None or is_float(blob.dtype):
             tensors[f"d{operand.name}"] = zeros_like(blob) if given is None else given
-    made: dict[str, Any] = {}
+    made: dict[str, object] = {}
     for names, line in (schema.gradient or {}).items():
         if line is not None and not wanted.isdisjoint(names):
             result = follow_line(line, op, net, tensors)
@@ -113,7 +123,8 @@ def _follow_lines(net: Net, op: Op, upstream: Sequence[Blob | None], wanted: fro
     return made
 
 
-def _fitted(op: Op, name: str, blob: Blob, value: Any) -> Blob:
+def _fitted(op: Op, name: str, blob: Blob, value: object) -> Blob:
+    """Check a gradient against its input. That of a pointwise op is first summed over the broadcast axes."""
     if isinstance(value, Blob) and op._schema.is_pointwise and value.shape != blob.shape and value.dtype == blob.dtype:
         value = blob.net._add("SumTo", [value, blob])
     if not isinstance(value, Blob) or value.dtype != blob.dtype or shapes_differ(value.shape, blob.shape):

@@ -6,16 +6,17 @@ from opframe.grad.pieces import Piece, as_piece, assemble
 from opframe.graph.nodes import Blob
 from opframe.schema.size import LONGEST_TEXT, Size
 
-# Assembling pieces costs a pass over the whole blob, so they wait until they are as large as this many blobs.
+# Joining pieces costs a pass over the whole blob, so they wait until together they are this many times its size.
 _MOST_HELD = 2
 _LARGEST_PIECE = 0.5  # as a share of the blob; a larger one gains nothing by waiting
-_TERM_COST = 10  # characters that a symbolic count is charged beside its text, so that their number is bounded too
+_TERM_COST = 10  # is added to the length of each symbolic count's text, which limits the number of terms too
 
 
 class Partials:
-    """A running sum, so that each partial can die once it is added. The gradients of slices are held back.
+    """The gradient of a blob so far: the sum of a *partial* gradient from each op that reads the blob.
 
-    T slices of a tensor would otherwise give T partials of its full size, nearly all zeros.
+    Each partial is added as it comes, so that its memory can be freed. Those of slices are held back and joined (see
+    `pieces`), since T slices would otherwise give T partials of the blob's full size, nearly all zeros.
     """
 
     def __init__(self, blob: Blob) -> None:
@@ -31,14 +32,17 @@ class Partials:
         self._text = 0
 
     def add(self, partial: Blob, is_new: bool = False) -> None:
-        """Only a partial that `is_new` may be bypassed: an older one may itself be differentiated for later."""
+        """Add a partial. `is_new` says that this backward pass has just made it, so the sum may use its op's input.
+
+        An older blob must itself be in the sum, since the user may later ask for a gradient with respect to it.
+        """
         piece = as_piece(partial, self._blob.shape) if is_new else None
-        if piece is None or (share := math.prod(cut.share for cut in piece.cuts.values())) > _LARGEST_PIECE:
+        if piece is None or (share := math.prod(taken.share for taken in piece.selections.values())) > _LARGEST_PIECE:
             self._add_whole(partial)
             return
         self._held.append((partial, piece))
         self._share += share
-        counts = {cut.length for cut in piece.cuts.values() if isinstance(cut.length, Size)} - self._counts
+        counts = {taken.length for taken in piece.selections.values() if isinstance(taken.length, Size)} - self._counts
         self._counts |= counts
         self._text += sum(len(str(count)) + _TERM_COST for count in counts)
         if self._share >= _MOST_HELD or self._text > LONGEST_TEXT // 2:

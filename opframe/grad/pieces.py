@@ -1,4 +1,8 @@
-"""The gradients of many slices and gathers of one tensor, put together in one pass over it."""
+"""Putting the gradients of many slices and gathers of one tensor together, in one pass over it.
+
+The gradient of `x[2:4]` is zero but for two rows. Those rows and their place are a *piece*. The pieces of `x[0:2]`,
+`x[2:4]` and `x[4:6]` become one Concat, where adding their gradients would take three tensors of the size of `x`.
+"""
 
 import functools
 import itertools
@@ -10,17 +14,17 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opframe.grad.makers import zeros_like
+from opframe.grad.makers import reshaped, zeros_like
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
 from opframe.schema.indexing import slice_ranges
 from opframe.schema.size import Dim, ceil_div, maximum
 from opframe.schema.tensor import Array, Shape, with_size
 
-_LONGEST_TABLE = 2**16  # of the indices that are listed for a slice which may turn out shorter
+_LONGEST_TABLE = 2**16  # the most indices that are listed for a slice whose length is symbolic
 
 
-class _Range(NamedTuple):
+class _Sliced(NamedTuple):
     """What a slice takes of an axis: `length` elements from `first` on, `step` apart."""
 
     bounds: tuple[Dim, Dim, int]  # the start, the end and the step, as they were given
@@ -43,7 +47,7 @@ class _Range(NamedTuple):
         return indices
 
 
-class _Picks(NamedTuple):
+class _Gathered(NamedTuple):
     """What a Gather takes of an axis."""
 
     picked: Blob
@@ -55,31 +59,27 @@ class _Picks(NamedTuple):
         return _share(self.length, self.size)
 
     def indices(self, net: Net) -> Blob:
-        flat = _reshaped(self.picked, (self.length,))
+        flat = reshaped(self.picked, (self.length,))
         return flat if flat.dtype == np.int64 else net._add("Cast", [flat], to="int64")
 
 
-_Cut: TypeAlias = _Range | _Picks
+_Selection: TypeAlias = _Sliced | _Gathered
 
 
 class Piece(NamedTuple):
-    """A tensor of zeros with `value` added at `cuts`, which are by axis. The other axes are taken whole."""
+    """A tensor of zeros with `value` added at `selections`, which are by axis. The other axes are taken whole."""
 
     value: Blob
-    cuts: dict[int, _Cut]
+    selections: dict[int, _Selection]
 
 
 def _share(length: Dim, size: Dim) -> float:
-    """What part of an axis is taken. A few elements of a symbolic size count as nothing."""
+    """The fraction of an axis that is taken. It counts as 0 if either size is symbolic."""
     return length / max(size, 1) if isinstance(length, int) and isinstance(size, int) else 0
 
 
-def _reshaped(blob: Blob, shape: Shape) -> Blob:
-    return blob if blob.shape == shape else blob.net._add("Reshape", [blob], shape=shape, allowzero=True)
-
-
 def _longest(length: Dim, reach: Dim, step: int) -> int | None:
-    """`reach` is the slice's end less its start, which bounds the length whatever the signs of the two."""
+    """Bound a slice's length. `reach` is its end less its start, which is a bound whatever the signs of the two."""
     if isinstance(length, int):
         return length
     if isinstance(reach, int) and 0 < (most := ceil_div(reach, step)) <= _LONGEST_TABLE:
@@ -88,60 +88,60 @@ def _longest(length: Dim, reach: Dim, step: int) -> int | None:
 
 
 def as_piece(partial: Blob, shape: Shape) -> Piece | None:
-    """A partial of this shape as a piece, if it is the gradient of a Slice or a Gather."""
+    """Give a partial gradient of this shape as a piece, or `None` unless it comes from a Slice or a Gather."""
     op = partial._op
     if op is None or op._key not in ("SliceGradient", "GatherGradient") or partial.shape != shape:
         return None
-    cuts: dict[int, _Cut] = {}
+    selections: dict[int, _Selection] = {}
     if op._key == "GatherGradient":
         axis, indices = op.attrs["axis"], op.inputs[1]
-        cuts[axis] = _Picks(indices, math.prod(indices.shape), shape[axis])
+        selections[axis] = _Gathered(indices, math.prod(indices.shape), shape[axis])
     else:
         ranges, starts = slice_ranges(shape, op.attrs), op.attrs["starts"]
         axes, strides = op.attrs["axes"] or range(len(starts)), op.attrs["steps"] or itertools.repeat(1)
         for axis, start, end, stride in zip(axes, starts, op.attrs["ends"], strides):
             (first, step, length), size = ranges[axis], shape[axis]
             if step != 1 or length not in (size, maximum(size, 0)):
-                cuts[axis] = _Range(
+                selections[axis] = _Sliced(
                     (start, end, stride), first, step, length, _longest(length, end - start, step), size
                 )
-    lengths = tuple(cuts[axis].length if axis in cuts else size for axis, size in enumerate(shape))
-    return Piece(_reshaped(op.inputs[0], lengths), cuts)
+    lengths = tuple(selections[axis].length if axis in selections else size for axis, size in enumerate(shape))
+    return Piece(reshaped(op.inputs[0], lengths), selections)
 
 
 def assemble(pieces: Sequence[Piece], shape: Shape) -> Blob:
-    """The sum of the pieces. On one axis at a time, those that agree on the other axes become one.
+    """Append the sum of the pieces. On one axis at a time, those that agree on the other axes become one.
 
-    The tiles of a grid thus become strips, and the strips the whole. The axis that is cut finest goes last.
+    The tiles of a grid thus become strips, and the strips the whole. The axis with the narrowest pieces goes last.
     """
     widths: Counter[int] = Counter()
     for piece in pieces:
-        widths.update({axis: cut.share for axis, cut in piece.cuts.items()})
+        widths.update({axis: taken.share for axis, taken in piece.selections.items()})
     for axis, _ in widths.most_common():
-        groups: dict[frozenset[tuple[int, _Cut]], list[tuple[Blob, _Cut]]] = {}
-        for value, cuts in pieces:
-            if axis in cuts:
-                others = frozenset(pair for pair in cuts.items() if pair[0] != axis)
-                groups.setdefault(others, []).append((value, cuts[axis]))
-        pieces = [piece for piece in pieces if axis not in piece.cuts]
+        groups: dict[frozenset[tuple[int, _Selection]], list[tuple[Blob, _Selection]]] = {}
+        for value, selections in pieces:
+            if axis in selections:
+                others = frozenset(pair for pair in selections.items() if pair[0] != axis)
+                groups.setdefault(others, []).append((value, selections[axis]))
+        pieces = [piece for piece in pieces if axis not in piece.selections]
         pieces += [Piece(_spread(parts, axis, shape[axis]), dict(others)) for others, parts in groups.items()]
     return functools.reduce(operator.add, [piece.value for piece in pieces])
 
 
-def _spread(parts: list[tuple[Blob, _Cut]], axis: int, size: Dim) -> Blob:
-    """The sum of the values, each at its cut of an axis of this size."""
+def _spread(parts: list[tuple[Blob, _Selection]], axis: int, size: Dim) -> Blob:
+    """Append the sum of the values, each at its selection of an axis of this size."""
     if (tiled := _tiled(parts, axis, size)) is not None:
         return tiled
     net = parts[0][0].net
     like = zeros_like(parts[0][0], with_size(parts[0][0].shape, axis, size))
     sums, values, indices = [], [], []
-    for value, cut in parts:
-        if isinstance(cut, _Range) and (cut.longest is None or len(parts) == 1):
-            start, end, step = cut.bounds
+    for value, taken in parts:
+        if isinstance(taken, _Sliced) and (taken.longest is None or len(parts) == 1):
+            start, end, step = taken.bounds
             sums.append(net._add("SliceGradient", [value, like], starts=start, ends=end, axes=axis, steps=step))
         else:
             values.append(value)
-            indices.append(cut.indices(net))
+            indices.append(taken.indices(net))
     if values:
         joined = [net._add("Concat", values, axis=axis), net._add("Concat", indices, axis=0)]
         sums.append(net._add("GatherGradient", [*joined, like], axis=axis))
@@ -149,15 +149,15 @@ def _spread(parts: list[tuple[Blob, _Cut]], axis: int, size: Dim) -> Blob:
     return total
 
 
-def _tiled(parts: list[tuple[Blob, _Cut]], axis: int, size: Dim) -> Blob | None:
-    """A plain Concat with zeros in the gaps, if the cuts are known runs that do not overlap."""
+def _tiled(parts: list[tuple[Blob, _Selection]], axis: int, size: Dim) -> Blob | None:
+    """Append a Concat with zeros in the gaps, or give `None` unless the parts are known runs that do not overlap."""
     runs = []
-    for value, cut in parts:
-        if not (isinstance(cut, _Range) and cut.step == 1 and isinstance(cut.first, int)):
+    for value, taken in parts:
+        if not (isinstance(taken, _Sliced) and taken.step == 1 and isinstance(taken.first, int)):
             return None
-        if not (isinstance(cut.length, int) and isinstance(size, int)):
+        if not (isinstance(taken.length, int) and isinstance(size, int)):
             return None
-        runs.append((cut.first, cut.first + cut.length, value))
+        runs.append((taken.first, taken.first + taken.length, value))
     blocks, reached = [], 0
     for first, end, value in sorted(runs, key=lambda run: run[:2]):
         if first < reached:

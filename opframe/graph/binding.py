@@ -1,7 +1,6 @@
 """Binding a net's symbolic sizes to the shapes of its inputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from opframe.errors import GraphError, ShapeError, suggestion
 from opframe.graph.core import NetCore, NetT
@@ -11,16 +10,20 @@ from opframe.schema.size import Dim, Size, at_least, differ, names_in, substitut
 from opframe.schema.tensor import DType, Shape, TensorType
 
 
-def check_input_names(inputs: Mapping[str, Any], given: Iterable[str]) -> None:
+def check_input_names(inputs: Collection[str], given: Iterable[str]) -> None:
     for name in given:
         if name not in inputs:
             raise GraphError(f"the net has no input {name!r}{suggestion(name, inputs)}")
 
 
 def bind_sizes(inputs: Mapping[str, Blob], shapes: Mapping[str, Shape]) -> dict[str, Dim]:
-    """The values that these shapes give to the names in the inputs' types."""
+    """Solve for the names in the inputs' types, or refuse shapes that do not fit them.
+
+    An input of the shape `(N, 2*H + 1)` that is given `(8, 7)` has `N = 8` and `H = 3`. A size with two unknown names,
+    or one that is not linear in its name, gives no value.
+    """
     sizes: dict[str, Dim] = {}
-    sources: dict[str, str] = {}
+    sources: dict[str, str] = {}  # the input that gave each name its value
 
     def mismatch(name: str) -> ShapeError:
         used = [n for n in dict.fromkeys(names_in(inputs[name].shape)) if n in sizes]
@@ -55,7 +58,7 @@ def _is_linear(size: Dim, name: str) -> bool:
 
 
 def bound_copier(net: NetT, shapes: Mapping[str, Shape], ops: Sequence[Op]) -> Copier[NetT]:
-    """`ops` copied and checked again, with the inputs at `shapes`."""
+    """Copy `ops` with the inputs at `shapes`, which checks each op again."""
     copier = Copier(net, bind_sizes(net._inputs, shapes))
     for name, shape in shapes.items():
         copier.counterparts[net._inputs[name]] = copier.target.input(name, shape, net._inputs[name].dtype)
@@ -64,15 +67,15 @@ def bound_copier(net: NetT, shapes: Mapping[str, Shape], ops: Sequence[Op]) -> C
     return copier
 
 
-def given_type(name: str, value: Any, dtype: DType) -> TensorType:
-    """Of an input that is given as a shape, a type or an array."""
+def given_type(name: str, value: object, dtype: DType) -> TensorType:
+    """The type of an input that is given as a shape, a type or an array."""
     try:
-        return TensorType(getattr(value, "shape", value), getattr(value, "dtype", dtype))
+        return TensorType(getattr(value, "shape", value), getattr(value, "dtype", dtype))  # type: ignore[arg-type]
     except ShapeError as error:
         raise ShapeError(f"the input {name!r}: {error}") from None
 
 
-def _given_shapes(net: NetCore, given: Mapping[str, Any]) -> dict[str, Shape]:
+def _given_shapes(net: NetCore, given: Mapping[str, object]) -> dict[str, Shape]:
     if not isinstance(given, Mapping):
         raise GraphError(f"shapes are given as a dict by name, with keys from {list(net._inputs)}")
     check_input_names(net._inputs, given)
@@ -86,8 +89,8 @@ def _given_shapes(net: NetCore, given: Mapping[str, Any]) -> dict[str, Shape]:
     return shapes
 
 
-def with_input_shapes(net: NetT, given: Mapping[str, Any]) -> NetT:
-    """The whole net again, with those inputs narrowed."""
+def with_input_shapes(net: NetT, given: Mapping[str, object]) -> NetT:
+    """Copy the whole net, with these shapes for some of its inputs."""
     copier = bound_copier(net, _given_shapes(net, given), net._ops)
     for blob in net._blobs.values():
         copier[blob]
@@ -96,12 +99,13 @@ def with_input_shapes(net: NetT, given: Mapping[str, Any]) -> NetT:
     return bound
 
 
-def infer_shapes(net: NetCore, given: Mapping[str, Any]) -> dict[str, TensorType]:
+def infer_shapes(net: NetCore, given: Mapping[str, object]) -> dict[str, TensorType]:
     copier = bound_copier(net, _given_shapes(net, given), net._ops)
     return {name: copier[blob].type for name, blob in (*net._blobs.items(), *net._outputs.items())}
 
 
 def unbound_names(net: NetCore) -> set[str]:
+    """The names of the sizes that must be given values from outside, since no op of the net decides them."""
     values = [blob.shape for blob in net._blobs.values()] + [blob._held for blob in net._blobs.values()]
     attrs = [value for op in net._ops for value in op.attrs.values() if isinstance(value, tuple | Size)]
     return set(names_in((*values, *attrs))).difference(*map(decided_names, net._ops))

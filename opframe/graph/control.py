@@ -1,14 +1,15 @@
-"""The ops that carry nets: If, Scan and Loop. Their schemas, and the shapes of their results.
+"""The schemas of If, Scan and Loop, and the types of their results.
 
-A body is closed. Whatever it uses of the net around it is among its op's inputs, after those that are listed here.
+These ops hold nets as attributes, which are their *bodies*. A body is closed: each blob that it uses of the net around
+it is *captured*, and comes after the inputs in this table, both for the op and for the body.
 
-| Op | Inputs | The body takes | The body gives | Outputs |
-| If | condition | | results | results |
-| Scan | states, sequences | states, an element of each sequence | states, elements | states, sequences |
-| Loop | count, condition, states | the step's number, states | condition, states, elements | states, sequences |
+    Op    Inputs                    The body takes                   The body gives               Outputs
+    If    condition                                                  results                      results
+    Scan  states, sequences         states, a row of each sequence   states, rows                 states, stacked rows
+    Loop  count, condition, states  the step's number, states        condition, states, rows      states, stacked rows
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from opframe.errors import ShapeError
 from opframe.graph.core import NetCore
 from opframe.graph.nodes import Op
 from opframe.schema import catalog
-from opframe.schema.attributes import Attribute
+from opframe.schema.attributes import Attribute, Attrs
 from opframe.schema.declaration import MIXED, Operand, OpSchema, Rules
 from opframe.schema.size import Dim, differ, names_in, substitute
 from opframe.schema.tensor import TensorType
@@ -27,7 +28,11 @@ CONDITION, COUNT = TensorType((), "bool"), TensorType((), "int64")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Body:
-    """The op's attribute `sizes` gives a value to each of `names`. Any other symbolic size is the body's own."""
+    """A net inside an op.
+
+    `names` are its *outer* sizes, to which the op's attribute `sizes` gives values. Any other symbolic size is the
+    body's own: an op in it decides that size, or it is an axis of a state that changes from step to step.
+    """
 
     net: NetCore
     names: tuple[str, ...]
@@ -55,12 +60,13 @@ def bodies_of(op: Op) -> dict[str, Body]:
     return {role: value for role, value in op.attrs.items() if isinstance(value, Body)} if op._schema.decides else {}
 
 
-def output_types(
-    op: str, inputs: Sequence[TensorType], attrs: Mapping[str, Any], decided: Callable[[], Dim]
-) -> list[TensorType]:
-    """`decided` gives the next name for a size that only a run can tell."""
+def output_types(op: str, inputs: Sequence[TensorType], attrs: Attrs, decided: Callable[[], Dim]) -> list[TensorType]:
+    """Check a call, and give the types of its outputs. `decided()` names the next size that only a run can tell.
+
+    If the branches of an If give `[N, 3]` and `[N, 5]`, its output is `[N, K]`, where `K` comes from `decided()`.
+    """
     body, other = (attrs["then"], attrs["otherwise"]) if op == "If" else (attrs["body"],) * 2
-    if not len(attrs["sizes"]) == len(body.names) or body.names != other.names:
+    if len(attrs["sizes"]) != len(body.names) or body.names != other.names:
         raise ShapeError(f"needs a value for each of the sizes {body.names}, but has {attrs['sizes']}")
     sizes = dict(zip(body.names, attrs["sizes"]))
 
@@ -104,14 +110,17 @@ def output_types(
 
 def _schema(name: str, doc: str, *attributes: Attribute) -> OpSchema:
     def shape_rule(*inputs: TensorType, **attrs: Any) -> list[TensorType]:
-        names = list(attrs["decided"])
+        names: Iterator[Dim] = iter(attrs["decided"])
 
-        def decided() -> Any:
-            if not names:
+        def decided() -> Dim:
+            if (size := next(names, None)) is None:
                 raise ShapeError(f"needs more names for the sizes that it decides than {attrs['decided']}")
-            return names.pop(0)
+            return size
 
-        return output_types(name, inputs, attrs, decided)
+        outputs = output_types(name, inputs, attrs, decided)
+        if (spare := next(names, None)) is not None:
+            raise ShapeError(f"has the name {spare} to spare among the sizes that it decides")
+        return outputs
 
     attributes += (Attribute("sizes", "sizes"), Attribute("decided", "sizes"))
     inputs, outputs = ((Operand(side, MIXED, None, MIXED, variadic=True),) for side in "XY")
@@ -129,11 +138,11 @@ _BODY, _STATES = Attribute("body", "net"), Attribute("states", "int", minimum=0)
 SCHEMAS = {
     schema.name: schema
     for schema in (
-        _schema("If", "One of two nets.", Attribute("then", "net"), Attribute("otherwise", "net")),
-        _schema("Loop", "A net, again and again while a condition holds.", _BODY, _STATES),
+        _schema("If", "Run one of two nets.", Attribute("then", "net"), Attribute("otherwise", "net")),
+        _schema("Loop", "Run a net for as long as a condition holds.", _BODY, _STATES),
         _schema(
             "Scan",
-            "A net at each place along the first axis.",
+            "Run a net at each place along the first axis.",
             *(_BODY, _STATES, Attribute("sequences", "int", minimum=0)),
             *(Attribute("length", "size", minimum=0), Attribute("reverse", "bool")),
         ),

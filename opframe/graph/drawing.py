@@ -23,7 +23,7 @@ _STYLES = {
 
 
 def to_dot(net: NetCore) -> str:
-    """Params and constants are listed in the ops that read them, which keeps the picture narrow."""
+    """The net as DOT. Params and constants are listed in the ops that read them, which keeps the picture narrow."""
     lines = [
         "digraph net {",
         f"  graph [label={_label([str(net.name)])}, labelloc=t, fontname=Helvetica, ranksep=0.3]",

@@ -1,4 +1,4 @@
-"""Decomposing an op into others: its composition, or itself in the other order or in float32."""
+"""Decomposing an op: into its composition, or into itself between transposes or between casts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,8 @@ DEEPEST_COMPOSITION = 32
 OTHER_ORDER = {"NCHW": "NHWC", "NHWC": "NCHW"}
 
 
-def as_outputs(schema: OpSchema, result: Any, role: str) -> tuple[Any, ...]:
+def as_outputs(schema: OpSchema, result: object, role: str) -> tuple[Any, ...]:
+    """Make a tuple of what an op's rule has given, and check its length. `role` names the rule in the error."""
     outputs = as_tuple(result)
     if len(outputs) != len(schema.outputs) and not schema.outputs[-1].variadic:
         raise SchemaError(f"{schema.name}: its {role} gives {len(outputs)} results, for {len(schema.outputs)} outputs")
@@ -25,12 +26,16 @@ def as_outputs(schema: OpSchema, result: Any, role: str) -> tuple[Any, ...]:
 
 
 def through_order(
-    schema: OpSchema, order: str, inputs: Sequence[Any], run: Callable[..., Any], transpose: Callable[[Any, Any], Any]
+    schema: OpSchema,
+    order: str,
+    inputs: Sequence[Any],
+    run: Callable[..., object],
+    transpose: Callable[[Any, tuple[int, ...]], object],
 ) -> tuple[Any, ...]:
-    """`run` on the inputs moved to `order`, with its results moved back."""
+    """Transpose arrays or blobs to `order`, call `run` on them, and transpose its results back."""
     there, back = (channels_last_axes, channels_first_axes)[:: 1 if order == "NHWC" else -1]
 
-    def moved(pairs: list[tuple[Operand, Any]], axes: Callable[[int], Any]) -> tuple[Any, ...]:
+    def moved(pairs: list[tuple[Operand, Any]], axes: Callable[[int], tuple[int, ...]]) -> tuple[object, ...]:
         return tuple(
             transpose(value, axes(value.ndim))
             if value is not None and o.name in schema.ordered and value.ndim > 2
@@ -41,31 +46,34 @@ def through_order(
     return moved(schema.by_output(as_outputs(schema, run(*moved(schema.by_input(inputs), there)), "rule")), back)
 
 
-def transpose_blob(blob: Blob, axes: Sequence[int]) -> Any:
+def _transpose_blob(blob: Blob, axes: Sequence[int]) -> object:
     return blob.net._add("Transpose", [blob], axes=axes)
 
 
 def in_other_order(net: Net, op: Op, *inputs: Blob | None) -> tuple[Blob, ...]:
+    """Append the op in the other storage order, between transposes."""
     order = OTHER_ORDER[op.attrs["order"]]
 
-    def run(*moved: Blob) -> Any:
+    def run(*moved: Blob) -> object:
         return net._add(op._key, moved, **{**op.attrs, "order": order})
 
-    return through_order(op._schema, order, inputs, run, transpose_blob)
+    return through_order(op._schema, order, inputs, run, _transpose_blob)
 
 
 def in_float32(net: Net, op: Op, *inputs: Blob | None) -> tuple[Blob, ...]:
-    """The op on its 16-bit floats as float32, with each result rounded to the op's own dtype."""
+    """Append the op with its 16-bit floats cast to float32, and cast each result back."""
 
-    def widened(blob: Blob) -> Any:
+    def widened(blob: Blob) -> Blob:
         # A number stays a constant, which passes can read.
         if type(blob._held) is Stored and set(blob.shape) <= {1}:
             return net._constant(TensorType(blob.shape, FLOAT32), Stored(blob._held.on_host().astype(FLOAT32)))
-        return net._add("Cast", [blob], to=FLOAT32)
+        wide: Blob = net._add("Cast", [blob], to=FLOAT32)
+        return wide
 
     positions = widened_positions(op._schema, op._typed.inputs)
     wide = [widened(blob) if blob is not None and k in positions else blob for k, blob in enumerate(inputs)]
-    if op._schema.decides and op._schema.rules.composition:  # its ops name the size anew, and the casts must follow
+    # A composition gives the size that it decides a new name, so it is decomposed before the casts take that shape.
+    if op._schema.decides and op._schema.rules.composition:
         results = compose(op._schema, infer(op._schema, widened_types(op._schema, op._typed.inputs), op.attrs), *wide)
     else:
         results = as_tuple(net._add(op._key, wide, **op.attrs))
@@ -75,17 +83,18 @@ def in_float32(net: Net, op: Op, *inputs: Blob | None) -> tuple[Blob, ...]:
 
 
 def compose(schema: OpSchema, typed: Typed, *inputs: Blob | None) -> tuple[Blob, ...]:
+    """Append the ops of the schema's composition."""
     rule = schema.rules.composition
     assert rule is not None
 
-    def run(*blobs: Blob | None) -> Any:
+    def run(*blobs: Blob | None) -> object:
         params = next(blob for blob in blobs if blob is not None).net.params
         count = len(params)
         result = call_rule(rule, schema, blobs, typed.keywords)
-        if len(params) != count:  # each expansion would get its own, and backward would not match forward
+        if len(params) != count:  # the gradient decomposes the op again, and would get a different param
             raise SchemaError(f"{schema.name}: its composition adds a param or a random key; take it as an input")
         return result
 
     if sees_channels_first(rule, schema, typed.attrs):
-        return through_order(schema, "NCHW", inputs, run, transpose_blob)
+        return through_order(schema, "NCHW", inputs, run, _transpose_blob)
     return as_outputs(schema, run(*inputs), "composition")

@@ -1,4 +1,4 @@
-"""Telling model files apart, which saving and loading must agree on."""
+"""The kinds of model file, on which saving and loading must agree."""
 
 from pathlib import Path
 

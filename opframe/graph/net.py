@@ -1,10 +1,10 @@
-"""`Net`: the core of a net, with the methods that bind, cut, save, print and draw it."""
+"""`Net`: the core of a net, with the methods that bind, prune, save, print and draw it."""
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from opframe.graph import binding, drawing, numpy_api, printing, records, subnets  # noqa: F401  (numpy_api registers)
+# Importing numpy_api registers NumPy's functions on blobs.
+from opframe.graph import binding, drawing, numpy_api, printing, records, subnets  # noqa: F401
 from opframe.graph.core import NetCore
 from opframe.graph.nodes import Blob
 from opframe.schema.tensor import Array, TensorType
@@ -13,7 +13,7 @@ from opframe.schema.tensor import Array, TensorType
 class Net(NetCore):
     """Inputs, params and the ops on them. Calling `ops.X` on a net's blobs appends to it."""
 
-    def infer_shapes(self, inputs: Mapping[str, Any] | None = None) -> dict[str, TensorType]:
+    def infer_shapes(self, inputs: Mapping[str, object] | None = None) -> dict[str, TensorType]:
         """The type of every blob and output, given shapes (or types, or arrays) of inputs. No kernel runs."""
         return binding.infer_shapes(self, {} if inputs is None else inputs)
 
@@ -30,11 +30,11 @@ class Net(NetCore):
 
         A path that ends in `.onnx` gets an ONNX model of the outputs instead, without the updates.
         """
-        from opframe.graph.saving import save  # nothing else needs safetensors
+        from opframe.graph.saving import save  # imported here, since nothing else needs safetensors
 
         save(self, path)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A net is pickled, and copied, as it is saved."""
         return _unpickled, records.to_records(self), {"metadata": self.metadata}
 
@@ -60,5 +60,5 @@ class Net(NetCore):
         return Net(self.name)  # a user's subclass may take other arguments
 
 
-def _unpickled(graph: dict[str, Any], tensors: dict[str, Array]) -> Net:
+def _unpickled(graph: records.Record, tensors: dict[str, Array]) -> Net:
     return records.from_records(Net(), graph, tensors.__getitem__)

@@ -1,17 +1,31 @@
-"""Blobs, and the records of the ops that make them."""
+"""The nodes of a net: blobs, with their operators and methods, and the ops that make them."""
 
+# mypy: disable-error-code="empty-body"
+
+import functools
 import math
 import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
+import numpy.typing as npt
 
 from opframe.errors import Error, GraphError, ShapeError
-from opframe.graph.protocols import Function, OnlyArraysHave, UnsupportedError, bound, name_of
+from opframe.graph.protocols import (
+    Axes,
+    NumpyFunction,
+    OptionalDType,
+    RefusesArrayAttributes,
+    ShapeLike,
+    UnsupportedError,
+    bound_call,
+    name_of,
+)
 from opframe.graph.state import Param, Stored
+from opframe.schema.attributes import Attrs
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import Typed
 from opframe.schema.size import Dim, Size, names_in
@@ -20,52 +34,63 @@ from opframe.schema.tensor import DType, Shape, TensorType
 if TYPE_CHECKING:  # only for the type of the public `blob.net`
     from opframe.graph.net import Net
 
+_Method = TypeVar("_Method", bound=Callable[..., object])
+
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def caller_location() -> str:
-    """The innermost line that is not opframe's own."""
+    """The file and line of the innermost call that is not opframe's own, such as `model.py:41`."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-def _operate(blob: "Blob", op: str, ufunc: np.ufunc, operands: list[Any]) -> Any:
-    """An operator is its op wherever the op takes the operands as they are. Other dtypes are promoted as in NumPy."""
+def _operate(blob: "Blob", op: str, ufunc: np.ufunc, operands: list[object]) -> "Blob":
+    """Append the op behind a Python operator. If it refuses the operands, the ufunc promotes them as NumPy does."""
     try:
-        return blob.net._add(op, operands)
+        result: Blob = blob.net._add(op, operands)
+        return result
     except ShapeError as error:
         refusal = error
     try:
         return blob._call(ufunc, operands)
     except ShapeError:
-        if all(isinstance(x, Blob) for x in operands):  # the fault is not that their dtypes differ
+        if all(isinstance(x, Blob) for x in operands):  # promotion has ruled the dtypes out, so this error says more
             raise
     raise refusal
 
 
-def _operator(op: str, ufunc: np.ufunc, reflected: bool = False) -> Any:
-    def apply(self: "Blob", other: Any) -> Any:
+def _operator(op: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[["Blob", object], "Blob"]:
+    def apply(self: "Blob", other: object) -> "Blob":
         return _operate(self, op, ufunc, [other, self] if reflected else [self, other])
 
     return apply
 
 
-def _reflected(ufunc: np.ufunc) -> Callable[["Blob", Any], Any]:
+def _reflected(ufunc: np.ufunc) -> Callable[["Blob", object], "Blob"]:
     return lambda self, other: self._call(ufunc, (other, self))
 
 
-def _method(function: Function) -> Callable[..., Any]:
-    def method(self: "Blob", *args: Any, **keywords: Any) -> Any:
+def _method(function: NumpyFunction) -> Callable[..., "Blob"]:
+    def method(self: "Blob", *args: object, **keywords: object) -> "Blob":
         return self._call(function, (self, *args), keywords)
 
     method.__doc__ = f"`{name_of(function)}` of this blob."
     return method
 
 
-def _methods(*functions: Function) -> list[Callable[..., Any]]:
-    return [*map(_method, functions)]
+def _calls(function: NumpyFunction) -> Callable[[_Method], _Method]:
+    """Make a method of a bare signature, which is there for editors, type checkers and `help`.
+
+    The method passes on whatever it is given, so an argument that only arrays take is refused with an `of.Error`.
+    """
+
+    def decorate(signature: _Method) -> _Method:
+        return cast(_Method, functools.wraps(signature, ("__name__", "__qualname__"))(_method(function)))
+
+    return decorate
 
 
 def _comparison(is_equal: bool) -> Any:
@@ -73,13 +98,13 @@ def _comparison(is_equal: bool) -> Any:
         if not (isinstance(other, _COMPARABLE) or hasattr(other, "__dlpack__")):
             return NotImplemented  # type: ignore[no-any-return]
         comparison = Comparison.__new__(Comparison)
-        comparison.net, comparison._pending = self.net, (self, other, is_equal)
+        comparison.net, comparison._sides, comparison._is_pending = self.net, (self, other, is_equal), True
         return comparison
 
     return compare
 
 
-class Blob(OnlyArraysHave):
+class Blob(RefusesArrayAttributes):
     """A tensor of a net: an input, a param, a constant or an op's output.
 
     Its operators, its methods, indexing and NumPy's functions on it append ops.
@@ -90,7 +115,7 @@ class Blob(OnlyArraysHave):
     def __init__(self, net: "Net", name: str, type: TensorType, held: Param | Stored | Shape | None = None) -> None:
         self.net, self.name, self.type = net, name, type
         self._op: Op | None = None
-        self._held = held  # a param's cell, a constant's value, or the symbolic sizes that are a constant's elements
+        self._held = held
 
     @property
     def shape(self) -> Shape:
@@ -114,7 +139,7 @@ class Blob(OnlyArraysHave):
     def __bool__(self) -> bool:
         raise GraphError(f"{self} has no value until its net runs; to choose by a condition, use ops.Where")
 
-    def __array__(self, *_: Any, **__: Any) -> Any:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise GraphError(
             f"{self} has no value until its net runs, so np.asarray cannot make an array of it; make it an output and "
             "call of.compile(net)"
@@ -131,25 +156,29 @@ class Blob(OnlyArraysHave):
 
     __int__, __delitem__ = __float__, __setitem__
 
-    def _call(self, function: Function, args: Sequence[Any], keywords: Mapping[str, Any] | None = None) -> Any:
-        """Append what one of NumPy's functions stands for, or nothing if it is refused."""
-        call = bound(function, args, keywords or {}, self)
-        pending = _pending_in([*args, *(keywords or {}).values()])
+    def _call(
+        self, function: NumpyFunction, args: Sequence[object], keywords: Mapping[str, object] | None = None
+    ) -> "Blob":
+        """Append the ops that one of NumPy's functions stands for. A refused call appends nothing.
+
+        The result is typed as methods and operators need it. A function such as `np.split` gives what NumPy's does.
+        """
+        call = bound_call(function, args, keywords or {}, self)
         try:
             with self.net._all_or_nothing():
-                return call()
-        except Exception as error:
-            for comparison, sides in pending:
-                comparison._defer(sides)
-            if isinstance(error, Error) or not isinstance(error, TypeError | ValueError | LookupError | OverflowError):
+                return cast(Blob, call())
+        except (TypeError, ValueError, LookupError, OverflowError) as error:
+            if isinstance(error, Error):
                 raise
             origin = self.net._origin or caller_location()
             raise ShapeError(f"{name_of(function)}: {error}\n  added at {origin}") from None
 
-    def __array_function__(self, function: Function, _: object, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    def __array_function__(
+        self, function: NumpyFunction, _: object, args: Sequence[object], keywords: dict[str, object]
+    ) -> object:
         return self._call(function, args, keywords)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: object) -> object:
         if method != "__call__":
             return self._call(getattr(ufunc, method), inputs, keywords)
         if keywords or ufunc not in _MIRRORS or not isinstance(left := inputs[0], np.ndarray | np.generic):
@@ -158,9 +187,8 @@ class Blob(OnlyArraysHave):
         is_scalar = not _MIRRORS[ufunc].startswith("__r") and left.ndim == 0 and left.dtype.kind in "biuf"
         return getattr(self, _MIRRORS[ufunc])(np.asarray(left)[()] if is_scalar else left)
 
-    def __getitem__(self, key: Any) -> "Blob":
-        item: Blob = self._call(operator.getitem, (self, key))
-        return item
+    def __getitem__(self, key: object) -> "Blob":
+        return self._call(operator.getitem, (self, key))
 
     def __len__(self) -> int:
         if not self.ndim or not isinstance(length := self.shape[0], int):
@@ -170,25 +198,102 @@ class Blob(OnlyArraysHave):
     def __iter__(self) -> Iterator["Blob"]:
         return map(self.__getitem__, range(len(self)))
 
-    def reshape(self, *shape: Any, **keywords: Any) -> Any:
+    def reshape(self, *shape: ShapeLike, **keywords: object) -> "Blob":
         """`np.reshape` of this blob. The sizes may also be given one by one."""
         return self._call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), keywords)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: Axes | None) -> "Blob":
         """`np.transpose` of this blob. The axes may also be given one by one."""
         return self._call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None))
 
-    T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
-    astype, copy, squeeze, swapaxes = _methods(np.astype, np.copy, np.squeeze, np.swapaxes)
-    flatten, ravel, repeat, take = _methods(np.ravel, np.ravel, np.repeat, np.take)
-    sum, prod, mean, var, std, max, min = _methods(np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min)
-    any, all, argmax, argmin, argsort = _methods(np.any, np.all, np.argmax, np.argmin, np.argsort)
-    cumsum, cumprod, clip, round, dot = _methods(np.cumsum, np.cumprod, np.clip, np.round, np.dot)
+    @property
+    @_calls(np.transpose)
+    def T(self) -> "Blob": ...
+    @property
+    @_calls(np.matrix_transpose)
+    def mT(self) -> "Blob": ...
+    @_calls(np.astype)
+    def astype(self, dtype: npt.DTypeLike, *, copy: bool = True) -> "Blob": ...
+    @_calls(np.copy)
+    def copy(self, order: str | None = None) -> "Blob": ...
+    @_calls(np.ravel)
+    def flatten(self, order: str = "C") -> "Blob": ...
+    @_calls(np.ravel)
+    def ravel(self, order: str = "C") -> "Blob": ...
+    @_calls(np.squeeze)
+    def squeeze(self, axis: Axes | None = None) -> "Blob": ...
+    @_calls(np.swapaxes)
+    def swapaxes(self, axis1: int, axis2: int) -> "Blob": ...
+    @_calls(np.repeat)
+    def repeat(self, repeats: ShapeLike, axis: int | None = None) -> "Blob": ...
+    @_calls(np.take)
+    def take(self, indices: object, axis: int | None = None, out: None = None) -> "Blob": ...
+    @_calls(np.sum)
+    def sum(
+        self, axis: Axes | None = None, dtype: OptionalDType = None, out: None = None, keepdims: bool = False
+    ) -> "Blob": ...
+    @_calls(np.prod)
+    def prod(
+        self, axis: Axes | None = None, dtype: OptionalDType = None, out: None = None, keepdims: bool = False
+    ) -> "Blob": ...
+    @_calls(np.mean)
+    def mean(
+        self, axis: Axes | None = None, dtype: OptionalDType = None, out: None = None, keepdims: bool = False
+    ) -> "Blob": ...
+    @_calls(np.var)
+    def var(
+        self,
+        axis: Axes | None = None,
+        dtype: OptionalDType = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> "Blob": ...
+    @_calls(np.std)
+    def std(
+        self,
+        axis: Axes | None = None,
+        dtype: OptionalDType = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> "Blob": ...
+    @_calls(np.max)
+    def max(self, axis: Axes | None = None, out: None = None, keepdims: bool = False) -> "Blob": ...
+    @_calls(np.min)
+    def min(self, axis: Axes | None = None, out: None = None, keepdims: bool = False) -> "Blob": ...
+    @_calls(np.any)
+    def any(self, axis: Axes | None = None, out: None = None, keepdims: bool = False) -> "Blob": ...
+    @_calls(np.all)
+    def all(self, axis: Axes | None = None, out: None = None, keepdims: bool = False) -> "Blob": ...
+    @_calls(np.argmax)
+    def argmax(self, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> "Blob": ...
+    @_calls(np.argmin)
+    def argmin(self, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> "Blob": ...
+    @_calls(np.argsort)
+    def argsort(self, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> "Blob": ...
+    @_calls(np.cumsum)
+    def cumsum(self, axis: int | None = None, dtype: OptionalDType = None, out: None = None) -> "Blob": ...
+    @_calls(np.cumprod)
+    def cumprod(self, axis: int | None = None, dtype: OptionalDType = None, out: None = None) -> "Blob": ...
+    @_calls(np.clip)
+    def clip(self, min: object = None, max: object = None, out: None = None) -> "Blob": ...
+    @_calls(np.round)
+    def round(self, decimals: int = 0, out: None = None) -> "Blob": ...
+    @_calls(np.dot)
+    def dot(self, b: object, out: None = None) -> "Blob": ...
 
-    def __neg__(self) -> Any:
-        return self.net._add("Neg", [self])
+    def __neg__(self) -> "Blob":
+        negated: Blob = self.net._add("Neg", [self])
+        return negated
 
-    def __abs__(self) -> Any:
+    def __divmod__(self, other: object) -> tuple["Blob", "Blob"]:
+        return cast(tuple[Blob, Blob], self._call(np.divmod, (self, other)))
+
+    def __rdivmod__(self, other: object) -> tuple["Blob", "Blob"]:
+        return cast(tuple[Blob, Blob], self._call(np.divmod, (other, self)))
+
+    def __abs__(self) -> "Blob":
         return _operate(self, "Abs", np.absolute, [self])
 
     __pos__, __invert__ = _method(np.positive), _method(np.invert)
@@ -200,7 +305,6 @@ class Blob(OnlyArraysHave):
     __matmul__, __rmatmul__ = _operator("MatMul", np.matmul), _operator("MatMul", np.matmul, True)
     __floordiv__, __rfloordiv__ = _method(np.floor_divide), _reflected(np.floor_divide)
     __mod__, __rmod__ = _method(np.remainder), _reflected(np.remainder)
-    __divmod__, __rdivmod__ = _method(np.divmod), _reflected(np.divmod)
     __and__, __rand__ = _method(np.bitwise_and), _reflected(np.bitwise_and)
     __or__, __ror__ = _method(np.bitwise_or), _reflected(np.bitwise_or)
     __xor__, __rxor__ = _method(np.bitwise_xor), _reflected(np.bitwise_xor)
@@ -213,6 +317,7 @@ class Blob(OnlyArraysHave):
 
 
 _COMPARABLE = (Blob, int, float, complex, np.number, np.bool_, list, tuple, Size)
+# For each ufunc of an operator, the method that a blob on the right answers with.
 _MIRRORS: dict[np.ufunc, str] = {
     np.add: "__radd__", np.subtract: "__rsub__", np.multiply: "__rmul__", np.divide: "__rtruediv__",
     np.power: "__rpow__", np.matmul: "__rmatmul__", np.less: "__gt__", np.less_equal: "__ge__", np.greater: "__lt__",
@@ -227,44 +332,50 @@ class Comparison(Blob):
     object, so `blob in blobs` works and appends nothing.
     """
 
-    __slots__ = ("_pending",)
-    _pending: tuple[Blob, object, bool] | None  # the two sides, and whether it is `==`
+    __slots__ = ("_is_pending", "_sides")
+    _sides: tuple[Blob, object, bool]  # the left, the right, and whether it is `==`
+    _is_pending: bool  # whether its ops are yet to be appended
 
     def __bool__(self) -> bool:
-        if self._pending is None:
-            return super().__bool__()
-        left, right, is_equal = self._pending
-        return (left is right) == is_equal
+        left, right, is_equal = self._sides
+        return (left is right) == is_equal if self._is_pending else super().__bool__()
 
     def __repr__(self) -> str:
-        if self._pending is None:
+        if not self._is_pending:
             return super().__repr__()
-        left, right, is_equal = self._pending
+        left, right, is_equal = self._sides
         return f"<Blob {left!r} {'==' if is_equal else '!='} {right!r:.80}>"
 
-    def _defer(self, sides: tuple[Blob, object, bool]) -> None:
-        """The call that first used it was refused, and has taken its ops back."""
-        if self._pending is None:
-            del self.name, self.type, self._op, self._held
-            self._pending = sides
-
     def __getattr__(self, name: str) -> object:
-        """Python comes here for a slot that is not set yet."""
-        if name not in Blob.__slots__ or self._pending is None:
+        """Append the ops on first use. Python comes here because a pending comparison's slots are not set."""
+        if name not in Blob.__slots__ or not self._is_pending:
             return object.__getattribute__(self, name)  # which raises the error that led here
-        left, right, is_equal = self._pending
+        left, right, is_equal = self._sides
         made = _operate(left, "Equal", np.equal, [left, right])
         if not is_equal:
             made = self.net._add("Not", [made])
         # A net knows its blobs by identity, so this one takes the place of the op's output.
         super().__init__(self.net, made.name, made.type)
+        assert made._op is not None
         self._op, made._op.outputs, self.net._blobs[made.name] = made._op, (self,), self
-        self._pending = None
+        self._is_pending = False
         return getattr(self, name)
+
+    def _take_back(self) -> Blob:
+        """Become pending again, and give the plain blob that is now the op's output.
+
+        Its ops have left the net with the body or the refused call that first used it, but the user may use it again.
+        """
+        plain = Blob(self.net, self.name, self.type)
+        assert self._op is not None
+        plain._op, self._op.outputs = self._op, (plain,)
+        del self.name, self.type, self._op, self._held
+        self._is_pending = True
+        return plain
 
 
 def blobs_in(values: Iterable[object]) -> Iterator[Blob]:
-    """Also those in lists and tuples."""
+    """The blobs among these values, and in the lists and tuples among them."""
     for value in values:
         if isinstance(value, Blob):
             yield value
@@ -272,9 +383,9 @@ def blobs_in(values: Iterable[object]) -> Iterator[Blob]:
             yield from blobs_in(value)
 
 
-def _pending_in(values: Iterable[object]) -> list[tuple[Comparison, tuple[Blob, object, bool]]]:
-    found = [(x, x._pending) for x in blobs_in(values) if isinstance(x, Comparison) and x._pending]
-    return found + [inner for _, sides in found for inner in _pending_in(sides)]
+def listed(wanted: Blob | str | Iterable[Blob | str]) -> list[Blob | str]:
+    """A user's blobs or names as a list, also if there is just one. The caller checks each item."""
+    return [wanted] if isinstance(wanted, Blob | str) or not isinstance(wanted, Iterable) else list(wanted)
 
 
 class Op:
@@ -294,11 +405,10 @@ class Op:
 
     @property
     def _key(self) -> str:
-        """What patterns compare: unlike `type`, it tells a plugin from the built-in op of the same name."""
         return self._schema.key
 
     @property
-    def attrs(self) -> Mapping[str, Any]:
+    def attrs(self) -> Attrs:
         return self._typed.attrs
 
     def __repr__(self) -> str:
@@ -307,17 +417,18 @@ class Op:
 
 
 def decided_names(op: Op) -> list[str]:
-    """The sizes that have no value until this op has run."""
+    """The names of the sizes that have no value until this op has run."""
     values = [size for name in op._schema.decides for size in as_tuple(op.attrs[name])]
     return [str(size) for size in values if isinstance(size, Size)]
 
 
 def names_of(blob: Blob) -> Iterable[str]:
-    """The symbolic sizes in its shape or, for a constant that holds sizes, among its elements."""
+    """The names of the sizes in a blob's shape and, for a constant that holds sizes, among its elements."""
     return names_in((blob.shape, blob._held))
 
 
 def names_needed_by(op: Op) -> set[str]:
+    """The names of the sizes that must have values before this op can run."""
     held = [blob._held for blob in op.inputs if blob is not None]
     return {*op._typed.names, *names_in(tuple(held))}.difference(decided_names(op))
 

@@ -1,11 +1,10 @@
 """A net as a table of ops, shapes, parameters and FLOPs."""
 
 import itertools
-import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opframe.errors import ShapeError
 from opframe.graph.control import bodies_of
@@ -29,7 +28,7 @@ class Cost(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """With control characters, and others that cannot be seen, spelt as in Python."""
+    """Escape control characters, and others that cannot be seen, as Python does."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -75,7 +74,7 @@ def table(net: NetCore) -> str:
 
 
 def _frozen_or_trainable(net: NetCore) -> list[str]:
-    """Names the params that never change, or the trainable ones if they are fewer."""
+    """The lines that name the params that never change, or the trainable ones if they are fewer."""
     cells = {name: cell for name, cell in net.params._cells.items() if is_float(cell.type.dtype)}
     trainable = [name for name, cell in cells.items() if cell.trainable]
     frozen = [name for name, cell in cells.items() if not cell.trainable and net._blobs[name] not in net._updates]
@@ -86,49 +85,41 @@ def _frozen_or_trainable(net: NetCore) -> list[str]:
 
 
 class _Aliases:
-    """Short names for long symbolic sizes, which a legend spells out once."""
+    """Short names for long symbolic sizes, which a legend defines once."""
 
     def __init__(self, net: NetCore) -> None:
-        self._names: dict[Size, str] = {}
+        self._names: dict[Dim, str] = {}
         self._free = (name for k in itertools.count(1) if (name := f"S{k}") not in net._size_names)
 
-    def spelt(self, tensor: TensorType) -> str:
+    def text_of(self, tensor: TensorType) -> str:
         for size in tensor.shape:
             if isinstance(size, Size) and len(str(size)) > _LONGEST_SIZE and not str(size).isidentifier():
                 self._names[size] = self._names.get(size) or next(self._free)
-        return f"{tensor.dtype.name}[{', '.join(self._names.get(size) or str(size) for size in tensor.shape)}]"  # type: ignore[arg-type]
+        return f"{tensor.dtype.name}[{', '.join(self._names.get(size) or str(size) for size in tensor.shape)}]"
 
     def legend(self) -> list[str]:
-        spelt = (f"{name} = {size}" for size, name in self._names.items())
-        return [line for text in spelt for line in textwrap.wrap(text, _LEGEND_WIDTH, subsequent_indent="    ")]
+        definitions = (f"{name} = {size}" for size, name in self._names.items())
+        return [line for text in definitions for line in textwrap.wrap(text, _LEGEND_WIDTH, subsequent_indent="    ")]
 
 
 def _lines(net: NetCore, rows: Sequence[Cost], aliases: _Aliases) -> list[tuple[str, ...]]:
-    lines: list[tuple[str, ...]] = [("input", name, aliases.spelt(x.type), "", "") for name, x in net.inputs.items()]
+    lines: list[tuple[str, ...]] = [("input", name, aliases.text_of(x.type), "", "") for name, x in net.inputs.items()]
     for op, parameters, work in rows:
         first, *others = op.outputs
-        lines.append(
-            (
-                op.type,
-                first.name,
-                aliases.spelt(first.type),
-                _count(parameters or ""),
-                _count("" if work == 0 else work),
-            )
-        )
-        lines += [("", blob.name, aliases.spelt(blob.type), "", "") for blob in others]
+        counts = ["" if count == 0 else _count(count) for count in (parameters, work)]
+        lines.append((op.type, first.name, aliases.text_of(first.type), *counts))
+        lines += [("", blob.name, aliases.text_of(blob.type), "", "") for blob in others]
         for role, body in bodies_of(op).items():
             lines.append((f"  {role}:", "", "", "", ""))
             lines += [(f"    {kind}", *rest) for kind, *rest in _lines(body.net, costs(body.net), aliases)]
-    return lines + [("output", name, aliases.spelt(blob.type), "", "") for name, blob in net.outputs.items()]
+    return lines + [("output", name, aliases.text_of(blob.type), "", "") for name, blob in net.outputs.items()]
 
 
 def _elements(blobs: Iterable[Blob]) -> int:
-    shapes: list[Any] = [blob.shape for blob in blobs]
-    return int(sum(map(math.prod, shapes)))
+    return sum(size for blob in blobs if isinstance(size := blob.size, int))  # a param has no symbolic size
 
 
-def _count(value: object) -> str:
+def _count(value: Dim | None) -> str:
     if isinstance(value, Size) and len(str(value)) > _LONGEST_COUNT:
         return roughly(value)
     return "?" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,4 +1,7 @@
-"""The table behind NumPy's protocols on blobs, and the refusal of whatever is not in it."""
+"""How a call such as `np.sum(blob)` finds the function that appends its ops, or is refused.
+
+NumPy hands the call to the blob's `__array_function__` or `__array_ufunc__`, which look it up in `FUNCTIONS`.
+"""
 
 import functools
 import inspect
@@ -6,14 +9,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
 from opframe.errors import GraphError
+from opframe.schema.size import Dim
 
-Function: TypeAlias = Callable[..., Any]
-F = TypeVar("F", bound=Function)
+Axes: TypeAlias = int | Sequence[int]
+ShapeLike: TypeAlias = Dim | Sequence[Dim]
+OptionalDType: TypeAlias = "npt.DTypeLike | None"
+NumpyFunction: TypeAlias = Callable[..., Any]
+F = TypeVar("F", bound=NumpyFunction)
 
-# Each of NumPy's functions, as a function of blobs with the same arguments. `numpy_api` fills it.
-FUNCTIONS: dict[Function, Function] = {}
+# From each of NumPy's functions to the one that does its job on blobs, with the same arguments. `numpy_api` fills it.
+FUNCTIONS: dict[NumpyFunction, NumpyFunction] = {}
 # Some arguments are declared only to keep NumPy's positions, and may have no other value than this or `None`.
 _FIXED = {"out": None, "order": "C", "device": "cpu"}
 
@@ -26,7 +34,9 @@ class _MissingError(GraphError, AttributeError):
     """An attribute that only arrays have. `hasattr` expects an AttributeError."""
 
 
-def implements(*functions: Function) -> Callable[[F], F]:
+def implements(*functions: NumpyFunction) -> Callable[[F], F]:
+    """Register the decorated function as the meaning of these functions of NumPy's on blobs."""
+
     def register(own: F) -> F:
         FUNCTIONS.update(dict.fromkeys(functions, own))
         return own
@@ -34,8 +44,8 @@ def implements(*functions: Function) -> Callable[[F], F]:
     return register
 
 
-def name_of(function: Function) -> str:
-    """As a user writes it: `np.linalg.norm`, `np.add.reduce`."""
+def name_of(function: NumpyFunction) -> str:
+    """The name as a user writes it, such as `np.linalg.norm` or `np.add.reduce`."""
     if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
         return f"{name_of(owner)}.{function.__name__}"
     if function.__name__ == "getitem":
@@ -48,8 +58,10 @@ def name_of(function: Function) -> str:
 _signature = functools.cache(inspect.signature)
 
 
-def bound(function: Function, args: Sequence[Any], keywords: Mapping[str, Any], like: object) -> Callable[[], Any]:
-    """The call on blobs that stands for this one. NumPy takes `like=` out of a call, so it is put back."""
+def bound_call(
+    function: NumpyFunction, args: Sequence[object], keywords: Mapping[str, object], like: object
+) -> Callable[[], object]:
+    """Check the arguments and bind them to the function on blobs. NumPy strips `like=`, so it is put back."""
     if (own := FUNCTIONS.get(function)) is None:
         raise UnsupportedError(f"{name_of(function)} does not take blobs; docs/numpy.md lists the functions that do")
     signature = _signature(own)
@@ -65,7 +77,7 @@ def bound(function: Function, args: Sequence[Any], keywords: Mapping[str, Any], 
     return functools.partial(own, *call.args, **call.kwargs)
 
 
-class OnlyArraysHave:
+class RefusesArrayAttributes:
     """A base class that refuses by name each attribute of an array that its subclass does not define."""
 
     __slots__ = ()
@@ -80,4 +92,4 @@ def _missing(name: str) -> property:
 
 for _name in dir(np.ndarray):
     if not _name.startswith("_"):
-        setattr(OnlyArraysHave, _name, _missing(_name))
+        setattr(RefusesArrayAttributes, _name, _missing(_name))

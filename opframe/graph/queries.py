@@ -9,7 +9,7 @@ from opframe.schema.size import TYPICAL_SIZE, Dim, Size
 
 
 def typical_size(size: Dim) -> int:
-    """For choices that affect only speed. A symbolic size counts as a typical one, whatever it is in this run."""
+    """A number for choices that affect only speed. Every symbolic size counts as the same typical one."""
     return TYPICAL_SIZE if isinstance(size, Size) else size
 
 
@@ -18,7 +18,10 @@ def typical_elements(blob: Blob) -> int:
 
 
 def constant_blobs(net: Net, through_ops: bool = True) -> set[Blob]:
-    """Those that have the same value in every run and at every size, unless somebody assigns a param."""
+    """The blobs that have the same value in every run and at every size, unless somebody assigns a param.
+
+    Without `through_ops`, only params, constants and views of them count.
+    """
     held = (blob for blob in net._blobs.values() if blob._held is not None and not isinstance(blob._held, tuple))
     constant = {blob for blob in held if blob not in net._updates}
     for op in net._ops:
@@ -29,12 +32,12 @@ def constant_blobs(net: Net, through_ops: bool = True) -> set[Blob]:
 
 
 def is_dynamic(op: Op) -> bool:
-    """Whether what comes after it cannot be planned until it has run, or what it runs depends on data."""
+    """Whether the op is control flow or decides a size. A net is planned in segments between such ops."""
     return bool(op._schema.decides and (decided_names(op) or bodies_of(op)))
 
 
 def checked_inputs(op: Op) -> list[int]:
-    """The positions of the inputs whose values must keep bounds."""
+    """The positions of the inputs whose values the schema bounds, as it does those of an index."""
     return [
         i for i, (operand, blob) in enumerate(op._schema.by_input(op.inputs)) if blob is not None and operand.values
     ]

@@ -1,8 +1,11 @@
-"""A net as JSON values and tensors, and back. Reading trusts nothing: it builds the net as a user would."""
+"""Converting a net to the JSON records and the tensors of the saved format, and back.
+
+Reading trusts nothing. It builds the net as a user would, so each op is checked again. docs/formats.md has the fields.
+"""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,26 +20,30 @@ from opframe.schema import catalog, installed
 from opframe.schema.attributes import Attribute
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.size import Size, names_in
-from opframe.schema.tensor import DTYPES, Array, TensorType, is_float
+from opframe.schema.tensor import DTYPES, Array, DType, TensorType, is_float, shapes_differ
 
 T = TypeVar("T")
+Record: TypeAlias = dict[str, object]  # a JSON object, which may hold anything until `_field` has checked it
 
 _NOT_FINITE = ("nan", "inf", "-inf")  # JSON has no numbers for them
 _ELEMENTS = Attribute("sizes", "sizes")
 
 
-def to_records(net: NetCore) -> tuple[dict[str, Any], dict[str, Array]]:
+def to_records(net: NetCore) -> tuple[Record, dict[str, Array]]:
+    """Give the record of the graph, and the tensors to which it refers by their keys."""
     tensors: dict[str, Array] = {}
     return _graph_of(net, tensors), tensors
 
 
-def _graph_of(net: NetCore, tensors: dict[str, Array]) -> dict[str, Any]:
+def _graph_of(net: NetCore, tensors: dict[str, Array]) -> Record:
     params = Param.read(net.params._cells.values())
 
-    def attribute(value: Any) -> Any:
-        return {"names": [*value.names], **_graph_of(value.net, tensors)} if isinstance(value, Body) else _spelt(value)
+    def attribute(value: object) -> object:
+        return (
+            {"names": [*value.names], **_graph_of(value.net, tensors)} if isinstance(value, Body) else _to_json(value)
+        )
 
-    def stored(blob: Blob, value: Stored) -> dict[str, Any]:
+    def stored(blob: Blob, value: Stored) -> Record:
         key = blob.name if blob.name.isprintable() and blob.name != "__metadata__" else ascii(blob.name)
         while key in tensors or (key != blob.name and key in net._blobs):
             key += "_"
@@ -44,10 +51,10 @@ def _graph_of(net: NetCore, tensors: dict[str, Array]) -> dict[str, Any]:
         tensors[key] = array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
         return {"dtype": blob.dtype.name, "tensor": key}
 
-    def record(node: Blob | Op) -> dict[str, Any]:
+    def record(node: Blob | Op) -> Record:
         if isinstance(node, Op):
             declared, steps = lineage(node._schema)
-            derivatives = [dict(zip(step._fields, _spelt(tuple(step)))) for step in steps]
+            derivatives = [dict(zip(step._fields, map(_to_json, step))) for step in steps]
             return {
                 "kind": "op",
                 "type": declared.name,
@@ -63,8 +70,8 @@ def _graph_of(net: NetCore, tensors: dict[str, Array]) -> dict[str, Any]:
             return {"kind": "param", "name": node.name, **stored(node, params[held]), "trainable": held.trainable}
         if isinstance(held, Stored):
             return {"kind": "constant", "name": node.name, **stored(node, held)}
-        typed = {"name": node.name, "dtype": node.dtype.name, "shape": _spelt(node.shape)}
-        return {"kind": "input", **typed} if held is None else {"kind": "sizes", **typed, "sizes": _spelt(held)}
+        typed = {"name": node.name, "dtype": node.dtype.name, "shape": _to_json(node.shape)}
+        return {"kind": "input", **typed} if held is None else {"kind": "sizes", **typed, "sizes": _to_json(held)}
 
     return {
         "name": str(net.name),
@@ -76,7 +83,7 @@ def _graph_of(net: NetCore, tensors: dict[str, Array]) -> dict[str, Any]:
 
 
 def _in_order(net: NetCore) -> Iterator[Blob | Op]:
-    """Sources and ops, in the order of `net.blobs` as far as each op can follow its inputs."""
+    """List the sources and the ops in the order of `net.blobs`, except that each op comes after its inputs."""
     seen: set[Blob] = set()
     ops = iter(net._ops)
     for blob in net._blobs.values():
@@ -90,9 +97,9 @@ def _in_order(net: NetCore) -> Iterator[Blob | Op]:
             yield blob
 
 
-def _spelt(value: Any) -> Any:
+def _to_json(value: object) -> object:
     if isinstance(value, tuple):
-        return [_spelt(item) for item in value]
+        return [_to_json(item) for item in value]
     if isinstance(value, Size):
         # Parsing it now refuses to write what could not be read.
         if not set(names_in(Size(str(value)))) <= set(names_in(value)):
@@ -101,15 +108,17 @@ def _spelt(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def from_records(net: NetT, graph: dict[str, Any], take: Callable[[str], Array], depth: int = 0) -> NetT:
+def from_records(net: NetT, graph: object, take: Callable[[str], Array], depth: int = 0) -> NetT:
     """Fill an empty net. `take(key)` gives a tensor of the file, which the net then owns."""
     net.name = _field(graph, "name", str)
     nodes = _field(graph, "nodes", list)
 
-    def read_body(record: Any) -> Body:
+    def read_body(record: object) -> Body:
         names = _field(record, "names", list)
-        if depth >= DEEPEST_NESTING or not all(isinstance(name, str) for name in names):
-            raise FormatError(f"a body has size names that are not text, or is nested past {DEEPEST_NESTING} levels")
+        if depth >= DEEPEST_NESTING:
+            raise FormatError(f"bodies are nested past the limit of {DEEPEST_NESTING} levels")
+        if not all(isinstance(name, str) and name.isidentifier() for name in names):
+            raise FormatError(f"a body has size names that are not text, or are not identifiers: {names!r:.200}")
         return _checked(Body(from_records(net._empty_like(), record, take, depth + 1), tuple(names)))
 
     schemas = _schemas_of(nodes)
@@ -123,12 +132,15 @@ def from_records(net: NetT, graph: dict[str, Any], take: Callable[[str], Array],
     for param, value in _field(graph, "updates", dict).items():
         net.update(_blob(net, param), _blob(net, value))
     for gradient, param in _field(graph, "gradients", dict).items():
-        net._gradients[_blob(net, gradient)] = _blob(net, param)
+        source, blob = _blob(net, param), _blob(net, gradient)
+        if param not in net.params or blob.dtype != source.dtype or shapes_differ(blob.shape, source.shape):
+            raise FormatError(f"{blob!r:.200} cannot be the gradient of a param {source!r:.200}")
+        net._gradients[blob] = source
     return net
 
 
 def _checked(body: Body) -> Body:
-    """Its op's shape rule checks what a body takes and gives. This checks that it is closed and has no state."""
+    """Refuse a body that has params, or two values for one size. Its op's shape rule checks its types."""
     net, names = body.net, body.names
     if net.params or net._updates:
         raise FormatError(f"the body {net.name!r:.80} has params of its own, where it must take them as inputs")
@@ -138,7 +150,10 @@ def _checked(body: Body) -> Body:
 
 
 def _check_sizes_have_values(op: Op) -> None:
-    """Beside those that its op gives, a body may have sizes of its own as axes of the states that change."""
+    """Refuse an op if a run could not work out some size in its bodies.
+
+    Such a size must be given by the op, be decided inside the body, or be an axis of one of the states.
+    """
     if any(isinstance(size, int) for name in op._schema.decides for size in as_tuple(op.attrs[name])):
         raise FormatError(f"{op.type} needs a name for each size that it decides, but has a number")
     first = int(op.type == "Loop")
@@ -152,7 +167,7 @@ def _check_sizes_have_values(op: Op) -> None:
 
 
 def _schemas_of(nodes: list[object]) -> dict[tuple[str, bool], OpSchema]:
-    """By an op's `type` and `plugin`. A plugin's op and the built-in one never stand in for each other."""
+    """Find each op's schema by its `type` and `plugin`. A plugin's op and a built-in never stand in for each other."""
     ops = [node for node in nodes if _field(node, "kind", str) == "op"]
     used = sorted({(_field(op, "type", str), _field(op, "plugin", bool)) for op in ops})
     found = {
@@ -169,20 +184,20 @@ def _schemas_of(nodes: list[object]) -> dict[tuple[str, bool], OpSchema]:
     return found
 
 
-def _field(record: Any, name: str, kind: type[T]) -> T:
+def _field(record: object, name: str, kind: type[T]) -> T:
     value = record.get(name) if isinstance(record, dict) else None
     if not isinstance(value, kind):
         raise FormatError(f"{name!r} must be a {kind.__name__} in {record!r:.200}")
     return value
 
 
-def _blob(net: NetCore, name: Any) -> Blob:
+def _blob(net: NetCore, name: object) -> Blob:
     if not isinstance(name, str) or name not in net._blobs:
         raise FormatError(f"the blob {name!r:.80} is used before anything makes it")
     return net._blobs[name]
 
 
-def _add_source(net: NetCore, node: dict[str, Any], take: Callable[[str], Array]) -> None:
+def _add_source(net: NetCore, node: Record, take: Callable[[str], Array]) -> None:
     kind = node["kind"]
     name = net._free(_field(node, "name", str))
     if (dtype := DTYPES.get(_field(node, "dtype", str))) is None:
@@ -205,7 +220,8 @@ def _add_source(net: NetCore, node: dict[str, Any], take: Callable[[str], Array]
         raise FormatError(f"a node has the kind {kind!r:.80}, which is not known")
 
 
-def _as_declared(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+def _as_declared(array: Array, dtype: DType, name: str) -> Array:
+    """Check a tensor of the file against its node's dtype. A complex one is stored as pairs of real numbers."""
     if dtype.kind == "c" and array.shape[-1:] == (2,) and array.dtype == np.finfo(dtype).dtype:
         array = array.view(dtype)[..., 0]
     if array.dtype != dtype:
@@ -226,10 +242,10 @@ def _gradient_of(schema: OpSchema, step: object, most_inputs: int) -> OpSchema:
         raise FormatError(f"{error!s:.2000}") from None
 
 
-def _add_op(net: NetCore, node: dict[str, Any], schema: OpSchema, read_body: Callable[[Any], Body]) -> None:
+def _add_op(net: NetCore, node: Record, schema: OpSchema, read_body: Callable[[object], Body]) -> None:
     for step in _field(node, "derivatives", list) if "derivatives" in node else ():
         schema = _gradient_of(schema, step, len(_field(node, "inputs", list)))
-    attrs = {}
+    attrs: dict[str, object] = {}
     for name, value in _field(node, "attrs", dict).items():
         if name not in schema.attrs:
             raise ShapeError(f"{schema.name} has no attribute {name!r:.80}{suggestion(name, schema.attrs)}")
@@ -241,7 +257,7 @@ def _add_op(net: NetCore, node: dict[str, Any], schema: OpSchema, read_body: Cal
     _check_sizes_have_values(net._ops[-1])
 
 
-def _with_floats(value: Any) -> Any:
+def _with_floats(value: object) -> object:
     if isinstance(value, list):
         return [float(item) if item in _NOT_FINITE else item for item in value]
-    return float(value) if value in _NOT_FINITE else value
+    return float(str(value)) if value in _NOT_FINITE else value

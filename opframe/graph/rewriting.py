@@ -1,7 +1,7 @@
 """Copying a net op by op, which is how it is pruned, bound to sizes and rewritten."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from opframe.errors import SchemaError, ShapeError
 from opframe.graph.core import NetCore, NetT
@@ -23,7 +23,10 @@ else:
 
 
 def needed_ops(ops: Sequence[Op], blobs: Iterable[Blob], data_only: bool = False) -> list[Op]:
-    """Those of `ops` that the blobs depend on, in order. `data_only` leaves out what lends only a shape."""
+    """Those of `ops` that the blobs depend on, in order. Whatever uses a size depends on the op that decides it.
+
+    With `data_only`, an op is left out if only the shapes of its outputs are read.
+    """
     live = set(blobs)
     deciders = {name: op.outputs[0] for op in ops if op._schema.decides for name in decided_names(op)}
     if deciders:
@@ -39,6 +42,7 @@ def needed_ops(ops: Sequence[Op], blobs: Iterable[Blob], data_only: bool = False
 
 
 def results_of(net: NetCore) -> list[Blob]:
+    """The blobs that a run must compute."""
     return [*net._outputs.values(), *net._updates.values(), *(blob for blob, _, _ in net._checks)]
 
 
@@ -54,9 +58,10 @@ def users_of(net: NetCore) -> dict[Blob, list[Op | None]]:
 
 
 class Copier(Generic[_Net]):
-    """Builds `target` from `source`. `copier[blob]` is a source blob's counterpart; sources come on demand.
+    """Builds the net `target` from the net `source`, one op at a time.
 
-    With `sizes`, their names are replaced everywhere, and every op is checked again.
+    `copier[blob]` is the *counterpart* of one of `source`'s blobs in `target`. An input, a param or a constant is
+    copied when it is first asked for. With `sizes`, those names are replaced everywhere, and every op is checked again.
     """
 
     def __init__(self, source: _Net, sizes: Mapping[str, Dim] | None = None, share_params: bool = True) -> None:
@@ -72,17 +77,21 @@ class Copier(Generic[_Net]):
         if share_params:
             self.target.params._turn = source.params._turn
 
-    def __getitem__(self, blob: Blob | None) -> Any:
+    @overload
+    def __getitem__(self, blob: Blob) -> Blob: ...
+    @overload
+    def __getitem__(self, blob: None) -> None: ...
+    def __getitem__(self, blob: Blob | None) -> Blob | None:
         if blob is None:
             return None
         if blob not in self.counterparts:
-            self.counterparts[blob] = self._copy_source(blob)
+            self.counterparts[blob] = self._copy_blob(blob)
         return self.counterparts[blob]
 
     def _name_for(self, blob: Blob) -> str:
         return blob.name
 
-    def _copy_source(self, blob: Blob) -> Blob:
+    def _copy_blob(self, blob: Blob) -> Blob:
         held, target = blob._held, self.target
         if isinstance(held, Param):
             return target._add_param(
@@ -114,7 +123,7 @@ class Copier(Generic[_Net]):
         self.counterparts.update(zip(op.outputs, outputs))
         return outputs
 
-    def replace(self, op: Op, build: Callable[..., Any]) -> None:
+    def replace(self, op: Op, build: Callable[..., object]) -> None:
         """Let `build(*counterparts of the inputs)` append what stands for the op, or for its first outputs."""
         first_new = len(self.target._ops)
         with self.target._added_at(op.origin):
@@ -139,7 +148,7 @@ class Copier(Generic[_Net]):
 
 
 class Inliner(Copier):
-    """Copies a net's ops into another net, under new names."""
+    """Copies a net's ops into a net that exists already. Their blobs and the sizes that they decide get new names."""
 
     def __init__(self, source: NetCore, sizes: Mapping[str, Dim], target: NetCore) -> None:
         own = {name: target._fresh_size(name) for op in source._ops for name in decided_names(op)}
@@ -150,8 +159,12 @@ class Inliner(Copier):
         return self.target._fresh_name(blob._op.type if blob._op else "constant")
 
 
-def _keep_symbolic_zeros(op: Op, source_shape: Sequence[Dim], bound: Sequence[Dim]) -> dict[str, Any]:
-    """A symbolic size that turns out to be 0 is a size, where a written 0 in `shape` copies one."""
+def _keep_symbolic_zeros(op: Op, source_shape: Sequence[Dim], bound: Sequence[Dim]) -> dict[str, object]:
+    """The attributes that keep a Reshape's meaning once its `shape` is bound.
+
+    A 0 that the user wrote means "as the input has", but a symbolic size that turns out to be 0 means 0. So
+    `shape=(0, N)` on a `[5, N]` becomes `shape=(5, 0), allowzero=True` at N = 0.
+    """
     if any(new == -1 != old for old, new in zip(op.attrs["shape"], bound)):  # only a written -1 means "the rest"
         raise ShapeError(
             f"{op.type} needs sizes of 0 or more, but shape = {op.attrs['shape']} is {tuple(bound)}"
@@ -163,7 +176,8 @@ def _keep_symbolic_zeros(op: Op, source_shape: Sequence[Dim], bound: Sequence[Di
     return {"shape": tuple(source_shape[axis] if old == 0 else new for axis, (old, new) in pairs), "allowzero": True}
 
 
-def check_stands_for(op: Op, old: Blob, new: Any) -> None:
+def check_stands_for(op: Op, old: Blob, new: object) -> None:
+    """Refuse a replacement for one of the op's outputs that has another type."""
     if not isinstance(new, Blob) or new.dtype != old.dtype or shapes_differ(new.shape, old.shape):
         raise SchemaError(
             f"{op.type}: the ops that stand for it give {getattr(new, 'type', new)!r}, "
@@ -171,8 +185,8 @@ def check_stands_for(op: Op, old: Blob, new: Any) -> None:
         )
 
 
-def rewrite(net: NetT, visit: Callable[[Copier[NetT], Op], Any]) -> NetT:
-    """A copy without dead ops. `visit(copier, op)` returns true if it has dealt with the op; else that is copied."""
+def rewrite(net: NetT, visit: Callable[[Copier[NetT], Op], object]) -> NetT:
+    """Copy the net without its dead ops. An op is copied as it is unless `visit(copier, op)` returns true."""
     copier = Copier(net)
     for op in needed_ops(net._ops, results_of(net), data_only=True):
         if not visit(copier, op):
@@ -181,12 +195,12 @@ def rewrite(net: NetT, visit: Callable[[Copier[NetT], Op], Any]) -> NetT:
 
 
 def pruned(net: NetT) -> NetT:
-    """Without dead ops."""
+    """The net itself if it has no dead ops, and else a copy without them."""
     is_lean = len(needed_ops(net._ops, results_of(net), data_only=True)) == len(net._ops)
     return net if is_lean else rewrite(net, lambda copier, op: False)
 
 
-Build = Callable[[Copier], Any]  # appends to the copier's target what stands for an op
+Build = Callable[[Copier], object]  # appends to the copier's target what stands for an op
 
 
 def replace_ops(net: NetT, builds: Mapping[Op, Build]) -> NetT:
@@ -198,10 +212,13 @@ def replace_ops(net: NetT, builds: Mapping[Op, Build]) -> NetT:
     return rewrite(net, visit) if builds else net
 
 
-def follow_line(line: Line, op: Op, net: NetCore, tensors: Mapping[str, Any]) -> Any:
-    """Append the ops of a gradient or inference line. Attributes that a callee shares with `op` are passed on."""
+def follow_line(line: Line, op: Op, net: NetCore, tensors: Mapping[str, Blob | None]) -> object:
+    """Append the ops of a schema's `gradient` or `inference` line, such as `dY * Exp(X)`.
 
-    def call(callee: str, inputs: list[Any], attrs: dict[str, Any], is_operator: bool) -> Any:
+    An op that the line calls gets the attributes of the same names that `op` has.
+    """
+
+    def call(callee: str, inputs: list[object], attrs: dict[str, Any], is_operator: bool) -> object:
         schema = catalog.by_key(callee) if is_operator or op._schema.is_built_in else catalog.get(callee)
         shared = {name: op.attrs[name] for name in schema.attrs if name in op.attrs and name not in schema.decides}
         return net._add(schema.key, inputs, **(shared | attrs))
@@ -212,9 +229,10 @@ def follow_line(line: Line, op: Op, net: NetCore, tensors: Mapping[str, Any]) ->
     return line(tensors, sizes, call)
 
 
-def named_inputs(op: Op, inputs: Sequence[Any]) -> dict[str, Any]:
+def named_inputs(op: Op, inputs: Sequence[Blob | None]) -> dict[str, Blob | None]:
     return {operand.name: blob for operand, blob in op._schema.by_input(inputs)}
 
 
 def placeholder(net: NetCore, tensor: TensorType | None) -> Blob | None:
+    """Add an input of this type, under a name that is made up."""
     return None if tensor is None else net.input(net._fresh_name("input"), tensor.shape, tensor.dtype)

@@ -1,4 +1,4 @@
-"""The saved format: one safetensors file, with the graph in its metadata. docs/formats.md describes it."""
+"""Writing and reading a saved net, which is one safetensors file with the graph in its metadata."""
 
 import contextlib
 import importlib
@@ -8,7 +8,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -18,7 +17,7 @@ from opframe import system
 from opframe.errors import Error, FormatError, missing_extra
 from opframe.graph.core import NetCore, NetT
 from opframe.graph.file_kinds import CAFFE2_EXTENSIONS, ONNX_EXTENSION
-from opframe.graph.records import from_records, to_records
+from opframe.graph.records import Record, from_records, to_records
 from opframe.graph.versions import VERSION, migrations_from
 from opframe.schema.tensor import Array
 
@@ -36,7 +35,7 @@ def save(net: NetCore, path: str | os.PathLike[str]) -> None:
             )
         if not isinstance(net.metadata, dict):
             raise FormatError(f"net.metadata must be a dict, but is {net.metadata!r:.80}")
-        metadata = _plain(net.metadata, "net.metadata")
+        metadata = _json_dict(net.metadata, "net.metadata")
         if file.suffix.lower() == ONNX_EXTENSION:
             return _write_onnx(net, file, metadata)
         graph, tensors = to_records(net)
@@ -53,7 +52,7 @@ def save(net: NetCore, path: str | os.PathLike[str]) -> None:
         raise FormatError(f"cannot save {file}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _write_onnx(net: NetCore, file: Path, metadata: dict[str, Any]) -> None:
+def _write_onnx(net: NetCore, file: Path, metadata: Record) -> None:
     try:
         importlib.import_module("onnx")
     except ModuleNotFoundError as error:
@@ -63,7 +62,7 @@ def _write_onnx(net: NetCore, file: Path, metadata: dict[str, Any]) -> None:
 
 
 def read_into(net: NetT, path: str | os.PathLike[str]) -> NetT:
-    """Fill an empty net."""
+    """Fill an empty net from a saved one. Whatever is wrong with the file is a `FormatError`."""
     file = _as_path(path)
     try:
         if not file.is_file():
@@ -89,19 +88,21 @@ def read_into(net: NetT, path: str | os.PathLike[str]) -> NetT:
         return net
     except safetensors.SafetensorError as error:
         raise FormatError(f"cannot load {file}: it is cut short, damaged or not safetensors ({error})") from None
+    except RecursionError:
+        raise FormatError(f"cannot load {file}: some value in it is nested too deeply") from None
     except MemoryError:
         raise FormatError(f"cannot load {file}: it does not fit in memory") from None
     except (Error, OSError) as error:
         raise FormatError(f"cannot load {file}: {error}") from None
 
 
-def _as_path(path: Any) -> Path:
+def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise FormatError(f"a path is needed, but {path!r:.80} is not one")
     return Path(path)
 
 
-def _current_graph(header: dict[str, str]) -> dict[str, Any]:
+def _current_graph(header: dict[str, str]) -> Record:
     if (version := header.get(_VERSION_KEY)) is None:
         raise FormatError("it holds tensors but no net; to give a model these weights, pass them as params=")
     migrations = migrations_from(version)
@@ -111,7 +112,7 @@ def _current_graph(header: dict[str, str]) -> dict[str, Any]:
     return graph
 
 
-def _json_object(header: dict[str, str], key: str) -> dict[str, Any]:
+def _json_object(header: dict[str, str], key: str) -> Record:
     try:
         value = json.loads(header.get(key, "null"))
     except (ValueError, RecursionError) as error:
@@ -121,16 +122,21 @@ def _json_object(header: dict[str, str], key: str) -> dict[str, Any]:
     return value
 
 
-def _plain(value: Any, where: str) -> Any:
-    """As JSON can hold it. A key that is not a string is refused, because JSON would quietly make it one."""
+def _json_dict(value: dict[str, object], where: str) -> Record:
+    """A key that is not a string is refused, because JSON would quietly make it one."""
+    if wrong := [key for key in value if not isinstance(key, str)]:
+        raise FormatError(f"the keys of {where} must be strings, but one is {wrong[0]!r:.80}")
+    return {key: _json_value(item, f"{where}[{key!r}]") for key, item in value.items()}
+
+
+def _json_value(value: object, where: str) -> object:
+    """Convert a piece of metadata to the types that JSON holds. `where` names it in an error."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, dict):
-        if wrong := [key for key in value if not isinstance(key, str)]:
-            raise FormatError(f"the keys of {where} must be strings, but one is {wrong[0]!r:.80}")
-        return {key: _plain(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return _json_dict(value, where)
     if isinstance(value, list | tuple):
-        return [_plain(item, f"{where}[{index}]") for index, item in enumerate(value)]
+        return [_json_value(item, f"{where}[{index}]") for index, item in enumerate(value)]
     if value is not None and not isinstance(value, str | int | float):
         raise FormatError(f"{where} is a {type(value).__name__}, which JSON cannot hold")
     return value
@@ -138,7 +144,7 @@ def _plain(value: Any, where: str) -> Any:
 
 @contextlib.contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """A path to write, which takes the place of `file` only once it is whole and on the disk."""
+    """Give a path to write, which takes the place of `file` only once it is whole and on the disk."""
     target = Path(os.path.realpath(file))  # a link stays a link
     if target.exists() and not target.is_file():
         raise FormatError("it exists and is not a file")

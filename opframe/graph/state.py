@@ -1,4 +1,8 @@
-"""The values that a net holds. An array never changes while anything holds it; a param changes by taking another."""
+"""The values that a net holds, and the conversion of a user's values to arrays.
+
+A stored array never changes while anything holds it. A param changes by taking another array, so a run can read the
+params without a lock.
+"""
 
 import itertools
 import operator
@@ -16,7 +20,10 @@ from opframe.schema.tensor import BFLOAT16, Array, DType, Shape, TensorType, as_
 
 
 class Stored:
-    """One immutable value, with its copies by device. `serial` identifies it, so caches can be keyed by it."""
+    """One immutable value, with its copies by device. `serial` identifies it, so caches can be keyed by it.
+
+    A value that starts on another device than the CPU needs `download`, which copies it to the host.
+    """
 
     __slots__ = ("__weakref__", "copies", "download", "serial")
     _serials = itertools.count()
@@ -28,7 +35,7 @@ class Stored:
 
     @classmethod
     def renew(cls, values: Iterable["Stored"]) -> None:
-        """Make other values of these, which nothing else may hold."""
+        """Give these a new identity, because their arrays are being reused. Nothing else may hold them."""
         list(map(setattr, values, itertools.repeat("serial"), cls._serials))
 
     def on_host(self) -> Array:
@@ -46,10 +53,11 @@ class BoundSizes(Stored):
     __slots__ = ()
 
 
-def host_array(value: Any, what: str, dtype: Any = None, may_overflow: bool = False) -> Array:
-    """Any array-like as a NumPy array of a supported dtype. It copies only where it must.
+def host_array(value: Any, what: str, dtype: DType | None = None, may_overflow: bool = False) -> Array:
+    """Convert an array-like to a NumPy array of a supported dtype, copying only where it must.
 
-    A number beside a tensor `may_overflow` to infinity, as it does in NumPy's `x < 1e300`.
+    A number or a list takes `dtype`, while an array keeps its own. With `may_overflow`, a float that is too large
+    becomes infinite, as in NumPy's `x < 1e300`. `what` is the subject of the error's sentence.
     """
     try:
         # A result on a GPU has DLPack too, but only `asarray` copies it to the host.
@@ -67,7 +75,6 @@ def host_array(value: Any, what: str, dtype: Any = None, may_overflow: bool = Fa
         if dtype is not None and not isinstance(value, np.ndarray) and is_real:
             if array.ndim and array.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
                 array = np.array(value, object)  # as floats, its large integers would be rounded
-            # Scalars and lists take the dtype that is expected.
             array = _converted(array, np.dtype(dtype), may_overflow)
         return array.astype(as_dtype(array.dtype), copy=False)
     except (TypeError, ValueError, OverflowError, RuntimeError, BufferError, ShapeError) as error:
@@ -75,7 +82,7 @@ def host_array(value: Any, what: str, dtype: Any = None, may_overflow: bool = Fa
 
 
 def _converted(array: Array, dtype: DType, may_overflow: bool = False) -> Array:
-    """A copy. A float may be rounded, but an integer may not change, and nothing finite may become infinite."""
+    """Copy to another dtype. A float may be rounded, but not to infinity, and an integer may not change."""
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C")
     if dtype.kind in "biu":
@@ -90,7 +97,7 @@ def _converted(array: Array, dtype: DType, may_overflow: bool = False) -> Array:
 
 
 def param_copy(name: str, array: Array, dtype: DType) -> Array:
-    """A new value for a param, in the param's dtype."""
+    """Copy a param's new value to its dtype."""
     try:
         return _converted(array, dtype)
     except ValueError as error:
@@ -108,7 +115,7 @@ def sizes_array(sizes: Shape, tensor: TensorType, name: str) -> Array:
 
 
 class Param:
-    """A cell that nets can share."""
+    """The cell that holds a param's current value. Nets that share a param share this."""
 
     __slots__ = ("stored", "trainable", "type")
     writes = 0  # changes with each write, which lets a plan see at a glance that no param has changed
@@ -122,13 +129,13 @@ class Param:
 
     @staticmethod
     def read(params: Iterable["Param"]) -> dict["Param", Stored]:
-        """Their values, all of one step."""
+        """Read the values of these params, all from the same training step."""
         listed = list(params)
         return dict(zip(listed, Param.values(listed)))
 
     @staticmethod
     def values(params: Collection["Param"]) -> list[Stored]:
-        """`read` as a list."""
+        """Do what `read` does, but give a list."""
         return list(map(operator.attrgetter("stored"), params))
 
     @classmethod
@@ -140,7 +147,7 @@ class Param:
 
 
 class Turn:
-    """Whoever changes the params of a net, or of the nets that share them, holds this, so no change is lost."""
+    """The lock that serialises changes to a net's params, so that none is lost. Nets that share params share it."""
 
     def __init__(self) -> None:
         self.reset()
@@ -148,7 +155,7 @@ class Turn:
 
     def reset(self) -> None:
         self.lock = threading.RLock()  # a signal handler must not wait for the run that it interrupts
-        self.is_in_run = False
+        self.is_in_run = False  # whether the holder is a run that updates params
 
 
 _turns: "weakref.WeakSet[Turn]" = weakref.WeakSet()
@@ -163,13 +170,13 @@ system.on_fork(after_in_child=_free_turns)
 
 
 class UnknownName(GraphError, KeyError):
-    """Also a `KeyError`, as a mapping's must be."""
+    """A name that a net lacks. It is also a `KeyError`, which is what a mapping must raise."""
 
     __str__ = GraphError.__str__
 
 
 class Named(Mapping[str, Any]):
-    """A read-only view of things that have a `type`, which suggests a name when it lacks one."""
+    """A read-only view of blobs or params by name. For a name that it lacks, it suggests a close one."""
 
     def __init__(self, kind: str, entries: Mapping[str, Any]) -> None:
         self._kind, self._entries = kind, entries
@@ -204,7 +211,7 @@ class Params(Named):
         cell: Param = super().__getitem__(name)
         return cell.stored.on_host()
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         cell: Param = super().__getitem__(name)
         array = host_array(value, f"the param {name!r}", cell.type.dtype)
         given = TensorType(array.shape, array.dtype)

@@ -1,26 +1,20 @@
-"""Nets made from part of another."""
+"""`net.extract` and `net.for_inference`, which make a net from part of another."""
 
 import copy
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from opframe.errors import GraphError
 from opframe.graph.control import Body, bodies_of
 from opframe.graph.core import NetCore, NetT
-from opframe.graph.nodes import Blob, Op
+from opframe.graph.nodes import Blob, Op, listed
 from opframe.graph.rewriting import Copier, follow_line, named_inputs, needed_ops
 from opframe.graph.state import Param
 from opframe.schema.size import names_in
 
 
-def _named(net: NetCore, outputs: Sequence[Blob | str]) -> dict[str, Blob]:
-    listed = [outputs] if isinstance(outputs, str | Blob) or not isinstance(outputs, Iterable) else outputs
-    return net._by_name(listed)
-
-
-def sources_of(net: NetCore, ops: Sequence[Op], results: Iterable[Blob]) -> list[Blob]:
+def _sources_of(net: NetCore, ops: Sequence[Op], results: Iterable[Blob]) -> list[Blob]:
     """The inputs, params and constants that `ops` read, and the inputs that only give a size its value."""
     used = {*results, *(blob for op in ops for blob in op.inputs if blob is not None)}
     held = tuple(blob._held for blob in used)
@@ -37,7 +31,7 @@ def _subnet(net: NetT, outputs: dict[str, Blob], updates: dict[Blob, Blob], shar
     results = [*outputs.values(), *updates.values()]
     ops = needed_ops(net._ops, results)
     copier = Copier(net, share_params=share_params)
-    for blob in sources_of(net, ops, results):
+    for blob in _sources_of(net, ops, results):
         copier[blob]
     for op in ops:
         copier.copy(op)
@@ -51,12 +45,12 @@ def _subnet(net: NetT, outputs: dict[str, Blob], updates: dict[Blob, Blob], shar
 
 
 def extract(net: NetT, outputs: Sequence[Blob | str]) -> NetT:
-    named = _named(net, outputs)
+    named = net._by_name(listed(outputs))
     ops = set(needed_ops(net._ops, named.values()))
     read = {blob for op in ops for blob in op.inputs}
 
     def belongs(param: Blob, value: Blob) -> bool:
-        """Running statistics and random keys go on with their op. An optimizer stays behind."""
+        """Whether this update comes along. Those of running statistics and random keys do, but no optimizer's."""
         assert isinstance(param._held, Param)
         if param not in read or param._held.trainable or value._op is None:
             return False
@@ -67,7 +61,7 @@ def extract(net: NetT, outputs: Sequence[Blob | str]) -> NetT:
 
 
 def for_inference(net: NetT, outputs: Sequence[Blob | str]) -> NetT:
-    served = _in_inference_form(net, _named(net, outputs))
+    served = _in_inference_form(net, net._by_name(listed(outputs)))
     return _subnet(served, served._outputs, {}, share_params=True)
 
 
@@ -78,7 +72,7 @@ def _in_inference_form(net: NetT, named: dict[str, Blob]) -> NetT:
     for blob in net._inputs.values():
         copier[blob]
 
-    def inference_form(op: Op, *inputs: Blob) -> Any:
+    def inference_form(op: Op, *inputs: Blob) -> object:
         assert op._schema.inference is not None
         return follow_line(op._schema.inference, op, copier.target, named_inputs(op, inputs))
 
@@ -89,11 +83,10 @@ def _in_inference_form(net: NetT, named: dict[str, Blob]) -> NetT:
             }
             typed = dataclasses.replace(op._typed, attrs={**op.attrs, **served})
             copier.copy(Op(op._schema, typed, op.inputs, op.outputs, op.origin))
-            continue
-        if op._schema.inference is None:
+        elif op._schema.inference is None:
             copier.copy(op)
-            continue
-        copier.replace(op, functools.partial(inference_form, op))
+        else:
+            copier.replace(op, functools.partial(inference_form, op))
         if lost := [blob.name for blob in op.outputs if blob in used and blob not in copier.counterparts]:
             raise GraphError(f"{lost[0]!r} is needed, but {op.type} does not give it at inference")
     copier.target._outputs.update({name: copier[blob] for name, blob in named.items()})

@@ -1,6 +1,7 @@
 """Appending If, Scan and Loop, whose bodies are Python functions of blobs.
 
-A function runs once, and appends its ops to the net like any other code. They are then cut out into a net of their own.
+Such a function runs while the net is built, and appends its ops to the net like any other code. Those ops are then
+moved into a net of their own.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,22 +11,24 @@ from opframe.errors import GraphError, ShapeError
 from opframe.graph.binding import unbound_names
 from opframe.graph.control import COUNT, DEEPEST_NESTING, SCHEMAS, Body, output_types
 from opframe.graph.net import Net
-from opframe.graph.nodes import Blob, Op, caller_location, names_of
+from opframe.graph.nodes import Blob, Comparison, Op, caller_location, names_of
 from opframe.graph.rewriting import Copier, Inliner, needed_ops
 from opframe.schema.inference import call_error
 from opframe.schema.size import Dim, symbol
 from opframe.schema.tensor import TensorType
 
-Function = Callable[..., Sequence[Blob]]
+BodyFunction = Callable[..., Sequence[Blob]]
 
 
-class _Trace(NamedTuple):
+class _TracedBody(NamedTuple):
     operands: list[Blob]
     ops: list[Op]
     results: list[Blob]
 
 
-def _traced(net: Net, types: Sequence[TensorType], function: Function) -> _Trace:
+def _traced(net: Net, types: Sequence[TensorType], function: BodyFunction) -> _TracedBody:
+    """Call the function on new blobs of these types, and take what it has appended out of the net again."""
+    gradient_count = len(net._gradients)
     first, lengths = len(net._ops), (len(net._updates), len(net._outputs), len(net._inputs))
     operands = [net._new_blob(net._fresh_name("operand"), tensor) for tensor in types]
     results = [net._check_own(blob, "the result of a body") for blob in function(*operands)]
@@ -35,32 +38,49 @@ def _traced(net: Net, types: Sequence[TensorType], function: Function) -> _Trace
             "random op its key as an input"
         )
     ops, net._ops[first:] = net._ops[first:], []
-    for blob in (*operands, *(blob for op in ops for blob in op.outputs)):
+    made = [blob for op in ops for blob in op.outputs]
+    for blob in (*operands, *made):
         del net._blobs[blob.name]
-    return _Trace(operands, needed_ops(ops, results), results)
+    # An `==` that was written outside the body, but first used inside it, must still be of use outside.
+    plain: dict[Blob, Blob] = {blob: blob._take_back() for blob in made if isinstance(blob, Comparison)}
+    for op in ops:
+        op.inputs = tuple(plain.get(blob, blob) for blob in op.inputs)
+    results = [plain.get(blob, blob) for blob in results]
+    while len(net._gradients) > gradient_count:  # those that of.grad has made in the body leave with it
+        net._gradients.popitem()
+    return _TracedBody(operands, needed_ops(ops, results), results)
+
+
+def _as_net(net: Net, name: str, trace: _TracedBody, captured: Sequence[Blob]) -> Net:
+    copier = Copier(net)
+    body = copier.target
+    body.name, body.metadata = name, {}
+    copier.counterparts.update({x: body.input(x.name, x.shape, x.dtype) for x in (*trace.operands, *captured)})
+    for op in trace.ops:
+        copier.copy(op)
+    body._outputs.update({f"result_{k}": copier[blob] for k, blob in enumerate(trace.results)})
+    body._reserved = ()
+    return body
 
 
 def _append(
-    net: Net, op: str, inputs: Sequence[Blob], traces: Mapping[str, _Trace], own_names: Sequence[str] = (), **attrs: Any
+    net: Net,
+    op: str,
+    inputs: Sequence[Blob],
+    traces: Mapping[str, _TracedBody],
+    own_names: Sequence[str] = (),
+    **attrs: Any,
 ) -> tuple[Blob, ...]:
+    """Append a control-flow op with a body for each trace. `own_names` are the sizes that change from step to step."""
     read = [blob for one in traces.values() for blob in (*(x for op in one.ops for x in op.inputs), *one.results)]
-    present = [blob for blob in read if isinstance(blob, Blob)]
-    captured = [blob for blob in dict.fromkeys(present) if net._blobs.get(blob.name) is blob]
-    # A constant that holds sizes is copied into the body, since some of them may be the body's own.
-    sizes = [blob for blob in captured if isinstance(blob._held, tuple)]
-    captured, nets = [blob for blob in captured if blob not in sizes], {}
-    for role, trace in traces.items():
-        copier = Copier(net)
-        nets[role] = body = copier.target
-        body.name, body.metadata = role, {}
-        copier.counterparts.update({x: body.input(x.name, x.shape, x.dtype) for x in (*trace.operands, *captured)})
-        for inner in trace.ops:
-            copier.copy(inner)
-        body._outputs.update({f"result_{k}": copier[blob] for k, blob in enumerate(trace.results)})
-        body._reserved = ()
+    outer: list[Blob] = [x for x in dict.fromkeys(read) if isinstance(x, Blob) and net._blobs.get(x.name) is x]
+    # A constant that holds sizes is copied into the body and not captured, since some of them may be the body's own.
+    size_constants = [blob for blob in outer if isinstance(blob._held, tuple)]
+    captured = [blob for blob in outer if not isinstance(blob._held, tuple)]
+    nets = {role: _as_net(net, role, trace, captured) for role, trace in traces.items()}
     names = tuple(sorted(set[str]().union(*map(unbound_names, nets.values())).difference(own_names)))
     attrs |= {role: Body(body, names) for role, body in nets.items()} | {"sizes": tuple(map(symbol, names))}
-    for blob in sizes:
+    for blob in size_constants:
         if not set(names_of(blob)).issubset(names):
             del net._blobs[blob.name]
     inputs, decided = [*inputs, *captured], list[Dim]()
@@ -80,18 +100,21 @@ def _append(
     return outputs
 
 
-def append_if(condition: Blob, then: Function, otherwise: Function) -> tuple[Blob, ...]:
+def append_if(condition: Blob, then: BodyFunction, otherwise: BodyFunction) -> tuple[Blob, ...]:
     with (net := condition.net)._all_or_nothing():
         traces = {"then": _traced(net, (), then), "otherwise": _traced(net, (), otherwise)}
         return _append(net, "If", [condition], traces)
 
 
 class _StateChanges(Exception):
-    """Some size of a state differs from step to step."""
+    """Raised to take back a trace in which some size of a state differs from step to step."""
 
 
-def _traced_step(net: Net, types: list[TensorType], states: slice, step: Function) -> tuple[_Trace, list[str]]:
-    """A size that a step changes gets a name of the body's own, and the step is traced again with that."""
+def _traced_step(net: Net, types: list[TensorType], states: slice, step: BodyFunction) -> tuple[_TracedBody, list[str]]:
+    """Trace a loop's step, and give the names of the sizes that change from step to step.
+
+    If a state goes in as `[3]` and comes out as `[4]`, it gets the shape `[S_1]`, and the step is traced again.
+    """
     own: list[str] = []
     while True:
         try:
@@ -112,9 +135,9 @@ def _traced_step(net: Net, types: list[TensorType], states: slice, step: Functio
 
 
 def append_scan(
-    net: Net, step: Function, states: Sequence[Blob], sequences: Sequence[Blob], length: Dim, reverse: bool = False
+    net: Net, step: BodyFunction, states: Sequence[Blob], sequences: Sequence[Blob], length: Dim, reverse: bool = False
 ) -> tuple[Blob, ...]:
-    """`step(*states, *elements)` gives the next states and then its own elements."""
+    """Append a Scan. `step(*states, *rows)` gives the next states, and then the rows to stack."""
     types = [*(x.type for x in states), *(TensorType(x.shape[1:], x.dtype) for x in sequences)]
     counts = {"states": len(states), "sequences": len(sequences), "length": length, "reverse": reverse}
     with net._all_or_nothing():
@@ -122,8 +145,8 @@ def append_scan(
         return _append(net, "Scan", [*states, *sequences], {"body": trace}, own, **counts)
 
 
-def append_loop(step: Function, count: Blob, condition: Blob, states: Sequence[Blob]) -> tuple[Blob, ...]:
-    """`step(number, *states)` gives the next condition, the next states and then its elements."""
+def append_loop(step: BodyFunction, count: Blob, condition: Blob, states: Sequence[Blob]) -> tuple[Blob, ...]:
+    """Append a Loop. `step(number, *states)` gives the next condition, the next states, and then the rows to stack."""
     with (net := count.net)._all_or_nothing():
         trace, own = _traced_step(net, [COUNT, *(x.type for x in states)], slice(1, 1 + len(states)), step)
         return _append(net, "Loop", [count, condition, *states], {"body": trace}, own, states=len(states))

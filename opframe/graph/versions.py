@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from opframe.errors import FormatError
-
-Graph = dict[str, object]
+from opframe.graph.records import Record
 
 # The ops that were built in when version 1 was written. This list never changes.
 _BUILT_IN_AT_1 = """
@@ -20,20 +19,20 @@ _BUILT_IN_AT_1 = """
 """
 
 
-def _from_1(graph: Graph) -> None:
-    """No plugin could take a built-in op's name, so the name says which an op is."""
+def _from_1(graph: Record) -> None:
+    """Add `plugin` to each op. In version 1 no plugin could take a built-in op's name, so the name tells."""
     built_in, nodes = set(_BUILT_IN_AT_1.split()), graph.get("nodes")
     for node in nodes if isinstance(nodes, list) else ():
         if isinstance(node, dict) and isinstance(node.get("type"), str):
             node["plugin"] = node["type"] not in built_in
 
 
-# Each edits a graph of its version into one of the next. It passes over what is damaged, which the reader refuses.
-_MIGRATIONS: list[Callable[[Graph], None]] = [_from_1]
+# A migration edits a graph into one of the next version. It skips what is damaged, which the reader then refuses.
+_MIGRATIONS: list[Callable[[Record], None]] = [_from_1]
 VERSION = len(_MIGRATIONS) + 1
 
 
-def migrations_from(version: str) -> list[Callable[[Graph], None]]:
+def migrations_from(version: str) -> list[Callable[[Record], None]]:
     """The steps that bring a graph of this version up to date, in order."""
     if version not in map(str, range(1, VERSION + 1)):
         hint = "; upgrade opframe" if version.isdecimal() and version != "0" else ""

@@ -135,7 +135,9 @@ def fold_affine(net: Net, device: str, premises: Premises) -> Net:
     def visit(copier: Copier, op: Op) -> bool:
         if op in folds:
             x, link = folds[op]
-            copier.replace(op, lambda *_: _folded(copier[x]._op, link.operator, copier[link.operand]))
+            layer = copier[x]._op
+            assert layer is not None
+            copier.replace(op, lambda *_: _folded(layer, link.operator, copier[link.operand]))
         return op in folds
 
     return rewrite(net, visit) if folds else net

@@ -130,7 +130,7 @@ class _Hoister:
 
     def _operands(
         self, X: Blob, W: Blob, axis: int, b: Blob | None, depth: Dim
-    ) -> tuple[Conversion, Conversion, Build] | None:
+    ) -> tuple[Conversion, Conversion, Callable[[Copier], Blob | None]] | None:
         """The integer forms of X and W, and what builds the bias."""
         x, w = _dequantized(X), _dequantized(W, axis)
         if x is None or w is None:

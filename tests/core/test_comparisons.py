@@ -47,6 +47,19 @@ def test_containers_find_a_blob_and_append_nothing():
     assert not net.ops and list(net.blobs) == ["x", "y"]
 
 
+def test_a_comparison_outlives_the_body_or_the_refused_call_that_first_uses_it():
+    net = of.Net()
+    x = net.input("x", ("N",))
+    is_zero, is_other = x == 0, x != 0
+    with pytest.raises(of.ShapeError, match="must be one bool"):
+        ops.If(is_zero, lambda: x, lambda: x)
+    net.output("y", ops.If(x.sum() > 0, lambda: ops.Where(is_zero, 9.0, x), lambda: ops.Where(is_zero, 7.0, x)))
+    net.output("stacked", ops.Scan(lambda _, row: (None, is_other), None, x)[1])
+    net.output("is_zero", is_zero)
+    results = of.compile(pickle.loads(pickle.dumps(net)))({"x": [0, -2]})
+    assert [y.tolist() for y in results.values()] == [[7, -2], [[False, True]] * 2, [True, False]]
+
+
 def test_a_comparison_that_does_not_fit_is_refused_where_it_is_used():
     net = of.Net()
     with pytest.raises(of.ShapeError, match="Equal"):

@@ -1,12 +1,14 @@
 """If, Scan and Loop, against the same programs in Python."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
 
 import opframe as of
 from opframe import ops
+from opframe.graph.control import DEEPEST_NESTING
 
 rng = np.random.default_rng(0)
 
@@ -213,3 +215,41 @@ def test_states_that_swap_places_at_odd_and_even_lengths(reverse):
         for k in range(length)[:: -1 if reverse else 1]:
             a, b, ys[k] = b + xs[k], -a, a * xs[k]
         np.testing.assert_equal(run({"xs": xs}), {"a": a, "b": b, "ys": ys})
+
+
+def test_bodies_nest_to_the_limit_and_no_further(tmp_path):
+    net = of.Net()
+    x, flag = net.input("x", ("N",)), net.input("flag", (), "bool")
+
+    def nested(levels):
+        return ops.If(flag, lambda: nested(levels - 1), lambda: x) if levels else -x
+
+    with pytest.raises(of.GraphError, match=f"past the limit of {DEEPEST_NESTING} levels"):
+        nested(DEEPEST_NESTING + 1)
+    assert not net.ops and DEEPEST_NESTING == 24  # as the docs say
+    y = net.output("y", nested(DEEPEST_NESTING))
+    net.output("dx", of.grad(y, x, seed=x))
+    net.save(path := tmp_path / "deep.safetensors")
+    loaded = of.load(path)
+    assert str(loaded) == str(net) and loaded.to_dot() == net.to_dot()
+    results = of.compile(loaded.for_inference())({"x": [1, 2], "flag": True})
+    assert results["y"].tolist() == results["dx"].tolist() == [-1, -2]
+
+
+def test_a_gradient_that_is_taken_inside_a_body_is_saved_with_it():
+    net = of.Net()
+    xs, w = net.input("xs", (3,)), net.param("w", np.float32(2))
+    net.output("slopes", ops.Scan(lambda _, x: (None, of.grad(x * w * w, w)), None, xs)[1])
+    assert of.compile(pickle.loads(pickle.dumps(net)))({"xs": [1, 2, 3]})["slopes"].tolist() == [4, 8, 12]
+
+
+def test_the_gradient_of_each_if_walks_only_its_own_ops(monkeypatch):
+    walked, module = [], sys.modules["opframe.grad.backward"]
+    needed_ops = module.needed_ops
+    monkeypatch.setattr(module, "needed_ops", lambda ops, blobs: walked.append(len(ops)) or needed_ops(ops, blobs))
+    net = of.Net()
+    y, flag = (x := net.input("x", ())), net.input("flag", (), "bool")
+    for _ in range(50):
+        y = ops.If(flag, lambda y=y: y * y, lambda y=y: -y)
+    of.grad(y, x)
+    assert sum(walked) < 20 * 50

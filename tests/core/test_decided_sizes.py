@@ -110,3 +110,11 @@ def test_the_caller_owns_each_result(positive):
         net.output(name, blob)
     arrays = [VALUES, net.params["p"], *of.compile(net)({"x": VALUES}).values()]
     assert not any(np.shares_memory(a, b) for k, a in enumerate(arrays) for b in arrays[:k])
+
+
+def test_an_op_cannot_decide_a_size_that_an_earlier_op_has_used():
+    net = of.Net()
+    x = net.input("x", ("N",))
+    ops.Expand(x.sum(), shape=("kept",))
+    with pytest.raises(of.ShapeError, match="needs a new name for the size that it decides, but is given kept"):
+        ops.Compress(x, x > 0, K="kept")

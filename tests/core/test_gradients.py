@@ -170,3 +170,14 @@ def test_gradcheck_sees_a_fault_in_a_small_gradient():
         with_slope(lambda x: 3.06 * x * x)
         with pytest.raises(of.GradientError):
             of.gradcheck(lambda x: 1e-7 * ops.Cube(x), np.array([1.0, 2]))
+
+
+@pytest.mark.parametrize("seed", [-1, 0.5, np.ones(2)], ids=str)
+def test_gradcheck_refuses_a_seed_that_is_no_count(seed):
+    with pytest.raises(of.GradientError, match="that of its random numbers"):
+        of.gradcheck(ops.Exp, np.ones(2), seed=seed)
+
+
+def test_an_optimizer_refuses_params_that_are_no_blobs():
+    with pytest.raises(of.GraphError, match="must be a blob, but is 3"):
+        of.optim.sgd(of.Net().param("w", 1.0) * 2, 0.1, params=3)

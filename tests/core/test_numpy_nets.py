@@ -1,5 +1,6 @@
 """NumPy's spelling in whole nets: compiled, differentiated, as a composition, beside the operators, and refused."""
 
+import inspect
 import operator
 
 import numpy as np
@@ -9,6 +10,7 @@ from references import by_references
 
 import opframe as of
 from opframe import ops
+from opframe.graph.protocols import FUNCTIONS
 
 
 def model(x, labels):
@@ -180,3 +182,14 @@ def test_one_blob_is_not_taken_for_a_list_of_its_rows():
     with pytest.raises(of.ShapeError, match="a shape is a sequence"):
         net.input("z", y)
     assert len(net.ops) == 1
+
+
+@pytest.mark.parametrize("name", [name for name, member in vars(of.Blob).items() if hasattr(member, "__wrapped__")])
+def test_a_method_has_the_signature_of_the_function_that_it_calls(name):
+    def parameters(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()][1:]
+
+    own = parameters(FUNCTIONS[np.ravel if name == "flatten" else getattr(np, name)])
+    if name == "clip":  # an array's method calls the bounds min and max, and the function takes both names
+        own = [(key.removeprefix("a_"), *rest) for key, *rest in own[:3]]
+    assert parameters(getattr(of.Blob, name)) == own

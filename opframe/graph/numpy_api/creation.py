@@ -1,19 +1,17 @@
 """Functions that make a tensor from sizes, and the triangles of a matrix."""
 
-from typing import Any
-
 import numpy as np
 
 from opframe.graph.nodes import Blob
-from opframe.graph.numpy_api.promotion import Operand, OptionalDType, as_blob, cast, op
-from opframe.graph.numpy_api.shapes import Sizes, broadcast_to
-from opframe.graph.protocols import implements
+from opframe.graph.numpy_api.promotion import BlobLike, as_blob, cast, op
+from opframe.graph.numpy_api.shapes import broadcast_to
+from opframe.graph.protocols import OptionalDType, ShapeLike, implements
 from opframe.schema.size import Dim, ceil_div, maximum
 from opframe.schema.tensor import as_dim
 
 
 @implements(np.full_like)
-def full_like(a: Blob, fill_value: Operand, dtype: OptionalDType = None, *, shape: Sizes | None = None) -> Blob:
+def full_like(a: Blob, fill_value: BlobLike, dtype: OptionalDType = None, *, shape: ShapeLike | None = None) -> Blob:
     value = as_blob(a.net, fill_value, a.dtype if dtype is None else dtype)
     return broadcast_to(value, a.shape if shape is None else shape)
 
@@ -42,12 +40,12 @@ def eye(
     *,
     device: None = None,
     like: Blob,
-) -> Any:
+) -> Blob:
     rows, columns = arange(N, like=like), arange(N if M is None else M, like=like)
     return cast(op("Equal", rows[:, None] + k, columns), np.float64 if dtype is None else dtype)
 
 
-def _triangle(m: Blob, k: Dim, upper: bool) -> Any:
+def _triangle(m: Blob, k: Dim, upper: bool) -> Blob:
     return op("Trilu", broadcast_to(m, m.shape * 2) if m.ndim == 1 else m, k, upper=upper)
 
 

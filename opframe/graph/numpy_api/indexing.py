@@ -1,24 +1,24 @@
-"""`blob[key]`, and the functions that pick elements by their places."""
+"""`blob[key]`, and the functions that pick elements by their indices."""
 
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import SupportsIndex
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opframe.graph.nodes import Blob
 from opframe.graph.numpy_api.creation import arange, eye
-from opframe.graph.numpy_api.promotion import Operand, as_blob, as_blobs, cast, op, operand
-from opframe.graph.numpy_api.shapes import Axes, along, axes_of, broadcast_to, moveaxis, ravel, reshape, sized
-from opframe.graph.protocols import implements
+from opframe.graph.numpy_api.promotion import BlobLike, as_blob, as_blobs, cast, op, operand
+from opframe.graph.numpy_api.shapes import along, axes_of, broadcast_to, moveaxis, ravel, reshape, sized
+from opframe.graph.protocols import Axes, implements
 from opframe.schema.size import Dim, Size, at_least, maximum, minimum
 from opframe.schema.tensor import LARGEST_SIZE, broadcast_shapes, with_size
 
 
-def _as_index(x: Blob, item: Operand) -> Operand:
-    """An array or a blob, of integers or of conditions."""
+def _as_index(x: Blob, item: BlobLike) -> BlobLike:
+    """Convert one item of a key to an array or a blob, of integers or of bools."""
     index = operand(x.net, item)
     index = as_blob(x.net, index) if isinstance(index, Blob | Size) else np.asarray(index)
     if isinstance(item, list | tuple | range) and index.size == 0:
@@ -28,15 +28,14 @@ def _as_index(x: Blob, item: Operand) -> Operand:
     return index
 
 
-def _gathered(x: Blob, index: Operand, axis: int) -> Blob:
+def _gathered(x: Blob, index: BlobLike, axis: int) -> Blob:
     size = x.shape[axis]
     if isinstance(index, np.ndarray) and isinstance(size, int) and (outside := (index < -size) | (index >= size)).any():
         raise ValueError(f"the index {index[outside][0]} is outside an axis of size {size}")
-    picked: Blob = op("Gather", x, as_blob(x.net, index, np.int32 if index.dtype == np.int32 else np.int64), axis=axis)
-    return picked
+    return op("Gather", x, as_blob(x.net, index, np.int32 if index.dtype == np.int32 else np.int64), axis=axis)
 
 
-def _bound(value: Any) -> Dim | None:
+def _bound(value: SupportsIndex | Size | Blob | None) -> Dim | None:
     if isinstance(value, Blob):
         raise TypeError(f"a slice takes integers and sizes, but is given {value}; of.as_size makes a size of a blob")
     if value is None or isinstance(value, Size):
@@ -60,18 +59,22 @@ def _sliced(x: Blob, slices: Mapping[int, slice]) -> Blob:
     return op("Slice", x, **dict(zip(("starts", "ends", "axes", "steps"), zip(*rows)))) if rows else x
 
 
-def _axes_taken(item: Operand) -> int:
+def _axes_taken(item: BlobLike) -> int:
     if item is None or item is ...:
         return 0
     return 1 if isinstance(item, slice) or item.dtype != bool else int(item.ndim)
 
 
-def _one_for_each_axis(x: Blob, items: list[Operand]) -> tuple[Blob, list[Operand]]:
-    """`x` with an axis for each `None` and one for all those of each mask, and a slice or integers for every axis."""
+def _one_for_each_axis(x: Blob, items: list[BlobLike]) -> tuple[Blob, list[BlobLike]]:
+    """Reshape `x` and rewrite the key, so that each axis has one item: a slice or integers.
+
+    A `None` adds an axis, and a mask merges those that it covers. For `x[None, mask]` with `x` of `[2, 3, 4]` and a
+    mask of `[2, 3]`, `x` becomes `[1, 6, 4]` and the key `(:, np.flatnonzero(mask), :)`.
+    """
     spare = x.ndim - sum(map(_axes_taken, items))
     if spare < 0:
         raise ValueError(f"{x.type} has {x.ndim} axes, but is given indices for {x.ndim - spare}")
-    shape, plain, axis = list[Dim](), list[Operand](), 0
+    shape, plain, axis = list[Dim](), list[BlobLike](), 0
     for item in items:
         if item is ...:
             shape += x.shape[axis : axis + spare]
@@ -90,8 +93,8 @@ def _one_for_each_axis(x: Blob, items: list[Operand]) -> tuple[Blob, list[Operan
 
 
 @implements(operator.getitem)
-def getitem(x: Blob, key: Any) -> Blob:
-    """Single integers pick first, then slices, and then all the arrays together, in one Gather."""
+def getitem(x: Blob, key: object) -> Blob:
+    """Apply the single integers of the key first, then its slices, and then all its arrays together in one Gather."""
     items = list(key) if isinstance(key, tuple) else [key]
     advanced = [k for k, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
     items = [_as_index(x, item) if k in advanced else item for k, item in enumerate(items)]
@@ -117,13 +120,13 @@ def getitem(x: Blob, key: Any) -> Blob:
 
 
 @implements(np.take)
-def take(a: Blob, indices: Operand, axis: int | None = None, out: None = None) -> Blob:
+def take(a: Blob, indices: BlobLike, axis: int | None = None, out: None = None) -> Blob:
     a, axis = along(a, axis)
     return _gathered(a, _as_index(a, indices), axis)
 
 
 @implements(np.take_along_axis)
-def take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> Any:
+def take_along_axis(arr: BlobLike, indices: BlobLike, axis: int | None = -1) -> Blob:
     x, index = as_blobs(arr, indices)
     x, axis = along(x, axis)
     if index.ndim != x.ndim or index.dtype.kind not in "iu":
@@ -158,7 +161,7 @@ implements(np.fliplr)(lambda m: flip(m, 1))
 
 
 @implements(np.roll)
-def roll(a: Blob, shift: Operand, axis: Axes | None = None) -> Blob:
+def roll(a: Blob, shift: BlobLike, axis: Axes | None = None) -> Blob:
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
     for count, given in np.broadcast(np.array(shift, object), axis):
@@ -179,7 +182,7 @@ def diagonal(a: Blob, offset: Dim = 0, axis1: int = 0, axis2: int = 1) -> Blob:
 
 
 @implements(np.diag)
-def diag(v: Blob, k: int = 0) -> Any:
+def diag(v: Blob, k: int = 0) -> Blob:
     if v.ndim == 2:
         return diagonal(v, k)
     if v.ndim != 1:

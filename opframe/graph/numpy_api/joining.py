@@ -3,16 +3,15 @@
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opframe.graph.nodes import Blob
 from opframe.graph.numpy_api.creation import full_like
-from opframe.graph.numpy_api.promotion import Operand, OptionalDType, as_blobs, op, promoted
-from opframe.graph.numpy_api.shapes import Sizes, along, as_sizes, broadcast_to, expand_dims, moveaxis, with_rank
-from opframe.graph.protocols import implements
+from opframe.graph.numpy_api.promotion import BlobLike, as_blobs, op, op_outputs, promoted
+from opframe.graph.numpy_api.shapes import along, as_sizes, broadcast_to, expand_dims, moveaxis, with_rank
+from opframe.graph.protocols import OptionalDType, ShapeLike, implements
 from opframe.schema.size import Dim, at_least
 from opframe.schema.tensor import with_size
 
@@ -23,19 +22,19 @@ def _part(a: Blob, axis: int, start: Dim | None, stop: Dim | None) -> Blob:
 
 @implements(np.concatenate)
 def concatenate(
-    arrays: Sequence[Operand], axis: int | None = 0, out: None = None, *, dtype: OptionalDType = None
-) -> Any:
+    arrays: Sequence[BlobLike], axis: int | None = 0, out: None = None, *, dtype: OptionalDType = None
+) -> Blob:
     parts = [along(part, axis) for part in promoted(*arrays, dtype=dtype)]
     return op("Concat", *(part for part, _ in parts), axis=parts[0][1])
 
 
 @implements(np.stack)
-def stack(arrays: Sequence[Operand], axis: int = 0, out: None = None, *, dtype: OptionalDType = None) -> Any:
+def stack(arrays: Sequence[BlobLike], axis: int = 0, out: None = None, *, dtype: OptionalDType = None) -> Blob:
     return concatenate([expand_dims(part, axis) for part in as_blobs(*arrays)], axis, dtype=dtype)
 
 
 @implements(np.hstack)
-def hstack(tup: Sequence[Operand]) -> Any:
+def hstack(tup: Sequence[BlobLike]) -> Blob:
     parts = [with_rank(part, 1) for part in as_blobs(*tup)]
     return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
 
@@ -46,14 +45,14 @@ implements(np.append)(lambda arr, values, axis=None: concatenate(as_blobs(arr, v
 implements(np.unstack)(lambda x, *, axis=0: tuple(moveaxis(x, axis, 0)))
 
 
-def _split(a: Blob, where: Sizes, axis: int, evenly: bool) -> list[Blob]:
+def _split(a: Blob, where: ShapeLike, axis: int, evenly: bool) -> list[Blob]:
     if isinstance(where, Blob) or np.ndim(np.array(where, object)):
         return [_part(a, axis, start, stop) for start, stop in itertools.pairwise([None, *as_sizes(where), None])]
     size, count = a.shape[normalize_axis_index(axis, a.ndim)], operator.index(where)  # type: ignore[arg-type]
     if count < 1 or (evenly and isinstance(size, int) and size % count):
         raise ValueError(f"an axis of size {size} cannot be split into {count} equal parts")
     sizes = [size // count if evenly else (size + count - 1 - k) // count for k in range(count)]
-    return list(op("Split", a, axis=axis, split=sizes))
+    return list(op_outputs("Split", a, axis=axis, split=sizes))
 
 
 implements(np.split)(lambda ary, indices_or_sections, axis=0: _split(ary, indices_or_sections, axis, True))
@@ -61,7 +60,7 @@ implements(np.array_split)(lambda ary, indices_or_sections, axis=0: _split(ary, 
 
 
 @implements(np.diff)
-def diff(a: Operand, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None) -> Any:
+def diff(a: Blob, n: int = 1, axis: int = -1, prepend: BlobLike = None, append: BlobLike = None) -> Blob:
     if n <= 0:
         if n < 0:
             raise ValueError(f"n must be 0 or more, but is {n}")
@@ -76,7 +75,7 @@ def diff(a: Operand, n: int = 1, axis: int = -1, prepend: Operand = None, append
 
 
 @implements(np.pad)
-def pad(array: Blob, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0) -> Any:
+def pad(array: Blob, pad_width: object, mode: str = "constant", *, constant_values: BlobLike = 0) -> Blob:
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise ValueError(f"blobs take the modes constant, edge, reflect and wrap, and not {mode!r}")
     widths = [as_sizes(pair) for pair in np.broadcast_to(np.array(pad_width, object), (array.ndim, 2))]

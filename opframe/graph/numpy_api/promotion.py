@@ -7,40 +7,44 @@ import numpy as np
 import numpy.typing as npt
 
 from opframe.graph.nodes import Blob, blobs_in
-from opframe.graph.protocols import implements
+from opframe.graph.protocols import NumpyFunction, OptionalDType, implements
 from opframe.graph.state import Stored, host_array
+from opframe.schema.declaration import as_tuple
 from opframe.schema.size import Size
 from opframe.schema.tensor import BFLOAT16, FLOAT16, HALVES, DType, TensorType, as_dtype, is_inexact
 
 if TYPE_CHECKING:
     from opframe.graph.net import Net
 
-Operand: TypeAlias = Any  # a blob, an array, a number, a symbolic size, or a list of them
-OptionalDType: TypeAlias = "npt.DTypeLike | None"
+BlobLike: TypeAlias = Any  # a blob, an array, a number, a symbolic size, or a list of them
 
 
-def op(name: str, *inputs: Operand, **attrs: Any) -> Any:
-    """Append a built-in op to the net of its inputs."""
-    return net_of(inputs)._add(name, inputs, **attrs)
+def op(name: str, *inputs: BlobLike, **attrs: object) -> Blob:
+    """Append a built-in op to the net of its inputs, and give its first output."""
+    return op_outputs(name, *inputs, **attrs)[0]
 
 
-def net_of(values: Sequence[Operand]) -> "Net":
+def op_outputs(name: str, *inputs: BlobLike, **attrs: Any) -> tuple[Blob, ...]:
+    return as_tuple(net_of(inputs)._add(name, inputs, **attrs))
+
+
+def net_of(values: Sequence[object]) -> "Net":
     for blob in blobs_in(values):
         return blob.net
     raise TypeError("a blob can be the data, but not a size, a count or an axis; of.as_size makes a size of one")
 
 
-def is_weak(value: Operand) -> bool:
-    """Whether it takes the dtype of the tensor beside it, as Python's numbers do in NumPy."""
+def is_weak(value: object) -> bool:
+    """Whether the value takes the dtype of the tensor beside it, as Python's numbers do in NumPy."""
     return type(value) in (int, float, complex, Size)
 
 
-def _is_symbolic(value: Operand) -> bool:
+def _is_symbolic(value: object) -> bool:
     return any(map(_is_symbolic, value)) if isinstance(value, list | tuple) else isinstance(value, Blob | Size)
 
 
-def operand(net: "Net", value: Operand) -> Operand:
-    """A blob, an array or a weak number."""
+def operand(net: "Net", value: BlobLike) -> BlobLike:
+    """Convert a value to a blob, an array or a weak number. A list that holds blobs or sizes is stacked."""
     if isinstance(value, Blob) or is_weak(value):
         return value
     if _is_symbolic(value):
@@ -48,8 +52,8 @@ def operand(net: "Net", value: Operand) -> Operand:
     return host_array(value, "an operand")
 
 
-def as_blob(net: "Net", value: Operand, dtype: OptionalDType = None) -> Blob:
-    """A Python integer that does not fit the dtype is refused, and anything else is cast."""
+def as_blob(net: "Net", value: BlobLike, dtype: OptionalDType = None) -> Blob:
+    """Make a blob of this dtype. A Python integer that does not fit it is refused, and anything else is cast."""
     value = operand(net, value)
     if isinstance(value, Blob):
         return cast(net._check_own(value, "an operand"), value.dtype if dtype is None else dtype)
@@ -60,8 +64,8 @@ def as_blob(net: "Net", value: Operand, dtype: OptionalDType = None) -> Blob:
     return net._constant(TensorType(array.shape, array.dtype), Stored(array))
 
 
-def as_blobs(*values: Operand) -> list[Blob]:
-    """Each in its own dtype."""
+def as_blobs(*values: BlobLike) -> list[Blob]:
+    """Make a blob of each value, without promoting any."""
     net = net_of(values)
     return [as_blob(net, value) for value in values]
 
@@ -76,14 +80,14 @@ def floating(x: Blob) -> Blob:
 
 
 def widened(x: Blob) -> Blob:
-    """A formula of several ops runs in float32, so that a 16-bit result is rounded once."""
+    """Cast a 16-bit float to float32, so that the result of a formula of several ops is rounded only once."""
     return cast(x, np.float32) if x.dtype in HALVES else x
 
 
-def resolved(resolve: Callable[[list[Any]], Sequence[DType]], operands: Sequence[Operand]) -> list[DType]:
-    """What `resolve` makes of the operands' dtypes, with a Python type for each weak one.
+def resolved(resolve: Callable[[list[Any]], Sequence[DType]], operands: Sequence[BlobLike]) -> list[DType]:
+    """Call one of NumPy's promotion rules on the operands' dtypes, with `int` or `float` for each weak operand.
 
-    bfloat16 promotes as float16 does, and the two together give float32.
+    NumPy does not know bfloat16. Here it promotes as float16 does, and the two together give float32.
     """
     kinds = [x.dtype if not is_weak(x) else int if isinstance(x, Size) else type(x) for x in operands]
     halves = {kind for kind in kinds if isinstance(kind, np.dtype) and kind in HALVES}
@@ -92,8 +96,8 @@ def resolved(resolve: Callable[[list[Any]], Sequence[DType]], operands: Sequence
     return [BFLOAT16 if dtype == FLOAT16 and BFLOAT16 in halves else dtype for dtype in found]
 
 
-def promoted(*values: Operand, dtype: OptionalDType = None, net: "Net | None" = None) -> list[Blob]:
-    """All in `dtype`, or else in the one that `np.result_type` gives."""
+def promoted(*values: BlobLike, dtype: OptionalDType = None, net: "Net | None" = None) -> list[Blob]:
+    """Make blobs that all have `dtype`, or else the dtype that `np.result_type` gives."""
     net = net or net_of(values)
     operands = [operand(net, value) for value in values]
     if dtype is None:
@@ -101,7 +105,8 @@ def promoted(*values: Operand, dtype: OptionalDType = None, net: "Net | None" = 
     return [as_blob(net, value, dtype) for value in operands]
 
 
-def _on_dtypes(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_dtypes(function: NumpyFunction) -> NumpyFunction:
+    """These functions read only dtypes, so an empty array can stand for each blob."""
     return lambda *args: function(*(np.empty(0, x.dtype) if isinstance(x, Blob) else x for x in args))
 
 

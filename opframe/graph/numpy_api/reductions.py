@@ -2,27 +2,26 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from opframe.graph.nodes import Blob
-from opframe.graph.numpy_api.promotion import OptionalDType, as_blob, cast, floating, op, widened
-from opframe.graph.numpy_api.shapes import Axes, along, axes_of, reshape
-from opframe.graph.protocols import Function, implements
+from opframe.graph.numpy_api.promotion import as_blob, cast, floating, op, op_outputs, widened
+from opframe.graph.numpy_api.shapes import along, axes_of, reshape
+from opframe.graph.protocols import Axes, NumpyFunction, OptionalDType, implements
 from opframe.schema.tensor import DType, as_dtype
 
-_ON_CONDITIONS = {"ReduceSum": "ReduceMax", "ReduceProd": "ReduceMin"}
+_ON_BOOLS = {"ReduceSum": "ReduceMax", "ReduceProd": "ReduceMin"}
 
 
 def _reduced(name: str, a: Blob, axis: Axes | None, keepdims: bool) -> Blob:
-    axes = axes_of(a, axis)  # to the ops, no axes would mean all
-    name = _ON_CONDITIONS.get(name, name) if a.dtype == bool else name
+    axes = axes_of(a, axis)  # an empty tuple reduces nothing in NumPy, but every axis in the ops
+    name = _ON_BOOLS.get(name, name) if a.dtype == bool else name
     return op(name, a, axes=axes, keepdims=bool(keepdims)) if axes else a
 
 
 def _accumulator(a: Blob, dtype: OptionalDType) -> DType:
-    """Conditions and narrow integers add up in 64 bits."""
+    """The dtype of a sum or a product. As in NumPy, bools and narrow integers add up in 64 bits."""
     return as_dtype({"b": "int64", "i": "int64", "u": "uint64"}.get(a.dtype.kind, a.dtype) if dtype is None else dtype)
 
 
@@ -50,17 +49,16 @@ def _logical(name: str, /, a: Blob, axis: Axes | None = None, out: None = None, 
 
 def _running(name: str, /, a: Blob, axis: int | None = None, dtype: OptionalDType = None, out: None = None) -> Blob:
     a, axis = along(cast(a, _accumulator(a, dtype)), axis)
-    result: Blob = op(name, a, axis=axis)
-    return result
+    return op(name, a, axis=axis)
 
 
 def _as_numbers(a: Blob) -> Blob:
     return cast(a, np.uint8) if a.dtype == bool else a
 
 
-def _place(name: str, /, a: Blob, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Blob:
+def _arg_extreme(name: str, /, a: Blob, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Blob:
     flat, k = along(_as_numbers(a), axis)
-    found: Blob = op(name, flat, axis=k, keepdims=bool(keepdims))
+    found = op(name, flat, axis=k, keepdims=bool(keepdims))
     return reshape(found, [1] * a.ndim) if keepdims and axis is None else found
 
 
@@ -74,8 +72,8 @@ implements(np.any)(functools.partial(_logical, "ReduceMax"))
 implements(np.all)(functools.partial(_logical, "ReduceMin"))
 implements(np.cumsum)(functools.partial(_running, "CumSum"))
 implements(np.cumprod)(functools.partial(_running, "CumProd"))
-implements(np.argmax)(functools.partial(_place, "ArgMax"))
-implements(np.argmin)(functools.partial(_place, "ArgMin"))
+implements(np.argmax)(functools.partial(_arg_extreme, "ArgMax"))
+implements(np.argmin)(functools.partial(_arg_extreme, "ArgMin"))
 implements(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: _sum(cast(a, bool), axis, keepdims=keepdims))
 implements(np.ptp)(
     lambda a, axis=None, *, keepdims=False: _max(a, axis, None, keepdims) - _min(a, axis, None, keepdims)
@@ -83,16 +81,16 @@ implements(np.ptp)(
 
 
 def _from_axis_0(
-    function: Function, /, array: Blob, axis: Any = 0, dtype: OptionalDType = None, keepdims: bool = False
-) -> Any:
-    """A ufunc's `reduce` or `accumulate`, whose default axis is the first."""
+    function: NumpyFunction, /, array: Blob, axis: Axes | None = 0, dtype: OptionalDType = None, keepdims: bool = False
+) -> object:
+    """Stand for a ufunc's `reduce` or `accumulate`, which differ from `function` in that their default axis is 0."""
     options = {"keepdims": True} if keepdims else {}
     if function.__name__ in ("max", "min", "any", "all"):  # they take no dtype
         return function(array if dtype is None else cast(array, dtype), axis, **options)
     return function(array, axis, dtype, **options)
 
 
-_METHODS: dict[Function, Function] = {
+_METHODS: dict[NumpyFunction, NumpyFunction] = {
     np.add.reduce: np.sum, np.multiply.reduce: np.prod, np.maximum.reduce: np.max, np.minimum.reduce: np.min,
     np.logical_or.reduce: np.any, np.logical_and.reduce: np.all, np.add.accumulate: np.cumsum,
     np.multiply.accumulate: np.cumprod,
@@ -108,7 +106,7 @@ def mean(
     return _reduced("ReduceMean", floating(a) if dtype is None else cast(a, dtype), axis, keepdims)
 
 
-def _spread(
+def _variance(
     is_root: bool,
     /,
     a: Blob,
@@ -119,7 +117,8 @@ def _spread(
     keepdims: bool = False,
 ) -> Blob:
     x = widened(a := floating(a) if dtype is None else cast(a, dtype))
-    squares: Any = np.square(x - mean(x, axis, keepdims=True))
+    centred = x - mean(x, axis, keepdims=True)
+    squares = centred * centred
     if ddof == 0:
         variance = mean(squares, axis, keepdims=keepdims)
     else:
@@ -128,8 +127,8 @@ def _spread(
     return cast(op("Sqrt", variance) if is_root else variance, a.dtype)
 
 
-implements(np.var)(functools.partial(_spread, False))
-implements(np.std)(functools.partial(_spread, True))
+implements(np.var)(functools.partial(_variance, False))
+implements(np.std)(functools.partial(_variance, True))
 
 
 @implements(np.linalg.norm)
@@ -156,9 +155,9 @@ def norm(x: Blob, ord: float | str | None = None, axis: Axes | None = None, keep
 def _sorted(
     output: int, /, a: Blob, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Blob:
-    """The sort is stable, which every `kind` allows."""
+    """Give the values (output 0) or their indices (output 1). The sort is stable, which every `kind` allows."""
     flat, axis = along(_as_numbers(a), axis)
-    return cast(op("Sort", flat, axis=axis)[output], np.int64 if output else a.dtype)
+    return cast(op_outputs("Sort", flat, axis=axis)[output], np.int64 if output else a.dtype)
 
 
 implements(np.sort)(functools.partial(_sorted, 0))

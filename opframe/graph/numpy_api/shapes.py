@@ -1,20 +1,16 @@
 """Functions that give the same elements in another shape or order of axes."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opframe.graph.nodes import Blob
-from opframe.graph.numpy_api.promotion import Operand, as_blobs, op
-from opframe.graph.protocols import implements
+from opframe.graph.numpy_api.promotion import BlobLike, as_blobs, op
+from opframe.graph.protocols import Axes, ShapeLike, implements
 from opframe.schema.size import Dim, Size, differ
 from opframe.schema.tensor import Shape, as_dim, broadcast_shapes, with_size
-
-Axes: TypeAlias = int | Sequence[int]
-Sizes: TypeAlias = Dim | Sequence[Dim]
 
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
@@ -22,9 +18,9 @@ implements(np.size)(lambda a, axis=None: math.prod(a.shape[k] for k in axes_of(a
 implements(np.copy)(lambda a, order=None: op("Identity", a))
 
 
-def as_sizes(sizes: Sizes) -> Shape:
-    """One size stands for a tuple of one."""
-    listed: Any = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+def as_sizes(sizes: ShapeLike) -> Shape:
+    """Convert a shape to a tuple. A single size stands for a shape with one axis."""
+    listed: object = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
     return tuple(map(as_dim, listed if isinstance(listed, list | tuple | range) else [listed]))
 
 
@@ -33,19 +29,19 @@ def axes_of(a: Blob, axis: Axes | None) -> tuple[int, ...]:
 
 
 def along(a: Blob, axis: int | None) -> tuple[Blob, int]:
-    """Without an axis, a function works along the flattened tensor."""
+    """Give the tensor and the axis along which a function works. Without an axis, NumPy flattens the tensor."""
     return (ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
 
 
 def sized(a: Blob, axis: int, size: Dim) -> Blob:
-    """The same tensor, which must have this size on the axis. What cannot be told yet is checked once it is bound."""
+    """Require this size on the axis. Where symbolic sizes leave that open, a Split into one part checks it later."""
     if differ(a.shape[axis], size):
         raise ValueError(f"axis {axis} of {a.type} must have the size {size}")
-    return a if a.shape[axis] == size else op("Split", a, axis=axis, split=[size])[0]
+    return a if a.shape[axis] == size else op("Split", a, axis=axis, split=[size])
 
 
 @implements(np.reshape)
-def reshape(a: Blob, shape: Sizes, order: str = "C") -> Blob:
+def reshape(a: Blob, shape: ShapeLike, order: str = "C") -> Blob:
     return a if as_sizes(shape) == a.shape else op("Reshape", a, shape=as_sizes(shape), allowzero=True)
 
 
@@ -100,7 +96,7 @@ def squeeze(a: Blob, axis: Axes | None = None) -> Blob:
 
 
 def with_rank(a: Blob, rank: int) -> Blob:
-    """With axes of size 1 in front, if it has fewer."""
+    """Put axes of size 1 in front, until the tensor has at least this rank."""
     return reshape(a, (*[1] * (rank - a.ndim), *a.shape))
 
 
@@ -114,30 +110,30 @@ implements(np.atleast_2d)(lambda *arys: _one_or_all(with_rank(a, 2) for a in as_
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Blob, shape: Sizes) -> Blob:
+def broadcast_to(array: Blob, shape: ShapeLike) -> Blob:
     if array.ndim > len(sizes := as_sizes(shape)):
         raise ValueError(f"{array.type} has more axes than the shape {sizes}")
-    result: Blob = array if array.shape == sizes else op("Expand", array, shape=sizes)
+    result = array if array.shape == sizes else op("Expand", array, shape=sizes)
     for axis, size in enumerate(sizes):  # Expand would also broadcast the shape to the tensor
         result = sized(result, axis, size)
     return result
 
 
 @implements(np.broadcast_arrays)
-def broadcast_arrays(*args: Operand) -> tuple[Blob, ...]:
+def broadcast_arrays(*args: BlobLike) -> tuple[Blob, ...]:
     blobs = as_blobs(*args)
     shape = broadcast_shapes(*(x.shape for x in blobs))
     return tuple(broadcast_to(x, shape) for x in blobs)
 
 
 @implements(np.tile)
-def tile(A: Blob, reps: Sizes) -> Any:
+def tile(A: Blob, reps: ShapeLike) -> Blob:
     counts = as_sizes(reps)
     return op("Tile", with_rank(A, len(counts)), repeats=(*[1] * (A.ndim - len(counts)), *counts))
 
 
 @implements(np.repeat)
-def repeat(a: Blob, repeats: Sizes, axis: int | None = None) -> Any:
+def repeat(a: Blob, repeats: ShapeLike, axis: int | None = None) -> Blob:
     (a, axis), counts = along(a, axis), as_sizes(repeats)
     if len(counts) != 1:
         places = np.repeat(np.arange(len(counts)), np.array(counts, np.int64))

@@ -10,8 +10,7 @@ import numpy as np
 
 from opframe.graph.nodes import Blob
 from opframe.graph.numpy_api.promotion import (
-    Operand,
-    OptionalDType,
+    BlobLike,
     as_blob,
     as_blobs,
     cast,
@@ -23,26 +22,27 @@ from opframe.graph.numpy_api.promotion import (
     resolved,
     widened,
 )
-from opframe.graph.protocols import implements
+from opframe.graph.protocols import OptionalDType, implements
 from opframe.schema.tensor import HALVES, as_dtype, is_float
 
-Formula = Callable[..., Any]  # of blobs that have the dtypes of one of the ufunc's loops
+# A recipe takes blobs that are promoted already. Many give `Any`, since NumPy's stubs say that a ufunc gives an array.
+_Recipe = Callable[..., Any]
 
 
-def _op(name: str, **attrs: Any) -> Formula:
+def _op(name: str, **attrs: object) -> _Recipe:
     return functools.partial(op, name, **attrs)
 
 
-def _same(x: Any) -> Any:
+def _same(x: Blob) -> Any:
     return x
 
 
-def _signbit(x: Any) -> Any:
+def _signbit(x: Blob) -> Blob:
     """The reciprocal tells -0 from 0. A NaN counts as positive."""
     return (x < 0) | (1 / x < 0)
 
 
-def _floor_divide(a: Any, b: Any) -> Any:
+def _floor_divide(a: Blob, b: Blob) -> Any:
     """The floor of the rounded quotient would be one too large for 1 // 0.1."""
     rest = np.fmod(a, b)
     is_above = cast((rest != 0) & ((rest < 0) ^ (b < 0)), a.dtype)
@@ -52,13 +52,13 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return np.where(b == 0, rough, np.where(whole == 0, np.copysign(0, rough), whole))
 
 
-def _hypot(a: Any, b: Any) -> Any:
+def _hypot(a: Blob, b: Blob) -> Any:
     larger = np.maximum(abs(a), abs(b))
     scale = np.where((larger > 0) & (larger < math.inf), larger, 1)  # so that no square overflows
     return np.where(np.isinf(a) | np.isinf(b), math.inf, scale * np.sqrt(np.square(a / scale) + np.square(b / scale)))
 
 
-def _arctan2(y: Any, x: Any) -> Any:
+def _arctan2(y: Blob, x: Blob) -> Any:
     """The smaller is divided by the larger, so that the gradient is finite on both axes."""
     is_steep = abs(y) > abs(x)
     small, large = np.where(is_steep, x, y), np.where(is_steep, y, x)
@@ -69,17 +69,17 @@ def _arctan2(y: Any, x: Any) -> Any:
     return np.where(is_steep, half_turn / 2 - angle, np.where(_signbit(x), angle + half_turn, angle))
 
 
-def _logaddexp(a: Any, b: Any) -> Any:
+def _logaddexp(a: Blob, b: Blob) -> Any:
     larger, smaller = np.where(a < b, b, a), np.where(a < b, a, b)
     return larger + np.log1p(np.exp(np.where((a == b) & np.isinf(a), 0, smaller - larger)))
 
 
-def _logarithm(base: float) -> Formula:
-    """In float64, so that a power of the base gives a whole float32."""
+def _logarithm(base: float) -> _Recipe:
+    """The logarithm is taken in float64, so that a power of the base gives a whole number in float32."""
     return lambda x: np.log(cast(x, np.float64)) / math.log(base)
 
 
-_ONE_OP: dict[np.ufunc, Formula] = {
+_ONE_OP: dict[np.ufunc, _Recipe] = {
     **{ufunc: _op(name) for ufunc, name in {
         np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", np.divide: "Div", np.power: "Pow", np.float_power: "Pow",
         np.remainder: "Mod", np.maximum: "Max", np.minimum: "Min", np.negative: "Neg", np.absolute: "Abs",
@@ -102,7 +102,7 @@ _ONE_OP: dict[np.ufunc, Formula] = {
     np.reciprocal: lambda x: op("Div", 1, x),
     np.exp2: lambda x: op("Pow", 2, x),
 }  # fmt: skip
-_DERIVED: dict[np.ufunc, Formula] = {
+_DERIVED: dict[np.ufunc, _Recipe] = {
     np.floor_divide: _floor_divide,
     np.trunc: lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
     np.isfinite: lambda x: abs(x) < math.inf,
@@ -120,12 +120,12 @@ _DERIVED: dict[np.ufunc, Formula] = {
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
 }
-_ON_INTEGERS: dict[np.ufunc, Formula] = {
+_ON_INTEGERS: dict[np.ufunc, _Recipe] = {
     **dict.fromkeys((np.floor, np.ceil, np.trunc), _same),
     **dict.fromkeys((np.isnan, np.isinf), lambda x: np.zeros_like(x, bool)),
     np.isfinite: lambda x: np.ones_like(x, bool),
 }
-_ON_CONDITIONS: dict[np.ufunc, Formula] = {
+_ON_BOOLS: dict[np.ufunc, _Recipe] = {
     **_ON_INTEGERS,
     **dict.fromkeys((np.logical_or, np.bitwise_or, np.add, np.maximum), _op("Or")),
     **dict.fromkeys((np.logical_and, np.bitwise_and, np.multiply, np.minimum), _op("And")),
@@ -137,18 +137,19 @@ _LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 
 
-def _beyond(number: Operand, x: Operand) -> bool:
-    """Whether it is a Python integer that the integers of `x` cannot hold."""
+def _beyond(number: object, x: object) -> bool:
+    """Whether `number` is a Python integer outside the range of the integer dtype of `x`."""
     if type(number) is not int or not isinstance(x, Blob) or x.dtype.kind not in "iu":
         return False
     return not np.iinfo(x.dtype).min <= number <= np.iinfo(x.dtype).max
 
 
-def _apply(ufunc: np.ufunc, /, *values: Operand, dtype: OptionalDType = None) -> Any:
+def _apply(ufunc: np.ufunc, /, *values: BlobLike, dtype: OptionalDType = None) -> Any:
+    """Promote the operands as NumPy does for this ufunc, and append its recipe for their dtype."""
     net = net_of(values)
     operands = [operand(net, value) for value in values]
     if ufunc in _LOGICAL:
-        return _ON_CONDITIONS[ufunc](*(as_blob(net, x, bool) for x in operands))
+        return _ON_BOOLS[ufunc](*(as_blob(net, x, bool) for x in operands))
     if ufunc in _COMPARISONS:
         operands = [
             (math.inf if x > 0 else -math.inf) if _beyond(x, y) else x for x, y in zip(operands, operands[::-1])
@@ -159,13 +160,13 @@ def _apply(ufunc: np.ufunc, /, *values: Operand, dtype: OptionalDType = None) ->
     if dtypes[0] != dtypes[-1]:  # a comparison of int64 with uint64, which no dtype holds both of
         rough, exact = (ufunc(*promoted(*blobs, dtype=common)) for common in (np.float64, np.uint64))
         return np.where((blobs[0] < 0) | (blobs[1] < 0), rough, exact)
-    special = {"b": _ON_CONDITIONS, "i": _ON_INTEGERS, "u": _ON_INTEGERS}.get(dtypes[0].kind, {})
-    if formula := special.get(ufunc) or _ONE_OP.get(ufunc):
-        return formula(*blobs)
+    special = {"b": _ON_BOOLS, "i": _ON_INTEGERS, "u": _ON_INTEGERS}.get(dtypes[0].kind, {})
+    if recipe := special.get(ufunc) or _ONE_OP.get(ufunc):
+        return recipe(*blobs)
     return cast(_DERIVED[ufunc](*map(widened, blobs)), result)
 
 
-def _outer(ufunc: np.ufunc, /, A: Operand, B: Operand, *, dtype: OptionalDType = None) -> Any:
+def _outer(ufunc: np.ufunc, /, A: BlobLike, B: BlobLike, *, dtype: OptionalDType = None) -> object:
     a, b = as_blobs(A, B)
     return _apply(ufunc, a.reshape(*a.shape, *[1] * b.ndim) if b.ndim else a, b, dtype=dtype)
 
@@ -178,7 +179,7 @@ implements(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
 
 
 @implements(np.where)
-def where(condition: Operand, *choices: Operand) -> Any:
+def where(condition: BlobLike, *choices: BlobLike) -> object:
     if len(choices) != 2:
         if choices:
             raise ValueError("it takes both choices or neither")
@@ -189,14 +190,14 @@ def where(condition: Operand, *choices: Operand) -> Any:
 
 @implements(np.clip)
 def clip(
-    a: Operand,
-    a_min: Operand = None,
-    a_max: Operand = None,
+    a: BlobLike,
+    a_min: BlobLike = None,
+    a_max: BlobLike = None,
     out: None = None,
     *,
-    min: Operand = None,
-    max: Operand = None,
-) -> Any:
+    min: BlobLike = None,
+    max: BlobLike = None,
+) -> Blob:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     # A bound that no element can reach is no bound, and need not fit the dtype.
     low, high = None if _beyond(low, a) and low < 0 else low, None if _beyond(high, a) and high > 0 else high
@@ -208,8 +209,8 @@ def clip(
 
 
 @implements(np.round, np.around)
-def round(a: Blob, decimals: int = 0, out: None = None) -> Any:
-    """By scaling, as NumPy does it."""
+def round(a: Blob, decimals: int = 0, out: None = None) -> object:
+    """Scale by a power of ten, round and scale back, as NumPy does."""
     if a.dtype.kind in "iu" and decimals >= 0:
         return a
     if decimals == 0:
@@ -220,7 +221,7 @@ def round(a: Blob, decimals: int = 0, out: None = None) -> Any:
 
 
 @implements(np.nan_to_num)
-def nan_to_num(x: Blob, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Any:
+def nan_to_num(x: Blob, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Blob:
     if not is_float(x.dtype):
         return x
     largest = float((ml_dtypes.finfo if x.dtype in HALVES else np.finfo)(x.dtype).max)
@@ -229,7 +230,7 @@ def nan_to_num(x: Blob, *, nan: float = 0.0, posinf: float | None = None, neginf
 
 
 @implements(np.isclose)
-def isclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
+def isclose(a: BlobLike, b: BlobLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> object:
     x, y = map(floating, promoted(a, b))
     close = ((abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y)) | (x == y)
     return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
