@@ -1,4 +1,8 @@
-"""The op functions. On arrays an op runs at once; on blobs it appends itself to their net."""
+"""Every op as a function. On arrays an op runs at once, and on blobs it appends itself to their net.
+
+The functions are made from the catalog when they are first named, so those of plugins appear here too. The submodules
+define the built-in ops, one family each.
+"""
 
 # An op may have any name that has no leading underscore, so the names that this module uses all have one.
 from importlib import import_module as _import_module
@@ -17,7 +21,7 @@ _CONTROL_FLOW = ("If", "Loop", "Scan")  # these take functions, and so have no s
 
 
 class UnknownOp(_errors.SchemaError, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` works."""
+    """No op has this name. It is also an `AttributeError`, so that `hasattr` works."""
 
 
 _UnknownOp = UnknownOp
@@ -41,7 +45,7 @@ def __dir__() -> list[str]:
 
 
 def _forget_functions() -> None:
-    """This also unbinds a submodule whose name an op has taken, except the one that is imported from here."""
+    """Drop the remembered functions, and any submodule whose name an op has taken, except `built_in`."""
     for name in _catalog.schemas.keys() - {"built_in"}:
         globals().pop(name, None)
 

@@ -9,8 +9,8 @@ from opframe.errors import ShapeError
 from opframe.loops.tensors import Tensor, indices
 from opframe.loops.values import Value
 from opframe.ops.definitions import cases, indexed, reference, shape_rule
-from opframe.ops.random_shapes import Call, narrowed
-from opframe.ops.shorthands import where
+from opframe.ops.random_shapes import RandomCall, narrowed
+from opframe.ops.shorthands import broadcast_place, where
 from opframe.schema.indexing import by_heads
 from opframe.schema.size import Dim, differ
 from opframe.schema.tensor import Array, TensorType, broadcast_shapes, shapes_differ
@@ -27,7 +27,13 @@ def _checked_heads(name: str, tensor: TensorType, heads: int | None) -> tuple[Di
 
 @shape_rule("Attention")
 def attention_type(
-    Q: TensorType, K: TensorType, V: TensorType, mask: TensorType | None, *, q_num_heads: Any, kv_num_heads: Any
+    Q: TensorType,
+    K: TensorType,
+    V: TensorType,
+    mask: TensorType | None,
+    *,
+    q_num_heads: int | None,
+    kv_num_heads: int | None,
 ) -> TensorType:
     batch, heads, length, depth = _checked_heads("Q", Q, q_num_heads)
     keys, values = _checked_heads("K", K, kv_num_heads), _checked_heads("V", V, kv_num_heads)
@@ -41,13 +47,13 @@ def attention_type(
     return TensorType((batch, heads, length, values[3]) if Q.ndim == 4 else (batch, length, heads * values[3]), Q.dtype)
 
 
-def _heads_first(X: Array, heads: Any) -> Array:
+def _heads_first(X: Array, heads: int) -> Array:
     wide = X.astype(np.float64)
     return wide if X.ndim == 4 else wide.reshape(*X.shape[:2], heads, X.shape[2] // heads).swapaxes(1, 2)
 
 
 @reference("Attention")
-def attention(Q: Array, K: Array, V: Array, mask: Array | None, **attrs: Any) -> Any:
+def attention(Q: Array, K: Array, V: Array, mask: Array | None, **attrs: Any) -> Array:
     q = _heads_first(Q, attrs["q_num_heads"])
     k, v = (_heads_first(X, attrs["kv_num_heads"]) for X in (K, V))
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
@@ -65,17 +71,17 @@ def attention(Q: Array, K: Array, V: Array, mask: Array | None, **attrs: Any) ->
 
 
 class _Heads(NamedTuple):
-    """A tensor of either rank, read as [batch, head, position, feature]."""
+    """This reads Q, K or V as [batch, head, position, feature], whether its rank is 3 or 4."""
 
     tensor: Tensor
-    given: Any
+    given: int  # the attribute that gives the number of heads, which only a tensor of rank 3 needs
 
     @property
-    def count(self) -> Any:
+    def heads(self) -> int | Value:
         return self.tensor.shape[1] if self.tensor.ndim == 4 else self.given
 
     @property
-    def length(self) -> Any:
+    def length(self) -> int | Value:
         return self.tensor.shape[-2]
 
     @property
@@ -88,15 +94,16 @@ class _Heads(NamedTuple):
 
 
 @indexed("Attention")
-def attention_rule(Q: Tensor, K: Tensor, V: Tensor, mask: Tensor | None, **attrs: Any) -> Any:
+def attention_rule(Q: Tensor, K: Tensor, V: Tensor, mask: Tensor | None, **attrs: Any) -> Tensor:
     q, k, v = _Heads(Q, attrs["q_num_heads"]), _Heads(K, attrs["kv_num_heads"]), _Heads(V, attrs["kv_num_heads"])
-    group = q.count // k.count
-    b, shared, member, i, j, d, e = indices(Q.shape[0], k.count, group, q.length, k.length, q.width, v.width)
+    group = q.heads // k.heads
+    # Each `shared` head of K and V serves `group` heads of Q. i counts queries, j keys, and d and e features.
+    b, shared, member, i, j, d, e = indices(Q.shape[0], k.heads, group, q.length, k.length, q.width, v.width)
     head = shared * group + member
     scale = 1 / np.sqrt(np.maximum(q.width, 1)) if attrs["scale"] is None else attrs["scale"]
     score = (q.at(b, head, i, d) * k.at(b, shared, j, d)).sum(d) * scale
-    if mask is not None:  # the factor is 0 on an axis of size 1, and else 1
-        bias = mask[[x * np.clip(size - 1, 0, 1) for x, size in zip((b, head, i, j)[4 - mask.ndim :], mask.shape)]]
+    if mask is not None:
+        bias = mask[broadcast_place((b, head, i, j), mask.shape)]
         score = score + (where(bias, 0.0, -math.inf) if mask.dtype == bool else bias)
     if attrs["is_causal"]:
         score = where(j <= i + attrs["past"], score, -math.inf)
@@ -111,7 +118,7 @@ def attention_rule(Q: Tensor, K: Tensor, V: Tensor, mask: Tensor | None, **attrs
 
 
 @cases("Attention")
-def attention_case(rng: np.random.Generator) -> Call:
+def attention_case(rng: np.random.Generator) -> RandomCall:
     batch, shared, group = rng.choice([1, 1, 2, 3], 3).tolist()
     length, keys = rng.choice([1, 2, 5, 9, 26, 0], p=[0.2, 0.2, 0.2, 0.2, 0.15, 0.05]), rng.choice([1, 3, 10, 133])
     (depth, width), are_joined = rng.choice([1, 3, 8, 13], 2), rng.random(2) < 0.3

@@ -1,4 +1,7 @@
-"""The built-in ops' functions, for opframe's own rules: `opframe.ops` gives a plugin that has taken the name."""
+"""The functions of the built-in ops, for opframe's own code.
+
+A plugin may take a built-in op's name, and `opframe.ops` then gives the plugin. This module never does.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Control flow as users write it, and sizes that come from the values of tensors."""
+"""The control-flow ops If, Scan and Loop as users call them, and sizes that come from the values of tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -25,12 +25,12 @@ SCHEMAS["Loop"].rules.backward = loop_gradients
 
 
 @reference("Range")
-def _range(start: Array, step: Array, *, length: int) -> Any:
+def _range(start: Array, step: Array, *, length: int) -> Array:
     return start + np.arange(length).astype(start.dtype) * step
 
 
 @indexed("Range")
-def _range_rule(start: Tensor, step: Tensor, *, length: Dim) -> Any:
+def _range_rule(start: Tensor, step: Tensor, *, length: Dim) -> Tensor:
     (i,) = indices(length)
     return (start[()] + i.astype(start.dtype) * step[()]).tensor(i)
 
@@ -41,9 +41,10 @@ def _as_size(X: Array) -> Array:
 
 
 def as_size(value: Blob) -> Any:
-    """The value of an integer scalar as a symbolic size, or those of a vector as a tuple of sizes.
+    """Turn the value of an integer scalar into a symbolic size, or the values of a vector into a tuple of sizes.
 
-    It may stand wherever a size may, as in `ops.Reshape(x, shape=of.as_size(shape))`. A run refuses a negative one.
+    The result can be used like any other size, as in `ops.Reshape(x, shape=of.as_size(shape))`. A run refuses a
+    negative value.
     """
     if not isinstance(value, Blob) or value.ndim > 1 or not all(isinstance(size, int) for size in value.shape):
         raise ShapeError(
@@ -55,16 +56,17 @@ def as_size(value: Blob) -> Any:
         return net._add("AsSize", [value]).shape[1]
 
 
-def _parts(value: Any) -> Sequence[Any]:
+def _parts(value: object) -> Sequence[object]:
+    """Flatten what a user gave as `None`, one value or a tuple of values."""
     return () if value is None else as_tuple(value)
 
 
-def _like(example: Any, parts: Sequence[Any]) -> Any:
-    """The inverse of `_parts`."""
+def _like(example: object, parts: Sequence[Blob]) -> Any:
+    """Undo `_parts`: give the parts in the form that `example` has."""
     return None if example is None else tuple(parts) if isinstance(example, list | tuple) else parts[0]
 
 
-def _net_of(op: str, values: Iterable[Any], *functions: Any) -> Net:
+def _net_of(op: str, values: Iterable[object], *functions: object) -> Net:
     if not all(map(callable, functions)):
         raise GraphError(f"{op} takes functions, but is given {next(f for f in functions if not callable(f))!r:.80}")
     for value in values:
@@ -73,7 +75,7 @@ def _net_of(op: str, values: Iterable[Any], *functions: Any) -> Net:
     raise GraphError(f"{op} appends to a net, and needs a blob to tell which; on arrays, use Python's if and for")
 
 
-def _as_blob(net: Net, value: Any, what: str, dtype: DType | None = None) -> Blob:
+def _as_blob(net: Net, value: object, what: str, dtype: DType | None = None) -> Blob:
     if isinstance(value, Blob):
         return net._check_own(value, what)
     if isinstance(value, Size):
@@ -82,7 +84,7 @@ def _as_blob(net: Net, value: Any, what: str, dtype: DType | None = None) -> Blo
     return net._constant(TensorType(array.shape, array.dtype), Stored(array))
 
 
-def _as_scalar(net: Net, value: Any, what: str, dtype: str) -> Any:
+def _as_scalar(net: Net, value: object, what: str, dtype: str) -> Blob:
     blob = _as_blob(net, value, what, np.dtype(dtype))
     if blob.dtype != dtype or any(size != 1 for size in blob.shape):
         raise ShapeError(
@@ -91,16 +93,16 @@ def _as_scalar(net: Net, value: Any, what: str, dtype: str) -> Any:
     return net._add("Reshape", [blob], shape=()) if blob.ndim else blob
 
 
-def If(condition: Blob, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    """What `then()` gives if the condition holds, and else what `otherwise()` gives. Only that branch runs.
+def If(condition: Blob, then: Callable[[], object], otherwise: Callable[[], object]) -> Any:
+    """Give the result of `then()` if the condition holds, and else that of `otherwise()`. Only that branch runs.
 
-    Each gives a blob or a tuple of them, and may use any blob of the net. Where their sizes differ, the result has a
-    new symbolic size.
+    Each function returns a blob or a tuple of them, and may use any blob of the net. Where the sizes of the two
+    results differ, the result has a new symbolic size.
     """
     net = _net_of("If", [condition], then, otherwise)
-    results: list[Any] = []
+    results: list[object] = []
 
-    def branch(function: Callable[[], Any]) -> Callable[[], list[Blob]]:
+    def branch(function: Callable[[], object]) -> Callable[[], list[Blob]]:
         def run() -> list[Blob]:
             results.append(function())
             return [_as_blob(net, part, "the result of a branch") for part in _parts(results[-1])]
@@ -113,16 +115,16 @@ def If(condition: Blob, then: Callable[[], Any], otherwise: Callable[[], Any]) -
 
 
 class _Stepper:
-    """Calls a user's step on flat lists of blobs, and gives a loop's outputs the form that the step has."""
+    """This converts between a loop's flat lists of blobs and the `(state, y)` pairs of the user's step function."""
 
-    def __init__(self, op: str, net: Net, initial: Any) -> None:
+    def __init__(self, op: str, net: Net, initial: object) -> None:
         self._op, self._net, self._initial, self._elements = op, net, initial, None
         self.states = [_as_blob(net, part, f"{op}'s initial state") for part in _parts(initial)]
 
     def state(self, parts: Sequence[Blob]) -> Any:
         return _like(self._initial, parts[: len(self.states)])
 
-    def flat(self, result: Any) -> list[Blob]:
+    def flat(self, result: object) -> list[Blob]:
         if not isinstance(result, list | tuple) or len(result) != 2 or len(_parts(result[0])) != len(self.states):
             raise GraphError(
                 f"{self._op}'s step must give a pair: a state of {len(self.states)} blobs, as the initial one is, and "
@@ -136,11 +138,13 @@ class _Stepper:
         return self.state(outputs), _like(self._elements, outputs[len(self.states) :])
 
 
-def Scan(step: Callable[[Any, Any], Any], initial: Any, sequences: Any, *, reverse: bool = False) -> tuple[Any, Any]:
-    """Run `state, y = step(state, x)` for each `x` along the first axis. Gives the last state and the `y`s, stacked.
+def Scan(
+    step: Callable[[Any, Any], object], initial: object, sequences: object, *, reverse: bool = False
+) -> tuple[Any, Any]:
+    """Run `state, y = step(state, x)` for each `x` along the first axis. Give the last state and the `y`s, stacked.
 
     A state, `sequences` and `y` are each a blob, a tuple of them or `None`. With `reverse`, the steps run from the end,
-    and each `y` still lies where its `x` does.
+    and each `y` still has the position of its `x`.
     """
     net = _net_of("Scan", [*_parts(sequences), *_parts(initial)], step)
     with net._all_or_nothing():
@@ -155,14 +159,18 @@ def Scan(step: Callable[[Any, Any], Any], initial: Any, sequences: Any, *, rever
 
 
 def Loop(
-    step: Callable[[Blob, Any], Any], initial: Any, *, count: Any = None, condition: Callable[[Any], Any] | None = None
+    step: Callable[[Blob, Any], object],
+    initial: object,
+    *,
+    count: Any = None,
+    condition: Callable[[Any], object] | None = None,
 ) -> tuple[Any, Any]:
-    """Run `state, y = step(i, state)` for `i` from 0. Gives the last state and the `y`s, stacked.
+    """Run `state, y = step(i, state)` for `i` from 0. Give the last state and the `y`s, stacked.
 
     It stops after `count` steps, which is a number, a size or a blob, or before a step if `condition(state)` is false.
     Without a condition it is a Scan, and has a gradient.
     """
-    net = _net_of("Loop", [*_parts(initial), count], step, condition or step)
+    net = _net_of("Loop", [*_parts(initial), count], step, step if condition is None else condition)
     if count is None and condition is None:
         raise GraphError("Loop needs a count, a condition or both")
     with net._all_or_nothing():
@@ -177,7 +185,7 @@ def Loop(
 
             return stepper.results(append_scan(net, counted, stepper.states, [numbers], numbers.shape[0]))
 
-        def goes_on(states: Sequence[Blob]) -> Any:
+        def goes_on(states: Sequence[Blob]) -> Blob:
             return _as_scalar(net, condition(stepper.state(states)), "Loop's condition", "bool")
 
         def body(number: Blob, *states: Blob) -> list[Blob]:

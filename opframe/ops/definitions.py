@@ -1,7 +1,7 @@
-"""The decorators that give a declared op its Python rules. Each rule gets the attributes that it names."""
+"""The decorators that register a declared op's Python functions, its *rules*. docs/schemas.md describes each."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from opframe.errors import SchemaError, ShapeError
 from opframe.graph.expansion import compose
@@ -15,19 +15,21 @@ from opframe.runtime.registry import Kernel
 from opframe.schema import catalog
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import Typed
-from opframe.schema.keywords import rule_keywords
+from opframe.schema.keywords import check_function, rule_keywords
+from opframe.schema.tensor import TensorType
+from opframe.schema.window import Window
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
-# By an op's key: the rules, by slot, and the kernels that it had when it was declared again.
-_inherited: dict[str, tuple[dict[str, Any], list[Kernel]]] = {}
+# For each op that was declared again, this holds the fields of its `Rules` and its kernels at that moment.
+_inherited: dict[str, tuple[dict[str, object], list[Kernel]]] = {}
 
 
 def declare(text: str) -> list[str]:
     """Declare the ops of some YAML, which may be indented, and give their names.
 
     An op that is declared again keeps its rules and kernels until it gets a pointwise rule, an indexed rule or a
-    composition. Then all that it had before goes, so that a notebook's cell means what it says now.
+    composition. It then loses all that it had before, so that an edited notebook cell leaves nothing stale behind.
     """
     names = catalog.load_text(text)
     for schema in map(catalog.get, names):
@@ -37,13 +39,15 @@ def declare(text: str) -> list[str]:
 
 
 def _start_afresh(schema: OpSchema) -> None:
+    """Remove the rules and kernels that an op has kept from before it was last declared."""
     rules, kernels = _inherited.pop(schema.key, ({}, []))
     vars(schema.rules).update({slot: None for slot, rule in rules.items() if getattr(schema.rules, slot) is rule})
     for device in DEVICES if kernels else ():
         registry.unregister(schema.key, device, kernels)
 
 
-def _registrar(op: str, slot: str, role: str, **others: Callable[..., Any] | None) -> Callable[[F], F]:
+def _registrar(op: str, slot: str, role: str, **others: Callable[..., object] | None) -> Callable[[F], F]:
+    """Make a decorator that stores a rule in the field `slot` of the op's `Rules`, and also sets `others` there."""
     schema = catalog.get(op)
 
     def register(rule: F) -> F:
@@ -64,7 +68,7 @@ def _registrar(op: str, slot: str, role: str, **others: Callable[..., Any] | Non
 def reference(op: str) -> Callable[[F], F]:
     """Register `f(*arrays, **attrs)`: plain NumPy that returns the outputs, channels first unless it takes `order`.
 
-    The battery holds every kernel to it, and the op runs on it where the CPU has no kernel.
+    The battery compares every kernel with it. It also runs the op on the CPU when there is no kernel.
     """
     return _registrar(op, "reference", "reference")
 
@@ -77,11 +81,11 @@ def shape_rule(op: str) -> Callable[[F], F]:
 def elementwise(op: str) -> Callable[[F], F]:
     """Register a scalar rule `f(*scalars, **attrs)`, written with NumPy's operators and functions.
 
-    It is the op's reference, its kernel on every device, its part in fused loops and, unless the schema
-    gives one, its gradient. Inputs broadcast, and several outputs come as a tuple. Use `np.where` in place of `if`.
+    opframe derives the op's reference, its kernel on every device and, unless the schema gives one, its gradient.
+    Inputs broadcast, and several outputs are returned as a tuple. Use `np.where` in place of `if`.
     """
     schema = catalog.get(op)
-    if schema.is_variadic or any(operand.shape_only for operand in schema.inputs):
+    if schema.is_variadic or schema.has_shape_only_input:
         raise SchemaError(f"{op}: a pointwise op has no variadic or shape-only input or output")
     return _registrar(op, "pointwise", "pointwise rule", indexed=None, loop=None, types=None)
 
@@ -89,8 +93,8 @@ def elementwise(op: str) -> Callable[[F], F]:
 def indexed(op: str) -> Callable[[F], F]:
     """Register `f(*tensors, **attrs)`, which says what each element of the outputs is. See `of.indices`.
 
-    It is the op's kernel on every device and, where nothing else gives them, its reference, the shapes of its
-    outputs and its gradients of any order. It sees channels first unless it takes `order`.
+    opframe derives the op's kernel on every device and, where nothing else gives them, its reference, the shapes of
+    its outputs and its gradients of any order. It sees channels first unless it takes `order`.
     """
     # A built-in op has its shapes declared, so building a net need not trace its rule.
     types = None if catalog.get(op).is_built_in else loop_types
@@ -105,8 +109,10 @@ def composition(op: str) -> Callable[[F], F]:
     return _registrar(op, "composition", "composition")
 
 
-def _shapes_by_composing(key: str) -> Callable[..., Any]:
-    def rule(*types: Any, window: Any = None, **attrs: Any) -> Any:
+def _shapes_by_composing(key: str) -> Callable[..., object]:
+    """Make a shape rule that builds the op's composition in a scratch net, and reads the types of its results."""
+
+    def rule(*types: TensorType | None, window: Window | None = None, **attrs: object) -> list[object]:
         schema = catalog.by_key(key)
         net = Net(schema.name)
         try:
@@ -124,13 +130,15 @@ def _shapes_by_composing(key: str) -> Callable[..., Any]:
 
 
 def cases(op: str) -> Callable[[F], F]:
-    """Register `f(rng)`, which gives the battery one valid call, `(inputs, attrs)`, that the schema cannot generate.
+    """Register `f(rng)`, which gives the battery one valid call as `(inputs, attrs)`.
 
+    An op needs this if the battery cannot draw valid calls from its schema alone.
     An input is an array, a shape (the battery then picks the dtype and the values) or `None`.
     """
     schema = catalog.get(op)
 
     def register(generate: F) -> F:
+        check_function(generate, schema, "generator of cases")
         schema.rules.cases = generate
         return generate
 

@@ -1,7 +1,6 @@
-"""A schema in words: an op's signature and docstring, and the facts that the commands and the op reference show."""
+"""This module puts a schema into words, for an op's docstring, the commands and the op reference."""
 
 import inspect
-from typing import Any
 
 from opframe.schema.attributes import REQUIRED, Attribute
 from opframe.schema.declaration import Operand, OpSchema
@@ -9,8 +8,8 @@ from opframe.schema.declaration import Operand, OpSchema
 _Parameter = inspect.Parameter
 
 
-def shown_default(attribute: Attribute) -> Any:
-    """As a caller would write it."""
+def shown_default(attribute: Attribute) -> object:
+    """Give an attribute's default as a caller would write it: 1 for `(1,)`, and `None` for "all" axes."""
     default = attribute.default
     if attribute.kind == "axes" and isinstance(default, str):
         return None
@@ -63,7 +62,7 @@ def docstring(schema: OpSchema) -> str:
 
 
 def call_text(schema: OpSchema) -> str:
-    """Without the keywords that every op has."""
+    """Give the call as text, such as `Softmax(X, *, axis=-1)`, without the keywords that every op has."""
     whole = signature(schema)
     own = whole.replace(parameters=list(whole.parameters.values())[: len(schema.inputs) + len(schema.attrs)])
     return f"{schema.name}{own}".replace(", /", "")
@@ -81,7 +80,7 @@ def gradient_kind(schema: OpSchema) -> str:
 
 
 def facts(schema: OpSchema) -> dict[str, list[str]]:
-    """Lines by title."""
+    """Give what is known about an op beyond its signature, as lines under titles such as "Gradient"."""
     flags = [
         flag.replace("_", " ") for flag in ("view", "collective", "order_changes_meaning") if getattr(schema, flag)
     ]
@@ -103,7 +102,7 @@ def facts(schema: OpSchema) -> dict[str, list[str]]:
 
 
 def _unwritten(schema: OpSchema) -> list[str]:
-    """The inputs that can be floats and have no line."""
+    """Give the inputs that can be floats but have no gradient line."""
     written = {name for names in schema.gradient or () for name in names}
     return [
         operand.name

@@ -1,4 +1,4 @@
-"""Einsum, as transposes, sums and matrix products."""
+"""Einsum, which is decomposed into transposes, sums and matrix products."""
 
 import itertools
 import math
@@ -13,15 +13,15 @@ from opframe.graph.nodes import Blob
 from opframe.graph.queries import typical_size
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
-from opframe.ops.random_shapes import Call
-from opframe.ops.shorthands import arange, reshaped, transposed
+from opframe.ops.random_shapes import RandomCall
+from opframe.ops.shorthands import arange, reshaped, transposed, wide_dtype
 from opframe.schema.size import Dim, broadcast, differ
 from opframe.schema.tensor import Array, TensorType
 
 MOST_OPERANDS = 32
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 
-Labels = list[str]  # one for each axis: a letter, or the position from the end among the axes of `...`
+Labels = list[str]  # a label for each axis: "a...b" at rank 4 gives ["a", "-2", "-1", "b"]
 
 
 def _labels(term: str, rank: int) -> Labels:
@@ -33,7 +33,7 @@ def _labels(term: str, rank: int) -> Labels:
 
 
 def _parse(equation: str, shapes: Sequence[Sequence[Dim]]) -> tuple[list[Labels], Labels, dict[str, Dim]]:
-    """The labels of each input and of the result, and the size of each label."""
+    """Give the labels of each input, those of the result, and the size of each label."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(shapes) or not all(re.fullmatch(_TERM, term) for term in (*terms, right)):
@@ -65,19 +65,19 @@ def einsum_type(*Xs: TensorType, equation: str) -> TensorType:
 
 
 @reference("Einsum")
-def einsum(*Xs: Array, equation: str) -> Any:
+def einsum(*Xs: Array, equation: str) -> Array:
     inputs, result, sizes = _parse(equation, [X.shape for X in Xs])
-    number, wide = list(sizes).index, np.float64 if Xs[0].dtype.kind == "f" else Xs[0].dtype
+    number, wide = list(sizes).index, wide_dtype(Xs[0].dtype)
     operands: Any = [part for X, labels in zip(Xs, inputs) for part in (X.astype(wide), [*map(number, labels)])]
     return np.asarray(np.einsum(*operands, [*map(number, result)])).astype(Xs[0].dtype)
 
 
 class _Factor(NamedTuple):
-    blob: Any
+    blob: Blob
     labels: Labels
 
-    def arranged(self, *groups: Sequence[str]) -> Any:
-        """With one axis for each group of its labels."""
+    def arranged(self, *groups: Sequence[str]) -> Blob:
+        """Transpose and reshape the blob to have one axis for each group of labels."""
         size = dict(zip(self.labels, self.blob.shape))
         ordered = transposed(self.blob, [self.labels.index(label) for group in groups for label in group])
         return reshaped(ordered, [math.prod(size[label] for label in group) for group in groups])
@@ -89,8 +89,8 @@ class _Factor(NamedTuple):
         return _Factor(ops.ReduceSum(self.blob, axes=axes, keepdims=False), [x for x in self.labels if x in wanted])
 
 
-def _plain_factor(X: Any, labels: Labels, sizes: Mapping[str, Dim]) -> _Factor:
-    """With the diagonal of any label that repeats, and every axis at its label's full size."""
+def _plain_factor(X: Blob, labels: Labels, sizes: Mapping[str, Dim]) -> _Factor:
+    """Make a factor in which no label repeats, by taking diagonals, and no axis is left to broadcast."""
     for label in [label for label in dict.fromkeys(labels) if labels.count(label) > 1]:
         same, others = ([k for k, x in enumerate(labels) if (x == label) == is_same] for is_same in (True, False))
         size, count = X.shape[same[0]], len(same)
@@ -102,13 +102,14 @@ def _plain_factor(X: Any, labels: Labels, sizes: Mapping[str, Dim]) -> _Factor:
 
 
 def _contracted(a: _Factor, b: _Factor, kept: set[str], sizes: Mapping[str, Dim]) -> _Factor:
+    """Multiply two factors, and sum over every label that is not in `kept`."""
     a, b = a.summed_to([*kept, *b.labels]), b.summed_to([*kept, *a.labels])
     batch, depth = ([x for x in a.labels if x in b.labels and (x in kept) == is_kept] for is_kept in (True, False))
     rows, columns = [x for x in a.labels if x not in b.labels], [x for x in b.labels if x not in a.labels]
     lead = [batch] if batch else []
     if not depth:
         product = a.arranged(*lead, rows, []) * b.arranged(*lead, [], columns)
-    elif b.labels[-1] in depth:  # the product reads it transposed, where it lies
+    elif b.labels[-1] in depth:  # MatMul can read b transposed, which saves a copy
         product = ops.MatMul(a.arranged(*lead, rows, depth), b.arranged(*lead, columns, depth), transpose_b=True)
     else:
         product = a.arranged(*lead, rows, depth) @ b.arranged(*lead, depth, columns)
@@ -117,7 +118,7 @@ def _contracted(a: _Factor, b: _Factor, kept: set[str], sizes: Mapping[str, Dim]
 
 
 @composition("Einsum")
-def einsum_ops(*Xs: Blob, equation: str) -> Any:
+def einsum_ops(*Xs: Blob, equation: str) -> Blob:
     inputs, result, sizes = _parse(equation, [X.shape for X in Xs])
     factors = [_plain_factor(X, labels, sizes) for X, labels in zip(Xs, inputs)]
 
@@ -125,7 +126,7 @@ def einsum_ops(*Xs: Blob, equation: str) -> Any:
         later = {label for k, factor in enumerate(factors) if k not in pair for label in factor.labels}
         return later.union(result).intersection([*factors[pair[0]].labels, *factors[pair[1]].labels])
 
-    while len(factors) > 1:
+    while len(factors) > 1:  # contract the pair with the smallest result first
         pairs = itertools.combinations(range(len(factors)), 2)
         first, second = min(pairs, key=lambda pair: math.prod(typical_size(sizes[label]) for label in kept_by(pair)))
         factors[first] = _contracted(factors[first], factors[second], kept_by((first, second)), sizes)
@@ -135,7 +136,7 @@ def einsum_ops(*Xs: Blob, equation: str) -> Any:
 
 
 @cases("Einsum")
-def einsum_case(rng: np.random.Generator) -> Call:
+def einsum_case(rng: np.random.Generator) -> RandomCall:
     sizes = dict(zip("ijkl", rng.choice([1, 2, 3, 5, 17, 0], 4, p=[0.15, 0.25, 0.25, 0.2, 0.1, 0.05]).tolist()))
     terms = ["".join(rng.choice(list(sizes), rng.integers(4))) for _ in range(rng.integers(1, 4))]
     used, batch = sorted(set("".join(terms))), [[], [2], [3, 1]][rng.integers(3)]

@@ -1,6 +1,6 @@
-"""An op's Python function, which runs on arrays, appends to a net, or joins a pointwise rule."""
+"""This module makes an op's Python function, which runs on arrays, appends to a net, or is traced inside a rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opframe.compiler import eager
@@ -10,6 +10,7 @@ from opframe.loops.tensors import Tensor
 from opframe.loops.values import Value, as_node
 from opframe.ops.describing import docstring, signature
 from opframe.schema import catalog
+from opframe.schema.attributes import Attrs
 from opframe.schema.declaration import OpSchema
 from opframe.schema.inference import complete_attributes, complete_inputs
 from opframe.schema.keywords import call_rule
@@ -19,7 +20,13 @@ from opframe.schema.size import Size
 def op_function(schema: OpSchema) -> Callable[..., Any]:
     op, key, plans, plan_key = schema.name, schema.key, eager.plans, eager.plan_key
 
-    def function(*inputs: Any, out: Any = None, name: Any = None, stream: Any = None, **attrs: Any) -> Any:
+    def function(
+        *inputs: object,
+        out: object = None,
+        name: str | Sequence[str] | None = None,
+        stream: object = None,
+        **attrs: object,
+    ) -> object:
         try:
             prepared = plans.get(plan_key(key, inputs, attrs)) if stream is None else None
         except (TypeError, ValueError):  # an attribute that cannot be hashed; inference says what is wrong with it
@@ -45,7 +52,8 @@ def op_function(schema: OpSchema) -> Callable[..., Any]:
     return function
 
 
-def _inside_rule(schema: OpSchema, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+def _inside_rule(schema: OpSchema, inputs: tuple[object, ...], attrs: Attrs) -> object:
+    """Trace a pointwise op that another op's rule calls, by calling its own rule on the traced values."""
     if schema.rules.pointwise is None:
         raise SchemaError(f"a rule can call only pointwise ops, and {schema.name} is not one")
     if whole := [x for x in inputs if isinstance(x, Tensor)]:

@@ -1,6 +1,6 @@
-"""The pixels that GridSample's rules read around a point, with their weights.
+"""This module finds the pixels that GridSample's indexed rules read around a point, and their weights.
 
-The references in `sampling` find the same pixels in their own way, so that each checks the other.
+The references in `sampling` find the same pixels with separate code, so that each checks the other.
 """
 
 from typing import NamedTuple
@@ -11,24 +11,24 @@ from opframe.loops.values import Scalar, Value, as_node, primitive
 from opframe.ops.shorthands import where
 
 CUBIC = -0.75  # the coefficient of Keys' kernel that PyTorch and ONNX use
-FAR = 2.0**40  # outside any image, and still an exact integer
+FAR = 2.0**40  # this coordinate is outside any image, and still converts to an exact integer
 
 
 class Tap(NamedTuple):
-    """One of the pixels that a point reads along one axis. It may lie outside the image."""
+    """A tap is one of the pixels that a point reads along one axis. It may lie outside the image."""
 
     pixel: Value
     weight: Value | float
-    slope: Value | float  # of the weight, by the grid's coordinate
+    slope: Value | float  # the derivative of the weight with respect to the grid's coordinate
 
 
 def _clamped(value: Value, low: Scalar, high: Scalar) -> Value:
-    """NaN gives `low`, which np.clip would keep."""
+    """Clamp a value. Unlike `np.clip`, this turns NaN into `low`."""
     return where(value > low, where(value < high, value, high), low)
 
 
 def _padded(at: Value, size: Value, padding_mode: str, align_corners: bool) -> tuple[Value, Value]:
-    """A pixel coordinate brought onto the image by the padding mode, and its slope."""
+    """Move a pixel coordinate onto the image as the padding mode says, and give that move's derivative too."""
     slope = Value(as_node(1, at.dtype))
     if padding_mode == "reflection":
         low, span = (0.0, np.maximum(size - 1, 1)) if align_corners else (-0.5, size)
@@ -43,18 +43,18 @@ def _padded(at: Value, size: Value, padding_mode: str, align_corners: bool) -> t
 
 
 def _keys(d: Value, is_near: bool) -> tuple[Value, Value]:
-    """Keys' cubic and its derivative, at a distance of up to 1 or else of 1 to 2."""
+    """Give Keys' cubic kernel and its derivative at the distance `d`, which is up to 1 if near, and else 1 to 2."""
     if is_near:
         return ((CUBIC + 2) * d - (CUBIC + 3)) * d * d + 1, (3 * (CUBIC + 2) * d - 2 * (CUBIC + 3)) * d
     return CUBIC * (((d - 5) * d + 8) * d - 4), CUBIC * ((3 * d - 10) * d + 8)
 
 
 def axis_taps(coordinate: Value, length: int | Value, mode: str, padding_mode: str, align_corners: bool) -> list[Tap]:
-    """The taps along an axis of `length` pixels, for a coordinate that runs from -1 to 1."""
+    """Give the taps along an axis of `length` pixels, for a coordinate that runs from -1 to 1."""
     size = Value(as_node(length, coordinate.dtype))
     scale = (size - int(align_corners)) / 2
     at = _clamped(coordinate * scale + (size - 1) / 2, -FAR, FAR)
-    if mode == "cubic":  # each tap is padded by itself, where the other modes pad the point
+    if mode == "cubic":  # the padding mode applies to each tap here, and to the point in the other modes
         low, taps = primitive("Floor", at), []
         for offset in (-1, 0, 1, 2):
             way = 1 if offset <= 0 else -1

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""The matrix products MatMul and FC."""
 
 import math
 from typing import Any
@@ -10,13 +10,13 @@ from opframe.grad.makers import gradient
 from opframe.graph.nodes import Blob, Op
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
-from opframe.ops.random_shapes import Call, narrowed, random_shape
-from opframe.ops.shorthands import reshaped
+from opframe.ops.random_shapes import RandomCall, narrowed, random_shape
+from opframe.ops.shorthands import reshaped, wide_dtype, with_axes
 from opframe.schema.size import differ
 from opframe.schema.tensor import Array, Shape, TensorType, broadcast_shapes
 
 
-def _as_rows(x: Blob) -> Any:
+def _as_rows(x: Blob) -> Blob:
     return reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
@@ -36,12 +36,12 @@ def matmul_type(A: TensorType, B: TensorType, *, transpose_a: bool, transpose_b:
 
 @reference("MatMul")
 def matmul(A: Array, B: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
-    wide = np.float64 if A.dtype.kind == "f" else A.dtype
+    wide = wide_dtype(A.dtype)
     return np.asarray((A.mT if transpose_a else A).astype(wide) @ (B.mT if transpose_b else B)).astype(A.dtype)
 
 
 @cases("MatMul")
-def matmul_case(rng: np.random.Generator) -> Call:
+def matmul_case(rng: np.random.Generator) -> RandomCall:
     *batch, rows, inner, columns = random_shape(rng, 3, 5)
     flips = rng.random(2) < 0.4
     shapes = [
@@ -51,19 +51,20 @@ def matmul_case(rng: np.random.Generator) -> Call:
     return shapes, {"transpose_a": flips[0], "transpose_b": flips[1]}
 
 
-def _as_matrices(A: Blob, B: Blob) -> tuple[Any, Any]:
-    return reshaped(A, (1, *A.shape)) if A.ndim == 1 else A, reshaped(B, (*B.shape, 1)) if B.ndim == 1 else B
+def as_matrices(A: Blob, B: Blob) -> tuple[Blob, Blob]:
+    """Turn a vector `A` into one row, and a vector `B` into one column."""
+    return with_axes(A, before=int(A.ndim == 1)), with_axes(B, after=int(B.ndim == 1))
 
 
 @composition("MatMul")
-def vector_product_ops(A: Blob, B: Blob, **attrs: Any) -> Any:
-    """Kernels take matrices only."""
-    return reshaped(ops.MatMul(*_as_matrices(A, B), **attrs), matmul_type(A.type, B.type, **attrs).shape)
+def vector_product_ops(A: Blob, B: Blob, **attrs: Any) -> Blob:
+    """Turn vectors into matrices, since the kernels take only those."""
+    return reshaped(ops.MatMul(*as_matrices(A, B), **attrs), matmul_type(A.type, B.type, **attrs).shape)
 
 
 @gradient("MatMul")
-def matmul_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
-    A, B = _as_matrices(*op.inputs)
+def matmul_gradient(op: Op, dY: Blob, wanted: frozenset[str]) -> dict[str, Blob]:
+    A, B = as_matrices(*op.inputs)
     flip_a, flip_b = op.attrs["transpose_a"], op.attrs["transpose_b"]
     dY = reshaped(dY, matmul_type(A.type, B.type, **op.attrs).shape)
     if flip_a:
@@ -81,12 +82,12 @@ def matmul_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
 
 
 @reference("FC")
-def fc(X: Array, W: Array, b: Array | None) -> Any:
+def fc(X: Array, W: Array, b: Array | None) -> Array:
     return (X.astype(np.float64) @ W.T + (0 if b is None else b)).astype(X.dtype)
 
 
 @gradient("FC")
-def fc_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
+def fc_gradient(op: Op, dY: Blob, wanted: frozenset[str]) -> dict[str, Blob]:
     X, W, _ = op.inputs
     rows = _as_rows(dY)
     return {

@@ -1,7 +1,6 @@
-"""Ops that rearrange a tensor's elements: their references, shape rules, compositions and gradients."""
+"""The ops that rearrange a tensor's elements, such as Transpose, Reshape and DepthToSpace."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,9 @@ from opframe.loops.tensors import Tensor, indices, size_of
 from opframe.loops.values import Value
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
-from opframe.ops.random_shapes import Call, narrowed, random_shape
-from opframe.ops.shorthands import reshaped, where
-from opframe.schema.size import differ
+from opframe.ops.random_shapes import RandomCall, narrowed, random_shape
+from opframe.ops.shorthands import broadcast_place, reshaped, where
+from opframe.schema.size import Dim, differ
 from opframe.schema.tensor import (
     Array,
     Shape,
@@ -22,6 +21,7 @@ from opframe.schema.tensor import (
     broadcast_shapes,
     channels_first_axes,
     channels_last_axes,
+    inverse_axes,
     permuted,
 )
 
@@ -48,14 +48,14 @@ def transpose(X: Array, *, axes: tuple[int, ...]) -> Array:
 
 
 @indexed("Transpose")
-def transpose_rule(X: Tensor, *, axes: tuple[int, ...]) -> Any:
+def transpose_rule(X: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     at = indices(*X.shape)
     return X[at].tensor(*(at[axis] for axis in axes))
 
 
 @gradient("Transpose")
-def transpose_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Blob]:
-    return {"X": ops.Transpose(dY, axes=np.argsort(op.attrs["axes"]).tolist())}
+def transpose_gradient(op: Op, dY: Blob, wanted: frozenset[str]) -> dict[str, Blob]:
+    return {"X": ops.Transpose(dY, axes=inverse_axes(op.attrs["axes"]))}
 
 
 @reference("NCHW2NHWC")
@@ -64,7 +64,7 @@ def to_channels_last(X: Array) -> Array:
 
 
 @composition("NCHW2NHWC")
-def to_channels_last_ops(X: Blob) -> Any:
+def to_channels_last_ops(X: Blob) -> Blob:
     return ops.Transpose(X, axes=channels_last_axes(X.ndim))
 
 
@@ -74,7 +74,7 @@ def to_channels_first(X: Array) -> Array:
 
 
 @composition("NHWC2NCHW")
-def to_channels_first_ops(X: Blob) -> Any:
+def to_channels_first_ops(X: Blob) -> Blob:
     return ops.Transpose(X, axes=channels_first_axes(X.ndim))
 
 
@@ -91,7 +91,7 @@ def channel_unshuffle(dY: Array, *, group: int) -> Array:
 
 
 def _channels_transposed(X: Tensor, rows: int | Value, columns: int | Value) -> Tensor:
-    """The channels, seen as a matrix, are read column by column."""
+    """See the channels as a matrix of `rows` by `columns`, and read it column by column."""
     n, row, column, *at = indices(X.shape[0], rows, columns, *X.shape[2:])
     return X[n, row * columns + column, *at].tensor(n, (column, row), *at)
 
@@ -135,7 +135,7 @@ def reshape(X: Array, *, shape: tuple[int, ...], allowzero: bool) -> Array:
 
 
 @cases("Reshape")
-def reshape_case(rng: np.random.Generator) -> Call:
+def reshape_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng)
     cut = rng.integers(len(shape) + 1)
     merged = [*shape[:cut], math.prod(shape[cut:])]
@@ -155,15 +155,13 @@ def expand(X: Array, *, shape: tuple[int, ...]) -> Array:
 
 
 @indexed("Expand")
-def expand_rule(X: Tensor, *, shape: tuple[Any, ...]) -> Any:
+def expand_rule(X: Tensor, *, shape: tuple[int | Value, ...]) -> Tensor:
     at = indices(*broadcast_shapes(tuple(map(size_of, X.shape)), tuple(map(size_of, shape))))
-    # The factor is 0 on an axis of size 1, and else 1.
-    own = [index * np.clip(size - 1, 0, 1) for index, size in zip(at[len(at) - X.ndim :], X.shape)]
-    return X[own].tensor(*at)
+    return X[broadcast_place(at, X.shape)].tensor(*at)
 
 
 @cases("Expand")
-def expand_case(rng: np.random.Generator) -> Call:
+def expand_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng)
     return [narrowed(rng, shape)], {"shape": shape if rng.random() < 0.7 else narrowed(rng, shape)}
 
@@ -174,7 +172,8 @@ def tile(X: Array, *, repeats: tuple[int, ...]) -> Array:
 
 
 @composition("Tile")
-def tile_ops(X: Blob, *, repeats: Shape) -> Any:
+def tile_ops(X: Blob, *, repeats: Shape) -> Blob:
+    """Put a new axis of size 1 before each axis that repeats, expand it, and merge the two."""
     pairs = list(zip(repeats, X.shape))
     spaced = reshaped(X, [size for count, own in pairs for size in (1, own)[count == 1 :]])
     copies = ops.Expand(spaced, shape=[size for count, own in pairs for size in (count, own)[count == 1 :]])
@@ -182,7 +181,7 @@ def tile_ops(X: Blob, *, repeats: Shape) -> Any:
 
 
 @cases("Tile")
-def tile_case(rng: np.random.Generator) -> Call:
+def tile_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng, 0, 3)
     return [shape], {"repeats": rng.choice([1, 1, 2, 2, 3, 0], len(shape))}
 
@@ -213,17 +212,19 @@ def assertion(X: Array, condition: Array) -> Array:
 
 
 @composition("Assert")
-def assertion_ops(X: Blob, condition: Blob) -> Any:
-    """The schema's bounds on `condition` do the work."""
+def assertion_ops(X: Blob, condition: Blob) -> Blob:
+    """Nothing is left to check here, because the schema's `values` field refuses a false `condition`."""
     return ops.Identity(X)
 
 
-# The axes of an image cut into blocks: batch, channel, row, row in the block, column, column in the block.
+# An image that is divided into blocks has six axes: n is the batch, c the channel, y and x a block's row and column,
+# and i and j the row and column inside the block. These tables give the order of the six in each tensor.
 _IN_SPACE = {"NCHW": "ncyixj", "NHWC": "nyixjc"}
 _IN_DEPTH = {("NCHW", "DCR"): "nijcyx", ("NCHW", "CRD"): "ncijyx", ("NHWC", "DCR"): "nyxijc", ("NHWC", "CRD"): "nyxcij"}
 
 
-def _rearranged(X: Blob, sizes: dict[str, Any], source: str, target: str, groups: list[str]) -> Any:
+def _rearranged(X: Blob, sizes: dict[str, Dim], source: str, target: str, groups: list[str]) -> Blob:
+    """Split `X` into the axes `source`, transpose them to `target`, and merge each of `groups` into one axis."""
     moved = ops.Transpose(reshaped(X, [sizes[axis] for axis in source]), axes=[source.index(axis) for axis in target])
     return reshaped(moved, [math.prod(sizes[axis] for axis in group) for group in groups])
 
@@ -239,7 +240,7 @@ def depth_to_space(X: Array, *, blocksize: int, mode: str) -> Array:
 
 
 @composition("DepthToSpace")
-def depth_to_space_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Any:
+def depth_to_space_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Blob:
     sizes = dict(zip("ncyx" if order == "NCHW" else "nyxc", X.shape), i=blocksize, j=blocksize)
     sizes["c"] //= blocksize**2
     groups = ["n", "c", "yi", "xj"] if order == "NCHW" else ["n", "yi", "xj", "c"]
@@ -254,7 +255,7 @@ def space_to_depth(X: Array, *, blocksize: int, mode: str) -> Array:
 
 
 @composition("SpaceToDepth")
-def space_to_depth_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Any:
+def space_to_depth_ops(X: Blob, *, blocksize: int, mode: str, order: str) -> Blob:
     sizes = dict(zip("ncyx" if order == "NCHW" else "nyxc", X.shape), i=blocksize, j=blocksize)
     sizes |= {axis: sizes[axis] // blocksize for axis in "yx"}
     groups = ["n", "cij", "y", "x"] if order == "NCHW" else ["n", "y", "x", "cij"]

@@ -1,26 +1,24 @@
-"""A layer of floats whose weights are stored in 4 or 8 bits, which is also known as weight-only quantization."""
-
-from typing import Any
+"""MatMulNBits, a layer whose weights are stored in 4 or 8 bits. This is also known as weight-only quantization."""
 
 import numpy as np
 
 from opframe.loops.tensors import Tensor, indices
 from opframe.ops.definitions import cases, indexed, reference
-from opframe.ops.random_shapes import Call, random_shape
+from opframe.ops.random_shapes import RandomCall, random_shape
 from opframe.ops.shorthands import where
 from opframe.schema.size import ceil_div
 from opframe.schema.tensor import Array
 
 
 def split_nibbles(pairs: Array) -> Array:
-    """Each byte along the last axis becomes two, its low half first."""
+    """Split each byte along the last axis into its two halves, the low one first."""
     return np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
 
 
 @reference("MatMulNBits")
 def matmul_nbits(
     A: Array, B: Array, scales: Array, zero_points: Array | None, bias: Array | None, *, bits: int, block_size: int
-) -> Any:
+) -> Array:
     block, place = np.divmod(np.arange(A.shape[-1]), block_size)
     codes = (split_nibbles(B) if bits == 4 else B)[:, block, place].astype(np.float64)
     W = (codes - (2 ** (bits - 1) if zero_points is None else zero_points[:, block])) * scales[:, block]
@@ -30,7 +28,7 @@ def matmul_nbits(
 @indexed("MatMulNBits")
 def matmul_nbits_rule(
     A: Tensor, B: Tensor, scales: Tensor, zero_points: Tensor | None, bias: Tensor | None, *, bits: int, block_size: int
-) -> Any:
+) -> Tensor:
     *row, k, n = indices(*A.shape, B.shape[0])
     block, place = k // block_size, k % block_size
     code = B[n, block, place * bits // 8].astype(np.int32)
@@ -41,7 +39,7 @@ def matmul_nbits_rule(
 
 
 @cases("MatMulNBits")
-def matmul_nbits_case(rng: np.random.Generator) -> Call:
+def matmul_nbits_case(rng: np.random.Generator) -> RandomCall:
     bits, block_size = int(rng.choice([4, 8])), int(rng.choice([3, 8, 16, 32]))
     k, columns = int(rng.choice([0, 1, 7, 16, 32, 37])), int(rng.choice([1, 3, 8, 25]))
     blocks = [columns, ceil_div(k, block_size)]

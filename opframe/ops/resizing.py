@@ -1,7 +1,10 @@
-"""Resize and its gradient: tables of taps along each axis, decomposed into Gather and sums."""
+"""Resize and its gradient, which are decomposed into Gather and sums, one axis at a time.
+
+A *tap* is one input position that an output reads. For each axis, a table holds every output's taps and their weights.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,23 +15,29 @@ from opframe.grad.makers import zeros_like
 from opframe.graph.nodes import Blob
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
+from opframe.ops.random_shapes import RandomCall
 from opframe.ops.shorthands import check_upstream, reshaped
 from opframe.schema import catalog
-from opframe.schema.size import differ, maximum, minimum, names_in
+from opframe.schema.attributes import Attrs
+from opframe.schema.size import D, Dim, differ, maximum, minimum, names_in
 from opframe.schema.tensor import Array, TensorType
 
 MOST_TAPS = 2**24  # in the table of one axis
-# Output `o` lies at `(o + before) / scale - after` on the input.
+# In these modes, output `o` lies at `(o + before) / scale - after` on the input. Each value is (before, after).
 _OFFSETS = {"asymmetric": (0, 0), "align_corners": (0, 0), "half_pixel": (0.5, 0.5), "pytorch_half_pixel": (0.5, 0.5)}
 
 
 def as_ratio(scale: float) -> tuple[int, int]:
-    """The fraction that a scale stands for. Files hold float32, in which 0.7 times 10 is under 7."""
+    """Give the fraction that a scale stands for. Files hold float32, in which 0.7 times 10 would round down to 6."""
     short = Fraction(scale).limit_denominator(4096)
     return (short if math.isclose(short, scale, rel_tol=2**-23) else Fraction(scale)).as_integer_ratio()
 
 
-def _resized(size: Any, attrs: Mapping[str, Any]) -> Any:
+def _spatial(shape: tuple[D, ...], order: str) -> tuple[D, ...]:
+    return shape[2:] if order == "NCHW" else shape[1:-1]
+
+
+def _resized(size: Sequence[D], attrs: Attrs) -> Sequence[Any]:
     if attrs["sizes"] is not None:
         return attrs["sizes"]
     return [old * top // bottom for old, (top, bottom) in zip(size, map(as_ratio, attrs["scales"]))]
@@ -36,7 +45,7 @@ def _resized(size: Any, attrs: Mapping[str, Any]) -> Any:
 
 @shape_rule("Resize")
 def resize_type(X: TensorType, *, order: str, **attrs: Any) -> TensorType:
-    size = X.shape[2:] if order == "NCHW" else X.shape[1:-1]
+    size = _spatial(X.shape, order)
     if attrs["sizes"] is None and attrs["scales"] is None:
         raise ShapeError("needs sizes or scales")
     for name, each in (("sizes", 1), ("scales", 1), ("roi", 2)):
@@ -58,18 +67,18 @@ def resize_gradient_type(dY: TensorType, like: TensorType, **attrs: Any) -> Tens
     return like
 
 
-class _Taps(NamedTuple):
+class _TapTable(NamedTuple):
     """On one axis, output `o` is the sum over `t` of `weights[t, o]` times the input at `indices[t, o]`."""
 
     axis: int
     size: int
     indices: Array
     weights: Array
-    inside: Array  # by output: false where a crop reaches past the image
+    inside: Array  # for each output, false if a crop puts it outside the image
 
 
-def _centres(size: int, count: int, scale: Fraction, box: Any, how: str) -> Any:
-    """Where each output lies on the input. Dividing last keeps the ties of `nearest` exact."""
+def _centres(size: int, count: int, scale: Fraction, box: Sequence[float], how: str) -> Array:
+    """Give the position of each output on the input. Dividing last keeps the ties of `nearest` exact."""
     outputs, (top, bottom) = np.arange(count, dtype=np.float64), map(float, scale.as_integer_ratio())
     if how == "asymmetric":
         return outputs * bottom / top
@@ -78,19 +87,15 @@ def _centres(size: int, count: int, scale: Fraction, box: Any, how: str) -> Any:
     if how == "align_corners":
         return outputs * (size - 1) / max(count - 1, 1)
     if how == "tf_crop_and_resize":
-        along = (
-            outputs * (box[1] - box[0]) * (size - 1) / (count - 1)
-            if count > 1
-            else outputs + (box[1] - box[0]) * (size - 1) / 2
-        )
-        return along + box[0] * (size - 1)
+        start, width = box[0] * (size - 1), box[1] - box[0]
+        return (outputs * width * (size - 1) / (count - 1) if count > 1 else outputs + width * (size - 1) / 2) + start
     if how == "pytorch_half_pixel" and count == 1:
         return outputs
     shift = float((size - count / scale) / 2) if how == "half_pixel_symmetric" else 0
     return (outputs + 0.5) * bottom / top - 0.5 + shift
 
 
-_ROUNDINGS: dict[str, Any] = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -98,7 +103,8 @@ _ROUNDINGS: dict[str, Any] = {
 }
 
 
-def _filtered(size: int, centres: Array, scale: Fraction, attrs: Mapping[str, Any]) -> tuple[Array, Array]:
+def _filtered(size: int, centres: Array, scale: Fraction, attrs: Attrs) -> tuple[Array, Array]:
+    """Give the indices and the weights of the taps around each centre."""
     if attrs["mode"] == "nearest":
         return _ROUNDINGS[attrs["nearest_mode"]](centres)[None], np.ones((1, len(centres)))
     stretch = min(float(scale), 1) if attrs["antialias"] else 1
@@ -119,10 +125,13 @@ def _filtered(size: int, centres: Array, scale: Fraction, attrs: Mapping[str, An
     return indices, weights / np.where(total == 0, 1, total)
 
 
-def _taps(shape: Any, order: str, attrs: Mapping[str, Any]) -> Iterator[_Taps]:
-    """For each axis that changes. The last comes first: it is the slowest to gather along, and images mostly grow."""
+def _tap_tables(shape: Any, order: str, attrs: Attrs) -> Iterator[_TapTable]:
+    """Yield a table for each axis that changes.
+
+    The last axis comes first. It is the slowest to gather along, and the image is then usually still small.
+    """
     first = 2 if order == "NCHW" else 1
-    size, how = shape[first:][: len(shape) - 2], attrs["coordinate_transformation_mode"]
+    size, how = _spatial(shape, order), attrs["coordinate_transformation_mode"]
     for i, (old, new) in reversed(list(enumerate(zip(size, _resized(size, attrs))))):
         scale = Fraction(*as_ratio(attrs["scales"][i])) if attrs["scales"] else Fraction(new, old)
         box = attrs["roi"][i :: len(size)] if attrs["roi"] else (0, 1)
@@ -132,22 +141,22 @@ def _taps(shape: Any, order: str, attrs: Mapping[str, Any]) -> Iterator[_Taps]:
             centres = _centres(old, new, scale, box, how)
             inside = (centres >= 0) & (centres <= old - 1) | (how != "tf_crop_and_resize")
             indices, weights = _filtered(old, centres, scale, attrs)
-            yield _Taps(first + i, old, indices.clip(0, old - 1).astype(np.int64), weights, inside)
+            yield _TapTable(first + i, old, indices.clip(0, old - 1).astype(np.int64), weights, inside)
 
 
 def _along(table: Array, axis: int, rank: int) -> Array:
-    """Shaped so that its last axis broadcasts along `axis`."""
+    """Reshape a table so that its last axis broadcasts along `axis`."""
     return table.reshape(*table.shape, *[1] * (rank - axis - 1))
 
 
 @reference("Resize")
-def resize(X: Array, *, order: str, **attrs: Any) -> Any:
+def resize(X: Array, *, order: str, **attrs: Any) -> Array:
     shape: Any = resize_type(TensorType(X.shape, X.dtype), order=order, **attrs).shape
     if 0 in shape:
         return np.zeros(shape, X.dtype)
     Y: Any = X
     inside = np.ones(shape, bool)
-    for taps in _taps(X.shape, order, attrs):
+    for taps in _tap_tables(X.shape, order, attrs):
         inside &= _along(taps.inside, taps.axis, X.ndim)
         if attrs["mode"] == "nearest":
             Y = Y.take(taps.indices[0], taps.axis)
@@ -156,17 +165,23 @@ def resize(X: Array, *, order: str, **attrs: Any) -> Any:
     return Y.astype(X.dtype) if inside.all() else np.where(inside, Y, attrs["extrapolation_value"]).astype(X.dtype)
 
 
-def _has_computed_taps(X: Blob, order: str, attrs: Mapping[str, Any]) -> bool:
-    """With symbolic sizes, a run computes the tables of the common forms. The others are planned again at each size."""
-    is_symbolic = any(names_in((X.shape[2:] if order == "NCHW" else X.shape[1:-1], attrs["sizes"])))
+def _has_computed_taps(X: Blob, order: str, attrs: Attrs) -> bool:
+    """Whether ops compute the tables in each run, as for the common modes at symbolic sizes.
+
+    The other modes have constant tables, so a net with one is planned again for each size.
+    """
+    is_symbolic = any(names_in((_spatial(X.shape, order), attrs["sizes"])))
     is_plain = attrs["mode"] != "cubic" and not (attrs["antialias"] or attrs["exclude_outside"] or attrs["roi"])
     return is_symbolic and is_plain and attrs["coordinate_transformation_mode"] in _OFFSETS
 
 
-def _computed_taps(X: Blob, order: str, attrs: Mapping[str, Any]) -> Iterator[tuple[int, Any, Blob, Blob | None]]:
-    """As `_taps`, in ops: each axis, its old size, its indices, and their weights unless the mode is nearest."""
+def _computed_taps(X: Blob, order: str, attrs: Attrs) -> Iterator[tuple[int, Dim, Blob, Blob | None]]:
+    """Append ops that compute what `_tap_tables` does.
+
+    For each axis that changes, yield it, its old size, the indices, and the weights (`None` in the mode `nearest`).
+    """
     first, how = 2 if order == "NCHW" else 1, attrs["coordinate_transformation_mode"]
-    size = X.shape[first:][: X.ndim - 2]
+    size = _spatial(X.shape, order)
     for i, (old, new) in reversed(list(enumerate(zip(size, _resized(size, attrs))))):
         top, bottom = as_ratio(attrs["scales"][i]) if attrs["scales"] else (new, old)
         if top == bottom:
@@ -190,7 +205,7 @@ def _computed_taps(X: Blob, order: str, attrs: Mapping[str, Any]) -> Iterator[tu
 
 
 @composition("Resize")
-def resize_ops(X: Blob, *, order: str, **attrs: Any) -> Any:
+def resize_ops(X: Blob, *, order: str, **attrs: Any) -> Blob:
     """Resize has its own gradient, so this is decomposed only when a plan is made."""
     if 0 in (shape := resize_type(X.type, order=order, **attrs).shape):
         return zeros_like(X, shape)
@@ -199,7 +214,7 @@ def resize_ops(X: Blob, *, order: str, **attrs: Any) -> Any:
             X = ops.Gather(X, places, axis=axis)
             X = X if shares is None else ops.ReduceSum(X * shares, axes=axis, keepdims=False)
         return X
-    Y, tables = X, list(_taps(X.shape, order, attrs))
+    Y, tables = X, list(_tap_tables(X.shape, order, attrs))
     for axis, _, indices, weights, _ in tables:
         if attrs["mode"] == "nearest":
             Y = ops.Gather(Y, indices[0], axis=axis)
@@ -213,11 +228,11 @@ def resize_ops(X: Blob, *, order: str, **attrs: Any) -> Any:
 
 
 @reference("ResizeGradient")
-def resize_gradient(dY: Array, like: Array, *, order: str, **attrs: Any) -> Any:
+def resize_gradient(dY: Array, like: Array, *, order: str, **attrs: Any) -> Array:
     if dY.size == 0:
         return np.zeros(like.shape, dY.dtype)
     dX = dY.astype(np.float64)
-    for axis, size, indices, weights, inside in _taps(like.shape, order, attrs):
+    for axis, size, indices, weights, inside in _tap_tables(like.shape, order, attrs):
         matrix = np.zeros((len(inside), size))
         np.add.at(matrix, (np.arange(len(inside)), indices), weights * inside)
         dX = np.moveaxis(np.moveaxis(dX, axis, -1) @ matrix, -1, axis)
@@ -225,7 +240,7 @@ def resize_gradient(dY: Array, like: Array, *, order: str, **attrs: Any) -> Any:
 
 
 @composition("ResizeGradient")
-def resize_gradient_ops(dY: Blob, like: Blob, *, order: str, **attrs: Any) -> Any:
+def resize_gradient_ops(dY: Blob, like: Blob, *, order: str, **attrs: Any) -> Blob:
     if 0 in dY.shape:
         return zeros_like(dY, like.shape)
     if _has_computed_taps(like, order, attrs):
@@ -234,7 +249,7 @@ def resize_gradient_ops(dY: Blob, like: Blob, *, order: str, **attrs: Any) -> An
             spread = dY if parts is None else reshaped(dY, (*before, 1, *dY.shape[axis:])) * parts
             dY = ops.GatherGradient(spread, places, zeros_like(dY, (*before, old, *after)), axis=axis)
         return dY
-    for axis, size, indices, weights, inside in reversed(list(_taps(like.shape, order, attrs))):
+    for axis, size, indices, weights, inside in reversed(list(_tap_tables(like.shape, order, attrs))):
         before, after = dY.shape[:axis], dY.shape[axis + 1 :]
         shares = _along(weights * inside, axis, dY.ndim).astype(dY.dtype)
         weighted = reshaped(dY, (*before, 1, len(inside), *after)) * shares
@@ -242,7 +257,7 @@ def resize_gradient_ops(dY: Blob, like: Blob, *, order: str, **attrs: Any) -> An
     return dY
 
 
-def _resize_call(rng: Any) -> tuple[tuple[int, ...], dict[str, Any]]:
+def _resize_call(rng: np.random.Generator) -> tuple[tuple[int, ...], dict[str, Any]]:
     rank, declared = int(rng.integers(1, 4)), catalog.by_key("Resize").attrs
     chosen = ("mode", "coordinate_transformation_mode", "nearest_mode")
     attrs: dict[str, Any] = {name: str(rng.choice(declared[name].choices)) for name in chosen}
@@ -257,12 +272,12 @@ def _resize_call(rng: Any) -> tuple[tuple[int, ...], dict[str, Any]]:
 
 
 @cases("Resize")
-def resize_cases(rng: Any) -> Any:
+def resize_case(rng: np.random.Generator) -> RandomCall:
     shape, attrs = _resize_call(rng)
     return [shape], attrs
 
 
 @cases("ResizeGradient")
-def resize_gradient_cases(rng: Any) -> Any:
+def resize_gradient_case(rng: np.random.Generator) -> RandomCall:
     shape, attrs = _resize_call(rng)
     return [(*shape[:2], *_resized(shape[2:], {"sizes": None} | attrs)), shape], attrs

@@ -1,4 +1,4 @@
-"""The spatial transformer's ops: AffineGrid and GridSample."""
+"""AffineGrid and GridSample, the two ops of a spatial transformer."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from opframe.graph.nodes import Blob
 from opframe.loops.differentiation import differentiate
@@ -18,39 +19,39 @@ from opframe.ops.shorthands import reshaped, where
 from opframe.schema.tensor import Array
 
 
-def _base_points(size: Any, align_corners: bool, dtype: Any) -> Array:
-    """[pixels, rank + 1]: each pixel's coordinates, x first, and then a 1."""
+def _base_points(size: Sequence[Any], align_corners: bool, dtype: npt.DTypeLike) -> Array:
+    """Give a row for each pixel, which holds its coordinates, x first, and then a 1."""
     axes = [(2 * np.arange(n) - (n - 1)) / max(n - align_corners, 1) for n in size]
     columns = [*reversed(np.meshgrid(*axes, indexing="ij")), np.ones(size)]
     return np.stack(columns, -1).reshape(math.prod(size), len(size) + 1).astype(dtype)
 
 
 @reference("AffineGrid")
-def affine_grid(theta: Array, *, size: tuple[int, ...], align_corners: bool) -> Any:
+def affine_grid(theta: Array, *, size: tuple[int, ...], align_corners: bool) -> Array:
     points = _base_points(size[2:], align_corners, np.float64) @ theta.swapaxes(1, 2)
     return points.reshape(size[0], *size[2:], len(size) - 2).astype(theta.dtype)
 
 
 @composition("AffineGrid")
-def affine_grid_ops(theta: Blob, *, size: tuple[int, ...], align_corners: bool) -> Any:
+def affine_grid_ops(theta: Blob, *, size: tuple[int, ...], align_corners: bool) -> Blob:
     points = ops.MatMul(_base_points(size[2:], align_corners, theta.dtype), theta, transpose_b=True)
     return reshaped(points, (size[0], *size[2:], len(size) - 2))
 
 
 @reference("AffineGridGradient")
-def affine_grid_gradient(dgrid: Array, *, align_corners: bool) -> Any:
+def affine_grid_gradient(dgrid: Array, *, align_corners: bool) -> Array:
     base = _base_points(dgrid.shape[1:-1], align_corners, np.float64)
     return (dgrid.reshape(len(dgrid), len(base), dgrid.shape[-1]).swapaxes(1, 2) @ base).astype(dgrid.dtype)
 
 
 @composition("AffineGridGradient")
-def affine_grid_gradient_ops(dgrid: Blob, *, align_corners: bool) -> Any:
+def affine_grid_gradient_ops(dgrid: Blob, *, align_corners: bool) -> Blob:
     base = _base_points(dgrid.shape[1:-1], align_corners, dgrid.dtype)
     return ops.MatMul(reshaped(dgrid, (dgrid.shape[0], len(base), dgrid.shape[-1])), base, transpose_a=True)
 
 
-def _inside(at: Any, size: int, padding_mode: str, align_corners: bool) -> tuple[Any, Any]:
-    """A pixel coordinate brought onto the image by the padding mode, and its slope."""
+def _inside(at: Array, size: int, padding_mode: str, align_corners: bool) -> tuple[Array, Array]:
+    """Move a pixel coordinate onto the image as the padding mode says, and give that move's derivative too."""
     slope = np.ones_like(at)
     if padding_mode == "reflection":
         low, span = (0, size - 1) if align_corners else (-0.5, size)
@@ -62,12 +63,14 @@ def _inside(at: Any, size: int, padding_mode: str, align_corners: bool) -> tuple
     return at, slope
 
 
-def _axis_taps(coordinate: Any, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[Any]:
-    """The pixels that one axis reads: each an index, a weight, and the weight's slope by the coordinate."""
+def _axis_taps(
+    coordinate: Array, size: int, mode: str, padding_mode: str, align_corners: bool
+) -> list[tuple[Array, ...]]:
+    """Give the pixels that the points read along one axis: for each, its index, its weight and that weight's slope."""
     scale = (size - align_corners) / 2
     at = np.clip(np.nan_to_num(coordinate.astype(np.float64) * scale + (size - 1) / 2, nan=-FAR), -FAR, FAR)
-    if mode == "cubic":  # each tap is padded by itself, where the other modes pad the point
-        taps = []
+    if mode == "cubic":  # the padding mode applies to each tap here, and to the point in the other modes
+        taps: list[tuple[Array, ...]] = []
         for offset in (-1, 0, 1, 2):
             d = np.abs(at - np.floor(at) - offset)
             near = (((CUBIC + 2) * d - (CUBIC + 3)) * d * d + 1, (3 * (CUBIC + 2) * d - 2 * (CUBIC + 3)) * d)
@@ -83,39 +86,40 @@ def _axis_taps(coordinate: Any, size: int, mode: str, padding_mode: str, align_c
     return [(low, 1 - (at - low), -slope * scale), (low + 1, at - low, slope * scale)]
 
 
-def _corners(X: Array, grid: Array, attrs: dict[str, Any]) -> Iterator[tuple[Any, Any, list[Any], list[Any]]]:
-    """For each pixel around the points: where it is in X with channels last, if it exists, weights and slopes."""
+def _corners(
+    X: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool
+) -> Iterator[tuple[tuple[Array, ...], Array, list[Array], list[Array]]]:
+    """Yield each pixel around the points.
+
+    It comes as its index in X with the channels last, whether it is on the image, and its weight and slope by axis.
+    """
     size = X.shape[2:]
-    per_axis = [_axis_taps(grid[..., -1 - axis], n, **attrs) for axis, n in enumerate(size)]
+    per_axis = [_axis_taps(grid[..., -1 - axis], n, mode, padding_mode, align_corners) for axis, n in enumerate(size)]
     batch = np.arange(len(X)).reshape(len(X), *[1] * len(size))
     for corner in itertools.product(*per_axis):
         places, weights, slopes = map(list, zip(*corner))
         exists = np.all([(index >= 0) & (index < n) for index, n in zip(places, size)], 0)
-        yield (
-            (batch, *(np.where(exists, index, 0).astype(int) for index in places)),
-            exists[..., None],
-            weights,
-            slopes,
-        )
+        at = (batch, *(np.where(exists, index, 0).astype(int) for index in places))
+        yield at, exists[..., None], weights, slopes
 
 
 @reference("GridSample")
-def grid_sample(X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool) -> Any:
-    attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+def grid_sample(X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool) -> Array:
     pixels = np.moveaxis(X, 1, -1)
-    Y: Any = sum(
+    Y = sum(
         np.where(exists, pixels[at] * np.prod(weights, 0)[..., None], 0)
-        for at, exists, weights, _ in _corners(X, grid, attrs)
+        for at, exists, weights, _ in _corners(X, grid, mode, padding_mode, align_corners)
     )
-    return np.moveaxis(Y, -1, 1).astype(X.dtype)
+    return np.moveaxis(np.asarray(Y), -1, 1).astype(X.dtype)
 
 
 @reference("GridSampleGradient")
-def grid_sample_gradient(dY: Array, X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool) -> Any:
-    attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+def grid_sample_gradient(
+    dY: Array, X: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool
+) -> tuple[Array, Array]:
     pixels, upstream = np.moveaxis(X, 1, -1), np.moveaxis(dY, 1, -1).astype(np.float64)
     dpixels, dgrid = np.zeros(pixels.shape), np.zeros(grid.shape)
-    for at, exists, weights, slopes in _corners(X, grid, attrs):
+    for at, exists, weights, slopes in _corners(X, grid, mode, padding_mode, align_corners):
         np.add.at(dpixels, at, np.where(exists, upstream * np.prod(weights, 0)[..., None], 0))
         pull = np.where(exists, upstream * pixels[at], 0).sum(-1)
         for axis, slope in enumerate(slopes):
@@ -123,19 +127,21 @@ def grid_sample_gradient(dY: Array, X: Array, grid: Array, *, mode: str, padding
     return np.moveaxis(dpixels, -1, 1).astype(X.dtype), dgrid.astype(X.dtype)
 
 
-def _taps_around(X: Tensor, grid: Tensor, point: Sequence[Value], *modes: Any) -> list[list[Tap]]:
-    """For each spatial axis of X. The grid lists them backwards, x first."""
+def _taps_around(
+    X: Tensor, grid: Tensor, point: Sequence[Value], mode: str, padding_mode: str, align_corners: bool
+) -> list[list[Tap]]:
+    """Give the taps of a point on each spatial axis of X. The grid lists those axes backwards, x first."""
+    modes = mode, padding_mode, align_corners
     return [axis_taps(grid[*point, X.ndim - 1 - axis], X.shape[axis], *modes) for axis in range(2, X.ndim)]
 
 
 def _blend(per_axis: Sequence[Sequence[Tap]], read: Callable[[list[Value]], Value]) -> Value:
-    """The weighted sum of `read(pixels)` over the corners, each of which has one tap of every axis."""
+    """Give the weighted sum of `read(pixels)` over the corners, each of which has one tap of every axis."""
     first, *others = (
         math.prod(tap.weight for tap in corner) * read([tap.pixel for tap in corner])
         for corner in itertools.product(*per_axis)
     )
-    blend: Value = sum(others, first)
-    return blend
+    return sum(others, first)
 
 
 @indexed("GridSample")
@@ -146,12 +152,14 @@ def grid_sample_rule(X: Tensor, grid: Tensor, *, mode: str, padding_mode: str, a
 
 
 def _slope_along(axis: int, per_axis: list[list[Tap]], read: Callable[[list[Value]], Value]) -> Value:
-    """The slopes of an axis's taps sum to 0, so taking differences keeps a flat image's gradient exactly 0."""
+    """Give the derivative of the sampled value with respect to one coordinate.
+
+    The slopes of an axis's taps sum to 0, so it can use differences of pixels. Those are exactly 0 on a flat image.
+    """
     first, *others = per_axis[axis]
 
     def rise(pixels: list[Value]) -> Value:
-        difference: Value = read(pixels) - read([*pixels[:axis], first.pixel, *pixels[axis + 1 :]])
-        return difference
+        return read(pixels) - read([*pixels[:axis], first.pixel, *pixels[axis + 1 :]])
 
     sloped = [tap._replace(weight=tap.slope) for tap in others]
     return _blend([*per_axis[:axis], sloped, *per_axis[axis + 1 :]], rise)
@@ -170,7 +178,7 @@ def grid_sample_gradient_rule(
     for axis in range(len(per_axis)) if mode != "nearest" else ():
         slope = _slope_along(axis, per_axis, lambda pixels: X.padded()[n, c, *pixels])
         dgrid = where(coordinate == len(per_axis) - 1 - axis, (dY[n, c, *point] * slope).sum(c), dgrid)
-    if padding_mode == "zeros":  # a point that reads no pixel gets 0 even of an infinite dY
+    if padding_mode == "zeros":  # a point that reads no pixel gets 0 even if dY is infinite
         for taps, size in zip(per_axis, X.shape[2:]):
             dgrid = where((taps[-1].pixel >= 0) & (taps[0].pixel < size), dgrid, 0)
     return Tensor(dX), dgrid.tensor(n, *point, coordinate)

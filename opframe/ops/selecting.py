@@ -1,7 +1,6 @@
-"""Ops that select elements by their values: their references, shape rules, compositions and gradients."""
+"""The ops that select elements by their values, such as NonZero, Unique and TopK."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -10,14 +9,14 @@ from opframe.grad.makers import gradient, zeros_like
 from opframe.graph.nodes import Blob, Op
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, reference, shape_rule
-from opframe.ops.random_shapes import Call, random_axis, random_shape
+from opframe.ops.random_shapes import RandomCall, random_axis, random_shape
 from opframe.ops.shorthands import reshaped
 from opframe.schema.size import Dim, at_least
 from opframe.schema.tensor import Array, Shape, TensorType, with_size
 
 
 def _along(shape: Shape, axis: int | None) -> tuple[Shape, int]:
-    """Without an axis, an op works along the flattened tensor."""
+    """Give the shape and the axis that an op works along. Without an axis, it works on the flattened tensor."""
     return ((math.prod(shape),), 0) if axis is None else (shape, axis)
 
 
@@ -40,14 +39,14 @@ def compress(X: Array, condition: Array, *, axis: int | None) -> Array:
 
 
 @composition("Compress")
-def compress_ops(X: Blob, condition: Blob, *, axis: int | None) -> Any:
+def compress_ops(X: Blob, condition: Blob, *, axis: int | None) -> Blob:
     shape, axis = _along(X.shape, axis)
     kept = ops.NonZero(condition)
     return ops.Gather(reshaped(X, shape), reshaped(kept, kept.shape[1:]), axis=axis)
 
 
 @cases("Compress")
-def compress_case(rng: np.random.Generator) -> Call:
+def compress_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng, 1)
     axis = random_axis(rng, shape) if rng.random() < 0.7 else None
     length = math.prod(shape) if axis is None else shape[axis]
@@ -56,7 +55,7 @@ def compress_case(rng: np.random.Generator) -> Call:
 
 @reference("UniqueRows")
 def unique_rows(X: Array, *, sorted: bool) -> tuple[Array, Array, Array]:
-    order = np.lexsort(X.T[::-1]) if X.shape[1] else np.arange(len(X))  # stable, so a run starts with its first
+    order = np.lexsort(X.T[::-1]) if X.shape[1] else np.arange(len(X))  # equal rows keep their order
     later, earlier = X[order[1:]], X[order[:-1]]
     is_first = np.ones(len(X), bool)
     is_first[1:] = ((later != earlier) & ~(np.isnan(later) & np.isnan(earlier))).any(1)
@@ -82,7 +81,7 @@ def unique(X: Array, *, axis: int | None, sorted: bool) -> tuple[Array, ...]:
 
 
 @composition("Unique")
-def unique_ops(X: Blob, *, axis: int | None, sorted: bool) -> tuple[Any, ...]:
+def unique_ops(X: Blob, *, axis: int | None, sorted: bool) -> tuple[Blob, ...]:
     shape, axis = _along(X.shape, axis)
     X, others = reshaped(X, shape), with_size(tuple(range(len(shape))), axis)
     rows = reshaped(ops.Transpose(X, axes=(axis, *others)), (shape[axis], math.prod(with_size(shape, axis))))
@@ -91,8 +90,8 @@ def unique_ops(X: Blob, *, axis: int | None, sorted: bool) -> tuple[Any, ...]:
 
 
 @gradient("Unique")
-def unique_gradient(op: Op, dY: Blob, *others: Blob | None, wanted: Any) -> dict[str, Blob]:
-    """It goes to the first occurrence."""
+def unique_gradient(op: Op, dY: Blob, *others: Blob | None, wanted: frozenset[str]) -> dict[str, Blob]:
+    """Send each slice's gradient to its first occurrence."""
     (X,) = op.inputs
     shape, axis = _along(X.shape, op.attrs["axis"])
     return {"X": reshaped(ops.GatherGradient(dY, op.outputs[1], reshaped(X, shape), axis=axis), X.shape)}
@@ -117,7 +116,7 @@ def top_k(X: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
 
 
 @gradient("TopK")
-def top_k_gradient(op: Op, dvalues: Blob, dindices: None, wanted: Any) -> dict[str, Blob]:
+def top_k_gradient(op: Op, dvalues: Blob, dindices: None, wanted: frozenset[str]) -> dict[str, Blob]:
     axis = op.attrs["axis"]
     return {"X": ops.ScatterElements(zeros_like(op.inputs[0]), op.outputs[1], dvalues, axis=axis, reduction="add")}
 
@@ -128,12 +127,12 @@ def sort(X: Array, *, axis: int, descending: bool) -> tuple[Array, Array]:
 
 
 @composition("Sort")
-def sort_ops(X: Blob, *, axis: int, descending: bool) -> Any:
+def sort_ops(X: Blob, *, axis: int, descending: bool) -> tuple[Blob, Blob]:
     return ops.TopK(X, k=X.shape[axis], axis=axis, largest=descending)
 
 
 @cases("TopK")
-def top_k_case(rng: np.random.Generator) -> Call:
+def top_k_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng, 1)
     axis = random_axis(rng, shape)
     return [shape], {"k": int(rng.integers(shape[axis] + 1)), "axis": axis, "largest": bool(rng.integers(2))}
@@ -148,7 +147,13 @@ def _corners(boxes: Array, center_point_box: bool) -> tuple[Array, Array]:
 
 @reference("NonMaxSuppression")
 def non_max_suppression(
-    boxes: Array, scores: Array, most: Any, iou_threshold: Any, score_threshold: Any, *, center_point_box: bool
+    boxes: Array,
+    scores: Array,
+    most: Array | None,
+    iou_threshold: Array | None,
+    score_threshold: Array | None,
+    *,
+    center_point_box: bool,
 ) -> Array:
     selected = []
     for image, kind in np.ndindex(scores.shape[:2]):

@@ -1,6 +1,7 @@
-"""Ops that join, cut, pad or pick: their references, shape rules, compositions and gradients."""
+"""The ops that join, cut, pad or pick from tensors: Concat, Split, Slice, Pad and Gather, with their gradients."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from opframe.loops.tensors import Tensor
 from opframe.loops.values import Value, as_node, primitive
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import cases, composition, indexed, reference, shape_rule
-from opframe.ops.random_shapes import Call, random_axis, random_shape
-from opframe.ops.shorthands import check_upstream, where
+from opframe.ops.random_shapes import RandomCall, random_axis, random_shape
+from opframe.ops.shorthands import check_upstream, from_start, where
 from opframe.schema import catalog
+from opframe.schema.attributes import Attrs
 from opframe.schema.indexing import slice_ranges
 from opframe.schema.inference import infer
 from opframe.schema.size import Dim, at_least, differ, minimum
@@ -37,7 +39,7 @@ def concat(*Xs: Array, axis: int) -> Array:
 
 
 @indexed("Concat")
-def concat_rule(*Xs: Tensor, axis: int) -> Any:
+def concat_rule(*Xs: Tensor, axis: int) -> Tensor:
     starts = list(itertools.accumulate((X.shape[axis] for X in Xs), initial=0))
     at, value = tensors.indices(*with_size(Xs[0].shape, axis, starts[-1])), Value(as_node(0, Xs[0].dtype))
     for X, start in reversed(list(zip(Xs, starts))):
@@ -45,12 +47,12 @@ def concat_rule(*Xs: Tensor, axis: int) -> Any:
     return value.tensor(*at)
 
 
-def _random_parts(rng: np.random.Generator, length: int) -> Any:
+def _random_parts(rng: np.random.Generator, length: int) -> list[int]:
     return np.diff([0, *np.sort(rng.integers(length + 1, size=rng.integers(4))), length]).tolist()
 
 
 @cases("Concat")
-def concat_case(rng: np.random.Generator) -> Call:
+def concat_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng, 1)
     axis = random_axis(rng, shape)
     parts = _random_parts(rng, shape[axis])
@@ -58,12 +60,12 @@ def concat_case(rng: np.random.Generator) -> Call:
 
 
 @gradient("Concat")
-def concat_gradient(op: Op, dY: Blob, wanted: Any) -> dict[str, Any]:
+def concat_gradient(op: Op, dY: Blob, wanted: frozenset[str]) -> dict[str, tuple[Blob, ...]]:
     axis = op.attrs["axis"]
     return {"Xs": ops.Split(dY, axis=axis, split=[X.shape[axis] for X in op.inputs])}
 
 
-def _split_sizes(length: Any, split: Any, num_outputs: int | None) -> Any:
+def _split_sizes(length: Dim, split: Sequence[Dim] | None, num_outputs: int | None) -> Sequence[Dim]:
     if (split is None) == (num_outputs is None):
         raise ShapeError("needs either split or num_outputs")
     if num_outputs is not None:
@@ -75,26 +77,26 @@ def _split_sizes(length: Any, split: Any, num_outputs: int | None) -> Any:
 
 
 @shape_rule("Split")
-def split_types(X: TensorType, *, axis: int, split: Any, num_outputs: int | None) -> list[TensorType]:
+def split_types(X: TensorType, *, axis: int, split: Shape | None, num_outputs: int | None) -> list[TensorType]:
     sizes = _split_sizes(X.shape[axis], split, num_outputs)
     return [TensorType(with_size(X.shape, axis, size), X.dtype) for size in sizes]
 
 
 @reference("Split")
-def split_reference(X: Array, *, axis: int, split: Any, num_outputs: int | None) -> list[Array]:
-    return np.split(X, np.cumsum(_split_sizes(X.shape[axis], split, num_outputs))[:-1], axis)
+def split_reference(X: Array, *, axis: int, split: Shape | None, num_outputs: int | None) -> list[Array]:
+    return np.split(X, np.array(_split_sizes(X.shape[axis], split, num_outputs)).cumsum()[:-1], axis)
 
 
 @composition("Split")
-def split_ops(X: Blob, *, axis: int, split: Any, num_outputs: int | None) -> list[Blob]:
+def split_ops(X: Blob, *, axis: int, split: Shape | None, num_outputs: int | None) -> list[Blob]:
     edges = itertools.accumulate(_split_sizes(X.shape[axis], split, num_outputs), initial=0)
     return [ops.Slice(X, starts=start, ends=end, axes=axis) for start, end in itertools.pairwise(edges)]
 
 
 @gradient("Split")
-def split_gradient(op: Op, *dYs: Blob | None, wanted: Any) -> dict[str, Blob]:
+def split_gradient(op: Op, *dYs: Blob | None, wanted: frozenset[str]) -> dict[str, Blob]:
     axis, used = op.attrs["axis"], [i for i, dY in enumerate(dYs) if dY is not None]
-    if len(used) == 1:  # it is a slice then, whose gradient is merged with those of the other slices of X
+    if len(used) == 1:  # a SliceGradient can be merged with the gradients of the other slices of X
         *before, length = (Y.shape[axis] for Y in op.outputs[: used[0] + 1])
         start = sum(before)
         return {"X": ops.SliceGradient(dYs[used[0]], op.inputs[0], starts=start, ends=start + length, axes=axis)}
@@ -103,7 +105,7 @@ def split_gradient(op: Op, *dYs: Blob | None, wanted: Any) -> dict[str, Blob]:
 
 
 @cases("Split")
-def split_case(rng: np.random.Generator) -> Call:
+def split_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng, 1)
     axis = random_axis(rng, shape)
     how = {"split": _random_parts(rng, shape[axis])} if rng.random() < 0.6 else {"num_outputs": rng.integers(1, 5)}
@@ -111,11 +113,12 @@ def split_case(rng: np.random.Generator) -> Call:
 
 
 @shape_rule("Slice")
-def slice_type(X: TensorType, **attrs: Any) -> TensorType:
+def slice_type(X: TensorType, **attrs: object) -> TensorType:
     return TensorType([count for _, _, count in slice_ranges(X.shape, attrs)], X.dtype)
 
 
-def _index(shape: tuple[int, ...], starts: Any, ends: Any, axes: Any, steps: Any) -> tuple[slice, ...]:
+def _index(shape: tuple[int, ...], attrs: Attrs) -> tuple[slice, ...]:
+    starts, ends, axes, steps = (attrs[name] for name in ("starts", "ends", "axes", "steps"))
     index = [slice(None)] * len(shape)
     for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or itertools.repeat(1)):
         # Where Python gives nothing for a backward slice that starts before the array, ONNX clamps the start.
@@ -124,24 +127,24 @@ def _index(shape: tuple[int, ...], starts: Any, ends: Any, axes: Any, steps: Any
 
 
 @reference("Slice")
-def slice_reference(X: Array, **attrs: Any) -> Array:
-    return np.asarray(X[_index(X.shape, **attrs)])
+def slice_reference(X: Array, **attrs: object) -> Array:
+    return np.asarray(X[_index(X.shape, attrs)])
 
 
-def _traced_ranges(X: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> list[tuple[Dim, int, Dim]]:
-    bounds = {"starts": [*map(tensors.size_of, starts)], "ends": [*map(tensors.size_of, ends)]}
-    return slice_ranges([*map(tensors.size_of, X.shape)], {**bounds, "axes": axes, "steps": steps})
+def _traced_ranges(X: Tensor, attrs: Attrs) -> list[tuple[Dim, int, Dim]]:
+    bounds = {name: [*map(tensors.size_of, attrs[name])] for name in ("starts", "ends")}
+    return slice_ranges([*map(tensors.size_of, X.shape)], {**attrs, **bounds})
 
 
 @indexed("Slice")
-def slice_rule(X: Tensor, **attrs: Any) -> Any:
-    ranges = _traced_ranges(X, **attrs)
+def slice_rule(X: Tensor, **attrs: object) -> Tensor:
+    ranges = _traced_ranges(X, attrs)
     at = tensors.indices(*(count for _, _, count in ranges))
     return X[[index * step + first for index, (first, step, _) in zip(at, ranges)]].tensor(*at)
 
 
 @cases("Slice")
-def slice_case(rng: np.random.Generator) -> Call:
+def slice_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng, 1)
     count, named = rng.integers(1, len(shape) + 1), rng.random() < 0.7
     axes = rng.permutation(len(shape))[:count] - len(shape) * rng.integers(2) if named else range(count)
@@ -155,8 +158,8 @@ def slice_case(rng: np.random.Generator) -> Call:
     return [shape], {"starts": starts, "ends": ends, "axes": axes if named else None, "steps": steps}
 
 
-def _gradient_case(op: str, call: Call) -> Call:
-    """The call of a gradient op that takes `dY`, the forward op's other inputs, and then `like`."""
+def _gradient_case(op: str, call: RandomCall) -> RandomCall:
+    """Turn a call of `op` into one of its gradient op, which takes `dY`, the other inputs of `op`, and `like`."""
     (like, *others), attrs = call
     types = [TensorType(like), *(TensorType(shape, "int64") for shape in others)]
     try:
@@ -167,22 +170,22 @@ def _gradient_case(op: str, call: Call) -> Call:
 
 
 @shape_rule("SliceGradient")
-def slice_gradient_type(dY: TensorType, like: TensorType, **attrs: Any) -> TensorType:
+def slice_gradient_type(dY: TensorType, like: TensorType, **attrs: object) -> TensorType:
     check_upstream(dY, slice_type(like, **attrs), "Slice")
     return like
 
 
 @reference("SliceGradient")
-def slice_gradient(dY: Array, like: Array, **attrs: Any) -> Array:
+def slice_gradient(dY: Array, like: Array, **attrs: object) -> Array:
     dX = np.zeros(like.shape, dY.dtype)
-    dX[_index(like.shape, **attrs)] = dY
+    dX[_index(like.shape, attrs)] = dY
     return dX
 
 
 @indexed("SliceGradient")
-def slice_gradient_rule(dY: Tensor, like: Tensor, **attrs: Any) -> Tensor:
-    """It picks each element, where a scatter would add it to 0: so it serves every dtype, and fuses as Slice does."""
-    at, ranges = tensors.indices(*like.shape), _traced_ranges(like, **attrs)
+def slice_gradient_rule(dY: Tensor, like: Tensor, **attrs: object) -> Tensor:
+    """Read each element from `dY`. Unlike a scatter, which adds, this serves every dtype and fuses as Slice does."""
+    at, ranges = tensors.indices(*like.shape), _traced_ranges(like, attrs)
     offsets = [
         (index - first if step > 0 else -index + first, abs(step)) for index, (first, step, _) in zip(at, ranges)
     ]
@@ -193,7 +196,7 @@ def slice_gradient_rule(dY: Tensor, like: Tensor, **attrs: Any) -> Tensor:
 
 
 @cases("SliceGradient")
-def slice_gradient_case(rng: np.random.Generator) -> Call:
+def slice_gradient_case(rng: np.random.Generator) -> RandomCall:
     return _gradient_case("Slice", slice_case(rng))
 
 
@@ -226,8 +229,8 @@ def pad(X: Array, *, pads: tuple[int, ...], mode: Any, value: float = 0) -> Arra
     return X
 
 
-def _repeated_place(index: Value, size: int | Value, begin: int | Value, end: int | Value, mode: str) -> object:
-    """Where an element of a padded axis comes from, in the modes that repeat what cropping has left."""
+def _repeated_place(index: Value, size: int | Value, begin: int | Value, end: int | Value, mode: str) -> Value:
+    """Give the input index that an index of a padded axis reads. These modes repeat what cropping has left."""
     cropped = primitive("Max", -begin, 0)
     place, kept = index - begin - cropped, size - cropped - primitive("Max", -end, 0)
     if mode == "reflect":
@@ -247,7 +250,7 @@ def pad_rule(X: Tensor, *, pads: tuple[int | Value, ...], mode: str, value: floa
 
 
 @cases("Pad")
-def pad_case(rng: np.random.Generator) -> Call:
+def pad_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng, 1)
     pads = rng.choice([0, 0, 0, 1, 1, 2, 5, -1], 2 * len(shape))
     mode = rng.choice(["constant", "constant", "reflect", "edge", "wrap"])
@@ -267,7 +270,7 @@ def pad_gradient(dY: Array, like: Array, *, pads: tuple[int, ...], mode: str) ->
 
 
 @composition("PadGradient")
-def pad_gradient_ops(dY: Blob, like: Any, *, pads: tuple[int, ...], mode: str) -> Any:
+def pad_gradient_ops(dY: Blob, like: Any, *, pads: tuple[int, ...], mode: str) -> Blob:
     if mode == "constant":
         return ops.Pad(dY, pads=[-width for width in pads])
     for axis, (size, begin, end) in enumerate(zip(like.shape, pads, pads[like.ndim :])):
@@ -278,7 +281,7 @@ def pad_gradient_ops(dY: Blob, like: Any, *, pads: tuple[int, ...], mode: str) -
 
 
 @cases("PadGradient")
-def pad_gradient_case(rng: np.random.Generator) -> Call:
+def pad_gradient_case(rng: np.random.Generator) -> RandomCall:
     return _gradient_case("Pad", pad_case(rng))
 
 
@@ -292,15 +295,14 @@ def _along(axis: int, indices: Array) -> Any:
 
 
 @reference("Gather")
-def gather(X: Array, indices: Array, *, axis: int) -> Any:
+def gather(X: Array, indices: Array, *, axis: int) -> Array:
     return X[_along(axis, indices)]
 
 
 def _gathered_places(X: Tensor, indices: Tensor, axis: int) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
-    """The indices of Gather's result, and the place in X that each element comes from."""
+    """Give the indices of Gather's result, and the place in X that the element at those indices comes from."""
     at, end = tensors.indices(*with_size(X.shape, axis, *indices.shape)), axis + indices.ndim
-    picked = indices[at[axis:end]].astype(np.int64)
-    return at, (*at[:axis], where(picked < 0, picked + X.shape[axis], picked), *at[end:])
+    return at, (*at[:axis], from_start(indices[at[axis:end]], X.shape[axis]), *at[end:])
 
 
 @indexed("Gather")
@@ -311,7 +313,7 @@ def gather_rule(X: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 @cases("Gather")
-def gather_case(rng: np.random.Generator) -> Call:
+def gather_case(rng: np.random.Generator) -> RandomCall:
     shape = random_shape(rng, 1)
     axis = random_axis(rng, shape)
     indices = rng.choice([1, 2, 3, 9], rng.integers(3)).tolist() if shape[axis] else [0]
@@ -338,5 +340,5 @@ def gather_gradient_rule(dY: Tensor, indices: Tensor, like: Tensor, *, axis: int
 
 
 @cases("GatherGradient")
-def gather_gradient_case(rng: np.random.Generator) -> Call:
+def gather_gradient_case(rng: np.random.Generator) -> RandomCall:
     return _gradient_case("Gather", gather_case(rng))

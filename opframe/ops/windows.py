@@ -1,40 +1,39 @@
-"""Window ops: Im2Col, convolution and pooling. The references go tap by tap, in float64."""
+"""The window ops: Im2Col, convolution and pooling. The references work one tap of the window at a time, in float64."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import EllipsisType
 
 import numpy as np
 
 from opframe.graph.nodes import Blob
 from opframe.loops.primitives import identity_of
 from opframe.loops.tensors import Tensor, indices
-from opframe.loops.values import Value
 from opframe.ops import built_in as ops
 from opframe.ops.definitions import composition, indexed, reference
 from opframe.ops.shorthands import per_channel, reshaped, where
 from opframe.ops.sliding import counted_taps, is_inside, pixels_under, tap_number, windows_over
+from opframe.schema.attributes import Attrs
 from opframe.schema.tensor import Array
 from opframe.schema.window import Window, average_divisors
 
+_Index = tuple[EllipsisType | Array, ...]
 
-def _taps(window: Window) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
-    """For each tap: its number, the windows in which it is not padding, and where it is on the input in those."""
+
+def _taps(window: Window) -> Iterator[tuple[int, _Index, _Index]]:
+    """Yield each tap's number, the windows in which it is not on the padding, and the pixels that it reads in them."""
     for number, tap in enumerate(np.ndindex(*window.kernel)):
         windows, pixels = [], []
         for axis, k in enumerate(tap):
-            at = (
-                np.arange(window.output[axis]) * window.stride[axis]
-                + k * window.dilation[axis]
-                - window.pad_begin[axis]
-            )
+            offset = k * window.dilation[axis] - window.pad_begin[axis]
+            at = np.arange(window.output[axis]) * window.stride[axis] + offset
             windows.append(np.flatnonzero((at >= 0) & (at < window.size[axis])))
             pixels.append(at[windows[-1]])
         yield number, (..., *np.ix_(*windows)), (..., *np.ix_(*pixels))
 
 
-def _unfold(X: Array, window: Window, padding: Any = 0) -> Array:
-    """[N, C, *size] to [N, C, taps, *output]."""
+def _unfold(X: Array, window: Window, padding: float = 0) -> Array:
+    """Copy out every window, turning [N, C, *size] into [N, C, taps, *output]."""
     columns = np.full((*X.shape[:2], math.prod(window.kernel), *window.output), padding, X.dtype)
     for tap, windows, pixels in _taps(window):
         columns[:, :, tap][windows] = X[pixels]
@@ -42,6 +41,7 @@ def _unfold(X: Array, window: Window, padding: Any = 0) -> Array:
 
 
 def _fold(columns: Array, window: Window) -> Array:
+    """Add every window back into the image. This is the adjoint of `_unfold`."""
     X = np.zeros((*columns.shape[:2], *window.size))
     for tap, windows, pixels in _taps(window):
         X[pixels] += columns[:, :, tap][windows]
@@ -58,7 +58,7 @@ def im2col(X: Array, *, window: Window, order: str) -> Array:
 
 
 @reference("Col2Im")
-def col2im(col: Array, like: Any, *, window: Window, order: str) -> Array:
+def col2im(col: Array, like: Array | None, *, window: Window, order: str) -> Array:
     batch, taps = len(col), math.prod(window.kernel)
     if order == "NCHW":
         return _fold(col.reshape(batch, col.shape[1] // taps, taps, *window.output), window).astype(col.dtype)
@@ -124,39 +124,39 @@ def conv_weight_gradient(dY: Array, X: Array, *, window: Window, group: int) -> 
     return np.asarray(dW.reshape(dY.shape[1], X.shape[1] // group, *window.kernel), X.dtype)
 
 
-# The kernels leave windows that lie very far apart to the next three, which go through a column buffer.
+# The kernels decline a convolution whose windows lie very far apart. These compositions then run it through Im2Col.
 
 
-def _geometry(window: Window) -> dict[str, Any]:
+def _geometry(window: Window) -> Attrs:
     pad = window.pad_begin + window.pad_end
     return {"kernel": window.kernel, "stride": window.stride, "dilation": window.dilation, "pad": pad}
 
 
-def _by_group(x: Blob, group: int) -> Any:
-    """[N, group, the channels of a group, positions]."""
+def _by_group(x: Blob, group: int) -> Blob:
+    """Reshape to [N, group, channels of a group, positions]."""
     return reshaped(x, (x.shape[0], group, x.shape[1] // group, math.prod(x.shape[2:])))
 
 
-def _filters_by_group(W: Blob, group: int) -> Any:
+def _filters_by_group(W: Blob, group: int) -> Blob:
     return reshaped(W, (group, W.shape[0] // group, math.prod(W.shape[1:])))
 
 
 @composition("Conv")
-def conv_ops(X: Blob, W: Blob, b: Blob | None, *, window: Window, group: int) -> Any:
+def conv_ops(X: Blob, W: Blob, b: Blob | None, *, window: Window, group: int) -> Blob:
     Y = ops.MatMul(_filters_by_group(W, group), _by_group(ops.Im2Col(X, **_geometry(window)), group))
     Y = reshaped(Y, (X.shape[0], W.shape[0], *window.output))
     return Y if b is None else Y + per_channel(b, Y, "NCHW")
 
 
 @composition("ConvInputGradient")
-def conv_input_gradient_ops(dY: Blob, W: Blob, *, window: Window, group: int) -> Any:
+def conv_input_gradient_ops(dY: Blob, W: Blob, *, window: Window, group: int) -> Blob:
     columns = ops.MatMul(_filters_by_group(W, group), _by_group(dY, group), transpose_a=True)
     columns = reshaped(columns, (dY.shape[0], group * math.prod(W.shape[1:]), *window.output))
     return ops.Col2Im(columns, size=window.size, **_geometry(window))
 
 
 @composition("ConvWeightGradient")
-def conv_weight_gradient_ops(dY: Blob, X: Blob, *, window: Window, group: int) -> Any:
+def conv_weight_gradient_ops(dY: Blob, X: Blob, *, window: Window, group: int) -> Blob:
     dW = ops.MatMul(_by_group(dY, group), _by_group(ops.Im2Col(X, **_geometry(window)), group), transpose_b=True)
     return reshaped(ops.ReduceSum(dW, axes=0), (dY.shape[1], X.shape[1] // group, *window.kernel))
 
@@ -167,18 +167,20 @@ def conv_transpose(X: Array, W: Array, b: Array | None, *, window: Window, group
 
 
 @composition("ConvTranspose")
-def conv_transpose_ops(X: Blob, W: Blob, b: Blob | None, *, window: Window, output_padding: Any, **attrs: Any) -> Any:
+def conv_transpose_ops(
+    X: Blob, W: Blob, b: Blob | None, *, window: Window, output_padding: tuple[int, ...], order: str, **attrs: object
+) -> Blob:
     rank = len(window.size)
     # An output_padding of a whole stride or more makes room for further windows, which hold zeros.
     spare = [extra // stride for extra, stride in zip(output_padding * (rank // len(output_padding)), window.stride)]
     if any(spare):
-        X = ops.Pad(X, pads=[0] * X.ndim + ([0, 0, *spare] if attrs["order"] == "NCHW" else [0, *spare, 0]))
-    Y = ops.ConvInputGradient(X, W, size=window.size, **attrs)
-    return Y if b is None else Y + per_channel(b, Y, attrs["order"])
+        X = ops.Pad(X, pads=[0] * X.ndim + ([0, 0, *spare] if order == "NCHW" else [0, *spare, 0]))
+    Y = ops.ConvInputGradient(X, W, size=window.size, order=order, **attrs)
+    return Y if b is None else Y + per_channel(b, Y, order)
 
 
 @reference("MaxPool")
-def max_pool(X: Array, *, window: Window) -> Any:
+def max_pool(X: Array, *, window: Window) -> Array:
     return _unfold(X, window, -np.inf if X.dtype.kind == "f" else np.iinfo(X.dtype).min).max(2)
 
 
@@ -201,7 +203,7 @@ def max_pool_rule(X: Tensor, *, window: Window) -> Tensor:
 
 
 def _winning_taps(X: Tensor, window: Window) -> Tensor:
-    """Each window's first tap on a NaN, or else on its largest value. Padding does not win even among -inf."""
+    """Give each window's first tap on a NaN, or else on its largest value. Padding does not win even against -inf."""
     n, c, *windows = indices(*X.shape[:2], *window.output)
     taps = indices(*window.kernel)
     pixels = pixels_under(window, windows, taps)
@@ -219,7 +221,7 @@ def max_pool_gradient_rule(dY: Tensor, X: Tensor, *, window: Window) -> Tensor:
 
 
 @reference("AveragePool")
-def average_pool(X: Array, *, window: Window, count_include_pad: bool) -> Any:
+def average_pool(X: Array, *, window: Window, count_include_pad: bool) -> Array:
     return (_unfold(X, window).sum(2, np.float64) / average_divisors(window, count_include_pad)).astype(X.dtype)
 
 
@@ -234,8 +236,7 @@ def average_pool_rule(X: Tensor, *, window: Window, count_include_pad: bool) -> 
     n, c, *windows = indices(*X.shape[:2], *window.output)
     taps = indices(*window.kernel)
     total = X.padded()[n, c, *pixels_under(window, windows, taps)].sum(*taps)
-    mean: Value = total / counted_taps(window, windows, count_include_pad)
-    return mean.tensor(n, c, *windows)
+    return (total / counted_taps(window, windows, count_include_pad)).tensor(n, c, *windows)
 
 
 @indexed("AveragePoolGradient")
@@ -246,26 +247,26 @@ def average_pool_gradient_rule(dY: Tensor, *, window: Window, count_include_pad:
     return cover.sum(share).tensor(n, c, *pixels)
 
 
-def _over_space(reduce: Any, X: Blob, order: str) -> Any:
+def _over_space(reduce: Callable[..., Blob], X: Blob, order: str) -> Blob:
     axes = range(2, X.ndim) if order == "NCHW" else range(1, X.ndim - 1)
     return reduce(X, axes=axes) if axes else X
 
 
 @reference("GlobalMaxPool")
-def global_max_pool(X: Array) -> Any:
+def global_max_pool(X: Array) -> Array:
     return X.max(tuple(range(2, X.ndim)), keepdims=True, initial=-np.inf)
 
 
 @composition("GlobalMaxPool")
-def global_max_pool_ops(X: Blob, *, order: str) -> Any:
+def global_max_pool_ops(X: Blob, *, order: str) -> Blob:
     return _over_space(ops.ReduceMax, X, order)
 
 
 @reference("GlobalAveragePool")
-def global_average_pool(X: Array) -> Any:
+def global_average_pool(X: Array) -> Array:
     return (X.sum(tuple(range(2, X.ndim)), np.float64, keepdims=True) / math.prod(X.shape[2:])).astype(X.dtype)
 
 
 @composition("GlobalAveragePool")
-def global_average_pool_ops(X: Blob, *, order: str) -> Any:
+def global_average_pool_ops(X: Blob, *, order: str) -> Blob:
     return _over_space(ops.ReduceMean, X, order)

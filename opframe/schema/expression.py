@@ -100,9 +100,9 @@ def _evaluate(node: ast.expr, known: Mapping[str, object]) -> Any:
         case ast.Constant(value):
             return value
         case ast.BinOp(left, op, right):
-            return _per_axis(_arithmetic(type(op)), _evaluate(left, known), _evaluate(right, known))
+            return item_by_item(_arithmetic(type(op)), _evaluate(left, known), _evaluate(right, known))
         case ast.UnaryOp(ast.USub(), operand):
-            return _per_axis(operator.sub, 0, _evaluate(operand, known))
+            return item_by_item(operator.sub, 0, _evaluate(operand, known))
         case ast.UnaryOp(_, operand):
             return _negation(_evaluate(operand, known))
         case ast.Tuple(items) | ast.List(items):
@@ -150,10 +150,11 @@ def _call(function: str, arguments: tuple[Any, ...]) -> object:
     if function == "sum":
         return functools.reduce(_arithmetic(ast.Add), arguments, 0)
     combine: Callable[[Dim, Dim], Dim] = minimum if function == "min" else maximum if function == "max" else broadcast
-    return functools.reduce(functools.partial(_per_axis, combine), arguments)
+    return functools.reduce(functools.partial(item_by_item, combine), arguments)
 
 
-def _per_axis(function: Callable[..., object], left: object, right: object) -> Any:
+def item_by_item(function: Callable[..., object], left: object, right: object) -> Any:
+    """Apply a function to two values. If either is a tuple, apply it to each item, repeating the other if need be."""
     lengths = {len(side) for side in (left, right) if isinstance(side, tuple)}
     if not lengths:
         return function(left, right)
@@ -192,7 +193,7 @@ def _compare(op: type, left: Any, right: Any) -> bool | None:
     if isinstance(left, tuple) or isinstance(right, tuple):
         if isinstance(left, tuple) and isinstance(right, tuple) and len(left) != len(right):
             return False
-        return _all(_per_axis(functools.partial(_compare, op), left, right))
+        return _all(item_by_item(functools.partial(_compare, op), left, right))
     symbolic = isinstance(left, Size) or isinstance(right, Size)
     if op is ast.Eq:
         return True if left == right else False if not symbolic or differ(left, right) else None
@@ -205,7 +206,7 @@ def _compare(op: type, left: Any, right: Any) -> bool | None:
 @functools.lru_cache(maxsize=4096)
 def parse_size(text: str) -> Dim:
     try:
-        expression = Expression(str(text))
+        expression = Expression(text)
     except SchemaError as error:
         raise ShapeError(f"a symbolic size is a name, or integer arithmetic on names; {error}") from None
     value = expression({name: symbol(name) for name in expression.names})

@@ -146,7 +146,7 @@ def call_error(
         if tensor is not None
     ]
     if schema.ordered:
-        shown.append(f"order = {attrs.get('order') or 'NCHW'}")
+        shown.append(f"order = {'NCHW' if attrs.get('order') is None else attrs['order']}")
     opening = schema.name + (" " if problem.startswith(("needs", "takes", "is ", "does", "has ")) else ": ")
     lines = [opening + problem, *([", ".join(shown)] if shown else []), *([f"added at {origin}"] if origin else [])]
     return ShapeError("\n  ".join(lines))
@@ -276,7 +276,9 @@ class _Inference:
             settled = next((d for d in stars if all(name in self.known for name in d.expression.names)), None)
             if settled is None:
                 raise SchemaError(f"{self.schema.source}: {self.schema.name}: nothing binds either star of {owner}")
-            lengths[settled] = len(settled.expression(self.known))
+            if not isinstance(sizes := settled.expression(self.known), tuple):
+                raise ShapeError(f"needs *{settled.expression} in {owner} to be a list of sizes, but it is {sizes}")
+            lengths[settled] = len(sizes)
             spare -= lengths[settled]
         if spare < 0 or (spare > 0 and not stars):
             rank, wanted = len(shape) - spare, f"{owner} to be [{self._shown(owner, pattern)}]"

@@ -12,7 +12,11 @@ from opframe.schema.declaration import OpSchema
 _Parameter = inspect.Parameter
 
 
-@functools.lru_cache(maxsize=4096)
+def check_function(function: object, schema: OpSchema, role: str) -> None:
+    if not callable(function) or type(function).__hash__ is None:  # caches have the function as their key
+        raise SchemaError(f"{schema.name}: a {role} must be a function, but is {function!r:.80}")
+
+
 def keywords_of(
     function: Callable[..., object], schema: OpSchema, role: str, arrays: int | None, extra: Sequence[str] = ()
 ) -> tuple[str, ...]:
@@ -21,10 +25,19 @@ def keywords_of(
     `arrays` is the number of positional arguments, or `None` for any number. `extra` lists keywords that are on offer
     besides the attributes, such as `ctx`. `role` is what an error calls the function.
     """
-    if not callable(function):
-        raise SchemaError(f"{schema.name}: a {role} must be a function, but is {function!r:.80}")
+    check_function(function, schema, role)
+    return _read_keywords(function, schema, role, arrays, extra)
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_keywords(
+    function: Callable[..., object], schema: OpSchema, role: str, arrays: int | None, extra: Sequence[str]
+) -> tuple[str, ...]:
     offered = [*schema.attrs, *(["window"] if schema.window else []), *extra]
-    parameters = list(inspect.signature(getattr(function, "py_func", function)).parameters.values())
+    try:
+        parameters = list(inspect.signature(getattr(function, "py_func", function)).parameters.values())
+    except ValueError:
+        raise SchemaError(f"{schema.name}: its {role}, {function!r:.80}, has no signature; wrap it in a def") from None
     kinds = {parameter.kind for parameter in parameters}
     positional = [p for p in parameters if p.kind in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)]
     named = [p for p in parameters if p.kind is _Parameter.KEYWORD_ONLY]

@@ -1,17 +1,19 @@
 """A *line* is the value of a schema's `gradient` or `inference` field: op calls and arithmetic, as in `dY * Exp(X)`."""
 
 import ast
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from opframe.errors import SchemaError
-from opframe.schema.expression import FUNCTIONS, Expression, parse_tree
+from opframe.errors import SchemaError, ShapeError
+from opframe.schema.expression import FUNCTIONS, Expression, item_by_item, parse_tree
+from opframe.schema.size import Size
 
 _ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div"}
 _ON_NUMBERS: dict[str, Callable[[float, float], float]] = {
-    "Add": lambda a, b: a + b,
-    "Sub": lambda a, b: a - b,
-    "Mul": lambda a, b: a * b,
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
     "Div": lambda a, b: a / b if b else float("inf") * a,
 }
 
@@ -61,6 +63,16 @@ class Line:
         variables.
         """
 
+        def on_numbers(node: ast.expr, name: str, *both: object) -> object:
+            try:
+                return item_by_item(_ON_NUMBERS[name], *both)
+            except TypeError:
+                symbolic = any(isinstance(side, Size) for side in both)
+                hint = "; apply a symbolic size to a tensor first, as in dY / N" if symbolic else ""
+                raise ShapeError(
+                    f"cannot work out {ast.unparse(node)} from {both[0]!r} and {both[1]!r}{hint}"
+                ) from None
+
         def value_of(node: ast.expr) -> Any:
             match node:
                 case ast.Name(name) if name in tensors:
@@ -72,10 +84,10 @@ class Line:
                     return call(callee, [value_of(argument) for argument in arguments], attrs, False)
                 case ast.BinOp(left, op, right):
                     name, both = _ARITHMETIC[type(op)], [value_of(left), value_of(right)]
-                    return call(name, both, {}, True) if any(map(_is_tensor, both)) else _ON_NUMBERS[name](*both)
+                    return call(name, both, {}, True) if any(map(_is_tensor, both)) else on_numbers(node, name, *both)
             assert isinstance(node, ast.UnaryOp)
             operand = value_of(node.operand)
-            return call("Neg", [operand], {}, True) if _is_tensor(operand) else -operand
+            return call("Neg", [operand], {}, True) if _is_tensor(operand) else on_numbers(node, "Mul", -1, operand)
 
         return value_of(self.tree)
 

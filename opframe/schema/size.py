@@ -44,7 +44,7 @@ class Size:
     def __new__(cls, text: str) -> Any:
         from opframe.schema.expression import parse_size  # which is built on this class
 
-        return parse_size(text)
+        return parse_size(str(text))
 
     def __reduce__(self) -> tuple[type["Size"], tuple[str]]:
         return Size, (self._text,)

@@ -79,7 +79,8 @@ class TensorType:
     dtype: DType
 
     def __init__(self, shape: Iterable[Dim | str], dtype: npt.DTypeLike = "float32") -> None:
-        if isinstance(shape, str | bytes) or not isinstance(shape, Iterable) or hasattr(shape, "net"):  # or a blob
+        is_tensor = hasattr(shape, "net") or getattr(shape, "ndim", 1) == 0  # a blob, or an array without an axis
+        if isinstance(shape, str | bytes) or not isinstance(shape, Iterable) or is_tensor:
             raise ShapeError(f"a shape is a sequence of sizes, such as ('N', 3), but {shape!r:.80} is not")
         sizes = tuple(map(as_dim, shape))
         if len(sizes) > HIGHEST_RANK:

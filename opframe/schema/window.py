@@ -55,7 +55,7 @@ def per_axis(name: str, values: tuple[D, ...], rank: int) -> tuple[D, ...]:
     if len(values) not in (1, rank, wanted):
         counts = " or ".join(map(str, sorted({1, rank, wanted})))
         raise ShapeError(f"needs {counts} values in {name} for {rank} spatial axes, but {name} = {values}")
-    return values * (wanted // len(values))
+    return values * (wanted // max(len(values), 1))
 
 
 @dataclass(frozen=True)
