@@ -226,7 +226,7 @@ def _whisper_decoder(scale):
 
 
 def _detector(scale):
-    """One image. It has a box and a score for each cell of a grid; only TorchScript's exporter can write it."""
+    """A detector for one image, with a box and a score for each cell of a grid. Only TorchScript can export it."""
     import torch
     from torch import nn
 

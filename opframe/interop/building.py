@@ -1,21 +1,21 @@
-"""What the importers share: weights, refusals, and the spellings that ONNX and Caffe2 have in common."""
+"""What the ONNX and Caffe2 importers share: reading a file, reporting its faults, making weights, and a few ops."""
 
 import contextlib
 import graphlib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from opframe.errors import FormatError, ShapeError
+from opframe.errors import FormatError, GraphError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Param, Stored, host_array, param_copy
 from opframe.ops.shorthands import reshaped
 from opframe.schema import catalog
-from opframe.schema.size import Dim, Size
+from opframe.schema.size import Size
 from opframe.schema.tensor import Array, TensorType, is_float
 
 LARGEST_FILE = 2**31 - 1  # protobuf's own limit
@@ -32,25 +32,29 @@ def read_bytes(file: Path, limit: int = LARGEST_FILE) -> bytes:
 
 
 @contextlib.contextmanager
-def blamed_on(source: str, place: str = "") -> Iterator[None]:
-    """Errors name the place in the file. Its fields can hold anything, so Python's own complaints count too."""
+def blamed_on(source: str, location: str = "") -> Iterator[None]:
+    """Puts the file's name and the location in it before the message of an error from the block.
+
+    The fields of a file can hold anything, so Python's own errors, such as a `KeyError`, become a `FormatError` too.
+    """
     try:
         yield
-    except (FormatError, ShapeError) as error:
+    except (FormatError, GraphError, ShapeError) as error:
         if not str(error).startswith(source) and f"added at {source}" not in str(error):
-            error.args = (f"{source}{place}: {error}",)
+            error.args = (f"{source}{location}: {error}",)
         raise
     except (ArithmeticError, LookupError, MemoryError, RecursionError, TypeError, ValueError) as error:
-        raise FormatError(f"{source}{place}: it is malformed ({type(error).__name__}: {error!s:.200})") from error
+        raise FormatError(f"{source}{location}: it is malformed ({type(error).__name__}: {error!s:.200})") from error
 
 
-def listed(names: Iterable[Any], most: int = 8) -> str:
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Gives names as text for an error, cut short if they are long or many."""
     shown = [f"{name!r:.120}" for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
 
 
 def is_plugin_op(name: str) -> bool:
-    """Whether a plugin answers for the nodes of this type, in place of any converter."""
+    """Tells whether a plugin defines an op of this name. Its op is then used in place of any converter."""
     schema = catalog.find(name)
     return schema is not None and not schema.is_built_in
 
@@ -61,13 +65,8 @@ def unsupported(source: str, missing: Collection[str]) -> FormatError:
     return FormatError(f"{source} uses ops that opframe does not support: {names}\n  {advice}")
 
 
-def refuse_unsupported(source: str, missing: Collection[str]) -> None:
-    if missing:
-        raise unsupported(source, missing)
-
-
 def dependency_order(reads: Sequence[Sequence[str]], writes: Sequence[Sequence[str]]) -> Sequence[int]:
-    """The indices of the nodes in an order in which they can run: the file's own, if that will do."""
+    """Gives the indices of the nodes in an order in which they can run: the file's own, if that is one."""
     writer = {name: index for index, names in enumerate(writes) for name in names if name}
     needs = {index: [writer[name] for name in names if name in writer] for index, names in enumerate(reads)}
     if all(earlier < index for index, needed in needs.items() for earlier in needed):
@@ -80,20 +79,20 @@ def dependency_order(reads: Sequence[Sequence[str]], writes: Sequence[Sequence[s
 
 
 def weight(array: Array) -> Param:
-    """A cell that takes the array over, without a copy."""
+    """Makes a param that owns the array, without a copy."""
     return Param(Stored(array), TensorType(array.shape, array.dtype), is_float(array.dtype))
 
 
-def filled_weight(tensor: TensorType, fill: Callable[[Any], Array]) -> Param:
-    """`fill(shape)` runs when the value is first read, so a declared shape alone costs no memory."""
+def filled_weight(tensor: TensorType, fill: Callable[[tuple[int, ...]], Array]) -> Param:
+    """Makes a param whose value `fill(shape)` gives when it is first read, so that until then it takes no memory."""
     if math.prod(tensor.shape) * tensor.dtype.itemsize > LARGEST_FILL:  # type: ignore[operator]
         raise FormatError(f"filling a weight of {tensor} is past the limit of {LARGEST_FILL} bytes")
     return Param(Stored(tensor.shape, "unfilled", fill), tensor, is_float(tensor.dtype))
 
 
-def given_weight(name: str, value: Any, declared: TensorType | None) -> Param:
-    """An entry of `params=`, in the dtype of what it replaces."""
-    array = host_array(value, f"the param {name!r}", declared and declared.dtype)
+def given_weight(name: str, value: ArrayLike, declared: TensorType | None) -> Param:
+    """Makes a param from an entry of `params=`, which must fit the type that the file declares, if it declares one."""
+    array = host_array(value, f"the param {name!r}", declared.dtype if declared else None)
     if declared is None:
         return weight(np.array(array, order="C"))
     fits = array.ndim == declared.ndim and all(
@@ -108,15 +107,10 @@ def given_weight(name: str, value: Any, declared: TensorType | None) -> Param:
 
 
 def add_weight(net: Net, name: str, cell: Param) -> Blob:
-    """Floats are params. Anything else is a constant, which may give a size."""
+    """Adds a float weight as a param, and any other as a constant, whose values may then be used as sizes."""
     if is_float(cell.type.dtype):
         return net._add_param(name, cell)
     return net._constant(cell.type, cell.stored, name)
-
-
-def sizes_constant(net: Net, sizes: Sequence[Dim], tensor: TensorType) -> Blob:
-    symbolic = any(isinstance(size, Size) for size in sizes)
-    return net._constant(tensor, tuple(sizes) if symbolic else Stored(np.array(sizes, tensor.dtype)))
 
 
 def freeze(blob: Blob) -> None:
@@ -125,7 +119,7 @@ def freeze(blob: Blob) -> None:
 
 
 def drop_unread(net: Net) -> None:
-    """Forget the weights and constants that no op reads, such as those that only gave a size."""
+    """Drops the weights and constants that no op reads, such as those that only gave a size."""
     read = {*net._outputs.values(), *(blob for op in net._ops for blob in op.inputs)}
     for blob in [blob for blob in net._blobs.values() if blob._held is not None and blob not in read]:
         del net._blobs[blob.name]
@@ -134,7 +128,7 @@ def drop_unread(net: Net) -> None:
 
 
 def named(blob: Blob, name: str, file_names: Collection[str]) -> Blob:
-    """The blob under the file's name for it; a copy, if it has one of the file's names already."""
+    """Gives the blob the file's name for it. A blob that has one of the file's names already is copied first."""
     if blob.name == name:
         return blob
     if blob.name in file_names:
@@ -144,27 +138,27 @@ def named(blob: Blob, name: str, file_names: Collection[str]) -> Blob:
 
 
 def split_point(axis: int, rank: int) -> int:
-    """An `axis` that lies between axes, and so may equal the rank."""
+    """Resolves an `axis` that splits the axes into those before it and the rest. It may equal the rank."""
     if not -rank <= axis <= rank:
         raise ShapeError(f"needs {-rank} <= axis <= {rank} at rank {rank}, but axis = {axis}")
     return axis + rank if axis < 0 else axis
 
 
-def as_matrix(X: Blob, axis: int) -> Any:
+def as_matrix(X: Blob, axis: int) -> Blob:
     axis = split_point(axis, X.ndim)
     return reshaped(X, (math.prod(X.shape[:axis]), math.prod(X.shape[axis:])))
 
 
-def over_trailing_axes(op: str, X: Blob, axis: int) -> Any:
-    """Softmax as old formats have it: over all axes from `axis` on, taken together."""
+def over_trailing_axes(op: str, X: Blob, axis: int) -> Blob:
+    """Appends Softmax or LogSoftmax as old formats define it: over all axes from `axis` on, taken together."""
     axis = split_point(axis, X.ndim)
     if axis < X.ndim and all(size == 1 for size in X.shape[axis + 1 :]):
         return X.net._add(op, [X], axis=axis)
     return reshaped(X.net._add(op, [as_matrix(X, axis)]), X.shape)
 
 
-def dropout_with_mask(X: Blob, ratio: float | None, seed: int = 0) -> tuple[Any, Any]:
-    """The result and which elements it keeps. With no ratio, that is all of them."""
+def dropout_with_mask(X: Blob, ratio: float | None, seed: int = 0) -> tuple[Blob, Blob]:
+    """Gives Dropout's result and the mask of the elements that it keeps. With no ratio, it keeps all."""
     net = X.net
     if ratio is None:
         return X, net._add("Expand", [np.True_], shape=X.shape)

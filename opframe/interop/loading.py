@@ -1,4 +1,4 @@
-"""`of.load`: one door for every model format."""
+"""`of.load`, which picks the reader for a model file."""
 
 import os
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ def load(
     return with_input_shapes(net, inputs) if inputs else net
 
 
-def _model_file(path: Any) -> Path:
+def _model_file(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise FormatError(f"of.load needs the path of a file, but is given {path!r:.80}")
     if not os.path.isfile(path):

@@ -7,7 +7,7 @@ import pytest
 from onnx_text import model
 
 import opframe as of
-from opframe.interop.onnx import Backend, backend
+from opframe.interop.onnx import Backend, backend, limits
 
 HEAD = '<ir_version: 10, opset_import: ["": 18, "my": 1]>'
 LOCAL = '<domain: "my", opset_import: ["": 18, "my": 1]>'
@@ -40,6 +40,36 @@ def test_functions_past_the_limits_are_refused_before_they_are_expanded(load):
     doubling = [f"F{k} (a) => (b) {{ t = my.F{k + 1}(a) b = my.F{k + 1}(t) }}" for k in range(25)]
     with pytest.raises(of.FormatError, match="limit of 1,000,000 nodes"):
         load(with_functions("y = my.F0(x)", *doubling, "F25 (a) => (b) { b = Neg(a) }"))
+    chain = [f"F{k} (a) => (b) {{ b = my.F{k + 1}(a) }}" for k in range(49)]
+    assert len(load(with_functions("y = my.F2(x)", *chain[2:], "F49 (a) => (b) { b = Neg(a) }")).ops) == 1
+    with pytest.raises(of.FormatError, match="limit of 48 levels"):
+        load(with_functions("y = my.F0(x)", *chain, "F49 (a) => (b) { b = Neg(a) }"))
+
+
+def test_a_graph_that_doubles_with_each_call_is_refused(load):
+    both = "If(c) <then_branch: graph = @g, else_branch: graph = @g>"
+    functions = [
+        f"F{k} <g> (c) => (b) {{ b = my.F{k + 1}<g = h () => (float[] t) {{ t = {both} }}>(c) }}" for k in range(40)
+    ]
+    body = "c = IsNaN(x) y = my.F0<g = h () => (float[] t) { t = Constant<value_float = 1.0>() }>(c)"
+    with pytest.raises(of.FormatError, match="past 1,048,576 bytes"):
+        load(with_functions(body, *functions, f"F40 <g> (c) => (b) {{ b = {both} }}"))
+
+
+def test_nested_loops_that_read_a_body_again_and_again_are_refused(load, monkeypatch):
+    def loop(level):
+        inner = loop(level - 1) if level else f"t{level} = Concat<axis = 0>(s{level}, x)"
+        signature = f"(int64 i{level}, bool on{level}, float[] s{level}) => (bool more{level}, float[] t{level})"
+        body = f"b {signature} {{ more{level} = Identity(c) {inner} }}"
+        return f"t{level + 1} = Loop(n, c, x) <body = {body}>"
+
+    def nested(levels):
+        return model(f"(float[2] x, int64 n, bool c) => (float[] t{levels}) {{ {loop(levels - 1)} }}")
+
+    assert "Loop" in str(load(nested(3)))
+    monkeypatch.setattr(limits, "MOST_READINGS", 64)
+    with pytest.raises(of.FormatError, match="limit of 64 times"):
+        load(nested(20))
 
 
 def test_a_model_is_refused_once_with_every_reason(load):

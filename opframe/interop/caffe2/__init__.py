@@ -1,1 +1,1 @@
-"""Caffe2's `NetDef` files as nets, without Caffe2."""
+"""Reads Caffe2's `NetDef` files as nets, without Caffe2. `reading.py` is where an import starts."""

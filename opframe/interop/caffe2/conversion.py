@@ -6,13 +6,16 @@ from typing import Any, TypeVar
 
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
+from opframe.schema.attributes import Attrs
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Blob | tuple[Blob, Blob]])
 
-CONVERTERS: dict[str, tuple[Callable[..., Any], range]] = {}
+CONVERTERS: dict[str, tuple[Callable[..., Blob | tuple[Blob, Blob]], range]] = {}
 
 
 def converts(*op_types: str, inputs: range = range(1, 2)) -> Callable[[F], F]:
+    """Registers `f(op, *inputs)`, which appends ops and gives the outputs. `inputs` is how many it may take."""
+
     def register(convert: F) -> F:
         CONVERTERS.update(dict.fromkeys(op_types, (convert, inputs)))
         return convert
@@ -22,16 +25,17 @@ def converts(*op_types: str, inputs: range = range(1, 2)) -> Callable[[F], F]:
 
 @dataclass
 class Operator:
+    """One of Caffe2's ops as its converter sees it."""
+
     type: str
-    args: dict[str, Any]
+    args: Attrs
     net: Net
     second_output_is_read: bool
 
-    def add(self, op: str, *inputs: Any, **attrs: Any) -> Blob:
-        result: Blob = self.net._add(op, inputs, **attrs)
-        return result
+    def add(self, op: str, *inputs: object, **attrs: Any) -> Blob:
+        return self.net._add(op, inputs, **attrs)
 
-    def pick(self, *names: str) -> dict[str, Any]:
+    def pick(self, *names: str) -> dict[str, object]:
         return {name: self.args[name] for name in names if name in self.args}
 
     @property

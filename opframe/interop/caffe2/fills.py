@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ import numpy as np
 from opframe.errors import FormatError
 from opframe.graph.state import Param
 from opframe.interop.building import filled_weight, weight
-from opframe.schema.tensor import TensorType
+from opframe.schema.attributes import Attrs
+from opframe.schema.tensor import Array, TensorType
 
 _GIVEN = {
     "GivenTensorFill": "float32",
@@ -23,7 +23,7 @@ _DTYPES = {1: "float32", 2: "int32", 10: "int64", 13: "float64"}
 FILLS = {*_GIVEN, "ConstantFill", "XavierFill", "MSRAFill", "GaussianFill", "UniformFill"}
 
 
-def filled(op: Any, args: Mapping[str, Any]) -> Param:
+def filled(op: Any, args: Attrs) -> Param:
     if op.input or len(op.output) != 1:
         raise FormatError(f"{op.type} is supported with a `shape` argument, no inputs and one output")
     if "dtype" in args and args["dtype"] not in _DTYPES:
@@ -42,8 +42,8 @@ def filled(op: Any, args: Mapping[str, Any]) -> Param:
     return _random(op.type, op.output[0], tensor, args)
 
 
-def _random(kind: str, name: str, tensor: TensorType, args: Mapping[str, Any]) -> Param:
-    """Seeded by the weight's name, so that a file always loads as the same net."""
+def _random(kind: str, name: str, tensor: TensorType, args: Attrs) -> Param:
+    """Makes a random weight. Its name is the seed, so that a file always loads as the same net."""
     shape: Any = tensor.shape
     if kind == "XavierFill":
         bound = math.sqrt(3 / max(math.prod(shape[1:]), 1))
@@ -56,7 +56,7 @@ def _random(kind: str, name: str, tensor: TensorType, args: Mapping[str, Any]) -
         offset, gain = float(args.get("min", 0)), float(args.get("max", 1) - args.get("min", 0))
     seed = zlib.crc32(name.encode())
 
-    def draw(shape: Any) -> Any:
+    def draw(shape: tuple[int, ...]) -> Array:
         rng: Any = np.random.default_rng(seed)
         values = (rng.standard_normal if kind in ("MSRAFill", "GaussianFill") else rng.random)(shape, np.float32)
         return np.asarray(values * gain + offset, tensor.dtype)

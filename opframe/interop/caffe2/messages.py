@@ -83,7 +83,7 @@ def read_net_def(file: Path) -> Any:
 
 
 def read_ops(file: Path) -> Any:
-    """One at a time: parsed all together, an init net's values would take several times their size."""
+    """Gives the ops one at a time. Parsed all together, an init net's values would take several times their size."""
     if _is_text(file):
         return read_net_def(file).op
     unparsed = _with_ops(_from_bytes(_CLASSES["UnparsedOps"], read_bytes(file), file), file)
@@ -91,7 +91,7 @@ def read_ops(file: Path) -> Any:
 
 
 def arguments_of(op: Any) -> dict[str, Any]:
-    """By name: a number, a string, a sequence of them, or a message."""
+    """Gives an op's arguments by name. Each is a number, a string, a sequence of them, or a message."""
     values: dict[str, Any] = {}
     for argument in op.arg:
         given = [value for field, value in argument.ListFields() if field.name != "name"] or [()]

@@ -1,9 +1,11 @@
-"""A Caffe2 net and its init net, into a net in single-assignment form."""
+"""Reads a Caffe2 net and its init net into a net, in which each blob is written only once."""
 
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from numpy.typing import ArrayLike
 
 from opframe.errors import FormatError, GraphError, suggestion
 from opframe.graph.binding import check_input_names, given_type
@@ -23,7 +25,7 @@ from opframe.schema.tensor import DTYPES
 _HINTS = ("use_cudnn", "exhaustive_search", "cudnn_exhaustive_search", "ws_nbytes_limit", "order")
 
 
-def read_caffe2(file: Path, init: Path | None, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Net:
+def read_caffe2(file: Path, init: Path | None, inputs: Mapping[str, object], params: Mapping[str, ArrayLike]) -> Net:
     proto = read_net_def(file)
     weights, missing = ({}, set()) if init is None else _read_weights(init)
     with blamed_on(file.name):
@@ -34,17 +36,18 @@ def read_caffe2(file: Path, init: Path | None, inputs: Mapping[str, Any], params
         if types <= FILLS & converted:
             raise FormatError("it only fills weights; pass it as init=, beside the net that reads them")
         missing |= converted - FILLS - CONVERTERS.keys()
-        building.refuse_unsupported(file.name, missing)
-        return _Reader(proto, file.name).read(weights, inputs, params)
+        if missing:
+            raise building.unsupported(file.name, missing)
+        return _Caffe2Reader(proto, file.name).read(weights, inputs, params)
 
 
 def _is_fill(op_type: str) -> bool:
-    """In the net itself. The init net holds only weights, so no plugin has a part in it."""
+    """Tells whether an op of the main net is a fill. A plugin can replace one there, but not in the init net."""
     return op_type in FILLS and not building.is_plugin_op(op_type)
 
 
 def _read_weights(init: Path) -> tuple[dict[str, Param], set[str]]:
-    """By name; and the types of its ops that are not fills."""
+    """Gives the init net's weights by name, and the types of its ops that are not fills."""
     weights, others = {}, set()
     for index, op in enumerate(read_ops(init)):
         if op.type not in FILLS:
@@ -56,8 +59,8 @@ def _read_weights(init: Path) -> tuple[dict[str, Param], set[str]]:
     return weights, others
 
 
-class _Reader:
-    """An op may write a name again. The last write gets that name, unless an input or a weight has it."""
+class _Caffe2Reader:
+    """Reads a `NetDef`. Of the ops that write one name the last gets it, unless an input or a weight has it."""
 
     def __init__(self, proto: Any, source: str) -> None:
         self.proto, self.source, self.net = proto, source, Net(proto.name or source)
@@ -83,18 +86,20 @@ class _Reader:
         else:
             self.sources[name] = None
 
-    def read(self, weights: dict[str, Param], inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Net:
+    def read(self, weights: dict[str, Param], inputs: Mapping[str, object], params: Mapping[str, ArrayLike]) -> Net:
         self._add_sources(weights, inputs, params)
         for index, op in enumerate(self.proto.op):
-            place = f", op {index}" + (f" ({op.output[0]!r})" if op.output else "")
-            with blamed_on(self.source, place), self.net._added_at(self.source + place):
+            location = f", op {index}" + (f" ({op.output[0]!r})" if op.output else "")
+            with blamed_on(self.source, location), self.net._added_at(self.source + location):
                 self._add_op(index, op, params)
         for name in self.outputs:
             self.net.output(name, self.latest[name])
         building.drop_unread(self.net)
         return self.net
 
-    def _add_sources(self, weights: dict[str, Param], inputs: Mapping[str, Any], params: Mapping[str, Any]) -> None:
+    def _add_sources(
+        self, weights: dict[str, Param], inputs: Mapping[str, object], params: Mapping[str, ArrayLike]
+    ) -> None:
         external = dict.fromkeys([*self.sources, *self.proto.external_input])
         check_input_names(external, inputs)
         known = {*external, *weights, *(name for op in self.proto.op if _is_fill(op.type) for name in op.output)}
@@ -124,13 +129,13 @@ class _Reader:
                 "give the shape of its data in inputs=, and its weights in init= or params="
             )
 
-    def _add_weight(self, name: str, cell: Param | None, params: Mapping[str, Any]) -> Blob:
+    def _add_weight(self, name: str, cell: Param | None, params: Mapping[str, ArrayLike]) -> Blob:
         if name in params:
             cell = building.given_weight(name, params[name], cell.type if cell else None)
         assert cell is not None
         return building.add_weight(self.net, self.net._fresh_name(name) if name in self.net.blobs else name, cell)
 
-    def _add_op(self, index: int, op: Any, params: Mapping[str, Any]) -> None:
+    def _add_op(self, index: int, op: Any, params: Mapping[str, ArrayLike]) -> None:
         args = arguments_of(op)
         if _is_fill(op.type):
             cell = filled(op, args)

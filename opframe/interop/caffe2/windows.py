@@ -34,7 +34,7 @@ def _spatial(op: Operator, blob: Blob) -> Sequence[Dim]:
 
 
 def _window(op: Operator, X: Blob, W: Blob | None = None) -> _Window:
-    """The attributes of a convolution by `W`, or of a pooling."""
+    """Gives the attributes of a convolution by `W`, or of a pooling."""
     attrs: _Window = {name: value for name in ATTRIBUTES if (value := _setting(op, name))}
     attrs["order"] = op.order
     if (legacy := op.args.get("legacy_pad", 0)) in _AUTO_PADS:
@@ -69,7 +69,7 @@ def _pool(op: Operator, X: Blob) -> Blob:
 
 @converts("ConvTranspose", inputs=range(2, 4))
 def _conv_transpose(op: Operator, X: Blob, W: Blob, b: Blob | None = None) -> Blob:
-    """It has no dilation, and a `legacy_pad` of 1 or 2 means no padding."""
+    """Caffe2's op has no dilation, and a `legacy_pad` of 1 or 2 means no padding."""
     rank = len(_spatial(op, X))
     stride, pad = _per_axis(op, "stride", rank), _per_axis(op, "pad", rank)
     if (legacy := op.args.get("legacy_pad", 0)) not in _AUTO_PADS or (legacy and any(pad)):
@@ -93,7 +93,7 @@ def _conv_transpose(op: Operator, X: Blob, W: Blob, b: Blob | None = None) -> Bl
 @converts("Im2Col")
 @converts("Col2Im", inputs=range(2, 3))
 def _columns(op: Operator, *inputs: Blob) -> Blob:
-    """These know no lists and only one `pad`, and `stride_h` overrides `stride` on its own axis."""
+    """These ops take no lists and only one `pad`, and `stride_h` overrides `stride` on its own axis."""
     attrs = op.pick("kernel", "stride", "dilation", "pad")
     for name, default in (("kernel", 0), ("stride", 1), ("dilation", 1)):
         if op.pick(f"{name}_h", f"{name}_w"):

@@ -1,4 +1,8 @@
-"""ONNX models as nets. `Backend` is ONNX's own interface for running them."""
+"""Reading and writing ONNX models. Only `Backend`, ONNX's own interface for running a model, is public.
+
+`reading.py` is where an import starts. `graphs.py` walks the nodes and hands each to one of `converters/`, and
+`folding.py` computes small tensors on the way. `exporting/` writes a net as a model.
+"""
 
 from opframe.errors import missing_extra
 

@@ -1,7 +1,7 @@
-"""ONNX's backend interface."""
+"""The interface of `onnx.backend`, through which ONNX's own tests and tools run a model."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx
 from onnx.backend import base
 
 from opframe.compiler.compiled import compile
-from opframe.errors import DeviceError, Error, GraphError
+from opframe.errors import DeviceError, Error, FormatError, GraphError
 from opframe.graph.binding import check_input_names
 from opframe.graph.state import host_array
 from opframe.interop.onnx.conversion import NeedsValues
@@ -19,30 +19,34 @@ from opframe.interop.onnx.reading import import_model
 from opframe.runtime.devices import get_device
 from opframe.schema.tensor import Array
 
+_Run = Callable[[Mapping[str, Any]], Mapping[str, Array]]  # a compiled net
+
 
 def _device_name(device: str) -> str:
     return device.lower().removesuffix(":0")
 
 
 def _list_of(sequence: str, results: Mapping[str, Array]) -> list[Array]:
+    """Collects the outputs `y.0`, `y.1` and so on, which stand for the sequence `y`."""
     names = itertools.takewhile(results.__contains__, (f"{sequence}.{k}" for k in itertools.count()))
     return [results[name] for name in names]
 
 
 class _Prepared(base.BackendRep):
-    """A model is imported once, unless a feed replaces a weight or decides what cannot wait for a run."""
+    """A model that is ready to run. It is imported once, unless a feed replaces a weight or is needed at import."""
 
     def __init__(self, model: onnx.ModelProto, device: str) -> None:
         self._model, self._device = model, device
         self._declared = dict.fromkeys(value.name for value in model.graph.input)
         self._weights = {tensor.name for tensor in model.graph.initializer}
-        self._latest: tuple[Any, Any, Sequence[str]] = (None, None, ())  # its key, its function, its fixed inputs
+        # The last import for particular feeds: what it depends on, its compiled net, and the feeds that it fixes.
+        self._latest: tuple[object, _Run | None, Sequence[str]] = (None, None, ())
         try:
-            self._for_any_feeds: Any = compile(import_model(model, {}, {}), device=device)
+            self._for_any_feeds: _Run | None = compile(import_model(model, {}, {}), device=device)
         except NeedsValues:
             self._for_any_feeds = None
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def run(self, inputs: object, **kwargs: object) -> tuple[Any, ...]:
         """`inputs` is a dict by name, or a list in the model's order."""
         feeds = dict(self._by_name(inputs))
         for value in self._model.graph.input:
@@ -58,7 +62,7 @@ class _Prepared(base.BackendRep):
             *(results[name] if name in results else _list_of(name, results) for name in names)
         )
 
-    def _by_name(self, inputs: Any) -> Mapping[str, Any]:
+    def _by_name(self, inputs: object) -> Mapping[str, Any]:
         required = [name for name in self._declared if name not in self._weights]
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -70,12 +74,18 @@ class _Prepared(base.BackendRep):
             raise GraphError(f"the model needs the input {missing[0]!r}")
         return inputs
 
-    def _specialised(self, arrays: Mapping[str, Array]) -> tuple[Any, Sequence[str]]:
-        def key_of(fixed: Sequence[str]) -> Any:
+    def _specialised(self, arrays: Mapping[str, Array]) -> tuple[_Run, Sequence[str]]:
+        """Imports the model for the shapes of these feeds, with as few as possible fixed as constants.
+
+        It gives the compiled net and the names of the fixed feeds, and imports again only when one of those or a shape
+        changes.
+        """
+
+        def key_of(fixed: Sequence[str]) -> object:
             return {name: (a.shape, a.dtype, name in fixed and a.tobytes()) for name, a in arrays.items()}
 
         key, run, fixed = self._latest
-        while key != key_of(fixed):
+        while run is None or key != key_of(fixed):
             try:
                 net = import_model(self._model, arrays, {}, constants={n: arrays[n] for n in fixed if n in arrays})
             except NeedsValues as error:
@@ -101,11 +111,14 @@ class Backend(base.Backend):
         return True
 
     @classmethod
-    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
-        return cls.supports_device(device) and not unsupported_ops(model)
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: object) -> bool:
+        try:
+            return cls.supports_device(device) and not unsupported_ops(model)
+        except FormatError:  # its functions are past a limit
+            return False
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: object) -> base.BackendRep:
         if not isinstance(model, onnx.ModelProto):
             raise GraphError(f"Backend needs an onnx.ModelProto, but is given {model!r:.80}; of.load reads a file")
         if not cls.supports_device(device):
@@ -114,7 +127,7 @@ class Backend(base.Backend):
 
     @classmethod
     def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: object = None, **kwargs: Any
     ) -> tuple[Any, ...]:
         """`opset_version=` picks the opset; by default it is the newest."""
         helper = onnx.helper

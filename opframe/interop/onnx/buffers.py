@@ -1,4 +1,7 @@
-"""Telling buffers from weights. ONNX stores both as initializers, and training must leave the buffers alone."""
+"""Tells buffers, such as masks and running statistics, from weights, so that training leaves the buffers alone.
+
+ONNX stores both as initializers. Where a file does not say which is which, the values and their uses decide.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -15,22 +18,22 @@ _STATISTICS = ("running_mean", "running_var")  # PyTorch's names, which a BatchN
 _MOVES = frozenset({"Identity", "Reshape", "Transpose", "Expand", "Tile", "Slice", "Cast"})
 _TO_ANGLES = _MOVES | {"Concat", "Mul", "Div", "MatMul", "Einsum"}
 _MASKING = frozenset({"Mul", "Equal", "Less", "LessOrEqual", "Cast"})
-_MASKED = -100  # Swin's, the mildest that is in use
-_SAMPLE, _ROWS = 4096, 16  # that are looked at first, or at all, so that a large weight is not read
+_MASKED = -100  # the least negative value that models mask with, which is Swin's
+_SAMPLE, _ROWS = 4096, 16  # only so many elements and rows are sampled, so that a large weight is not read in full
 
 
 @np.errstate(all="ignore")  # a file may hold any values
-def freeze_buffers(net: Net, said: Mapping[str, bool]) -> None:
-    """`said` has whether a param is trainable, where the file says so. The graph and the values tell of the others."""
-    graph = _Graph(net)
+def freeze_buffers(net: Net, declared: Mapping[str, bool]) -> None:
+    """Freezes the params that are buffers. `declared` has whether a param is trainable, where the file says so."""
+    graph = _Dataflow(net)
     for name, cell in net.params._cells.items():
         blob = net._blobs[name]
-        if not cell.trainable or not said.get(name, True) or _is_buffer(blob, cell, graph, name in said):
+        if not cell.trainable or not declared.get(name, True) or _is_buffer(blob, cell, graph, name in declared):
             freeze(blob)
 
 
-def _is_buffer(blob: Blob, cell: Param, graph: "_Graph", is_called_parameter: bool) -> bool:
-    values = cell.stored.on_host() if "cpu" in cell.stored.copies else None  # else one number, yet to be spread
+def _is_buffer(blob: Blob, cell: Param, graph: "_Dataflow", is_called_parameter: bool) -> bool:
+    values = cell.stored.on_host() if "cpu" in cell.stored.copies else None  # else it is a fill that has not run
     # PyTorch calls a table such as Whisper's a parameter, and does not note that it needs no gradient.
     if values is not None and _is_sinusoidal(values):
         return True
@@ -42,11 +45,13 @@ def _is_buffer(blob: Blob, cell: Param, graph: "_Graph", is_called_parameter: bo
     )
 
 
-class _Graph:
+class _Dataflow:
+    """Answers how the ops of a net use a param."""
+
     def __init__(self, net: Net) -> None:
         self._users = users_of(net)
         self._raw = set(net._inputs.values())  # inputs, also after they have been moved, shifted and scaled
-        # The float inputs and params that a blob is computed from, but no more than two.
+        # For each blob, up to two of the float inputs and params that it is computed from.
         self._sources: dict[Blob, Collection[Blob]] = {
             blob: (blob,)
             for blob in net._blobs.values()
@@ -61,7 +66,10 @@ class _Graph:
                 self._raw.update(op.outputs)
 
     def readers(self, blob: Blob, through: Collection[str]) -> list[tuple[Op | None, Blob]]:
-        """The ops that read the blob, each with what it reads, past the ops of `through`. `None` is an output."""
+        """Gives each op that reads the blob, with the blob that it reads, looking past the ops named in `through`.
+
+        An output of the net has `None` for its op.
+        """
         found, seen, waiting = [], {blob}, [blob]
         while waiting:
             for op in self._users[read := waiting.pop()]:
@@ -73,7 +81,10 @@ class _Graph:
         return found
 
     def is_frequency(self, blob: Blob) -> bool:
-        """A vector that only makes angles. It meets nothing but positions, or else is a geometric series."""
+        """Tells whether the blob is a vector that only goes into the angles of Sin and Cos, as in rotary embeddings.
+
+        It must also meet no float input and no other param on the way, or else be a geometric series.
+        """
         readers = self.readers(blob, _TO_ANGLES) if _is_vector(blob) else []
         if not readers or not all(op and op._key in ("Sin", "Cos") for op, _ in readers):
             return False
@@ -84,7 +95,7 @@ class _Graph:
         return len(ratios) > 1 and ratios[0] != 1 and np.allclose(ratios, ratios[0], rtol=1e-2, atol=0)
 
     def normalises_input(self, blob: Blob) -> bool:
-        """The mean or the deviation in `(x - mean) / deviation`."""
+        """Tells whether the blob is only the mean or the deviation in `(x - mean) / deviation`, where x is an input."""
         readers = self.readers(blob, _MOVES) if _is_vector(blob) else []
         return bool(readers) and all(
             op and op._key in ("Sub", "Div") and op.inputs[0] in self._raw and op.inputs[0].shape == op.outputs[0].shape
@@ -97,7 +108,11 @@ def _is_vector(blob: Blob) -> bool:
 
 
 def _is_mask(values: Array, readers: list[tuple[Op | None, Blob]]) -> bool:
-    """0 and a very negative number; or 0 and 1, in a matrix that is triangular or only multiplies or is compared."""
+    """Tells whether the values are those of a mask.
+
+    A mask holds 0 and one very negative number. Or it is a matrix of 0 and 1 that is triangular, or that is only used
+    in products and comparisons.
+    """
     if len(np.unique(values.flat[:_SAMPLE].astype(float))) > 2:
         return False
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
@@ -112,7 +127,10 @@ def _is_mask(values: Array, readers: list[tuple[Op | None, Blob]]) -> bool:
 
 
 def _is_sinusoidal(values: Array) -> bool:
-    """Down each column of such a table, `x[k - 1] + x[k + 1] = c * x[k]` for one number c."""
+    """Tells whether the values are a table of sines and cosines of positions.
+
+    Down each column of such a table, `x[k - 1] + x[k + 1] = c * x[k]` holds for one number c.
+    """
     if (table := values.squeeze()).ndim != 2 or not table.size:
         return False
     for rows in (table, table.T):

@@ -1,24 +1,17 @@
-"""Which of a model's ops can be read. Importing this registers every converter."""
-
-from importlib import import_module
+"""Finds the ops of a model that cannot be read."""
 
 import onnx
 
 from opframe.interop import building
+from opframe.interop.onnx import converters  # noqa: F401 (importing them fills CONVERTERS)
 from opframe.interop.onnx.conversion import CONVERTERS, VENDOR_OPS
 from opframe.interop.onnx.functions import STANDARD, LocalFunctions, all_nodes, has_standard_function, opset_of
 
 OLDEST_OPSET, NEWEST_OPSET = 9, 29
 
-for _family in (
-    *("arithmetic", "control", "indexing", "layers", "noise", "packed", "quantized", "recurrent", "reductions"),
-    *("regions", "sampling", "selection", "sequences", "shapes", "signals", "slicing", "windows", "narrow_weights"),
-):
-    import_module(f"{__package__}.{_family}")
-
 
 def unsupported_ops(model: onnx.ModelProto) -> dict[tuple[str, str], str]:
-    """By domain and type, each as an error names it."""
+    """Maps the domain and type of each unsupported op to its description in an error."""
     functions, outer, missing = LocalFunctions(model), opset_of(model.opset_import), {}
     graphs = [(model.graph.node, outer), *((one.node, opset_of(one.opset_import, outer)) for one in functions.in_use)]
     for nodes, opset in graphs:

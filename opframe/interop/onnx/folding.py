@@ -1,6 +1,8 @@
-"""Computing small tensors at import, so that arithmetic on shapes becomes sizes.
+"""Computes small tensors at import, so that a file's arithmetic on shapes becomes symbolic sizes.
 
-A value that has symbolic sizes in it is an array of objects.
+Shape(x), Gather and Mul by 2 thus give the size `2*N` and leave no op behind. A value that has symbolic sizes in it is
+an array of objects. Numbers, and ops that only move elements, go through the op's own reference. A reference cannot add
+or compare symbolic sizes, so `_ON_SIZES` maps those ops to the operators of `Size`.
 """
 
 import functools
@@ -25,12 +27,13 @@ LONGEST_SIZE = 1500  # characters: a run works out a longer size, so that no cha
 
 
 def is_small(tensor: TensorType) -> bool:
-    sizes: Any = tensor.shape
-    return not any(isinstance(size, Size) for size in sizes) and math.prod(size or 1 for size in sizes) <= MOST_FOLDED
+    """Tells whether a tensor has fixed sizes and few enough elements to be computed at import."""
+    sizes = [size or 1 for size in tensor.shape if not isinstance(size, Size)]
+    return len(sizes) == tensor.ndim and math.prod(sizes) <= MOST_FOLDED
 
 
-def simplest(values: Any, tensor: TensorType) -> Array:
-    """An array of the tensor's own dtype, unless a size in it is symbolic."""
+def simplest(values: object, tensor: TensorType) -> Array:
+    """Gives the values in the tensor's shape and dtype, or as objects if one of them is a symbolic size."""
     array = np.asarray(values).reshape(tensor.shape)  # type: ignore[arg-type]
     if array.dtype == object and any(isinstance(item, Size) for item in array.flat):
         return array
@@ -62,13 +65,13 @@ def _truncated_quotient(a: Dim, b: Dim) -> Dim:
 
 
 def _remainder(a: Dim, b: Dim) -> Dim:
-    """Where both kinds of remainder agree."""
+    """Gives `a % b` if it is the same whether the quotient is rounded down or towards 0."""
     if not (at_least(a, 0) and at_least(b, 1)):
         raise _Undecided
     return a % b
 
 
-_ON_SIZES: dict[str, Callable[..., Any]] = {
+_ON_SIZES: dict[str, Callable[..., Dim]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -91,7 +94,7 @@ _REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "Red
 
 
 def fold(op: Op, known: Mapping[Blob, Array]) -> list[Array] | None:
-    """The values of the op's outputs, if they can be had now."""
+    """Gives the values of the op's outputs, or `None` if they cannot be computed at import."""
     schema = op._schema
     is_pure = not (schema.random or schema.collective or schema.decides) and (schema.is_built_in or schema.is_pointwise)
     if not is_pure or not all(is_small(blob.type) for blob in op.outputs):
@@ -108,7 +111,7 @@ def fold(op: Op, known: Mapping[Blob, Array]) -> list[Array] | None:
     return None if is_long else arrays
 
 
-def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Array]:
     lists = [value if isinstance(value, tuple) else (value,) for value in op.attrs.values()]
     if any(isinstance(item, Size) for items in lists for item in items):
         raise _Undecided
@@ -131,12 +134,12 @@ def _evaluate(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
     return [result]
 
 
-def _each(function: Callable[..., Any], inputs: Sequence[Array]) -> Any:
+def _each(function: Callable[..., Dim], inputs: Sequence[Array]) -> Array:
     return np.frompyfunc(function, len(inputs), 1)(*(array.astype(object) for array in inputs))
 
 
-def _rounded_down(op: Op, known: Mapping[Blob, Array]) -> Any:
-    """Exporters write a scaled size as a float product or quotient, and then round it."""
+def _rounded_down(op: Op, known: Mapping[Blob, Array]) -> Array:
+    """Folds a Floor or a Cast of a float product or quotient, which is how exporters write a scaled size."""
     rounds = op._key == "Floor" or (op._key == "Cast" and op.outputs[0].dtype.name in ("int32", "int64"))
     scaling = op.inputs[0]._op if rounds else None
     if scaling is None or scaling._key not in ("Mul", "Div") or not all(blob in known for blob in scaling.inputs):

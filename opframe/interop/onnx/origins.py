@@ -1,7 +1,7 @@
-"""What an exporter's initializers were before it: parameters or buffers, and one tensor or several.
+"""Recovers what a file's initializers were before the export: parameters or buffers, and one tensor or several.
 
-Exporters keep one initializer for all that are equal, such as the scales and variances of fresh BatchNorms. That is
-the same function, but in training they would move as one.
+Exporters keep one initializer for all tensors that are equal, such as the scales and variances of fresh BatchNorms. The
+model computes the same, but training would change those tensors as one.
 """
 
 import math
@@ -29,6 +29,8 @@ def _metadata(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
 
 
 class Origins:
+    """Reads the traces that PyTorch's exporters, and opframe's own, leave in a model."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._graph = graph = model.graph
         entries = _ENTRY.findall(_metadata(graph.metadata_props, _SIGNATURE))
@@ -44,7 +46,7 @@ class Origins:
         self._room = LARGEST_FILL // 8  # in elements, since a small file can ask for many copies
 
     def trainable(self) -> dict[str, bool]:
-        """Whether an initializer is to be trained, for those of which the file says so."""
+        """Maps each initializer of which the file says so to whether it is to be trained."""
         said = dict(self._is_parameter)
         for name, sources in self._folded_from.items() if said else ():
             # A BatchNorm that is folded into a layer gives it a bias, which is named after the weight.
@@ -55,13 +57,13 @@ class Origins:
         return said
 
     def unmerge(self) -> None:
-        """Edit the model, so that tensors which were only equal have an initializer each."""
+        """Edits the model, so that tensors which were merged for being equal have an initializer each."""
         self._replace_identities()
         self._follow_arguments()
-        self._part_statistics()
+        self._split_statistics()
 
     def _copy(self, source: str, name: str) -> bool:
-        """Whether there was room for it."""
+        """Adds a copy of an initializer under a new name, if that is possible, and tells whether it was."""
         if not 0 < (size := math.prod(self._weights[source].dims)) <= self._room or source in self._fed:
             return False
         self._room -= size
@@ -72,10 +74,10 @@ class Origins:
         return True
 
     def _replace_identities(self) -> None:
-        """The TorchScript exporter keeps a merged tensor's name, as the output of an Identity.
+        """Turns an Identity of an initializer into a copy, since that is how TorchScript writes a merged tensor.
 
-        It also folds a weight anew for each use, under a name that opens with `onnx::`. Those that are equal are more
-        likely one shared layer than two, unless all their elements are the same.
+        That exporter also folds a weight anew for each use, under a name that starts with `onnx::`. Two of those that
+        are equal are more likely one shared layer than two, so they stay one unless all their elements are the same.
         """
         nodes, outputs, replaced = self._graph.node, {value.name for value in self._graph.output}, []
         reads = [(node, k) for node in nodes if node.op_type != "Identity" for k in range(len(node.input))]
@@ -94,7 +96,7 @@ class Origins:
             del nodes[index]
 
     def _follow_arguments(self) -> None:
-        """The dynamo exporter notes on each node the call that it came from, with the names of its tensors."""
+        """Restores merged tensors from the dynamo exporter's note on each node, which names the tensors of its call."""
         sources = {name: self._is_parameter.keys() & self._folded_from.get(name, [name]) for name in self._weights}
         lost = self._is_parameter.keys() - {source for names in sources.values() for source in names}
         calls: dict[str, list[_Read]] = defaultdict(list)
@@ -112,8 +114,8 @@ class Origins:
                 if copied_from.get(name) == source:
                     node.input[k] = name
 
-    def _part_statistics(self) -> None:
-        """A tensor that is a BatchNorm's statistic and also something else was merged, so each reader gets a copy."""
+    def _split_statistics(self) -> None:
+        """Gives each reader a copy of a tensor that is a BatchNorm's statistic and also something else."""
         reads: dict[str, list[_Read]] = defaultdict(list)
         for node in self._graph.node:
             for position, name in enumerate(node.input):
@@ -131,5 +133,6 @@ def _is_statistic(read: _Read) -> bool:
 
 
 def _is_uniform(tensor: onnx.TensorProto) -> bool:
+    """Tells whether all the elements are the same."""
     data, width = tensor.raw_data, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     return bool(data) and bool(data[width:] == data[:-width])

@@ -1,4 +1,4 @@
-"""An ONNX model into a net: its ops, inputs, weights and outputs."""
+"""Reads an ONNX model into a net: its inputs, weights, nodes and outputs."""
 
 import itertools
 from collections.abc import Mapping
@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from numpy.typing import ArrayLike
 
 from opframe.errors import FormatError, GraphError, ShapeError, suggestion
 from opframe.graph.binding import check_input_names, given_type
 from opframe.graph.net import Net
+from opframe.graph.nodes import Blob
 from opframe.interop import building
 from opframe.interop.building import blamed_on, listed
 from opframe.interop.onnx.buffers import freeze_buffers
-from opframe.interop.onnx.conversion import NeedsValues, TensorList, Values
+from opframe.interop.onnx.conversion import KnownValues, NeedsValues, TensorList
+from opframe.interop.onnx.converters.narrow_weights import drop_unread_matrices
 from opframe.interop.onnx.coverage import unsupported_ops
 from opframe.interop.onnx.functions import LocalFunctions, opset_of
-from opframe.interop.onnx.graphs import Model, Scope
-from opframe.interop.onnx.narrow_weights import drop_unread_matrices
+from opframe.interop.onnx.graphs import GraphReader, ModelContext
 from opframe.interop.onnx.origins import Origins
 from opframe.interop.onnx.refusals import Refusals
 from opframe.interop.onnx.tensors import SizeNames, array_of, dtype_of, widened_array
@@ -27,7 +29,7 @@ from opframe.schema.size import Size, substitute
 from opframe.schema.tensor import Array, TensorType
 
 
-def read_onnx(file: Path, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Net:
+def read_onnx(file: Path, inputs: Mapping[str, object], params: Mapping[str, ArrayLike]) -> Net:
     try:
         model = onnx.ModelProto.FromString(building.read_bytes(file))
     except (DecodeError, UnicodeDecodeError):
@@ -42,43 +44,47 @@ def read_onnx(file: Path, inputs: Mapping[str, Any], params: Mapping[str, Any]) 
 
 def import_model(
     model: onnx.ModelProto,
-    inputs: Mapping[str, Any],
-    params: Mapping[str, Any],
+    inputs: Mapping[str, object],
+    params: Mapping[str, ArrayLike],
     file: Path | None = None,
     constants: Mapping[str, Array] | None = None,
 ) -> Net:
-    """`constants` fixes inputs at those values for good."""
+    """Makes the net. `inputs` and `params` are those of `of.load`, and `constants` replaces inputs by fixed values."""
     source = file.name if file else "the ONNX model"
     with blamed_on(source):
         if not model.graph.output or not model.opset_import:
             lacks = "opset" if model.graph.output else "graph with outputs"
             raise FormatError(f"it has no {lacks}, so it is not an ONNX model, or it is truncated")
-        reader = _Reader(model, source, file)
+        reader = _OnnxReader(model, source, file)
         reader.add_sources(inputs, params, constants or {})
         return reader.add_nodes()
 
 
-def _items_of(sequence: onnx.ValueInfoProto, inputs: Mapping[str, Any]) -> list[onnx.ValueInfoProto]:
-    """The tensors of the input `x` are the inputs `x.0`, `x.1` and so on, as many as have been given shapes."""
+def _items_of(sequence: onnx.ValueInfoProto, inputs: Mapping[str, object]) -> list[onnx.ValueInfoProto]:
+    """Gives the inputs `x.0`, `x.1` and so on that stand for the sequence `x`, as many as `inputs` has shapes for."""
     names = itertools.takewhile(inputs.__contains__, (f"{sequence.name}.{k}" for k in itertools.count()))
     dtype = sequence.type.sequence_type.elem_type.tensor_type.elem_type
     return [onnx.helper.make_tensor_value_info(name, dtype, None) for name in names]
 
 
-class _Reader:
+class _OnnxReader:
     def __init__(self, model: onnx.ModelProto, source: str, file: Path | None) -> None:
         self.graph, self.source, self.file = model.graph, source, file
         self.net = Net(model.graph.name or source)
-        self.values = Values(self.net)
+        self.values = KnownValues(self.net)
         functions = LocalFunctions(model)
         self.refusals = Refusals(model, source, unsupported_ops(model))
-        self.scope = Scope(Model(source, file, self.values, functions), self.graph, opset_of(model.opset_import))
-        self.initializers = self.scope.names.initializers
-        self.net._reserved = self.scope.names.defined
-        if missing := self.scope.names.free:
+        self.main = GraphReader(
+            ModelContext(source, file, self.values, functions), self.graph, opset_of(model.opset_import)
+        )
+        self.initializers = self.main.names.initializers
+        self.net._reserved = self.main.names.defined
+        if missing := self.main.names.free:
             raise FormatError(f"it reads {listed(missing)}, which no input, weight or node gives")
 
-    def add_sources(self, inputs: Mapping[str, Any], params: Mapping[str, Any], fixed: Mapping[str, Array]) -> None:
+    def add_sources(
+        self, inputs: Mapping[str, object], params: Mapping[str, ArrayLike], fixed: Mapping[str, Array]
+    ) -> None:
         lists = {v.name: _items_of(v, inputs) for v in self.graph.input if v.type.HasField("sequence_type")}
         declared = {item.name: item for value in self.graph.input for item in lists.get(value.name, [value])}
         check_input_names(declared, inputs)
@@ -87,39 +93,42 @@ class _Reader:
         for name in params:
             if name not in weights:
                 raise GraphError(f"{self.source} has no weight {name!r}{suggestion(name, map(str, weights))}")
-        self.scope.model.replacements = {name: params[name] for name in fills if name in params}
+        self.main.model.replacements = {name: params[name] for name in fills if name in params}
         fed = [value for name, value in declared.items() if name in inputs or name not in self.initializers]
         for name, tensor in self._input_types(fed, {**params, **inputs}, inputs).items():
             if name in fixed:
-                self.scope.blobs[name] = building.named(self.values.constant(fixed[name], tensor), name, ())
+                self.main.blobs[name] = building.named(self.values.constant(fixed[name], tensor), name, ())
             elif name in params:
-                self.scope.add_weight(name, building.given_weight(name, params[name], tensor))
+                self.main.add_weight(name, building.given_weight(name, params[name], tensor))
             else:
-                self.scope.blobs[name] = self.values.source(self.net.input(name, tensor.shape, tensor.dtype))
+                self.main.blobs[name] = self.values.source(self.net.input(name, tensor.shape, tensor.dtype))
         for name, items in lists.items():
             if not items:
                 advice = f"give its tensors in inputs=, as {name + '.0'!r}, {name + '.1'!r} and so on"
                 self.refusals.add(NeedsValues(f"the input {name!r} is a sequence; {advice}"))
-            else:
-                self.scope.blobs[name] = TensorList(tuple(self.scope.blobs[item.name] for item in items))
+            elif all(isinstance(self.main.blobs.get(item.name), Blob) for item in items):  # else one was refused
+                self.main.blobs[name] = TensorList(tuple(self.net._blobs[item.name] for item in items))
+        self._add_initializers(params)
+
+    def _add_initializers(self, params: Mapping[str, ArrayLike]) -> None:
         # Only DequantizeLinear gives the same whether its integers have 4 bits or 8.
         reads = [
-            names for node, names in zip(self.graph.node, self.scope.names.reads) if node.op_type != "DequantizeLinear"
+            names for node, names in zip(self.graph.node, self.main.names.reads) if node.op_type != "DequantizeLinear"
         ]
         read_as_they_are = {*itertools.chain(*reads), *(value.name for value in self.graph.output)}
         for name, proto in self.initializers.items():
-            if name in self.net.blobs or name not in self.scope.names.read:
+            if name in self.net.blobs or name not in self.main.names.read:
                 continue
             if name in params:
                 tensor = TensorType(proto.dims, dtype_of(proto.data_type))
-                self.scope.add_weight(name, building.given_weight(name, params[name], tensor))
+                self.main.add_weight(name, building.given_weight(name, params[name], tensor))
                 continue
             with self.refusals.noting():
                 read = array_of if name in read_as_they_are else widened_array
-                self.scope.add_weight(name, building.weight(read(proto, self.file)))
+                self.main.add_weight(name, building.weight(read(proto, self.file)))
 
     def _input_types(
-        self, fed: list[Any], given: Mapping[str, Any], inputs: Mapping[str, Any]
+        self, fed: list[onnx.ValueInfoProto], given: Mapping[str, Any], inputs: Mapping[str, object]
     ) -> dict[str, TensorType]:
         names, types, bound = SizeNames(), {}, {}
         for value in fed:
@@ -147,13 +156,13 @@ class _Reader:
         return {n: t if n in inputs else TensorType(substitute(t.shape, bound), t.dtype) for n, t in types.items()}
 
     def add_nodes(self) -> Net:
-        results, outputs = self.scope.add_nodes(self.refusals), {}
+        results, outputs = self.main.add_nodes(self.refusals), {}
         for value, result in zip(self.graph.output, results):
             if isinstance(result, TensorList):
                 outputs.update({f"{value.name}.{k}": blob for k, blob in enumerate(result.items)})
             else:
                 outputs[value.name] = result
-        if unused := self.scope.model.replacements:
+        if unused := self.main.model.replacements:
             raise GraphError(f"{self.source}: {listed(unused)} is computed by a node, and is not a weight")
         for name, blob in outputs.items():
             self.net.output(name, blob)

@@ -1,25 +1,25 @@
-"""Every reason why a model cannot be read, so that it is refused once."""
+"""Collects every reason why a model cannot be read, so that one error lists them all."""
 
 import contextlib
 import functools
 import re
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
 
 import onnx
 from google.protobuf.message import EncodeError
 
 from opframe.errors import Error, FormatError, ShapeError
 from opframe.interop import building
-from opframe.interop.onnx.conversion import NeedsValues, Values
+from opframe.interop.onnx.conversion import KnownValues, NeedsValues, Operand
 from opframe.interop.onnx.functions import all_nodes
+from opframe.interop.onnx.limits import PastLimit
 from opframe.interop.onnx.tensors import SizeNames, dtype_of
 
 _MOST_SHOWN = 20
 
 
 class Refusals:
-    """Past a node that fails, reading goes on with stand-ins for its outputs, where ONNX can infer their types."""
+    """The reasons so far. After a node fails, reading goes on with stand-ins for its outputs, typed by ONNX."""
 
     def __init__(self, model: onnx.ModelProto, source: str, missing: Mapping[tuple[str, str], str]) -> None:
         self._model, self._source, self._missing = model, source, missing
@@ -35,11 +35,18 @@ class Refusals:
 
     @contextlib.contextmanager
     def noting(self, is_guess: bool = False) -> Iterator[None]:
-        """A stand-in lacks its value and its true sizes, so with `is_guess` an error about those does not count."""
+        """Records an error from the block, and goes on.
+
+        `is_guess` says that the block reads stand-ins. They lack values and true sizes, so errors about those are
+        ignored.
+        """
         try:
             yield
+        except PastLimit:
+            raise
         except (FormatError, ShapeError) as error:
-            is_echo = self._missing and isinstance(error.__cause__, LookupError)  # of a missing op in a function
+            # A missing op inside a function fails as a KeyError, and is among the reasons already.
+            is_echo = self._missing and isinstance(error.__cause__, LookupError)
             if not (is_echo or (is_guess and isinstance(error, NeedsValues | ShapeError))):
                 self.add(error)
 
@@ -53,9 +60,13 @@ class Refusals:
         return {value.name: value for value in (*graph.output, *graph.value_info)}
 
     def stand_in(
-        self, reads: Sequence[str], writes: Sequence[str], blobs: MutableMapping[str, Any], values: Values
+        self,
+        reads: Sequence[str],
+        writes: Sequence[str],
+        blobs: MutableMapping[str, Operand | None],
+        values: KnownValues,
     ) -> None:
-        """For whichever outputs a node has not given."""
+        """Adds a stand-in to `blobs` for each output that a node has not given."""
         if not self._reasons:
             return
         if not self.guessed.isdisjoint(reads):
@@ -70,16 +81,16 @@ class Refusals:
                         self.guessed.add(name)
 
     def raise_any(self) -> None:
-        if len(self._reasons) < 2:
-            if self._reasons:
-                raise self._reasons[0]
+        if not self._reasons:
             return
+        if len(self._reasons) == 1:
+            raise self._reasons[0]
         alike: dict[str, list[str]] = {}  # the same trouble at several nodes is told once
         for reason in map(str, self._reasons):
             alike.setdefault(re.sub(r"'[^']*'|\"[^\"]*\"|node \d+", "", reason), []).append(reason)
         lines = [f"- {first}" + (f" (and {len(rest)} more like it)" if rest else "") for first, *rest in alike.values()]
         more = [f"- and {len(lines) - _MOST_SHOWN} other reasons"] if len(lines) > _MOST_SHOWN else []
         text = "\n".join([f"{self._source} cannot be read:", *lines[:_MOST_SHOWN], *more])
-        if all(isinstance(reason, NeedsValues) for reason in self._reasons):
-            raise NeedsValues(text, [name for reason in self._reasons for name in reason.inputs])  # type: ignore[attr-defined]
+        if len(needs := [reason for reason in self._reasons if isinstance(reason, NeedsValues)]) == len(self._reasons):
+            raise NeedsValues(text, [name for reason in needs for name in reason.inputs])
         raise (ShapeError if all(isinstance(reason, ShapeError) for reason in self._reasons) else FormatError)(text)

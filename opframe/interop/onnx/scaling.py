@@ -1,6 +1,6 @@
-"""A size times a float, rounded down, as a size.
+"""Gives `floor(size * factor)` as a symbolic size, rounded exactly as a file's float arithmetic rounds it.
 
-A file rounds the product to a float first. In float32, 10 * 1.3 gives 13, and 90 * 1.3 gives just under 117.
+The product is rounded to a float first. In float32, 10 * 1.3 gives 13, and 90 * 1.3 gives just under 117.
 """
 
 import functools
@@ -25,7 +25,7 @@ def _floored(sizes: Array, factor: float, divides: bool) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def _short_ratio(factor: float, dtype: DType, divides: bool, is_signed: bool) -> tuple[int, int] | None:
-    """`(a, b)` such that `size * a // b` is what the floats give, as `(7, 10)` is for 0.7 in float32."""
+    """Finds `(a, b)` such that `size * a // b` is what the floats give, as `(7, 10)` is for 0.7 in float32."""
     a, b = as_ratio(factor)[:: -1 if divides else 1]
     if b == 1 and Fraction(factor) ** (-1 if divides else 1) == a:
         return a, b
@@ -35,7 +35,7 @@ def _short_ratio(factor: float, dtype: DType, divides: bool, is_signed: bool) ->
 
 
 def scaled_size(size: Dim, factor: float, dtype: DType, divides: bool = False) -> Dim:
-    """`floor(size * factor)`, or `floor(size / factor)`, computed in `dtype`. The factor is positive and finite."""
+    """Gives `floor(size * factor)` or `floor(size / factor)` as `dtype` computes it. 0 < factor < inf must hold."""
     if not isinstance(size, Size):
         return int(_floored(np.array(size, dtype), factor, divides))
     if short := _short_ratio(factor, dtype, divides, not at_least(size, 0)):

@@ -1,10 +1,9 @@
-"""ONNX's tensors and tensor types, as arrays and `TensorType`s."""
+"""Turns ONNX's tensors into arrays, and its data types and dimensions into dtypes and sizes."""
 
 import keyword
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -27,7 +26,7 @@ def dtype_of(code: int) -> DType:
 
 
 def array_of(tensor: onnx.TensorProto, file: Path | None) -> Array:
-    """`file` is the model's, beside which external data must lie."""
+    """Gives a tensor's values. `file` is the model's path, beside which external data must lie."""
     declared = TensorType(tensor.dims, dtype_of(tensor.data_type))
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         return _external_array(tensor, declared, file)
@@ -38,7 +37,7 @@ def array_of(tensor: onnx.TensorProto, file: Path | None) -> Array:
 
 
 def widened_array(tensor: onnx.TensorProto, file: Path | None) -> Array:
-    """As `array_of`, but integers of 4 bits become bytes of the same values."""
+    """Does as `array_of`, but gives integers of 4 bits as bytes of the same values."""
     if tensor.data_type not in (tensor.INT4, tensor.UINT4):
         return array_of(tensor, file)
     pairs, count = onnx.TensorProto(), math.prod(tensor.dims)
@@ -76,10 +75,10 @@ def _external_array(tensor: onnx.TensorProto, declared: TensorType, file: Path |
 
 
 class SizeNames:
-    """ONNX names a dynamic size with any text, or not at all. Each gets an identifier of its own."""
+    """Gives each dynamic size an identifier of its own. ONNX names such a size with any text, or not at all."""
 
     def __init__(self) -> None:
-        self._symbols: dict[Any, Dim] = {}
+        self._symbols: dict[str | tuple[str, int], Dim] = {}
         self._taken: dict[str, int] = dict.fromkeys(_NOT_NAMES, 1)
 
     def shape_of(self, value: onnx.ValueInfoProto) -> tuple[Dim, ...] | None:
@@ -87,7 +86,7 @@ class SizeNames:
             return None
         return tuple(self._size(value.name, *pair) for pair in enumerate(value.type.tensor_type.shape.dim))
 
-    def _size(self, owner: str, axis: int, dimension: Any) -> Dim:
+    def _size(self, owner: str, axis: int, dimension: onnx.TensorShapeProto.Dimension) -> Dim:
         if dimension.HasField("dim_value") and dimension.dim_value >= 0:
             return int(dimension.dim_value)
         anonymous = dimension.dim_param in ("", "?", "None", "-1")

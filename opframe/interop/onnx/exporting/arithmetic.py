@@ -1,63 +1,67 @@
 """Writers for activations, reductions, normalisation and products."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from opframe.graph.nodes import Blob
-from opframe.interop.onnx.exporting.builder import Value
-from opframe.interop.onnx.exporting.primitives import reduce
-from opframe.interop.onnx.exporting.translation import Call, Results, writes
+from opframe.interop.onnx.exporting.builder import OnnxValue
+from opframe.interop.onnx.exporting.primitives import REDUCTIONS, reduce
+from opframe.interop.onnx.exporting.translation import ExportCall, Results, writes
 from opframe.ops import built_in as ops
 from opframe.ops.shorthands import arange, reshaped, with_axes
 from opframe.schema.indexing import by_heads
 from opframe.schema.size import Size, maximum, minimum
 
-_COMBINES = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+_COMBINES = {reduction: combine for combine, reduction in REDUCTIONS.items()}
 
 
 @writes("Relu", "LeakyRelu", "Elu", "Sigmoid", "HardSigmoid", "HardSwish", "Softplus", "Gelu", "Ceil", "IsNaN", "IsInf")
 @writes("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
-def function_of_one(call: Call, X: Value) -> Results:
-    return call.same(X, **call.attrs) if X.dtype == np.float32 else None
+def function_of_one(call: ExportCall, X: OnnxValue) -> Results:
+    return call.onnx_op(X, **call.attrs) if X.dtype == np.float32 else None
 
 
 @writes("Swish")
-def swish(call: Call, X: Value) -> Results:
+def swish(call: ExportCall, X: OnnxValue) -> Results:
     alpha = call.attrs["alpha"]
-    return X * call.same(X if alpha == 1 else X * alpha, op="Sigmoid") if call.is_plain else None
+    return X * call.onnx_op(X if alpha == 1 else X * alpha, op="Sigmoid") if call.is_nonempty_float32 else None
 
 
 @writes("PRelu")
-def prelu(call: Call, X: Value, slope: Value) -> Results:
-    return call.same(X, slope) if call.is_plain and call.shape == call.shapes[0] else None
+def prelu(call: ExportCall, X: OnnxValue, slope: OnnxValue) -> Results:
+    return call.onnx_op(X, slope) if call.is_nonempty_float32 and call.shape == call.shapes[0] else None
 
 
 @writes("Clip")
-def clip(call: Call, X: Value, low: Value | None, high: Value | None) -> Results:
+def clip(call: ExportCall, X: OnnxValue, low: OnnxValue | None, high: OnnxValue | None) -> Results:
     """Without one of its bounds, ONNX's op would make an infinity finite."""
-    return call.same(X, low, high) if call.is_plain and low and high and not any(call.shapes[1:]) else None
+    return (
+        call.onnx_op(X, low, high) if call.is_nonempty_float32 and low and high and not any(call.shapes[1:]) else None
+    )
 
 
 @writes(*_COMBINES)
-def reduction(call: Call, X: Value) -> Results:
+def reduction(call: ExportCall, X: OnnxValue) -> Results:
     return reduce(_COMBINES[call.op.type], X, call.attrs["axes"], call.attrs["keepdims"])
 
 
 @writes("ReduceMean")
-def reduce_mean(call: Call, X: Value) -> Results:
+def reduce_mean(call: ExportCall, X: OnnxValue) -> Results:
     if not (axes := call.attrs["axes"]):
         return X
     count = math.prod(call.shapes[0][axis] for axis in axes)
     if isinstance(count, Size) or count == 0:  # ONNX leaves the mean of nothing undefined
         return reduce("Add", X, axes, call.attrs["keepdims"]) / call.sizes.scalar(count).cast(X.dtype)
-    return call.same(X, call.builder.ints(axes), **call.kept("keepdims"))
+    return call.onnx_op(X, call.builder.ints(axes), **call.pick("keepdims"))
 
 
 @writes("SumTo")
-def sum_to(call: Call, X: Value, like: None) -> Results:
-    """A symbolic size of `like` may turn out to be 1. The sum then lies before the elements, and a slice picks."""
+def sum_to(call: ExportCall, X: OnnxValue, like: None) -> Results:
+    """Sums X to the shape of `like`, in which a symbolic size may turn out to be 1.
+
+    For such an axis, the sum is joined on before the elements, and a Slice then picks either the sum or the elements.
+    """
     shape = call.shapes[0]
     extra = len(shape) - len(call.shape)
     X = reduce("Add", X, range(extra))
@@ -71,69 +75,70 @@ def sum_to(call: Call, X: Value, like: None) -> Results:
 
 
 @writes("CumSum")
-def cumulative_sum(call: Call, X: Value) -> Results:
-    return call.same(X, call.sizes.scalar(call.attrs["axis"]), **call.kept("exclusive", "reverse"))
+def cumulative_sum(call: ExportCall, X: OnnxValue) -> Results:
+    return call.onnx_op(X, call.sizes.scalar(call.attrs["axis"]), **call.pick("exclusive", "reverse"))
 
 
 @writes("Softmax", "LogSoftmax")
-def softmax(call: Call, X: Value) -> Results:
-    return call.same(X, **call.kept("axis")) if call.is_plain else None
+def softmax(call: ExportCall, X: OnnxValue) -> Results:
+    return call.onnx_op(X, **call.pick("axis")) if call.is_nonempty_float32 else None
 
 
 @writes("SpatialBN", "InstanceNormalization", channels_first=True)
-def by_channel(call: Call, *inputs: Value) -> Results:
+def by_channel(call: ExportCall, *inputs: OnnxValue) -> Results:
     op = "BatchNormalization" if call.op.type == "SpatialBN" else call.op.type
-    return call.same(*inputs, op=op, **call.kept("epsilon")) if call.is_plain else None
+    return call.onnx_op(*inputs, op=op, **call.pick("epsilon")) if call.is_nonempty_float32 else None
 
 
 @writes("LayerNormalization")
-def layer_normalization(call: Call, X: Value, scale: Value, bias: Value | None) -> Results:
+def layer_normalization(call: ExportCall, X: OnnxValue, scale: OnnxValue, bias: OnnxValue | None) -> Results:
     fits = all(shape == call.shape[call.attrs["axis"] :] for shape in call.shapes[1 : 3 if bias else 2])
-    return call.same(X, scale, bias, **call.kept("axis", "epsilon")) if call.is_plain and fits else None
+    return call.onnx_op(X, scale, bias, **call.pick("axis", "epsilon")) if call.is_nonempty_float32 and fits else None
 
 
 @writes("LRN", channels_first=True)
-def local_response(call: Call, X: Value) -> Results:
-    fits = len(call.shape) == 4 and call.attrs["size"] % 2 and min(call.kept("alpha", "beta", "bias").values()) > 0
-    return call.same(X, **call.kept("size", "alpha", "beta", "bias")) if call.is_plain and fits else None
+def local_response(call: ExportCall, X: OnnxValue) -> Results:
+    fits = len(call.shape) == 4 and call.attrs["size"] % 2 and min(call.pick("alpha", "beta", "bias").values()) > 0
+    return call.onnx_op(X, **call.pick("size", "alpha", "beta", "bias")) if call.is_nonempty_float32 and fits else None
 
 
 @writes("MatMul")
-def matmul(call: Call, A: Value, B: Value) -> Results:
-    def swapped(x: Value, rank: int, swaps: bool) -> Value:
+def matmul(call: ExportCall, A: OnnxValue, B: OnnxValue) -> Results:
+    def swapped(x: OnnxValue, rank: int, swaps: bool) -> OnnxValue:
         return call.builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if swaps else x
 
     if call.is_empty:
         return call.sizes.full(call.shape, 0, call.dtype)
     if 1 in (ranks := [*map(len, call.shapes)]):
         return None
-    return call.same(*map(swapped, (A, B), ranks, (call.attrs["transpose_a"], call.attrs["transpose_b"])))
+    return call.onnx_op(*map(swapped, (A, B), ranks, (call.attrs["transpose_a"], call.attrs["transpose_b"])))
 
 
 @writes("FC")
-def fully_connected(call: Call, X: Value, W: Value, b: Value | None) -> Results:
-    def product(X: Blob, W: Blob, b: Blob | None) -> Any:
+def fully_connected(call: ExportCall, X: OnnxValue, W: OnnxValue, b: OnnxValue | None) -> Results:
+    def product(X: Blob, W: Blob, b: Blob | None) -> Blob:
         Y = ops.MatMul(X, W, transpose_b=True)
         return Y if b is None else Y + b
 
     if len(call.shape) == 2 and not call.is_empty:
-        return call.same(X, W, b, op="Gemm", transB=1)
+        return call.onnx_op(X, W, b, op="Gemm", transB=1)
     return call.composed(product)
 
 
 @writes("Attention")
-def attention(call: Call, *inputs: Value | None) -> Results:
+def attention(call: ExportCall, *inputs: OnnxValue | None) -> Results:
     attrs = call.attrs
 
-    def heads_first(X: Any, heads: int | None) -> Any:
+    def heads_first(X: Blob, heads: int | None) -> Blob:
         batch, count, length, width = by_heads(X.shape, heads)[0]
         return X if X.ndim == 4 else ops.Transpose(reshaped(X, (batch, length, count, width)), axes=(0, 2, 1, 3))
 
-    def attended(Q: Blob, K: Blob, V: Blob, mask: Blob | None) -> Any:
+    def attended(Q: Blob, K: Blob, V: Blob, mask: Blob | None) -> Blob:
         q, k, v = map(heads_first, (Q, K, V), (attrs["q_num_heads"], attrs["kv_num_heads"], attrs["kv_num_heads"]))
         (batch, heads, length, depth), (_, shared, keys, _) = q.shape, k.shape
         grouped = (batch, shared, heads // shared * length)  # the queries of a group share one product
         scores = reshaped(ops.MatMul(reshaped(q, (*grouped, depth)), k, transpose_b=True), (batch, heads, length, keys))
+        assert isinstance(depth, int)
         scores = scores * (1 / math.sqrt(max(depth, 1)) if attrs["scale"] is None else attrs["scale"])
         zero, seen = Q.dtype.type(0), None
         if mask is not None:

@@ -1,9 +1,9 @@
-"""ONNX graphs under construction: values, nodes, and the bodies of control flow."""
+"""Builds ONNX graphs node by node, as plain Python objects that `protos.py` later turns into messages."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -11,25 +11,26 @@ from onnx import helper
 
 from opframe.interop.onnx.exporting.carriers import carrier_of
 from opframe.loops.primitives import BOOL
+from opframe.schema.attributes import Attrs
 from opframe.schema.tensor import Array, DType, Shape
 
 OPSET = 21
 _TESTS = {"Less", "LessOrEqual", "Equal", "IsNaN", "IsInf"}
-_LARGEST_SHARED = 256  # bytes of a constant that is looked for among the earlier ones
+_LARGEST_SHARED = 256  # equal constants of up to so many bytes are written once
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[["Value", "Value | float"], "Value"]:
+def _operator(op: str, reflected: bool = False) -> Callable[["OnnxValue", "OnnxValue | float"], "OnnxValue"]:
     return lambda self, other: self.builder.op(op, *((other, self) if reflected else (self, other)))
 
 
 @dataclass(eq=False, repr=False)
-class Value:
-    """A tensor of the file. Its operators add ONNX's nodes, with ONNX's meaning."""
+class OnnxValue:
+    """A tensor of the file. Its operators add ONNX's nodes, so they have ONNX's meaning."""
 
     builder: "Builder"
     dtype: DType
-    name: str  # a wish, until the file is written
-    array: Array | None = None  # of a constant
+    name: str  # the name that it gets, unless another value takes it first
+    array: Array | None = None  # the value, for a constant or a param
 
     __add__, __radd__ = _operator("Add"), _operator("Add", True)
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
@@ -40,98 +41,101 @@ class Value:
     __and__, __or__, __xor__ = _operator("And"), _operator("Or"), _operator("Xor")
     equals = _operator("Equal")
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> "OnnxValue":
         return self.builder.op("Not", self)
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> "OnnxValue":
         return self.builder.op("Abs", self)
 
-    def cast(self, dtype: npt.DTypeLike) -> "Value":
+    def cast(self, dtype: npt.DTypeLike) -> "OnnxValue":
         if self.dtype == (dtype := np.dtype(dtype)):
             return self
         return self.builder.node("Cast", [self], [dtype], to=helper.np_dtype_to_tensor_dtype(dtype))[0]
 
 
-class Node(NamedTuple):
+class OnnxNode(NamedTuple):
     op: str
-    inputs: Sequence[Value | None]
-    outputs: Sequence[Value]
-    attrs: dict[str, Any]
+    inputs: Sequence[OnnxValue | None]
+    outputs: Sequence[OnnxValue]
+    attrs: Attrs
 
 
 @dataclass(eq=False)
-class Graph:
-    """A body may read the values of the graphs around it."""
+class OnnxGraph:
+    """The main graph, or a body, which may read the values of the graphs around it."""
 
-    outer: "Graph | None" = None
-    inputs: list[tuple[Value, Shape]] = field(default_factory=list)
-    outputs: list[tuple[Value, Shape]] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
-    made: dict[Hashable, list[Value]] = field(default_factory=dict)  # so that equal nodes are added once
+    outer: "OnnxGraph | None" = None
+    inputs: list[tuple[OnnxValue, Shape]] = field(default_factory=list)
+    outputs: list[tuple[OnnxValue, Shape]] = field(default_factory=list)
+    nodes: list[OnnxNode] = field(default_factory=list)
+    made: dict[Hashable, list[OnnxValue]] = field(default_factory=dict)  # so that equal nodes are added once
 
 
 class Builder:
-    """It adds nodes to `graph`, which is the main graph or the body that is being written."""
+    """Adds nodes to `graph`, which is the main graph or the body that is being written."""
 
     def __init__(self) -> None:
-        self.graph, self.opset = Graph(), OPSET
+        self.graph, self.opset = OnnxGraph(), OPSET
 
     @contextlib.contextmanager
-    def inside(self, graph: Graph) -> Iterator[Graph]:
+    def inside(self, graph: OnnxGraph) -> Iterator[OnnxGraph]:
         before, self.graph = self.graph, graph
         try:
             yield graph
         finally:
             self.graph = before
 
-    def input(self, name: str, shape: Shape, dtype: DType) -> Value:
-        self.graph.inputs.append((value := Value(self, dtype, name), shape))
+    def input(self, name: str, shape: Shape, dtype: DType) -> OnnxValue:
+        self.graph.inputs.append((value := OnnxValue(self, dtype, name), shape))
         return value
 
-    def node(self, op: str, inputs: Sequence[Value | None], dtypes: Sequence[DType], **attrs: Any) -> list[Value]:
-        """One node, exactly as it is given."""
-        key = (op, *inputs, *((name, x if isinstance(x, Graph) else repr(x)) for name, x in attrs.items()))
+    def node(
+        self, op: str, inputs: Sequence[OnnxValue | None], dtypes: Sequence[DType], **attrs: object
+    ) -> list[OnnxValue]:
+        """Adds one node exactly as it is given, unless the graph has an equal one."""
+        key = (op, *inputs, *((name, x if isinstance(x, OnnxGraph) else repr(x)) for name, x in attrs.items()))
         if key not in self.graph.made:
-            self.graph.made[key] = outputs = [Value(self, dtype, op) for dtype in dtypes]
-            self.graph.nodes.append(Node(op, inputs, outputs, attrs))
+            self.graph.made[key] = outputs = [OnnxValue(self, dtype, op) for dtype in dtypes]
+            self.graph.nodes.append(OnnxNode(op, inputs, outputs, attrs))
         return self.graph.made[key]
 
-    def constant(self, value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Value:
+    def constant(self, value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> OnnxValue:
         array = np.asarray(value, dtype)
         key = (array.dtype, array.shape, array.tobytes()) if array.nbytes <= _LARGEST_SHARED else object()
         if key not in self.graph.made:
-            self.graph.made[key] = outputs = [Value(self, array.dtype, "constant", array)]
-            self.graph.nodes.append(Node("Constant", [], outputs, {"value": array}))
+            self.graph.made[key] = outputs = [OnnxValue(self, array.dtype, "constant", array)]
+            self.graph.nodes.append(OnnxNode("Constant", [], outputs, {"value": array}))
         return self.graph.made[key][0]
 
-    def ints(self, values: Sequence[int]) -> Value:
+    def ints(self, values: Sequence[int]) -> OnnxValue:
         return self.constant(list(values), np.int64)
 
-    def op(self, op: str, *inputs: Value | float | None, **attrs: Any) -> Value:
-        """A node whose result is a test, or has the dtype of its first operand. Numbers take that dtype too.
+    def op(self, op: str, *inputs: OnnxValue | float | None, **attrs: object) -> OnnxValue:
+        """Adds a node whose result is a comparison's, or has the dtype of its first operand. Numbers take that dtype
+        too.
 
         Where ONNX Runtime lacks the op for the dtype, it runs in a wider one between casts.
         """
-        dtype = next(x.dtype for x in inputs if isinstance(x, Value))
+        dtype = next(x.dtype for x in inputs if isinstance(x, OnnxValue))
         carrier = carrier_of(op, dtype)
-        values = [x if x is None or isinstance(x, Value) else self.constant(x, dtype) for x in inputs]
+        values = [x if x is None or isinstance(x, OnnxValue) else self.constant(x, dtype) for x in inputs]
         values = [x.cast(carrier) if x and x.dtype == dtype else x for x in values]
         if op in _TESTS:
             return self.node(op, values, [BOOL], **attrs)[0]
         return self.node(op, values, [carrier], **attrs)[0].cast(dtype)
 
-    def where(self, condition: Value, chosen: Value | float, otherwise: Value | float) -> Value:
-        dtype = next(x.dtype for x in (chosen, otherwise) if isinstance(x, Value))
-        first, second = (x if isinstance(x, Value) else self.constant(x, dtype) for x in (chosen, otherwise))
+    def where(self, condition: OnnxValue, chosen: OnnxValue | float, otherwise: OnnxValue | float) -> OnnxValue:
+        dtype = next(x.dtype for x in (chosen, otherwise) if isinstance(x, OnnxValue))
+        first, second = (x if isinstance(x, OnnxValue) else self.constant(x, dtype) for x in (chosen, otherwise))
         carrier = carrier_of("Where", dtype)
         return self.node("Where", [condition, first.cast(carrier), second.cast(carrier)], [carrier])[0].cast(dtype)
 
-    def transpose(self, x: Value, axes: Sequence[int]) -> Value:
+    def transpose(self, x: OnnxValue, axes: Sequence[int]) -> OnnxValue:
         return x if list(axes) == sorted(axes) else self.op("Transpose", x, perm=list(axes))
 
-    def unsqueeze(self, x: Value, axes: Sequence[int]) -> Value:
+    def unsqueeze(self, x: OnnxValue, axes: Sequence[int]) -> OnnxValue:
         return self.op("Unsqueeze", x, self.ints(axes)) if axes else x
 
-    def flip(self, x: Value) -> Value:
-        """Along the first axis."""
+    def flip(self, x: OnnxValue) -> OnnxValue:
+        """Reverses the first axis."""
         return self.op("Slice", x, *(self.ints([n]) for n in (-1, np.iinfo(np.int64).min, 0, -1)))

@@ -1,4 +1,4 @@
-"""The dtypes that ONNX Runtime lacks for an op, and the ones that carry their values exactly."""
+"""Lists the dtypes that ONNX Runtime lacks for each op, and picks a wider dtype that carries their values exactly."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _LACKING = {
 
 
 def carrier_of(op: str, dtype: DType) -> DType:
-    """A uint64 keeps its bits in an int64, but not its order."""
+    """Gives the dtype in which to run the op. A uint64 goes into an int64, which keeps its bits but not its order."""
     if dtype.name not in _LACKING.get(op, ()):
         return dtype
     return np.dtype("float32" if is_float(dtype) else "int32" if dtype.itemsize < 4 else "int64")

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from opframe.graph.control import Body
-from opframe.interop.onnx.exporting.builder import Graph, Value
-from opframe.interop.onnx.exporting.sizes import Sizes
-from opframe.interop.onnx.exporting.translation import Call, Results, writes
+from opframe.interop.onnx.exporting.builder import OnnxGraph, OnnxValue
+from opframe.interop.onnx.exporting.sizes import SizeValues
+from opframe.interop.onnx.exporting.translation import ExportCall, Results, writes
 from opframe.loops.primitives import BOOL, INT64
 from opframe.schema.size import at_least
 from opframe.schema.tensor import Shape
 
 
-def _results(call: Call, body: Body, operands: Sequence[Value]) -> list[tuple[Value, Shape]]:
-    """Write the body into the builder's graph."""
-    sizes = Sizes(call.builder, call.sizes, dict(zip(body.names, call.attrs["sizes"])))
+def _results(call: ExportCall, body: Body, operands: Sequence[OnnxValue]) -> list[tuple[OnnxValue, Shape]]:
+    """Writes the body into the builder's current graph, and gives its results with their shapes."""
+    sizes = SizeValues(call.builder, call.sizes, dict(zip(body.names, call.attrs["sizes"])))
     given, results = dict(zip(body.net._inputs.values(), operands, strict=True)), list(body.net._outputs.values())
     for blob, value in given.items():
         sizes.note(value, blob.shape)
@@ -21,21 +21,21 @@ def _results(call: Call, body: Body, operands: Sequence[Value]) -> list[tuple[Va
 
 
 @writes("If")
-def branch(call: Call, condition: Value, *captured: Value) -> Results:
+def branch(call: ExportCall, condition: OnnxValue, *captured: OnnxValue) -> Results:
     builder, graphs = call.builder, {}
     for role, name in (("then", "then_branch"), ("otherwise", "else_branch")):
-        with builder.inside(Graph(builder.graph)) as graphs[name]:
+        with builder.inside(OnnxGraph(builder.graph)) as graphs[name]:
             graphs[name].outputs += _results(call, call.attrs[role], captured)
     return builder.node("If", [condition], [blob.dtype for blob in call.op.outputs], **graphs)
 
 
-def _step_inputs(call: Call, first_state: int) -> list[Value]:
+def _step_inputs(call: ExportCall, first_state: int) -> list[OnnxValue]:
     states = call.attrs["body"].takes[first_state:][: call.attrs["states"]]
     counters = [call.builder.input("step", (), INT64), call.builder.input("goes_on", (), BOOL)]
     return [*counters, *(call.builder.input("state", state.shape, state.dtype) for state in states)]
 
 
-def _looped(call: Call, body: Graph, inputs: Sequence[Value]) -> list[Value]:
+def _looped(call: ExportCall, body: OnnxGraph, inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
     results = [*call.builder.node("Loop", inputs, [blob.dtype for blob in call.op.outputs], body=body)]
     for position, blob in list(enumerate(call.op.outputs))[call.attrs["states"] :]:
         if not at_least(blob.shape[0], 1):  # without a step, a runtime cannot know the other sizes
@@ -45,21 +45,21 @@ def _looped(call: Call, body: Graph, inputs: Sequence[Value]) -> list[Value]:
 
 
 @writes("Loop")
-def loop(call: Call, *inputs: Value) -> Results:
+def loop(call: ExportCall, *inputs: OnnxValue) -> Results:
     builder, count = call.builder, 2 + call.attrs["states"]
-    with builder.inside(Graph(builder.graph)) as body:
+    with builder.inside(OnnxGraph(builder.graph)) as body:
         number, _, *states = _step_inputs(call, 1)
         body.outputs += _results(call, call.attrs["body"], [number, *states, *inputs[count:]])
     return _looped(call, body, inputs[:count])
 
 
 @writes("Scan")
-def scan(call: Call, *inputs: Value) -> Results:
+def scan(call: ExportCall, *inputs: OnnxValue) -> Results:
     """It becomes a Loop, since ONNX's Scan needs a sequence, a step, and states that keep their sizes."""
     builder, count, is_reversed = call.builder, call.attrs["states"], call.attrs["reverse"]
     length, end = call.sizes.scalar(call.attrs["length"]), count + call.attrs["sequences"]
     last = length - 1
-    with builder.inside(Graph(builder.graph)) as body:
+    with builder.inside(OnnxGraph(builder.graph)) as body:
         number, goes_on, *states = _step_inputs(call, 0)
         elements = [builder.op("Gather", x, last - number if is_reversed else number) for x in inputs[count:end]]
         body.outputs += [(goes_on, ()), *_results(call, call.attrs["body"], [*states, *elements, *inputs[end:]])]

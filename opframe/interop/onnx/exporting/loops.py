@@ -1,4 +1,7 @@
-"""A loop in ONNX's ops. As in the interpreter, a value is a tensor with an axis for each of its free indices."""
+"""Writes a loop of the loop IR, such as an indexed rule gives, in ONNX's ops.
+
+As in the interpreter, each value becomes a whole tensor, with an axis for each of its free indices.
+"""
 
 import copy
 import functools
@@ -6,9 +9,9 @@ import math
 import operator
 from collections.abc import Sequence
 
-from opframe.interop.onnx.exporting.builder import Graph, Value
+from opframe.interop.onnx.exporting.builder import OnnxGraph, OnnxValue
 from opframe.interop.onnx.exporting.primitives import only_nan, primitive, reduce
-from opframe.interop.onnx.exporting.sizes import Sizes
+from opframe.interop.onnx.exporting.sizes import SizeValues
 from opframe.loops import nodes, places
 from opframe.loops.loop import BoundLoop
 from opframe.loops.nodes import Node, in_order
@@ -17,7 +20,7 @@ from opframe.schema.size import Dim, at_least, substitute
 from opframe.schema.tensor import Shape
 
 
-def write_loop(bound: BoundLoop, inputs: Sequence[Value | None], sizes: Sizes) -> list[Value]:
+def write_loop(bound: BoundLoop, inputs: Sequence[OnnxValue | None], sizes: SizeValues) -> list[OnnxValue]:
     writer = _LoopWriter(bound, inputs, sizes)
     for step in nodes.walk(bound.loop.outputs):
         if not step.open_scans and step.op != "Term":
@@ -26,10 +29,10 @@ def write_loop(bound: BoundLoop, inputs: Sequence[Value | None], sizes: Sizes) -
 
 
 class _LoopWriter:
-    def __init__(self, bound: BoundLoop, inputs: Sequence[Value | None], sizes: Sizes) -> None:
+    def __init__(self, bound: BoundLoop, inputs: Sequence[OnnxValue | None], sizes: SizeValues) -> None:
         self.bound, self.inputs, self.sizes, self.builder = bound, inputs, sizes, sizes.builder
-        self.values: dict[Node, Value] = {}
-        self.histories: dict[Node, list[Value]] = {}
+        self.values: dict[Node, OnnxValue] = {}
+        self.histories: dict[Node, list[OnnxValue]] = {}
         self.narrowed: Node | None = None  # inside a scan's step, its index has one point
 
     def _dim(self, dim: Dim) -> Dim:
@@ -39,16 +42,19 @@ class _LoopWriter:
     def _shape(self, indices: Sequence[Node]) -> Shape:
         return tuple(1 if index is self.narrowed else self._dim(index.extent) for index in indices)
 
-    def _moved(self, x: Value, own: Sequence[Node], indices: Sequence[Node]) -> Value:
-        """A tensor over the indices `own`, with the axes of `indices`: those that it lacks have a size of 1."""
+    def _moved(self, x: OnnxValue, own: Sequence[Node], indices: Sequence[Node]) -> OnnxValue:
+        """Rearranges a tensor over the indices `own` to have the axes of `indices`. Those that it lacks get a size of
+        1.
+        """
         moved = self.builder.transpose(x, [own.index(index) for index in indices if index in own])
         return self.builder.unsqueeze(moved, [axis for axis, index in enumerate(indices) if index not in own])
 
-    def _aligned(self, value: Node, indices: Sequence[Node]) -> Value:
-        """Ready to broadcast over the indices."""
+    def _aligned(self, value: Node, indices: Sequence[Node]) -> OnnxValue:
+        """Gives the value's tensor, with its axes arranged to broadcast over the indices."""
         return self._moved(self.values[value], in_order(value.free), indices) if value.free else self.values[value]
 
-    def _over(self, value: Node, indices: Sequence[Node]) -> Value:
+    def _over(self, value: Node, indices: Sequence[Node]) -> OnnxValue:
+        """Gives the value's tensor, broadcast to an axis of full size for each of the indices."""
         aligned = self._aligned(value, indices)
         return aligned if value.free == set(indices) else self.sizes.expand(aligned, self._shape(indices))
 
@@ -58,7 +64,7 @@ class _LoopWriter:
         else:
             self.values[step] = self._value(step)
 
-    def _value(self, step: Node) -> Value:
+    def _value(self, step: Node) -> OnnxValue:
         free = in_order(step.free)
         match step.op:
             case "Constant":
@@ -89,8 +95,11 @@ class _LoopWriter:
         ends = places.reach(form, self._dim) if (form := places.linear(place)).is_affine else None
         return ends is not None and bool(at_least(ends[0], 0) and at_least(size - 1, ends[1]))
 
-    def _position(self, at: Sequence[Node], shape: Sequence[Dim], indices: Sequence[Node]) -> tuple[Value, bool]:
-        """Where the places lie in a flattened tensor, and whether any may be outside. Those lie just past its end."""
+    def _position(self, at: Sequence[Node], shape: Sequence[Dim], indices: Sequence[Node]) -> tuple[OnnxValue, bool]:
+        """Gives the positions of the elements `at` in the flattened tensor, and whether any may be outside it.
+
+        Those that are outside get the position just past the end.
+        """
         terms, tests = [], []
         for axis, (place, size) in enumerate(zip(at, shape)):
             own, stride = self._aligned(place, indices).cast(INT64), math.prod(shape[axis + 1 :])
@@ -103,8 +112,10 @@ class _LoopWriter:
         end = self.sizes.scalar(math.prod(shape))
         return self.builder.where(functools.reduce(operator.and_, tests), position, end), True
 
-    def _read(self, step: Node) -> Value:
-        """An axis that one index runs through stays as it is. The others are flattened, and gathered from."""
+    def _read(self, step: Node) -> OnnxValue:
+        """Writes a read of a tensor. An axis that one index runs through stays; the rest are flattened and gathered
+        from.
+        """
         tensor, at, shape = self.values[step.args[0]], step.places, [*map(self._dim, step.args[0].shape)]
 
         def is_whole(axis: int) -> bool:
@@ -130,12 +141,12 @@ class _LoopWriter:
             tensor, own = self.builder.op("Gather", rows, position), [*indices, *own]
         return self._moved(tensor, own, in_order(step.free))
 
-    def _reduction(self, step: Node) -> Value:
+    def _reduction(self, step: Node) -> OnnxValue:
         indices = in_order({*step.free, *step.bound})
         return reduce(step.attr.combine, self._over(step.args[0], indices), sorted(map(indices.index, step.bound)))
 
-    def _product(self, step: Node) -> Value | None:
-        """A sum of products as a MatMul, which never holds all its terms."""
+    def _product(self, step: Node) -> OnnxValue | None:
+        """Writes a sum of products as a MatMul, which never holds all its terms. For any other sum it gives `None`."""
         term, summed = step.args[0], step.bound
         if (step.attr.combine, term.op, step.dtype.kind) != ("Add", "Mul", "f"):
             return None
@@ -145,7 +156,7 @@ class _LoopWriter:
             return None
         batch = in_order((left.free & right.free).difference(summed))
 
-        def matrices(factor: Node, first: Sequence[Node], second: Sequence[Node]) -> Value:
+        def matrices(factor: Node, first: Sequence[Node], second: Sequence[Node]) -> OnnxValue:
             shape = [math.prod(self._shape(group)) for group in (batch, first, second)]
             return self.sizes.reshape(self._over(factor, [*batch, *first, *second]), shape)
 
@@ -153,7 +164,7 @@ class _LoopWriter:
         product = self.builder.op("MatMul", matrices(left, rows, summed), matrices(right, summed, columns))
         return self._moved(self.sizes.reshape(product, self._shape(own)), own, in_order(step.free))
 
-    def _scatter(self, step: Node) -> Value:
+    def _scatter(self, step: Node) -> OnnxValue:
         builder, sizes, shape, combine = self.builder, self.sizes, [*map(self._dim, step.shape)], step.attr[1]
         count = math.prod(shape)
         result = sizes.full([count + 1], identity_of(combine, step.dtype), step.dtype)
@@ -165,15 +176,17 @@ class _LoopWriter:
                 result = builder.op("ScatterElements", result, at, only_nan(values), reduction="add")
         return sizes.reshape(builder.op("Slice", result, sizes.one(0), sizes.one(count)), shape)
 
-    def _history(self, recurrence: Node) -> list[Value]:
-        """Each part of the state along `t`: after each step, and then before it."""
+    def _history(self, recurrence: Node) -> list[OnnxValue]:
+        """Writes a scan as a Loop. For each part of the state, it gives the values after each step, and those before
+        it.
+        """
         builder, t, (states, starts, steps) = self.builder, recurrence.args[0], recurrence.scan_parts()
         free, length, is_reversed = in_order(recurrence.free), self._dim(t.extent), recurrence.attr
         inner = copy.copy(self)
         inner.narrowed, inner.values = t, dict(self.values)
         shape, count = inner._shape(free), self.sizes.scalar(length)
         initial = [inner._over(start, free) for start in starts]
-        with builder.inside(Graph(builder.graph)) as body:
+        with builder.inside(OnnxGraph(builder.graph)) as body:
             number, goes_on = builder.input("step", (), INT64), builder.input("goes_on", (), BOOL)
             moment = builder.unsqueeze(count - 1 - number if is_reversed else number, [0])
             before = [builder.input("state", shape, state.dtype) for state in states]

@@ -1,4 +1,4 @@
-"""Finished graphs as ONNX's messages: without dead nodes, and with a name of its own for each value."""
+"""Turns finished graphs into ONNX's messages, without dead nodes and with a unique name for each value."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -8,13 +8,13 @@ import onnx
 from onnx import helper
 
 from opframe.graph.printing import printable
-from opframe.interop.onnx.exporting.builder import Graph, Node, Value
+from opframe.interop.onnx.exporting.builder import OnnxGraph, OnnxNode, OnnxValue
 from opframe.schema.size import Size
 from opframe.schema.tensor import Array, Shape
 
 
-def prune(graph: Graph) -> set[Value]:
-    """Drop the nodes that no output needs. Gives every value that is read, in its bodies too."""
+def prune(graph: OnnxGraph) -> set[OnnxValue]:
+    """Drops the nodes that no output needs. It gives every value that is read, in the bodies too."""
     live, kept = {value for value, _ in graph.outputs}, []
     for node in reversed(graph.nodes):
         if not live.isdisjoint(node.outputs):
@@ -24,20 +24,20 @@ def prune(graph: Graph) -> set[Value]:
     return live
 
 
-def _bodies(node: Node) -> Iterator[Graph]:
-    return (attribute for attribute in node.attrs.values() if isinstance(attribute, Graph))
+def _bodies(node: OnnxNode) -> Iterator[OnnxGraph]:
+    return (attribute for attribute in node.attrs.values() if isinstance(attribute, OnnxGraph))
 
 
 class Protos:
-    """`store` makes the message for an array."""
+    """Makes the messages of one model. `store` makes the message for an array."""
 
     def __init__(self, store: Callable[[Array], onnx.TensorProto]) -> None:
         self._store = store
-        self._names: dict[Value, str] = {}
+        self._names: dict[OnnxValue, str] = {}
         self._taken: set[str] = set()
         self._clashes: Counter[str] = Counter()
 
-    def name(self, value: Value) -> str:
+    def name(self, value: OnnxValue) -> str:
         """The first value to ask for a name gets it."""
         if value not in self._names:
             name = stem = printable(value.name)
@@ -48,8 +48,13 @@ class Protos:
             self._taken.add(name)
         return self._names[value]
 
-    def main(self, graph: Graph, name: str, outputs: list[str], params: Mapping[Value, Array]) -> onnx.GraphProto:
-        """Inputs, outputs and params are named in that order, but first those whose names can stay as they are."""
+    def main(
+        self, graph: OnnxGraph, name: str, outputs: list[str], params: Mapping[OnnxValue, Array]
+    ) -> onnx.GraphProto:
+        """Makes the main graph. Inputs, outputs and params get their names in that order.
+
+        Those whose names need no escaping come before all others, so that an escaped name never displaces one.
+        """
         _own_outputs(graph, outputs)
         public = [*(value for value, _ in (*graph.inputs, *graph.outputs)), *params]
         firsts = {value.name: value for value in reversed(public) if printable(value.name) == value.name}
@@ -61,8 +66,8 @@ class Protos:
             proto.initializer[-1].name = self.name(value)
         return proto
 
-    def _graph(self, graph: Graph, name: str) -> onnx.GraphProto:
-        def typed(value: Value, shape: Shape) -> onnx.ValueInfoProto:
+    def _graph(self, graph: OnnxGraph, name: str) -> onnx.GraphProto:
+        def typed(value: OnnxValue, shape: Shape) -> onnx.ValueInfoProto:
             # A size in a body may differ from step to step, so it has no name.
             sizes = [(None if graph.outer else str(n)) if isinstance(n, Size) else n for n in shape]
             return helper.make_tensor_value_info(self.name(value), helper.np_dtype_to_tensor_dtype(value.dtype), sizes)
@@ -70,10 +75,10 @@ class Protos:
         inputs, outputs = ([typed(*pair) for pair in pairs] for pairs in (graph.inputs, graph.outputs))
         return helper.make_graph([self._node(node) for node in graph.nodes], name, inputs, outputs)
 
-    def _node(self, node: Node) -> onnx.NodeProto:
+    def _node(self, node: OnnxNode) -> onnx.NodeProto:
         attrs = dict(node.attrs)
         for key, attribute in node.attrs.items():
-            if isinstance(attribute, Graph):
+            if isinstance(attribute, OnnxGraph):
                 _own_outputs(attribute, ["result"] * len(attribute.outputs))
                 attrs[key] = self._graph(attribute, key)
             elif isinstance(attribute, np.ndarray):
@@ -85,8 +90,11 @@ class Protos:
         return helper.make_node(node.op, inputs, outputs, outputs[0], **attrs)
 
 
-def _own_outputs(graph: Graph, names: list[str]) -> None:
-    """An output is a value of its own, which a node of this graph gives. An input may pass through under its name."""
+def _own_outputs(graph: OnnxGraph, names: list[str]) -> None:
+    """Makes each output a distinct value that a node of this graph gives, adding an Identity where one is needed.
+
+    An input of the main graph may also be an output, if it is under the same name.
+    """
     free = {value for node in graph.nodes if node.op != "Constant" for value in node.outputs}
     made = free | {value for node in graph.nodes for value in node.outputs}
     for position, ((value, shape), name) in enumerate(zip(graph.outputs, names)):
@@ -94,6 +102,6 @@ def _own_outputs(graph: Graph, names: list[str]) -> None:
             free.remove(value)
             value.name = name
         elif graph.outer or value in made or value.name != name:
-            copy = Value(value.builder, value.dtype, name)
-            graph.nodes.append(Node("Identity", [value], [copy], {}))
+            copy = OnnxValue(value.builder, value.dtype, name)
+            graph.nodes.append(OnnxNode("Identity", [value], [copy], {}))
             graph.outputs[position] = copy, shape

@@ -1,14 +1,13 @@
 """Writers for the quantized ops. A form that ONNX Runtime lacks is written as arithmetic."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from opframe.graph.nodes import Blob
-from opframe.interop.onnx.exporting.builder import Value
+from opframe.interop.onnx.exporting.builder import OnnxValue
 from opframe.interop.onnx.exporting.images import window_attributes
-from opframe.interop.onnx.exporting.translation import Call, Results, writes
+from opframe.interop.onnx.exporting.translation import ExportCall, Results, writes
 from opframe.ops import built_in as ops
 from opframe.ops.quantized import is_single
 from opframe.ops.shorthands import cast, reshaped, with_axes
@@ -16,14 +15,15 @@ from opframe.ops.shorthands import cast, reshaped, with_axes
 _LARGEST_UNCLIPPED = 64
 
 
-def _are_single(call: Call, *positions: int) -> bool:
+def _are_single(call: ExportCall, *positions: int) -> bool:
     return all(is_single(call.op.inputs[position]) for position in positions)
 
 
-def _unsaturated(inputs: Sequence[Value | None], *operands: tuple[int, int]) -> list[Value | None]:
-    """Without VNNI, ONNX Runtime clips pairs of products of uint8 and int8 to 16 bits. Those of two uint8 are exact.
+def _unsaturated(inputs: Sequence[OnnxValue | None], *operands: tuple[int, int]) -> list[OnnxValue | None]:
+    """Shifts an int8 operand to uint8 if the other one is uint8, and gives the node's inputs.
 
-    Each of the two `operands` is the position of a tensor, and that of its zero point.
+    Without VNNI, ONNX Runtime clips pairs of products of uint8 and int8 to 16 bits. Those of two uint8 are exact. Each
+    of the two `operands` is the position of a tensor, and that of its zero point.
     """
     values = list(inputs)
     signed = [(x, pair) for pair in operands if (x := inputs[pair[0]]) and x.dtype == np.int8]
@@ -36,16 +36,16 @@ def _unsaturated(inputs: Sequence[Value | None], *operands: tuple[int, int]) -> 
     return values
 
 
-def _has_usual_signs(x: Value, w: Value, y: Value) -> bool:
+def _has_usual_signs(x: OnnxValue, w: OnnxValue, y: OnnxValue) -> bool:
     return x.dtype == y.dtype and (x.dtype == np.uint8 or w.dtype == np.int8)
 
 
 @writes("QuantizeLinear", "DequantizeLinear")
-def conversion(call: Call, x: Value, scale: Value, zero_point: Value | None) -> Results:
+def conversion(call: ExportCall, x: OnnxValue, scale: OnnxValue, zero_point: OnnxValue | None) -> Results:
     axis, rank = call.attrs["axis"], len(call.shape)
     shape = (call.shape[axis],) if -rank <= axis < rank and not _are_single(call, 1, 2) else ()
 
-    def fitted(value: Value, own: object) -> Value:
+    def fitted(value: OnnxValue, own: object) -> OnnxValue:
         return value if own == shape else call.sizes.expand(value, shape) if shape else call.sizes.reshape(value, ())
 
     scale, zero_point = fitted(scale, call.shapes[1]), zero_point and fitted(zero_point, call.shapes[2])
@@ -56,13 +56,13 @@ def conversion(call: Call, x: Value, scale: Value, zero_point: Value | None) -> 
     return call.builder.node(call.op.type, [x, scale, zero_point], [call.dtype], **({"axis": axis} if shape else {}))
 
 
-def _along(values: Blob, after: int) -> Any:
+def _along(values: Blob, after: int) -> Blob:
     return reshaped(values, ()) if is_single(values) else with_axes(values, after=after)
 
 
 @writes("ConvInteger", channels_first=True)
-def conv_integer(call: Call, *inputs: Value | None) -> Results:
-    def in_float64(x: Blob, w: Blob, *zero_points: Blob | None) -> Any:
+def conv_integer(call: ExportCall, *inputs: OnnxValue | None) -> Results:
+    def in_float64(x: Blob, w: Blob, *zero_points: Blob | None) -> Blob:
         centred = [
             cast(codes, np.float64) - (0 if zero is None else _along(cast(zero, np.float64), x.ndim - 1))
             for codes, zero in zip((x, w), zero_points)
@@ -71,14 +71,14 @@ def conv_integer(call: Call, *inputs: Value | None) -> Results:
 
     if (attrs := window_attributes(call)) and _are_single(call, 3) and not call.is_empty:
         return call.builder.node(
-            call.op.type, _unsaturated(inputs, (0, 2), (1, 3)), [call.dtype], **attrs, **call.kept("group")
+            call.op.type, _unsaturated(inputs, (0, 2), (1, 3)), [call.dtype], **attrs, **call.pick("group")
         )
     return call.composed(in_float64)
 
 
 @writes("QLinearConv", channels_first=True)
-def qlinear_conv(call: Call, *inputs: Any) -> Results:
-    def requantized(*blobs: Any) -> Any:
+def qlinear_conv(call: ExportCall, *inputs: OnnxValue) -> Results:
+    def requantized(*blobs: Blob) -> Blob:
         x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, b = blobs
         sums = ops.ConvInteger(x, w, x_zero_point, w_zero_point, **call.attrs)
         sums = sums if b is None else sums + with_axes(b, after=x.ndim - 2)
@@ -90,20 +90,23 @@ def qlinear_conv(call: Call, *inputs: Any) -> Results:
     attrs = window_attributes(call)
     if attrs and is_shared and _has_usual_signs(inputs[0], inputs[3], inputs[7]) and not call.is_empty:
         return call.builder.node(
-            call.op.type, _unsaturated(inputs, (0, 2), (3, 5)), [call.dtype], **attrs, **call.kept("group")
+            call.op.type, _unsaturated(inputs, (0, 2), (3, 5)), [call.dtype], **attrs, **call.pick("group")
         )
     return call.composed(requantized)
 
 
-def _is_usual_product(call: Call, right: int, of_left: tuple[int, ...], of_right: tuple[int, ...]) -> bool:
-    """Matrices, with one scale and zero point on the left, and on the right one for each column at most."""
+def _is_usual_product(call: ExportCall, right: int, of_left: tuple[int, ...], of_right: tuple[int, ...]) -> bool:
+    """Tells whether ONNX Runtime takes this product of matrices.
+
+    It allows one scale and zero point on the left, and on the right at most one for each column.
+    """
     by_column = len(call.shapes[right]) == 2 and all(len(call.shapes[position]) < 2 for position in of_right)
     are_matrices = min(len(call.shapes[0]), len(call.shapes[right])) > 1
     return are_matrices and _are_single(call, *of_left) and (by_column or _are_single(call, *of_right))
 
 
 @writes("MatMulInteger")
-def matmul_integer(call: Call, *inputs: Value | None) -> Results:
+def matmul_integer(call: ExportCall, *inputs: OnnxValue | None) -> Results:
     if call.is_empty:
         return call.sizes.full(call.shape, 0, call.dtype)
     if not _is_usual_product(call, 1, (2,), (3,)):
@@ -112,7 +115,7 @@ def matmul_integer(call: Call, *inputs: Value | None) -> Results:
 
 
 @writes("QLinearMatMul")
-def qlinear_matmul(call: Call, *inputs: Value) -> Results:
+def qlinear_matmul(call: ExportCall, *inputs: OnnxValue) -> Results:
     fits = _is_usual_product(call, 3, (1, 2), (4, 5)) and call.shapes[4] == call.shapes[5] and not call.is_empty
     if fits and _has_usual_signs(inputs[0], inputs[3], inputs[7]):
         return call.builder.node(call.op.type, _unsaturated(inputs, (0, 2), (3, 5)), [call.dtype])

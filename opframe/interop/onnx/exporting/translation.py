@@ -1,4 +1,8 @@
-"""The ops of a net as ONNX's. Each goes by its writer, its composition or its rule, whichever first takes the call."""
+"""Translates the ops of a net into ONNX's.
+
+An op is written by the first of these that takes the call: its writer, its pointwise rule, its composition, its indexed
+rule.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +17,10 @@ from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, Op
 from opframe.graph.rewriting import check_stands_for, needed_ops, placeholder
 from opframe.graph.state import Stored
-from opframe.interop.onnx.exporting.builder import Builder, Value
+from opframe.interop.onnx.exporting.builder import Builder, OnnxValue
 from opframe.interop.onnx.exporting.loops import write_loop
 from opframe.interop.onnx.exporting.primitives import primitive
-from opframe.interop.onnx.exporting.sizes import Sizes
+from opframe.interop.onnx.exporting.sizes import SizeValues
 from opframe.loops import nodes
 from opframe.loops.loop import operands_of
 from opframe.loops.rules import formula_of, loop_of
@@ -25,16 +29,16 @@ from opframe.schema.size import Size, at_least
 from opframe.schema.tensor import Shape, broadcast_shapes
 from opframe.schema.widening import widened_positions
 
-Results = Value | Sequence[Value] | None
+Results = OnnxValue | Sequence[OnnxValue] | None
 Writer = TypeVar("Writer", bound=Callable[..., Results])
 _writers: dict[str, Callable[..., Results]] = {}
 
 
 def writes(*ops: str, channels_first: bool = False) -> Callable[[Writer], Writer]:
-    """Register `f(call, *values)` for built-in ops. It gives the results, or `None` to turn the call down."""
+    """Registers `f(call, *values)` for built-in ops. It gives the results, or `None` to turn the call down."""
 
     def register(writer: Writer) -> Writer:
-        def in_its_order(call: Call, *inputs: Value | None) -> Results:
+        def in_its_order(call: ExportCall, *inputs: OnnxValue | None) -> Results:
             if channels_first and call.attrs["order"] != "NCHW":
                 return call.composed(lambda *blobs: in_other_order(blobs[0].net, call.op, *blobs))
             return writer(call, *inputs)
@@ -51,30 +55,32 @@ class Translation:
     def __init__(self) -> None:
         self.builder = Builder()
         self.refused: dict[str, dict[str, None]] = {}  # by reason, the names of the ops
-        self.advancing_keys: set[Value] = set()  # the random keys that each run of the net moves on
+        self.advancing_keys: set[OnnxValue] = set()  # the random keys that each run of the net moves on
         self._size_names: set[str] = set()
         self._depth = 0
 
-    def write(self, net: NetCore, given: Mapping[Blob, Value], results: Sequence[Blob], sizes: Sizes) -> list[Value]:
-        """`given` has the inputs and the params."""
+    def write(
+        self, net: NetCore, given: Mapping[Blob, OnnxValue], results: Sequence[Blob], sizes: SizeValues
+    ) -> list[OnnxValue]:
+        """Writes the ops that `results` need, and gives their values. `given` has those of inputs and params."""
         values, sources = dict(given), set(given.values())
         self._size_names |= net._size_names
 
-        def value_of(blob: Blob) -> Value:
+        def value_of(blob: Blob) -> OnnxValue:
             if blob not in values:
                 values[blob] = _constant(blob, sizes)
             return values[blob]
 
         for op in needed_ops(net._ops, results, data_only=True):
             inputs = [None if x is None or o.shape_only else value_of(x) for o, x in op._schema.by_input(op.inputs)]
-            for blob, value in zip(op.outputs, Call(self, op, inputs, sizes).results(), strict=True):
+            for blob, value in zip(op.outputs, ExportCall(self, op, inputs, sizes).results(), strict=True):
                 values[blob] = value
                 sizes.note(value, blob.shape)
                 if value.array is None and value not in inputs and value not in sources and not self._depth:
                     value.name = blob.name
         return [*map(value_of, results)]
 
-    def compose(self, call: "Call", function: Callable[..., Any]) -> list[Value]:
+    def compose(self, call: "ExportCall", function: Callable[..., Blob | Sequence[Blob]]) -> list[OnnxValue]:
         if self._depth == DEEPEST_COMPOSITION:
             raise FormatError(f"{call.op.type}: compositions nest past the limit of {DEEPEST_COMPOSITION} levels")
         net = Net(call.op.type)
@@ -92,7 +98,7 @@ class Translation:
             self._depth -= 1
 
 
-def _constant(blob: Blob, sizes: Sizes) -> Value:
+def _constant(blob: Blob, sizes: SizeValues) -> OnnxValue:
     if isinstance(blob._held, Stored):
         return sizes.builder.constant(blob._held.on_host())
     assert isinstance(blob._held, tuple)
@@ -102,10 +108,10 @@ def _constant(blob: Blob, sizes: Sizes) -> Value:
     return (vector if blob.ndim == 1 else sizes.reshape(vector, blob.shape)).cast(blob.dtype)
 
 
-class Call:
-    """One op on its way into the file. An input that is absent, or lends only its shape, has no value."""
+class ExportCall:
+    """One op as its writer sees it. An input that is absent, or whose shape alone is used, is `None`."""
 
-    def __init__(self, translation: Translation, op: Op, inputs: Sequence[Value | None], sizes: Sizes) -> None:
+    def __init__(self, translation: Translation, op: Op, inputs: Sequence[OnnxValue | None], sizes: SizeValues) -> None:
         self.translation, self.op, self.inputs, self.sizes, self.builder = translation, op, inputs, sizes, sizes.builder
         self.attrs, self.shape, self.dtype = op.attrs, op.outputs[0].shape, op.outputs[0].dtype
         self.shapes: list[Shape] = [() if blob is None else blob.shape for blob in op.inputs]
@@ -115,23 +121,23 @@ class Call:
         return any(0 in shape for shape in self.shapes)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it is a call of float32 on tensors with elements, which every runtime takes."""
+    def is_nonempty_float32(self) -> bool:
+        """Tells whether the result is float32 and no input is empty. Every runtime takes such a call."""
         return self.dtype == np.float32 and not self.is_empty
 
-    def same(self, *inputs: Value | float | None, op: str | None = None, **attrs: Any) -> Value:
-        """ONNX's op of the same name."""
+    def onnx_op(self, *inputs: OnnxValue | float | None, op: str | None = None, **attrs: object) -> OnnxValue:
+        """Adds ONNX's op of the same name, or else `op`."""
         return self.builder.op(op or self.op.type, *inputs, **attrs)
 
-    def kept(self, *names: str) -> dict[str, Any]:
-        """The attributes that ONNX has under the same names."""
+    def pick(self, *names: str) -> dict[str, Any]:
+        """Gives these attributes, for an op of ONNX that has them under the same names."""
         return {name: self.attrs[name] for name in names}
 
-    def composed(self, function: Callable[..., Any]) -> list[Value]:
-        """What `function` makes of blobs for the inputs, with opframe's own ops."""
+    def composed(self, function: Callable[..., Blob | Sequence[Blob]]) -> list[OnnxValue]:
+        """Writes what `function` builds with opframe's own ops from blobs that stand for the inputs."""
         return self.translation.compose(self, function)
 
-    def results(self) -> Sequence[Value]:
+    def results(self) -> Sequence[OnnxValue]:
         op, schema = self.op, self.op._schema
         if all(0 in blob.shape for blob in op.outputs) and not schema.decides:
             return [self.sizes.full(blob.shape, 0, blob.dtype) for blob in op.outputs]
@@ -156,7 +162,7 @@ class Call:
         elif schema.has_loop:
             return write_loop(loop_of(schema, op._typed), self.inputs, self.sizes)
         self.translation.refused.setdefault(reason, {})[op.type] = None
-        return [Value(self.builder, blob.dtype, blob.name) for blob in op.outputs]
+        return [OnnxValue(self.builder, blob.dtype, blob.name) for blob in op.outputs]
 
     def _may_have_negative_size(self) -> bool:
         """A rule is traced with a name for each size, and a name stands for 0 or more."""
@@ -164,11 +170,11 @@ class Call:
         sizes = [size for name in signed for size in as_tuple(self.attrs.get(name)) if isinstance(size, Size)]
         return any(at_least(size, 0) is None for size in sizes)
 
-    def _formula(self) -> list[Value]:
+    def _formula(self) -> list[OnnxValue]:
         """ONNX broadcasts as a pointwise op does, but a result need not depend on every operand."""
         formula, builder = formula_of(self.op._schema, self.op._typed), self.builder
 
-        def apply(step: nodes.Node, *operands: Value) -> Value:
+        def apply(step: nodes.Node, *operands: OnnxValue) -> OnnxValue:
             return builder.constant(step.number) if step.op == "Constant" else primitive(step.op, operands, step.dtype)
 
         values = formula.evaluate([value for value in self.inputs if value], apply)

@@ -1,13 +1,13 @@
-"""A net as an ONNX file, with its weights beside it if they do not fit inside."""
+"""Writes a net as an ONNX file, with its weights in a second file if they do not fit inside."""
 
 import contextlib
 import json
 import os
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -20,9 +20,9 @@ from opframe.graph.saving import replacing
 from opframe.graph.state import Param
 from opframe.graph.subnets import for_inference
 from opframe.interop.onnx.exporting import arithmetic, control, images, movement, quantized  # noqa: F401
-from opframe.interop.onnx.exporting.builder import Value
+from opframe.interop.onnx.exporting.builder import OnnxValue
 from opframe.interop.onnx.exporting.protos import Protos, prune
-from opframe.interop.onnx.exporting.sizes import Sizes
+from opframe.interop.onnx.exporting.sizes import SizeValues
 from opframe.interop.onnx.exporting.translation import Translation
 from opframe.interop.onnx.origins import TRAINABLE
 from opframe.schema.tensor import Array
@@ -42,13 +42,13 @@ class Export:
         self._net = net = for_inference(net, list(net._outputs)) if updated else net
         translation = Translation()
         self._builder = builder = translation.builder
-        sizes, stored = Sizes(builder), Param.read(net.params._cells.values())
+        sizes, stored = SizeValues(builder), Param.read(net.params._cells.values())
         given = {blob: builder.input(name, blob.shape, blob.dtype) for name, blob in net._inputs.items()}
         for blob, value in given.items():
             sizes.note(value, blob.shape)
         params = {}
         for name, cell in net.params._cells.items():
-            given[net._blobs[name]] = value = Value(builder, cell.type.dtype, name, stored[cell].on_host())
+            given[net._blobs[name]] = value = OnnxValue(builder, cell.type.dtype, name, stored[cell].on_host())
             params[value] = stored[cell].on_host()
             translation.advancing_keys.update([value] if name in updated else [])
         results = list(net._outputs.values())
@@ -71,8 +71,8 @@ class Export:
         )
 
 
-def write_onnx(net: NetCore, file: Path, metadata: dict[str, Any]) -> None:
-    """External data get a name that no earlier save had, so replacing the model's file switches both at once."""
+def write_onnx(net: NetCore, file: Path, metadata: Mapping[str, object]) -> None:
+    """Saves atomically. External data get a name that no earlier save had, so replacing the model switches both."""
     export, target = Export(net), Path(os.path.realpath(file))
     data, stale = target.with_name(f"{target.name}.{secrets.token_hex(4)}.data"), _data_files_of(target)
     try:
@@ -110,7 +110,7 @@ def _external(array: Array, opened: BinaryIO, location: str) -> onnx.TensorProto
 
 
 def _data_files_of(model: Path) -> list[Path]:
-    """Those that a save under this name wrote, and that the file still names."""
+    """Finds the data files that a save under this name wrote, and that the model still refers to."""
     pattern = re.compile(re.escape(model.name) + r"\.[0-9a-f]{8}\.data")
     try:
         found = [path for path in model.parent.iterdir() if pattern.fullmatch(path.name)]

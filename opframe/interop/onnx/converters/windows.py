@@ -8,18 +8,19 @@ import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.halves import rounded_once
-from opframe.interop.onnx.sizes import sizes_of
+from opframe.interop.onnx.conversion import Converted, NodeContext, converts
+from opframe.interop.onnx.converters.halves import rounded_once
+from opframe.interop.onnx.converters.sizes import sizes_of
 from opframe.ops.shorthands import reshaped, transposed
 from opframe.schema import catalog
+from opframe.schema.attributes import Attrs
 from opframe.schema.inference import infer
 from opframe.schema.size import Dim, maximum
 from opframe.schema.window import ConvGeometry, Window, per_axis
 
 
-def window_attrs(node: Node) -> dict[str, Any]:
-    """Those that every window op has. Exporters leave stale pads beside an `auto_pad`, and empty lists."""
+def window_attrs(node: NodeContext) -> dict[str, Any]:
+    """Gives the attributes that all window ops have, without empty lists and the pads left beside an `auto_pad`."""
     attrs = node.pick("kernel_shape", "strides", "dilations", "pads", "auto_pad")
     if attrs.get("auto_pad") not in (None, "", "NOTSET"):
         attrs.pop("pads", None)
@@ -27,36 +28,38 @@ def window_attrs(node: Node) -> dict[str, Any]:
 
 
 @converts("Conv", "AveragePool")
-def window_op(node: Node, *inputs: Blob) -> Any:
+def window_op(node: NodeContext, *inputs: Blob) -> Blob:
     return node.add(node.type, *inputs, **window_attrs(node), **node.pick("group", "ceil_mode", "count_include_pad"))
 
 
 @converts("MaxPool")
-def max_pool(node: Node, X: Blob) -> Any:
+def max_pool(node: NodeContext, X: Blob) -> Converted:
     Y = window_op(node, X)
     return (Y, _argmax(node, X, Y)) if node.wants(1) else Y
 
 
-def _counting(node: Node, sizes: Sequence[Dim], axes: Sequence[int]) -> Any:
-    """An int64 tensor that counts from 0, with the last of `axes` running fastest."""
+def _counting(node: NodeContext, sizes: Sequence[Dim], axes: Sequence[int]) -> Blob:
+    """Gives an int64 tensor of these sizes that counts from 0, with the last of `axes` running fastest."""
     ordered = reshaped(node.arange(math.prod(sizes)), [sizes[axis] for axis in axes])
     return transposed(ordered, np.argsort(axes).tolist())
 
 
-def _padded_to_windows(node: Node, X: Blob, window: Window) -> tuple[Any, dict[str, Any]]:
-    """With zeros wherever a window reaches past it, and the attributes that slide the windows over that."""
+def _padded_to_windows(node: NodeContext, X: Blob, window: Window) -> tuple[Blob, Attrs]:
+    """Pads X with zeros wherever a window reaches past it, and gives the attributes for sliding over the result."""
     axes = zip(window.size, window.output, window.kernel, window.stride, window.dilation, window.pad_begin)
     ends = [maximum((out - 1) * step + (k - 1) * gap + 1 - size - begin, 0) for size, out, k, step, gap, begin in axes]
     attrs = {"kernel": window.kernel, "stride": window.stride, "dilation": window.dilation}
     return node.add("Pad", X, pads=(0, 0, *window.pad_begin, 0, 0, *ends)), attrs
 
 
-def _argmax(node: Node, X: Blob, Y: Any) -> Any:
-    """The flat index in X of the first largest value of each window."""
+def _argmax(node: NodeContext, X: Blob, Y: Blob) -> Blob:
+    """Gives the flat index in X of the first largest value of each window of the MaxPool `Y`."""
     count, planes = math.prod(X.shape), math.prod(X.shape[:2])
+    assert Y._op is not None and Y._op._typed.window is not None
+    window = Y._op._typed.window
 
-    def taps(image: Blob) -> Any:
-        padded, attrs = _padded_to_windows(node, reshaped(image, (planes, 1, *X.shape[2:])), Y._op._typed.window)
+    def taps(image: Blob) -> Blob:
+        padded, attrs = _padded_to_windows(node, reshaped(image, (planes, 1, *X.shape[2:])), window)
         columns = node.add("Im2Col", padded, **attrs)
         return reshaped(columns, (*columns.shape[:2], *Y.shape[2:]))
 
@@ -72,7 +75,7 @@ def _argmax(node: Node, X: Blob, Y: Any) -> Any:
 
 
 @converts("MaxUnpool")
-def max_unpool(node: Node, X: Blob, indices: Blob, output_shape: Blob | None = None) -> Any:
+def max_unpool(node: NodeContext, X: Blob, indices: Blob, output_shape: Blob | None = None) -> Blob:
     if (shape := sizes_of(node, output_shape)) is None:
         rank = X.ndim - 2
         strides, pads = node.attrs.get("strides", (1,) * rank), node.attrs.get("pads", (0,) * 2 * rank)
@@ -84,7 +87,7 @@ def max_unpool(node: Node, X: Blob, indices: Blob, output_shape: Blob | None = N
 
 @converts("LpPool", "GlobalLpPool")
 @rounded_once
-def lp_pool(node: Node, X: Blob) -> Any:
+def lp_pool(node: NodeContext, X: Blob) -> Blob:
     if (p := node.attrs.get("p", 2)) < 1:
         raise FormatError(f"{node.type} needs p >= 1, but p = {p}")
     powers = abs(X) ** p
@@ -98,9 +101,11 @@ def lp_pool(node: Node, X: Blob) -> Any:
 
 
 @converts("ConvTranspose")
-def conv_transpose(node: Node, X: Blob, W: Blob, b: Blob | None = None) -> Any:
+def conv_transpose(node: NodeContext, X: Blob, W: Blob, b: Blob | None = None) -> Blob:
     attrs = window_attrs(node) | node.pick("group", "output_padding")
-    auto_pad, wanted, rank = attrs.pop("auto_pad", "NOTSET"), node.attrs.get("output_shape"), X.ndim - 2
+    attrs.pop("auto_pad", None)
+    auto_pad = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    wanted, rank = node.attrs.get("output_shape"), X.ndim - 2
     if not wanted and not auto_pad.startswith("SAME"):
         return node.add("ConvTranspose", X, W, b, **attrs)
     attrs.pop("pads", None)
@@ -110,8 +115,8 @@ def conv_transpose(node: Node, X: Blob, W: Blob, b: Blob | None = None) -> Any:
     if not len(wanted) == W.ndim - 2 == rank:
         raise ShapeError(f"ConvTranspose needs {rank} spatial axes in output_shape = {wanted} and in {W}")
     spans = zip(X.shape[2:], strides, W.shape[2:], dilations, extras, wanted)
-    totals = [(size - 1) * step + (k - 1) * gap + 1 + extra - out for size, step, k, gap, extra, out in spans]
-    node.require_fixed("its output_shape", totals)
+    overhangs = [(size - 1) * step + (k - 1) * gap + 1 + extra - out for size, step, k, gap, extra, out in spans]
+    totals = node.fixed_sizes("its output_shape", overhangs)
     begins = [0 if total < 0 else total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
     pads = [*begins, *(max(total, 0) - begin for total, begin in zip(totals, begins))]
     if min(totals) >= 0:
@@ -122,7 +127,7 @@ def conv_transpose(node: Node, X: Blob, W: Blob, b: Blob | None = None) -> Any:
 
 
 @converts("Col2Im")
-def col2im(node: Node, col: Blob, image: Blob, block: Blob) -> Any:
+def col2im(node: NodeContext, col: Blob, image: Blob, block: Blob) -> Blob:
     attrs = {
         name: node.attrs.get(f"{name}s", default) for name, default in (("stride", 1), ("dilation", 1), ("pad", 0))
     }

@@ -1,13 +1,12 @@
-"""DequantizePacked, for those of GGUF's formats that have blocks of 32 weights."""
+"""The converter for DequantizePacked, in those of GGUF's formats that have blocks of 32 weights."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
-from opframe.interop.onnx.conversion import Node, converts
+from opframe.interop.onnx.conversion import NodeContext, converts
 from opframe.interop.onnx.tensors import dtype_of
 from opframe.ops import built_in as ops
 from opframe.ops.shorthands import cast, reshaped, sliced, with_axes
@@ -21,13 +20,18 @@ _LEVELS = {
 }
 
 
-def _half_at(blocks: Any, start: int) -> Any:
+def _half_at(blocks: Blob, start: int) -> Blob:
+    """Reads the float16 at byte `start` of each block, as a float32."""
     low, high = (cast(sliced(blocks, 1, k, k + 1), np.uint16) for k in (start, start + 1))
     return cast(ops.BitCast(low + high * 256, to=np.float16), np.float32)
 
 
-def _codes(blocks: Any, kind: str) -> Any:
-    """They end each block. Of 4 bits, the low halves of the bytes come first; a fifth bit lies before them all."""
+def _codes(blocks: Blob, kind: str) -> Blob:
+    """Gives the 32 integer codes of each block, which lie at its end.
+
+    The low halves of 16 bytes hold the first 16 codes of 4 bits, and the high halves hold the rest. Codes of 5 bits
+    have their top bits in the 4 bytes before those.
+    """
     count, width = blocks.shape
     if kind.startswith("q8"):
         return ops.BitCast(sliced(blocks, 1, width - _WEIGHTS, width), to=np.int8)
@@ -41,7 +45,7 @@ def _codes(blocks: Any, kind: str) -> Any:
 
 
 @converts("DequantizePacked")
-def dequantize_packed(node: Node, x: Blob) -> Any:
+def dequantize_packed(node: NodeContext, x: Blob) -> Blob:
     name, shape = node.attrs["format"], node.attrs["shape"]
     if (kind := name.removeprefix("gguf:")) not in _BYTES:
         raise FormatError(f"DequantizePacked is read in GGUF's formats {', '.join(_BYTES)}, but not in {name!r}")

@@ -1,49 +1,50 @@
 """Converters for Fourier transforms, which run as matrix products, and for the mel filter bank."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob
-from opframe.interop.onnx.axes import resolved_axes
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.halves import rounded_once
-from opframe.interop.onnx.sizes import as_sizes, element, one_value
+from opframe.interop.onnx.conversion import NodeContext, converts
+from opframe.interop.onnx.converters.axes import resolved_axes
+from opframe.interop.onnx.converters.halves import rounded_once
+from opframe.interop.onnx.converters.sizes import as_sizes, element, one_value
 from opframe.interop.onnx.tensors import dtype_of
 from opframe.ops import built_in as ops
-from opframe.ops.shorthands import moved, reshaped, sliced, with_axes
+from opframe.ops.shorthands import cast, moved, reshaped, sliced, with_axes
 from opframe.schema.size import Dim, maximum, minimum
 
 _LONGEST_PRODUCT = 1024  # a longer transform is split in two, if its length is fixed and has a factor
-_LARGEST_FACTOR = 1 << 16  # that is looked for
+_LARGEST_FACTOR = 1 << 16  # the search for a factor of the length stops here
 
-Complex = tuple[Any, Any]  # the real part, and the imaginary one or None
+Complex = tuple[Blob, Blob | None]  # the real and the imaginary part; a real signal has None for the latter
 
 
-def _size(node: Node, blob: Blob) -> Dim:
+def _size(node: NodeContext, blob: Blob) -> Dim:
     return as_sizes(node, [element(node, blob)])[0]
 
 
-def _roots(node: Node, rows: Dim, columns: Dim, period: Dim, sign: int, dtype: Any) -> Complex:
-    """The matrix of `exp(sign * 2 pi i * row * column / period)`."""
+def _roots(node: NodeContext, rows: Dim, columns: Dim, period: Dim, sign: int, dtype: DTypeLike) -> Complex:
+    """Gives the matrix of `exp(sign * 2 pi i * row * column / period)`."""
     turns = ops.Mod(with_axes(node.arange(rows), after=1) * node.arange(columns), period)
-    angle = node.cast(turns, np.float64) / period * (sign * 2 * math.pi)
-    return node.cast(ops.Cos(angle), dtype), node.cast(ops.Sin(angle), dtype)
+    angle = cast(turns, np.float64) / period * (sign * 2 * math.pi)
+    return cast(ops.Cos(angle), dtype), cast(ops.Sin(angle), dtype)
 
 
-def _product(x: Complex, y: Complex, multiply: Any) -> Complex:
+def _product(x: Complex, y: Complex, multiply: Callable[..., Blob]) -> Complex:
     real, imaginary = multiply(x[0], y[0]), multiply(x[0], y[1])
     return (real, imaginary) if x[1] is None else (real - multiply(x[1], y[1]), imaginary + multiply(x[1], y[0]))
 
 
-def _each(function: Any, x: Complex) -> Complex:
+def _each(function: Callable[[Blob], Blob], x: Complex) -> Complex:
     return function(x[0]), None if x[1] is None else function(x[1])
 
 
-def _fourier(node: Node, x: Complex, length: Dim, bins: Dim, sign: int) -> Complex:
-    """The first `bins` of the transform along the last axis, which is cut or filled with zeros to `length`."""
+def _fourier(node: NodeContext, x: Complex, length: Dim, bins: Dim, sign: int) -> Complex:
+    """Gives the first `bins` of the transform along the last axis, which is cut or filled with zeros to `length`."""
     (*batch, given), dtype = x[0].shape, x[0].dtype
     x = _each(lambda part: sliced(part, -1, 0, minimum(given, length)), x)
     is_long = isinstance(length, int) and length > _LONGEST_PRODUCT
@@ -58,29 +59,30 @@ def _fourier(node: Node, x: Complex, length: Dim, bins: Dim, sign: int) -> Compl
     return _each(lambda part: sliced(reshaped(moved(part, -1, -2), (*batch, length)), -1, 0, bins), x)
 
 
-def _parts_of(node: Node, X: Blob) -> Complex:
+def _parts_of(node: NodeContext, X: Blob) -> Complex:
     if X.ndim < 2 or X.shape[-1] not in (1, 2):
         raise ShapeError(f"{node.type} needs a last axis of 1 for a real signal or 2 for a complex one, but has {X}")
-    real, imaginary = (reshaped(sliced(X, -1, k, k + 1), X.shape[:-1]) if k < X.shape[-1] else None for k in (0, 1))  # type: ignore[operator]
-    return real, imaginary
+    parts = [reshaped(sliced(X, -1, k, k + 1), X.shape[:-1]) for k in range(1 if X.shape[-1] == 1 else 2)]
+    return parts[0], parts[1] if len(parts) == 2 else None
 
 
-def _joined(x: Complex) -> Any:
+def _joined(x: Complex) -> Blob:
     return ops.Concat(*(with_axes(part, after=1) for part in x if part is not None), axis=-1)
 
 
 @converts("DFT")
 @rounded_once
-def transform(node: Node, X: Blob, length: Blob | None = None, axis: Blob | None = None) -> Any:
+def transform(node: NodeContext, X: Blob, length: Blob | None = None, axis: Blob | None = None) -> Blob:
     (along,) = resolved_axes([node.scalar(axis, node.attrs.get("axis", 1 if node.opset < 20 else -2))], X.ndim)
     if along == X.ndim - 1:
         raise ShapeError(f"DFT cannot run along the last axis of {X.type}, which holds the two parts of a number")
     x, given = _each(lambda part: moved(part, along, -1), _parts_of(node, X)), X.shape[along]
     is_inverse, is_half = node.attrs.get("inverse"), node.attrs.get("onesided")
     size = _size(node, length) if length is not None else 2 * (given - 1) if is_inverse and is_half else given
+    y: Complex
     if is_inverse and is_half:  # each bin but the first and the middle one also stands for its mirror image
         twice = 2 * node.arange(given)
-        counts = node.cast(twice <= size, X.dtype) + node.cast(ops.And(twice > 0, twice < size), X.dtype)
+        counts = cast(twice <= size, X.dtype) + cast(ops.And(twice > 0, twice < size), X.dtype)
         y = _fourier(node, _each(lambda part: part * counts, x), size, size, 1)[0], None
     else:
         y = _fourier(node, x, size, size // 2 + 1 if is_half else size, 1 if is_inverse else -1)
@@ -89,7 +91,9 @@ def transform(node: Node, X: Blob, length: Blob | None = None, axis: Blob | None
 
 @converts("STFT")
 @rounded_once
-def short_time_transform(node: Node, X: Blob, hop: Blob, window: Blob | None = None, length: Blob | None = None) -> Any:
+def short_time_transform(
+    node: NodeContext, X: Blob, hop: Blob, window: Blob | None = None, length: Blob | None = None
+) -> Blob:
     X = with_axes(X, after=1) if X.ndim == 2 else X  # as PyTorch writes it
     step, total = _size(node, hop), X.shape[1]
     size = _size(node, length) if length is not None else total if window is None else window.shape[0]
@@ -102,14 +106,14 @@ def short_time_transform(node: Node, X: Blob, hop: Blob, window: Blob | None = N
 
 
 @converts("MelWeightMatrix")
-def mel_filters(node: Node, bands: Blob, length: Blob, rate: Blob, lowest: Blob, highest: Blob) -> Any:
-    """Triangles between whole bins, which are evenly spaced on the mel scale."""
+def mel_filters(node: NodeContext, bands: Blob, length: Blob, rate: Blob, lowest: Blob, highest: Blob) -> Blob:
+    """Makes triangular filters whose corners are whole bins, evenly spaced on the mel scale."""
     count, size = _size(node, bands), _size(node, length)
-    rate, lowest, highest = (node.cast(one_value(node, x), np.float64) for x in (rate, lowest, highest))
+    rate, lowest, highest = (cast(one_value(node, x), np.float64) for x in (rate, lowest, highest))
     dtype = dtype_of(node.attrs.get("output_datatype", 1))
     low, high = ops.Log1p(lowest / 700), ops.Log1p(highest / 700)
     hertz = 700 * ops.Expm1(node.arange(count + 2, np.float64) * ((high - low) / (count + 2)) + low)
     edges, bins = ops.Floor(hertz * (size + 1) / rate), with_axes(node.arange(size // 2 + 1, np.float64), after=1)
     left, peak, right = (sliced(edges, 0, k, count + k) for k in range(3))
     slope = ops.Where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
-    return node.cast(ops.Where(ops.Equal(bins, peak), 1, ops.Max(slope, 0)), dtype)
+    return cast(ops.Where(ops.Equal(bins, peak), 1, ops.Max(slope, 0)), dtype)

@@ -1,78 +1,80 @@
-"""RNN, GRU and LSTM: one product for the inputs of all steps, and then a Scan with a product in each."""
+"""Converters for RNN, GRU and LSTM. Each becomes one product for the inputs of all steps, and then a Scan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.graph.tracing import append_scan
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.halves import rounded_once
+from opframe.interop.onnx.conversion import Converted, NodeContext, converts
+from opframe.interop.onnx.converters.halves import rounded_once
 from opframe.ops import built_in as ops
-from opframe.ops.shorthands import moved, reshaped, sliced, with_axes
+from opframe.ops.shorthands import cast, moved, reshaped, sliced, with_axes
 from opframe.schema.size import Dim
 from opframe.schema.tensor import shapes_differ
 
-Activation = Callable[[Any], Any]
+Activation = Callable[[Blob], Blob]
 
-# Each with the defaults of its alpha and beta, as far as it has them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
-    "relu": (lambda x: ops.Relu(x), ()),
-    "tanh": (lambda x: ops.Tanh(x), ()),
-    "sigmoid": (lambda x: ops.Sigmoid(x), ()),
-    "softplus": (lambda x: ops.Softplus(x), ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "affine": (lambda x, alpha, beta: alpha * x + beta, (1, 0)),
-    "leakyrelu": (lambda x, alpha: ops.LeakyRelu(x, alpha=alpha), (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: ops.Where(x > alpha, x, 0), (1,)),
-    "scaledtanh": (lambda x, alpha, beta: alpha * ops.Tanh(beta * x), (1, 1)),
-    "hardsigmoid": (lambda x, alpha, beta: ops.HardSigmoid(x, alpha=alpha, beta=beta), (0.2, 0.5)),
-    "elu": (lambda x, alpha: ops.Elu(x, alpha=alpha), (1,)),
-}
+# The defaults of each activation's alpha and beta, as far as it has them.
+_SETTINGS: dict[str, tuple[float, ...]] = {
+    "relu": (), "tanh": (), "sigmoid": (), "softplus": (), "softsign": (), "leakyrelu": (0.01,), "elu": (1,),
+    "thresholdedrelu": (1,), "affine": (1, 0), "scaledtanh": (1, 1), "hardsigmoid": (0.2, 0.5),
+}  # fmt: skip
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _USUAL = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
-def _activations(node: Node, directions: int) -> Iterator[Activation]:
+def _activations(node: NodeContext, directions: int) -> Iterator[Activation]:
     names = node.attrs.get("activations") or _USUAL[node.type] * directions
-    if len(names) < len(_USUAL[node.type]) * directions or not all(name.lower() in _ACTIVATIONS for name in names):
+    if len(names) < len(_USUAL[node.type]) * directions or not all(name.lower() in _SETTINGS for name in names):
         raise FormatError(f"{node.type} needs {len(_USUAL[node.type])} known activations a direction, but has {names}")
     given = [iter(node.attrs.get(f"activation_{name}", ())) for name in ("alpha", "beta")]
-    for name in names:
-        function, defaults = _ACTIVATIONS[name.lower()]
-        yield _with_settings(function, [next(values, default) for values, default in zip(given, defaults)])
+    for name in map(str.lower, names):
+        yield _activation(name, *(next(values, default) for values, default in zip(given, _SETTINGS[name])))
 
 
-def _with_settings(function: Callable[..., Any], settings: Sequence[float]) -> Activation:
-    return lambda x: function(x, *settings)
+def _activation(name: str, alpha: float = 0, beta: float = 0) -> Activation:
+    functions: dict[str, Activation] = {
+        "relu": ops.Relu,
+        "tanh": ops.Tanh,
+        "sigmoid": ops.Sigmoid,
+        "softplus": ops.Softplus,
+        "softsign": lambda x: x / (1 + abs(x)),
+        "affine": lambda x: alpha * x + beta,
+        "leakyrelu": lambda x: ops.LeakyRelu(x, alpha=alpha),
+        "thresholdedrelu": lambda x: ops.Where(x > alpha, x, 0),
+        "scaledtanh": lambda x: alpha * ops.Tanh(beta * x),
+        "hardsigmoid": lambda x: ops.HardSigmoid(x, alpha=alpha, beta=beta),
+        "elu": lambda x: ops.Elu(x, alpha=alpha),
+    }
+    return functions[name]
 
 
 @dataclass
 class _Cell:
     """One direction of a layer. A step takes the products of its input, and the states, and gives the next states."""
 
-    node: Node
-    R: Any
-    late_bias: Any  # the part of a GRU's bias that its reset gate scales
-    peepholes: Any
+    node: NodeContext
+    R: Blob
+    late_bias: Blob | None  # the part of a GRU's bias that its reset gate scales
+    peepholes: Blob | None
     activations: list[Activation]
 
-    def _gates(self, joined: Any, count: int, axis: int = -1) -> list[Any]:
+    def _gates(self, joined: Blob, count: int, axis: int = -1) -> list[Blob]:
         width = self.R.shape[1]
         return [sliced(joined, axis, k * width, (k + 1) * width) for k in range(count)]
 
-    def _clipped(self, x: Any) -> Any:
+    def _clipped(self, x: Blob) -> Blob:
         limit = self.node.attrs.get("clip")
         return x if limit is None else ops.Clip(x, -limit, limit)
 
-    def rnn(self, x: Any, h: Any) -> list[Any]:
+    def rnn(self, x: Blob, h: Blob) -> list[Blob]:
         return [self.activations[0](self._clipped(ops.FC(h, self.R) + x))]
 
-    def gru(self, x: Any, h: Any) -> list[Any]:
+    def gru(self, x: Blob, h: Blob) -> list[Blob]:
         (f, g), width, (xz, xr, xh) = self.activations, self.R.shape[1], self._gates(x, 3)
         is_late = self.node.attrs.get("linear_before_reset")
         hz, hr, *hh = self._gates(ops.FC(h, self.R if is_late else sliced(self.R, 0, 0, 2 * width)), 2 + bool(is_late))
@@ -83,11 +85,11 @@ class _Cell:
             recalled = ops.FC(reset * h, sliced(self.R, 0, 2 * width, 3 * width))
         return [(1 - update) * g(self._clipped(xh + recalled)) + update * h]
 
-    def lstm(self, x: Any, h: Any, c: Any) -> list[Any]:
+    def lstm(self, x: Blob, h: Blob, c: Blob) -> list[Blob]:
         (f, g, last), (opening, closing, forgetting, new) = self.activations, self._gates(ops.FC(h, self.R) + x, 4)
         peeks = [None] * 3 if self.peepholes is None else self._gates(self.peepholes, 3)
 
-        def gate(value: Any, peek: Any, cell: Any) -> Any:
+        def gate(value: Blob, peek: Blob | None, cell: Blob) -> Blob:
             return f(self._clipped(value if peek is None else value + peek * cell))
 
         taken = gate(opening, peeks[0], c)
@@ -96,16 +98,21 @@ class _Cell:
         return [gate(closing, peeks[1], c) * last(c), c]
 
 
-def _check_shapes(node: Node, wanted: dict[str, tuple[Blob | None, tuple[Dim, ...]]]) -> None:
+def _check_shapes(node: NodeContext, wanted: dict[str, tuple[Blob | None, tuple[Dim, ...]]]) -> None:
     for name, (blob, shape) in wanted.items():
         if blob is not None and shapes_differ(blob.shape, shape):
             raise ShapeError(f"{node.type} needs {name} to have the shape {shape}, but is given {blob}")
 
 
-def _run(step: Callable[..., list[Any]], states: list[Any], inputs: Any, is_live: Any, backwards: bool) -> Any:
-    """The last states, and the first state after each step. A step that is not live keeps them, and gives zeros."""
+def _run(
+    step: Callable[..., list[Blob]], states: list[Blob], inputs: Blob, is_live: Blob | None, backwards: bool
+) -> tuple[Blob, ...]:
+    """Scans `step` over the inputs. It gives the last states, and then the hidden state after each step.
 
-    def body(*operands: Any) -> list[Any]:
+    Where `is_live` is false, past the end of a shorter sequence, a step keeps the states and gives zeros.
+    """
+
+    def body(*operands: Blob) -> list[Blob]:
         old, (x, *live) = operands[: len(states)], operands[len(states) :]
         new = step(x, *old)
         if not live:
@@ -119,14 +126,18 @@ def _run(step: Callable[..., list[Any]], states: list[Any], inputs: Any, is_live
     return *last, with_axes(y, before=1)
 
 
+def _of_direction(x: Blob, direction: int) -> Blob:
+    return reshaped(sliced(x, 0, direction, direction + 1), x.shape[1:])
+
+
 @converts("RNN", "GRU", "LSTM")
 @rounded_once
-def recurrent_layer(node: Node, X: Any, W: Any, R: Any, *optional: Any) -> Any:
+def recurrent_layer(node: NodeContext, X: Blob, W: Blob, R: Blob, *optional: Blob | None) -> Converted:
     B, lengths, h, c, P = (*optional, *[None] * 5)[:5]
     if (directions := _BACKWARDS.get(node.attrs.get("direction", "forward"))) is None or (X.ndim, R.ndim) != (3, 3):
         raise ShapeError(f"{node.type} needs X and R of rank 3, and a known direction, but has {X}, {R}, {node.attrs}")
     if is_batch_first := node.attrs.get("layout"):
-        X, h, c = (None if x is None else moved(x, 0, 1) for x in (X, h, c))
+        X, (h, c) = moved(X, 0, 1), (None if x is None else moved(x, 0, 1) for x in (h, c))
     (steps, batch, features), count, width = X.shape, len(directions), R.shape[2]
     rows, state = _GATES[node.type] * width, (count, batch, width)
     weights = {"W": (W, (count, rows, features)), "R": (R, (count, rows, width)), "B": (B, (count, 2 * rows))}
@@ -134,13 +145,12 @@ def recurrent_layer(node: Node, X: Any, W: Any, R: Any, *optional: Any) -> Any:
     _check_shapes(node, {**weights, **given, "P": (P, (count, 3 * width))})
     is_live = None
     if lengths is not None:
-        is_live = with_axes(node.arange(steps), after=2) < with_axes(node.cast(lengths, np.int64), after=1)
+        is_live = with_axes(node.arange(steps), after=2) < with_axes(cast(lengths, np.int64), after=1)
     activations, results = _activations(node, count), []
     for direction, backwards in enumerate(directions):
-        own_w, own_r, bias, peepholes, *starts = (
-            None if x is None else reshaped(sliced(x, 0, direction, direction + 1), x.shape[1:])
-            for x in (W, R, B, P, *(h, c)[: 1 + (node.type == "LSTM")])
-        )
+        own_w, own_r = _of_direction(W, direction), _of_direction(R, direction)
+        others = (B, P, h, c) if node.type == "LSTM" else (B, P, h)
+        bias, peepholes, *starts = (None if x is None else _of_direction(x, direction) for x in others)
         late_bias = None
         if bias is not None:
             early, late = sliced(bias, 0, 0, rows), sliced(bias, 0, rows, 2 * rows)

@@ -1,7 +1,9 @@
-"""Weights in 4 or 8 bits with scales in blocks: ONNX Runtime's MatMulNBits, and a blocked DequantizeLinear."""
+"""Converters for products with weights of 4 or 8 bits that have a scale for each block.
+
+Files hold these as ONNX Runtime's MatMulNBits, or as a DequantizeLinear with blocks before a MatMul or a Gemm.
+"""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,20 +11,20 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.graph.rewriting import needed_ops, results_of
 from opframe.graph.state import Stored
-from opframe.interop.onnx.conversion import BlockedMatrix, Node, Values, converts
+from opframe.interop.onnx.conversion import BlockedMatrix, KnownValues, NodeContext, converts
 from opframe.ops import built_in as ops
-from opframe.ops.shorthands import reshaped, sliced, with_axes
+from opframe.ops.shorthands import cast, reshaped, sliced, with_axes
 from opframe.schema.size import ceil_div, differ
 from opframe.schema.tensor import Array
 
 
-def _product(node: Node, *inputs: Any, **attrs: int) -> Any:
-    widened = [x if x is None or x.dtype == np.uint8 else node.cast(x, np.float32) for x in inputs]
-    return node.cast(node.add("MatMulNBits", *widened, **attrs), inputs[0].dtype)
+def _product(node: NodeContext, A: Blob, *others: Blob | None, **attrs: int) -> Blob:
+    widened = [x if x is None or x.dtype == np.uint8 else cast(x, np.float32) for x in (A, *others)]
+    return cast(node.add("MatMulNBits", *widened, **attrs), A.dtype)
 
 
-def _shaped(blob: Blob, name: str, *shape: int) -> Any:
-    """Files have these tensors flat or by column."""
+def _shaped(blob: Blob, name: str, *shape: int) -> Blob:
+    """Reshapes an input of MatMulNBits, which a file may hold flat or with an axis for the columns."""
     if math.prod(blob.shape) != math.prod(shape):
         raise ShapeError(f"MatMulNBits needs {name} to hold {list(shape)} for its attributes, but it is {blob.type}")
     return reshaped(blob, shape)
@@ -30,9 +32,17 @@ def _shaped(blob: Blob, name: str, *shape: int) -> Any:
 
 @converts("MatMulNBits")
 def matmul_nbits(
-    node: Node, A: Blob, B: Blob, scales: Blob, zero_points: Any = None, g_idx: Any = None, bias: Any = None
-) -> Any:
+    node: NodeContext,
+    A: Blob,
+    B: Blob,
+    scales: Blob,
+    zero_points: Blob | None = None,
+    g_idx: Blob | None = None,
+    bias: Blob | None = None,
+) -> Blob:
     """Its `accuracy_level` permits rounding A, and the op keeps A in float32 at every level."""
+    if any(given is None for given in (A, B, scales)):
+        raise FormatError("MatMulNBits needs the inputs A, B and scales")
     if missing := [name for name in ("K", "N", "block_size") if not isinstance(node.attrs.get(name), int)]:
         raise FormatError(f"MatMulNBits needs the integer attribute {missing[0]}")
     k, columns, block_size, bits = *(node.attrs[name] for name in ("K", "N", "block_size")), node.attrs.get("bits", 4)
@@ -63,7 +73,7 @@ def matmul_nbits(
     return _product(node, A, B, scales, zero_points, bias, bits=bits, block_size=block_size)
 
 
-def _as_blocks(codes: Array, block_size: int, bits: int) -> Any:
+def _as_blocks(codes: Array, block_size: int, bits: int) -> Array:
     blocks = np.pad(codes, [(0, 0), (0, -codes.shape[1] % block_size)]).reshape(len(codes), -1, block_size)
     if bits == 8:
         return blocks
@@ -71,8 +81,8 @@ def _as_blocks(codes: Array, block_size: int, bits: int) -> Any:
     return blocks[..., ::2] | blocks[..., 1::2] << 4
 
 
-def note_blocked_matrix(node: Node, y: Blob, codes: Blob, scales: Blob, zero_points: Blob | None) -> None:
-    """`y` is a blocked DequantizeLinear of the others."""
+def note_blocked_matrix(node: NodeContext, y: Blob, codes: Blob, scales: Blob, zero_points: Blob | None) -> None:
+    """Records that `y` is a DequantizeLinear with blocks of the other blobs, for `narrow_product` to find."""
     held = [blob._held for blob in (codes, scales, zero_points) if blob is not None]
     is_matrix = y.ndim == 2 and 0 not in y.shape and y.dtype.itemsize <= 4 and codes.dtype.itemsize == 1
     if is_matrix and all(isinstance(stored, Stored) for stored in held):
@@ -80,8 +90,8 @@ def note_blocked_matrix(node: Node, y: Blob, codes: Blob, scales: Blob, zero_poi
         node.values.blocked[y] = BlockedMatrix(node.attrs.get("axis", 1) % 2, node.attrs["block_size"], *arrays)
 
 
-def narrow_product(node: Node, A: Blob, B: Blob, k_axis: int) -> Any:
-    """The product with a matrix whose blocks lie along `k_axis`, which is summed. For any other `B`, `None`."""
+def narrow_product(node: NodeContext, A: Blob, B: Blob, k_axis: int) -> Blob | None:
+    """Appends MatMulNBits if B was dequantized in blocks along its summed axis `k_axis`. Otherwise it gives `None`."""
     if (matrix := node.values.blocked.get(B)) is None or matrix.axis != k_axis or A.dtype != B.dtype:
         return None
     zero_points = np.zeros(matrix.scales.shape, np.uint8) if matrix.zero_points is None else matrix.zero_points
@@ -92,12 +102,12 @@ def narrow_product(node: Node, A: Blob, B: Blob, k_axis: int) -> Any:
     codes, zero_points = (x.view(np.uint8) + np.uint8(offset) for x in (codes, zero_points))
     is_usual = (zero_points == 2 ** (bits - 1)).all()
     arrays = _as_blocks(codes, block_size, bits), scales, None if is_usual else zero_points
-    terms: list[Any] = [x if x is None else node.constant(np.ascontiguousarray(x), x.dtype) for x in arrays]
+    terms = [x if x is None else node.constant(np.ascontiguousarray(x), x.dtype) for x in arrays]
     return _product(node, A, *terms, bits=bits, block_size=block_size)
 
 
-def drop_unread_matrices(values: Values) -> None:
-    """Forget the ops of those blocked matrices that only narrow products have read."""
+def drop_unread_matrices(values: KnownValues) -> None:
+    """Drops the ops that dequantize a matrix, if every product with it reads its narrow weights instead."""
     net = values.net
     own = set(needed_ops(net._ops, values.blocked))
     read = [blob for op in net._ops if op not in own for blob in op.inputs if blob is not None]
@@ -109,5 +119,5 @@ def drop_unread_matrices(values: Values) -> None:
 
 
 @converts("MatMul")
-def matmul(node: Node, A: Blob, B: Blob) -> Any:
+def matmul(node: NodeContext, A: Blob, B: Blob) -> Blob:
     return narrow if (narrow := narrow_product(node, A, B, 0)) is not None else node.add("MatMul", A, B)

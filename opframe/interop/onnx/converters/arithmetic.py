@@ -1,18 +1,17 @@
-"""Converters for pointwise ops."""
+"""Converters for pointwise ops, and for all ops that opframe has under the same name and attributes."""
 
 import functools
 import operator
-from typing import Any
 
 import numpy as np
 from ml_dtypes import finfo
 
-from opframe.errors import FormatError
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Stored
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.halves import rounded_once
+from opframe.interop.onnx.conversion import Converted, NodeContext, converts
+from opframe.interop.onnx.converters.halves import rounded_once
 from opframe.interop.onnx.tensors import dtype_of
+from opframe.ops.shorthands import cast
 from opframe.schema.tensor import DType, is_float
 
 
@@ -20,71 +19,69 @@ from opframe.schema.tensor import DType, is_float
 @converts("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Expm1", "Log1p", "Ceil", "Sign")
 @converts("Less", "LessOrEqual", "Equal", "And", "Or", "Xor", "Not", "Where", "IsNaN", "IsInf")
 @converts("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift", "ArgMax", "ArgMin", "Einsum")
-@converts("GatherElements", "GatherND", "ScatterElements", "ScatterND")
+@converts("GatherElements", "GatherND", "ScatterElements", "ScatterND", "NonZero", "Compress", "Unique")
 @converts("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Sigmoid", "Tanh", "Softplus", "HardSigmoid", "HardSwish")
 @converts("Swish", "Concat", "Gather", "LRN", "GlobalAveragePool", "GlobalMaxPool")
 @converts("InstanceNormalization", "DepthToSpace", "SpaceToDepth")
-def same_op(node: Node, *inputs: Blob) -> Any:
-    return node.add(node.type, *inputs, **node.attrs)
+def same_op(node: NodeContext, *inputs: Blob) -> Converted:
+    return node.add_all(node.type, *inputs, **node.attrs)
 
 
 @converts("Greater", "GreaterOrEqual")
-def greater(node: Node, A: Blob, B: Blob) -> Any:
+def greater(node: NodeContext, A: Blob, B: Blob) -> Blob:
     return node.add(node.type.replace("Greater", "Less"), B, A)
 
 
 @converts("Max", "Min")
-def extreme(node: Node, *inputs: Blob) -> Any:
-    if None in inputs:
-        raise FormatError(f"an input of {node.type} has no name")
+def extreme(node: NodeContext, *inputs: Blob) -> Blob:
     return functools.reduce(functools.partial(node.add, node.type), inputs)
 
 
 @converts("Mean")
 @rounded_once
-def mean(node: Node, *inputs: Blob) -> Any:
+def mean(node: NodeContext, *inputs: Blob) -> Blob:
     return node.add("Sum", *inputs) / len(inputs)
 
 
 @converts("Reciprocal")
-def reciprocal(node: Node, X: Blob) -> Any:
+def reciprocal(node: NodeContext, X: Blob) -> Blob:
     return 1 / X
 
 
 @converts("Cast")
-def cast(node: Node, X: Blob) -> Any:
-    return node.cast(X, dtype_of(node.attrs["to"]))
+def cast_to(node: NodeContext, X: Blob) -> Blob:
+    return cast(X, dtype_of(node.attrs["to"]))
 
 
 @converts("BitCast")
-def bit_cast(node: Node, X: Blob) -> Any:
+def bit_cast(node: NodeContext, X: Blob) -> Blob:
     if (dtype := dtype_of(node.attrs["to"])).kind != "b":
         return node.add("BitCast", X, to=dtype)
-    return node.cast(node.add("BitCast", X, to=np.uint8), bool)
+    return cast(node.add("BitCast", X, to=np.uint8), bool)
 
 
 @converts("CastLike")
-def cast_like(node: Node, X: Blob, like: Blob) -> Any:
-    return node.cast(X, like.dtype)
+def cast_like(node: NodeContext, X: Blob, like: Blob) -> Blob:
+    return cast(X, like.dtype)
 
 
 @converts("Pow")
-def power(node: Node, X: Blob, exponent: Any) -> Any:
+def power(node: NodeContext, X: Blob, exponent: Blob) -> Blob:
     """The exponent may have a type of its own, and is never narrowed to that of X."""
     exponent = node.setting(exponent)
     if _fits(node, exponent, X.dtype):
-        return node.add("Pow", X, node.cast(exponent, X.dtype))
+        return node.add("Pow", X, cast(exponent, X.dtype))
     wide = np.float64 if is_float(X.dtype) or is_float(exponent.dtype) else np.int64
-    base, parts = node.cast(X, wide), [exponent]
+    base, parts = cast(X, wide), [exponent]
     if wide is np.float64 and not is_float(exponent.dtype) and exponent.dtype.itemsize == 8:
         even = exponent / 2 * 2  # past 2**53 a float64 is always even, and a negative base would lose its sign
         parts = [even, exponent - even]
-    powers = [node.add("Pow", base, node.cast(part, wide)) for part in parts]
-    return node.cast(functools.reduce(operator.mul, powers), X.dtype)
+    powers = [node.add("Pow", base, cast(part, wide)) for part in parts]
+    return cast(functools.reduce(operator.mul, powers), X.dtype)
 
 
-def _fits(node: Node, blob: Blob, dtype: DType) -> bool:
-    """Whether casting to `dtype` changes none of its values. A float exponent keeps its meaning only as a float."""
+def _fits(node: NodeContext, blob: Blob, dtype: DType) -> bool:
+    """Tells whether a cast to `dtype` changes none of the values. A float exponent never fits an integer type."""
     if is_float(blob.dtype) and not is_float(dtype):
         return False
     value = node.values.known.get(blob) if isinstance(blob._held, Stored) else None
@@ -95,7 +92,7 @@ def _fits(node: Node, blob: Blob, dtype: DType) -> bool:
 
 
 @converts("Mod")
-def modulo(node: Node, A: Blob, B: Blob) -> Any:
+def modulo(node: NodeContext, A: Blob, B: Blob) -> Blob:
     if not node.attrs.get("fmod") and not is_float(A.dtype) and A in node.values.known and B in node.values.known:
         dividend, divisor = node.values.known[A], node.values.known[B]
         if dividend.dtype == object and divisor.dtype != object and (divisor > 0).all():
@@ -104,7 +101,7 @@ def modulo(node: Node, A: Blob, B: Blob) -> Any:
 
 
 @converts("Clip")
-def clip(node: Node, X: Blob, low: Blob | None = None, high: Blob | None = None) -> Any:
+def clip(node: NodeContext, X: Blob, low: Blob | None = None, high: Blob | None = None) -> Blob:
     if node.opset >= 11:
         return node.add("Clip", X, node.setting(low), node.setting(high))
     largest = min(float(finfo(np.float32).max), float(finfo(X.dtype).max))  # the default of a float32 attribute

@@ -1,7 +1,6 @@
 """Converters for If, Loop and Scan."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,45 +8,41 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.graph.state import Stored
 from opframe.graph.tracing import append_if, append_loop, append_scan
-from opframe.interop.onnx.axes import resolved_axes
-from opframe.interop.onnx.conversion import NeedsValues, Node, Operand, TensorList, converts
-from opframe.interop.onnx.sizes import as_sizes, element, one_value
-from opframe.ops.shorthands import moved, with_axes
+from opframe.interop.onnx.conversion import Converted, NeedsValues, NodeContext, Operand, TensorList, converts
+from opframe.interop.onnx.converters.axes import resolved_axes
+from opframe.interop.onnx.converters.sizes import as_sizes, element, one_value
+from opframe.ops.shorthands import cast, moved, with_axes
 from opframe.schema.size import maximum
 
-MOST_UNROLLED = 4096
+MOST_UNROLLED = 4096  # steps of a Loop that carries a sequence
 _ENDLESS = np.iinfo(np.int64).max
 
 
 def _truth(condition: Blob) -> bool | None:
-    """Of a condition that the file fixes."""
+    """Gives the value of a condition that is a constant, and `None` for any other."""
     return bool(condition._held.on_host().all()) if isinstance(condition._held, Stored) else None
 
 
-def _condition(node: Node, blob: Blob) -> Any:
+def _condition(node: NodeContext, blob: Blob) -> Blob:
     if blob.dtype != bool:
         raise ShapeError(f"{node.type} needs a condition of bool, but is given {blob}")
     return one_value(node, blob)
 
 
-def _results(node: Node, role: str, operands: Sequence[Operand], least: int) -> list[Any]:
+def _results(node: NodeContext, role: str, operands: Sequence[Operand], least: int) -> list[Operand]:
     results: list[Operand] = node.attrs[role](operands)
     if len(results) < least:
         raise FormatError(f"{node.type} needs {least} results of its {role}, but it gives {len(results)}")
     return results
 
 
-def _named_inputs(node: Node, inputs: Sequence[Blob]) -> None:
-    if None in inputs:
-        raise FormatError(f"a state or a sequence of {node.type} has no name")
-
-
 def _flattened(operands: Sequence[Operand]) -> list[Blob]:
+    """Gives the tensors of the operands, with each sequence replaced by its items."""
     return [blob for operand in operands for blob in (operand.items if isinstance(operand, TensorList) else [operand])]
 
 
 def _shaped_as(example: Sequence[Operand], blobs: Sequence[Blob]) -> tuple[Operand, ...]:
-    """The inverse of `_flattened`."""
+    """Undoes `_flattened`, with the lengths of the sequences in `example`."""
     rest = iter(blobs)
     return tuple(
         TensorList(tuple(next(rest) for _ in x.items)) if isinstance(x, TensorList) else next(rest) for x in example
@@ -55,7 +50,8 @@ def _shaped_as(example: Sequence[Operand], blobs: Sequence[Blob]) -> tuple[Opera
 
 
 @converts("If")
-def branch(node: Node, condition: Blob) -> Any:
+def branch(node: NodeContext, condition: Blob) -> Converted:
+    """Reads both branches if it can. If only one can be read, an Assert refuses a run that would take the other."""
     given: dict[bool, list[Operand]] = {}
     unfit: dict[bool, ShapeError] = {}
 
@@ -96,38 +92,41 @@ def branch(node: Node, condition: Blob) -> Any:
 
 
 class _NeverStops(Exception):
-    """The body always asks for another step."""
+    """The body's condition is always true, so the trip count alone ends the Loop."""
 
 
-def _unrolled(node: Node, count: Blob | None, condition: Blob | None, states: Sequence[Operand]) -> Any:
-    """A loop that carries a sequence. Each of its steps is read as a part of the net."""
+def _true_like(node: NodeContext, condition: Blob | None) -> Blob:
+    """Gives the condition as a Loop's body sees it: a constant, since a step runs only while the condition holds."""
+    return node.constant(np.ones([1] * (condition.ndim if condition is not None else 0), bool), bool)
+
+
+def _unrolled(node: NodeContext, count: Blob | None, condition: Blob | None, states: Sequence[Operand]) -> Converted:
+    """Reads a Loop that carries a sequence, by appending its body to the net once for each step."""
     most, steps = _ENDLESS if count is None else node.scalar(count, 0), list[list[Blob]]()
-    holds = node.constant(np.ones([1] * (condition.ndim if condition is not None else 0), bool), bool)
+    holds = _true_like(node, condition)
     while len(steps) < most and node.scalar(condition, True):
         if len(steps) == MOST_UNROLLED:
             raise FormatError(f"a Loop that carries a sequence runs past the limit of {MOST_UNROLLED} steps")
-        condition, *rest = _results(node, "body", (node.constant(len(steps)), holds, *states), 1 + len(states))
-        states, stacked = rest[: len(states)], rest[len(states) :]
-        steps.append([with_axes(blob, before=1) for blob in _tensors(node, stacked)])
+        goes_on, *rest = _results(node, "body", (node.constant(len(steps)), holds, *states), 1 + len(states))
+        states, (condition, *stacked) = rest[: len(states)], _tensors(node, [goes_on, *rest[len(states) :]])
+        steps.append([with_axes(blob, before=1) for blob in stacked])
     if not steps and len(node.outputs) > len(states):
         raise NeedsValues("a Loop that carries a sequence and runs no step gives no shapes for what it stacks")
     return *states, *(node.add("Concat", *rows, axis=0) for rows in zip(*steps))
 
 
-def _tensors(node: Node, operands: Sequence[Any]) -> list[Blob]:
-    if any(isinstance(operand, TensorList) for operand in operands):
+def _tensors(node: NodeContext, operands: Sequence[Operand]) -> list[Blob]:
+    if len(tensors := [operand for operand in operands if isinstance(operand, Blob)]) < len(operands):
         raise FormatError(f"{node.type} has a sequence where it needs a tensor")
-    return list(operands)
+    return tensors
 
 
 @converts("Loop", sequences=True)
-def loop(node: Node, count: Any = None, condition: Any = None, *states: Any) -> Any:
-    _named_inputs(node, states)
-    _tensors(node, [count, condition])
+def loop(node: NodeContext, count: Blob | None = None, condition: Blob | None = None, *states: Operand) -> Converted:
+    _tensors(node, [given for given in (count, condition) if given is not None])
     if any(isinstance(state, TensorList) for state in states):
         return _unrolled(node, count, condition, states)
-    # A step runs only while the condition holds, so its body sees a constant.
-    holds = node.constant(np.ones([1] * (condition.ndim if condition is not None else 0), bool), bool)
+    holds = _true_like(node, condition)
     starts = _condition(node, holds if condition is None else condition)
 
     def results(number: Blob, current: Sequence[Blob]) -> list[Blob]:
@@ -142,26 +141,27 @@ def loop(node: Node, count: Any = None, condition: Any = None, *states: Any) -> 
     def counted_step(*operands: Blob) -> list[Blob]:
         return results(operands[-1], operands[:-1])[1:]
 
-    most = node.constant(_ENDLESS) if count is None else node.cast(one_value(node, count), np.int64)
+    most = node.constant(_ENDLESS) if count is None else cast(one_value(node, count), np.int64)
     try:
-        return append_loop(step, most, starts, states)
+        return append_loop(step, most, starts, _tensors(node, states))
     except _NeverStops:  # it is a Scan then, which has a gradient
+        assert count is not None
         steps = element(node, count) if condition is None or _truth(condition) else node.add("Where", starts, most, 0)
     (length,) = as_sizes(node, [node.add("Max", steps, 0) if isinstance(steps, Blob) else maximum(steps, 0)])
     numbers = node.arange(length)
-    return append_scan(node.values.net, counted_step, states, [numbers], length)
+    return append_scan(node.values.net, counted_step, _tensors(node, states), [numbers], length)
 
 
-def _moved(X: Blob, source: int, target: int) -> Any:
+def _moved(X: Blob, source: int, target: int) -> Blob:
     return moved(X, *resolved_axes([source], X.ndim), *resolved_axes([target], X.ndim))
 
 
-def _flipped(node: Node, X: Blob, flips: bool) -> Any:
+def _flipped(node: NodeContext, X: Blob, flips: bool) -> Blob:
     return node.add("Slice", X, starts=[-1], ends=[-_ENDLESS], steps=[-1]) if flips else X
 
 
-def _layouts(node: Node, side: str, count: int) -> list[tuple[int, bool]]:
-    """The axis of each sequence, and whether it runs backwards."""
+def _layouts(node: NodeContext, side: str, count: int) -> list[tuple[int, bool]]:
+    """Gives the axis of each scanned input or output, and whether it runs backwards."""
     axes, directions = (node.attrs.get(f"scan_{side}_{name}", (0,) * count) for name in ("axes", "directions"))
     if not len(axes) == len(directions) == count:
         raise FormatError(f"Scan needs an axis and a direction for {count} {side}s, but has {axes} and {directions}")
@@ -169,8 +169,7 @@ def _layouts(node: Node, side: str, count: int) -> list[tuple[int, bool]]:
 
 
 @converts("Scan")
-def scan(node: Node, *inputs: Blob) -> Any:
-    _named_inputs(node, inputs)
+def scan(node: NodeContext, *inputs: Blob) -> Converted:
     if not 0 < (scanned := node.attrs["num_scan_inputs"]) <= len(inputs):
         raise FormatError(f"Scan has {len(inputs)} inputs, but num_scan_inputs = {scanned}")
     count, layouts = len(inputs) - scanned, _layouts(node, "input", scanned)

@@ -1,22 +1,21 @@
 """Converters for dense layers and normalisation."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
 from opframe.interop.building import as_matrix, over_trailing_axes
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.halves import rounded_once
-from opframe.interop.onnx.narrow_weights import narrow_product
-from opframe.ops.shorthands import reshaped, with_axes
+from opframe.interop.onnx.conversion import Converted, NodeContext, converts
+from opframe.interop.onnx.converters.halves import rounded_once
+from opframe.interop.onnx.converters.narrow_weights import narrow_product
+from opframe.ops.shorthands import cast, reshaped, with_axes
 from opframe.schema.tensor import broadcast_shapes, is_float, shapes_differ
 
 
 @converts("Gemm")
-def gemm(node: Node, A: Blob, B: Blob, C: Blob | None = None) -> Any:
+def gemm(node: NodeContext, A: Blob, B: Blob, C: Blob | None = None) -> Blob:
     alpha, beta = node.attrs.get("alpha", 1), node.attrs.get("beta", 1)
     flip_a, flip_b = bool(node.attrs.get("transA")) and A.ndim > 1, bool(node.attrs.get("transB"))
     if B.ndim != 2:
@@ -34,42 +33,43 @@ def gemm(node: Node, A: Blob, B: Blob, C: Blob | None = None) -> Any:
 
 
 @converts("Hardmax")
-def hardmax(node: Node, X: Blob) -> Any:
+def hardmax(node: NodeContext, X: Blob) -> Blob:
     rows, axis = (as_matrix(X, node.attrs.get("axis", 1)), 1) if node.opset < 13 else (X, node.attrs.get("axis", -1))
     best = node.add("ArgMax", rows, axis=axis)
     places = with_axes(node.arange(rows.shape[axis]), after=~axis % rows.ndim)
-    return reshaped(node.cast(node.add("Equal", places, best), X.dtype), X.shape)
+    return reshaped(cast(node.add("Equal", places, best), X.dtype), X.shape)
 
 
 @converts("Softmax", "LogSoftmax")
-def softmax(node: Node, X: Blob) -> Any:
+def softmax(node: NodeContext, X: Blob) -> Blob:
     if node.opset < 13:
         return over_trailing_axes(node.type, X, node.attrs.get("axis", 1))
     return node.add(node.type, X, **node.attrs)
 
 
 @converts("BatchNormalization")
-def batch_normalization(node: Node, X: Blob, *per_channel: Blob) -> Any:
+def batch_normalization(node: NodeContext, X: Blob, *per_channel: Blob) -> Converted:
     for statistic in per_channel[2:]:
         node.values.freeze(statistic)
-    vectors = [node.cast(blob, X.dtype) for blob in per_channel]
+    vectors = [cast(blob, X.dtype) for blob in per_channel]
     batch = reshaped(X, (*X.shape, 1)) if X.ndim == 1 else X  # a vector is a batch with one channel
     # Before opset 14, only the outputs tell the two modes apart.
     if node.attrs.get("training_mode", node.opset < 14 and any(node.outputs[1:])):
-        Y, *statistics = node.add("SpatialBNTrain", batch, *vectors, **node.pick("epsilon", "momentum"))
+        Y, *statistics = node.add_all("SpatialBNTrain", batch, *vectors, **node.pick("epsilon", "momentum"))
         return reshaped(Y, X.shape), *statistics
     return reshaped(node.add("SpatialBN", batch, *vectors, **node.pick("epsilon")), X.shape)
 
 
 @converts("LayerNormalization")
-def layer_normalization(node: Node, X: Blob, scale: Blob, bias: Blob | None = None) -> Any:
+def layer_normalization(node: NodeContext, X: Blob, scale: Blob, bias: Blob | None = None) -> Converted:
     Y = node.add("LayerNormalization", X, scale, bias, **node.pick("axis", "epsilon"))
     if not (node.wants(1) or node.wants(2)):
         return Y
     if node.attrs.get("stash_type", 1) != 1:
         raise FormatError("LayerNormalization gives its statistics only with stash_type = 1, as float32")
+    assert Y._op is not None
     axes = range(Y._op.attrs["axis"], X.ndim)
-    X = node.cast(X, np.promote_types(X.dtype, np.float32))
+    X = cast(X, np.promote_types(X.dtype, np.float32))
     mean = node.add("ReduceMean", X, axes=axes)
     centred = X - mean
     spread = node.add("Sqrt", node.add("ReduceMean", centred * centred, axes=axes) + Y._op.attrs["epsilon"])
@@ -77,15 +77,13 @@ def layer_normalization(node: Node, X: Blob, scale: Blob, bias: Blob | None = No
 
 
 @converts("RMSNormalization")
-def rms_normalization(node: Node, X: Blob, scale: Blob) -> Any:
+def rms_normalization(node: NodeContext, X: Blob, scale: Blob) -> Blob:
     wide = X.dtype if X.dtype == scale.dtype else np.result_type(np.promote_types(X.dtype, np.float32), scale.dtype)
-    return node.cast(
-        node.add(node.type, node.cast(X, wide), node.cast(scale, wide), **node.pick("axis", "epsilon")), scale.dtype
-    )
+    return cast(node.add(node.type, cast(X, wide), cast(scale, wide), **node.pick("axis", "epsilon")), scale.dtype)
 
 
 @converts("GroupNormalization")
-def group_normalization(node: Node, X: Blob, scale: Blob, bias: Blob) -> Any:
+def group_normalization(node: NodeContext, X: Blob, scale: Blob, bias: Blob) -> Blob:
     """Before opset 21 there is one scale and one bias for each group."""
     if X.ndim < 2 or (groups := node.attrs["num_groups"]) < 1:
         raise ShapeError(f"GroupNormalization needs channels and groups, but has {X.type} and {node.attrs}")
@@ -96,7 +94,7 @@ def group_normalization(node: Node, X: Blob, scale: Blob, bias: Blob) -> Any:
 
 @converts("LpNormalization")
 @rounded_once
-def lp_normalization(node: Node, X: Blob) -> Any:
+def lp_normalization(node: NodeContext, X: Blob) -> Blob:
     if (p := node.attrs.get("p", 2)) not in (1, 2):
         raise FormatError(f"LpNormalization needs p to be 1 or 2, but p = {p}")
     total = node.add("ReduceSum", abs(X) if p == 1 else X * X, axes=node.attrs.get("axis", -1))

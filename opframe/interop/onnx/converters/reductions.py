@@ -2,26 +2,26 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob
 from opframe.graph.tracing import append_scan
-from opframe.interop.onnx.axes import around_axis, over_marked_axes, resolved_axes
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.halves import rounded_once
+from opframe.interop.onnx.conversion import NodeContext, converts
+from opframe.interop.onnx.converters.axes import around_axis, over_marked_axes, resolved_axes
+from opframe.interop.onnx.converters.halves import rounded_once
 from opframe.ops import built_in as ops
 from opframe.ops.shorthands import cast, reshaped, with_axes
 from opframe.schema.size import differ
 from opframe.schema.tensor import HALVES, is_float
 
 
-def _reduced(kind: str, X: Blob, axes: Any, keepdims: bool = True) -> Any:
-    """Over no axes at all, what comes before and after the sum is still done."""
+def _reduced(kind: str, X: Blob, axes: Sequence[int], keepdims: bool = True) -> Blob:
+    """Appends the reduction `kind`. With no axes only the sum is skipped, so ReduceL1 then gives `abs(X)`."""
 
-    def over(op: str, terms: Any, keep: bool = keepdims) -> Any:
+    def over(op: str, terms: Blob, keep: bool = keepdims) -> Blob:
         return X.net._add(op, [terms], axes=axes, keepdims=keep) if axes else terms
 
     if kind in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare") and X.dtype in HALVES:
@@ -44,7 +44,7 @@ def _reduced(kind: str, X: Blob, axes: Any, keepdims: bool = True) -> Any:
 
 @converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 @converts("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
-def reduce(node: Node, X: Blob, axes: Blob | None = None) -> Any:
+def reduce(node: NodeContext, X: Blob, axes: Blob | None = None) -> Blob:
     keepdims, axes = bool(node.attrs.get("keepdims", 1)), None if axes is not None and 0 in axes.shape else axes
     if axes is not None and not node.knows(axes):
         return over_marked_axes(node, X, axes, keepdims, functools.partial(_reduced, node.type))
@@ -53,15 +53,15 @@ def reduce(node: Node, X: Blob, axes: Blob | None = None) -> Any:
 
 
 @converts("CumSum", "CumProd")
-def running(node: Node, X: Blob, axis: Blob) -> Any:
+def running(node: NodeContext, X: Blob, axis: Blob) -> Blob:
     along, position = around_axis(node, X, axis)
     return reshaped(node.add(node.type, along, axis=position, **node.attrs), X.shape)
 
 
 @converts("Det")
 @rounded_once
-def determinant(node: Node, X: Blob) -> Any:
-    """Gaussian elimination, with a step for each column."""
+def determinant(node: NodeContext, X: Blob) -> Blob:
+    """Computes the determinant by Gaussian elimination, in a Scan with a step for each column."""
     if X.ndim < 2 or differ(*X.shape[-2:]):
         raise ShapeError(f"Det needs square matrices, but is given {X}")
     count, side = math.prod(X.shape[:-2]), X.shape[-1]

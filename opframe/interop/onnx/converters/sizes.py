@@ -1,19 +1,22 @@
-"""Sizes out of tensors: folded at import where they can be, and else read at run time.
+"""Helpers that read sizes out of tensors: at import where the values are known, and else at run time.
 
-An element is a number or a symbolic size if the import knows it, and else a scalar blob.
+An `Element` is one number of such a tensor. It is a number or a symbolic size if the import knows it, and else a scalar
+blob.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from opframe.errors import ShapeError
 from opframe.graph.nodes import Blob, Op
-from opframe.interop.onnx.conversion import Node
+from opframe.interop.onnx.conversion import Element, NodeContext
 from opframe.interop.onnx.folding import MOST_FOLDED, MOVES, is_small
 from opframe.ops.control import as_size
-from opframe.ops.shorthands import reshaped
+from opframe.ops.shorthands import cast, reshaped
 from opframe.runtime.reference import run_reference
 from opframe.schema.size import Dim, differ, names_in
 from opframe.schema.tensor import Array
@@ -21,29 +24,36 @@ from opframe.schema.tensor import Array
 _DEEPEST_RETRACING = 64  # ops, well within Python's stack
 
 
-def one_value(node: Node, blob: Blob) -> Any:
-    """As a scalar. Files often give one as a vector of length 1."""
+def one_value(node: NodeContext, blob: Blob) -> Blob:
+    """Gives a tensor of one element as a scalar. Files often hold one as a vector of length 1."""
     if any(differ(size, 1) for size in blob.shape):
         raise ShapeError(f"{node.type} needs one value, but is given {blob}")
     return reshaped(blob, ())
 
 
-def element(node: Node, blob: Blob) -> Any:
+def element(node: NodeContext, blob: Blob) -> Any:
+    """Gives the only `Element` of a tensor."""
     return node.items(blob)[0] if node.knows(blob) and set(blob.shape) <= {1} else one_value(node, blob)
 
 
-def elements(node: Node, blob: Blob | None, attribute: str = "") -> Any:
-    """Like `node.items`. How a list was put together is retraced, so that one unknown size leaves the others known."""
+def elements(node: NodeContext, blob: Blob | None, attribute: str = "") -> Any:
+    """Does as `node.items`, but gives a scalar blob for each element that only a run knows.
+
+    It follows the ops that put the list together, so that in Concat(known, fed) the first elements stay known.
+    """
     if blob is None or node.knows(blob):
         return node.items(blob, attribute)
-    node.require_fixed(f"the length of {blob.name!r}", blob.shape)
+    node.fixed_sizes(f"the length of {blob.name!r}", blob.shape)
     if not is_small(blob.type):
         raise ShapeError(f"{node.type} reads up to {MOST_FOLDED} sizes at run time, but is given {blob}")
     return tuple(_retraced(node, blob, {}).flat)
 
 
-def _retraced(node: Node, blob: Blob, seen: dict[Blob, Array], depth: int = 0) -> Array:
-    """The elements of a small tensor, as an array of objects. PyTorch reverses and transposes its list of pads."""
+def _retraced(node: NodeContext, blob: Blob, seen: dict[Blob, Array], depth: int = 0) -> Array:
+    """Gives the elements of a small tensor as an array of objects, by moving them as its ops do.
+
+    Concat is not enough: PyTorch also reverses and transposes its list of pads.
+    """
     if blob in seen:
         return seen[blob]
     if node.knows(blob):
@@ -58,7 +68,7 @@ def _retraced(node: Node, blob: Blob, seen: dict[Blob, Array], depth: int = 0) -
     return seen[blob]
 
 
-def _only_moves(node: Node, op: Op) -> bool:
+def _only_moves(node: NodeContext, op: Op) -> bool:
     if op._key == "Cast":
         return bool(op.inputs[0].dtype.kind == "i" and op.outputs[0].dtype == np.int64)
     # A Gather's indices may be unknown, or out of range.
@@ -66,31 +76,32 @@ def _only_moves(node: Node, op: Op) -> bool:
     return is_move and all(is_small(x.type) for x in op.inputs) and not any(names_in(tuple(op.attrs.values())))
 
 
-def _read_at_run_time(node: Node, blob: Blob) -> tuple[Any, ...]:
-    flat = reshaped(node.cast(blob, np.int64) if blob.dtype.kind == "i" else blob, (int(np.prod(blob.shape)),))  # type: ignore[arg-type]
-    return tuple(node.add("Gather", flat, index) for index in range(flat.shape[0]))
+def _read_at_run_time(node: NodeContext, blob: Blob) -> tuple[Blob, ...]:
+    count = math.prod(node.fixed_sizes(f"the length of {blob.name!r}", blob.shape))
+    flat = reshaped(cast(blob, np.int64) if blob.dtype.kind == "i" else blob, (count,))
+    return tuple(node.add("Gather", flat, index) for index in range(count))
 
 
-def is_known(items: Sequence[Any]) -> bool:
+def is_known(items: Sequence[Element]) -> bool:
     return not any(isinstance(item, Blob) for item in items)
 
 
-def as_blob(node: Node, item: Any, dtype: Any = np.int64) -> Any:
-    return node.cast(item, dtype) if isinstance(item, Blob) else node.constant(item, dtype)
+def as_blob(node: NodeContext, item: Element, dtype: DTypeLike = np.int64) -> Blob:
+    return cast(item, dtype) if isinstance(item, Blob) else node.constant(item, dtype)
 
 
-def as_sizes(node: Node, items: Sequence[Any]) -> tuple[Dim, ...]:
-    """A run refuses a negative one."""
+def as_sizes(node: NodeContext, items: Sequence[Any]) -> tuple[Dim, ...]:
+    """Turns elements into sizes. A blob becomes a new symbolic size, which a run refuses if it is negative."""
     return tuple(as_size(item) if isinstance(item, Blob) else item for item in items)
 
 
-def sizes_of(node: Node, blob: Blob | None, attribute: str = "") -> Any:
+def sizes_of(node: NodeContext, blob: Blob | None, attribute: str = "") -> Any:
     items = elements(node, blob, attribute)
     return items and as_sizes(node, items)
 
 
-def on_every_axis(node: Node, axes: Blob, rank: int, items: Sequence[Any], default: int) -> list[Any]:
-    """Spread one element for each of `axes`, which only a run can tell, over all the axes of a tensor."""
+def on_every_axis(node: NodeContext, axes: Blob, rank: int, items: Sequence[Element], default: int) -> list[Blob]:
+    """Gives an element for every axis: `items` for `axes`, which only a run knows, and `default` for the rest."""
     every = node.constant(np.arange(rank))
     chosen = [node.add("Gather", every, as_blob(node, axis)) for axis in elements(node, axes)]  # which checks them
     if len(chosen) != len(items):

@@ -1,28 +1,45 @@
 """Converters for the ops that cut a tensor or grow it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
-from opframe.interop.onnx.axes import resolved_axes
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.shapes import steps_between
-from opframe.interop.onnx.sizes import as_blob, as_sizes, element, elements, is_known, on_every_axis, sizes_of
-from opframe.schema.size import Size, at_least, maximum, minimum
+from opframe.interop.onnx.conversion import Converted, Element, NodeContext, converts
+from opframe.interop.onnx.converters.axes import resolved_axes
+from opframe.interop.onnx.converters.shapes import steps_between
+from opframe.interop.onnx.converters.sizes import (
+    as_blob,
+    as_sizes,
+    element,
+    elements,
+    is_known,
+    on_every_axis,
+    sizes_of,
+)
+from opframe.ops.shorthands import cast
+from opframe.schema.size import Dim, Size, at_least, maximum, minimum
 
 
 @converts("Split")
-def split(node: Node, X: Blob, sizes: Blob | None = None) -> Any:
+def split(node: NodeContext, X: Blob, sizes: Blob | None = None) -> Converted:
     lengths, count = sizes_of(node, sizes, "split") or None, len(node.outputs)
     if (declared := len(lengths) if lengths else node.attrs.get("num_outputs", count)) != count:
         raise FormatError(f"Split makes {declared} parts, but has {count} outputs")
-    return node.add("Split", X, split=lengths, num_outputs=None if lengths else count, **node.pick("axis"))
+    return node.add_all("Split", X, split=lengths, num_outputs=None if lengths else count, **node.pick("axis"))
 
 
 @converts("Slice")
-def slice_of(node: Node, X: Blob, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
+def slice_of(
+    node: NodeContext,
+    X: Blob,
+    starts: Blob | None = None,
+    ends: Blob | None = None,
+    axes: Blob | None = None,
+    steps: Blob | None = None,
+) -> Blob:
     first, last = elements(node, starts, "starts"), elements(node, ends, "ends")
     strides = (1,) * len(first) if steps is None else elements(node, steps)
     if axes is None or node.knows(axes):
@@ -49,19 +66,21 @@ def slice_of(node: Node, X: Blob, starts: Any = None, ends: Any = None, axes: An
     return X
 
 
-def _clamped_range(node: Node, size: Blob, start: Blob, end: Blob, step: Blob) -> tuple[Blob, Blob, Blob]:
-    """The first index, the step and the count."""
+def _clamped_range(node: NodeContext, size: Blob, start: Blob, end: Blob, step: Blob) -> tuple[Blob, Blob, Blob]:
+    """Gives the first index, the step and the count of a slice whose bounds only a run knows."""
 
-    def clamped(bound: Blob, low: Any) -> Any:
+    def clamped(bound: Blob, low: Blob | int) -> Blob:
         return node.add("Min", node.add("Max", node.add("Where", bound < 0, bound + size, bound), low), size + back)
 
-    back = -node.cast(step < 0, np.int64)
+    back = -cast(step < 0, np.int64)
     first = clamped(start, 0)
     return first, step, steps_between(node, first, clamped(end, back), step)
 
 
 @converts("Pad")
-def pad(node: Node, X: Blob, pads: Any = None, value: Any = None, axes: Any = None) -> Any:
+def pad(
+    node: NodeContext, X: Blob, pads: Blob | None = None, value: Blob | None = None, axes: Blob | None = None
+) -> Blob:
     given = _widths(node, X, elements(node, pads, "pads"), axes)
     if is_known(given):
         widths, growth, crops = given, [maximum(x, 0) for x in given], [minimum(x, 0) for x in given]
@@ -82,21 +101,21 @@ def pad(node: Node, X: Blob, pads: Any = None, value: Any = None, axes: Any = No
     return _filled_around(node, X, widths, fill)
 
 
-def _widths(node: Node, X: Blob, given: Any, axes: Blob | None) -> list[Any]:
-    """All begins and then all ends, for every axis."""
+def _widths(node: NodeContext, X: Blob, given: Sequence[Element], axes: Blob | None) -> list[Any]:
+    """Gives the pads of every axis: all the begins, and then all the ends."""
     if axes is not None and not node.knows(axes):
         halves = given[: len(given) // 2], given[len(given) // 2 :]
         return [width for half in halves for width in on_every_axis(node, axes, X.ndim, half, 0)]
     chosen = resolved_axes(range(X.ndim) if axes is None else node.numbers(axes), X.ndim)
     if len(given) != 2 * len(chosen):
         raise ShapeError(f"Pad needs a begin and an end for each of {len(chosen)} axes, but pads = {given}")
-    widths = [0] * (2 * X.ndim)
+    widths: list[Element] = [0] * (2 * X.ndim)
     for axis, begin, end in zip(chosen, given, given[len(chosen) :]):
         widths[axis], widths[X.ndim + axis] = begin, end
     return widths
 
 
-def _filled_around(node: Node, X: Blob, pads: Any, fill: Any) -> Any:
+def _filled_around(node: NodeContext, X: Blob, pads: Sequence[Dim], fill: Element) -> Blob:
     if isinstance(fill, float) or (not isinstance(fill, Blob | Size) and float(fill) == fill):
         return node.add("Pad", X, pads=pads, value=float(fill))
     # The op's float attribute holds neither a tensor nor every integer.

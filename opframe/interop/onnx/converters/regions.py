@@ -1,15 +1,17 @@
-"""Converters for the ops that sample an image at places that are data. Each gather fuses into the sum after it."""
+"""Converters for the ops that sample an image at positions given by a tensor: RoiAlign, MaxRoiPool and DeformConv.
+
+Each becomes a Gather and a reduction, which fuse into one loop.
+"""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from opframe.errors import FormatError, ShapeError
 from opframe.graph.nodes import Blob
-from opframe.interop.onnx.conversion import Node, converts
-from opframe.interop.onnx.halves import rounded_once
-from opframe.interop.onnx.windows import window_attrs
+from opframe.interop.onnx.conversion import NodeContext, converts
+from opframe.interop.onnx.converters.halves import rounded_once
+from opframe.interop.onnx.converters.windows import window_attrs
 from opframe.ops import built_in as ops
 from opframe.ops.control import as_size
 from opframe.ops.shorthands import cast, moved, reshaped, with_axes
@@ -20,8 +22,8 @@ from opframe.schema.size import Dim
 MOST_SAMPLES = 4096  # along one axis of a bin of RoiAlign
 
 
-def _neighbours(position: Any, size: Dim) -> tuple[Any, Any]:
-    """Along a new last axis: the two pixels around each position, and their weights. One outside has no weight."""
+def _neighbours(position: Blob, size: Dim) -> tuple[Blob, Blob]:
+    """Gives the two pixels around each position and their weights, along a new last axis. One outside weighs 0."""
     below = with_axes(ops.Floor(position), after=1)
     pixel, fraction = below + np.array([0, 1], position.dtype), with_axes(position, after=1) - below
     weight = ops.Where(np.array([True, False]), 1 - fraction, fraction)
@@ -29,21 +31,22 @@ def _neighbours(position: Any, size: Dim) -> tuple[Any, Any]:
     return cast(ops.Where(is_inside, pixel, 0), np.int64), ops.Where(is_inside, weight, 0)
 
 
-def _check_image(node: Node, X: Blob, boxes: Blob, width: int) -> None:
+def _check_image(node: NodeContext, X: Blob, boxes: Blob, width: int) -> None:
     if X.ndim != 4 or boxes.ndim != 2 or boxes.shape[1] != width:
         raise ShapeError(f"{node.type} needs images of rank 4 and boxes of {width} numbers, but has {X} and {boxes}")
 
 
 @converts("RoiAlign")
 @rounded_once
-def roi_align(node: Node, X: Blob, boxes: Blob, images: Blob) -> Any:
+def roi_align(node: NodeContext, X: Blob, boxes: Blob, images: Blob) -> Blob:
     _check_image(node, X, boxes, 4)
     attrs, (batch, channels, height, width) = node.attrs, X.shape
-    is_centred = attrs.get("coordinate_transformation_mode", "half_pixel" if node.opset >= 16 else "") == "half_pixel"
+    mode = node.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
+    is_centred = node.opset >= 16 and mode == "half_pixel"
     corners = boxes * attrs.get("spatial_scale", 1) - 0.5 * is_centred
 
-    def samples_along(side: int, bins: int, size: Dim) -> tuple[Any, ...]:
-        """Pixels and weights [box, bin, sample, 2], whether the box takes each sample, and how many it takes."""
+    def samples_along(side: int, bins: int, size: Dim) -> tuple[Blob, ...]:
+        """Gives pixels and weights as [box, bin, sample, 2], whether a box takes each sample, and how many it takes."""
         start, end = (with_axes(ops.Gather(corners, k, axis=1), after=2) for k in (side, side + 2))
         step = (end - start if is_centred else ops.Max(end - start, 1)) / bins
         if (most := attrs.get("sampling_ratio", 0)) > 0:
@@ -66,7 +69,7 @@ def roi_align(node: Node, X: Blob, boxes: Blob, images: Blob) -> Any:
         reshaped(moved(X, 1, -1), (batch * height * width, channels)), reshaped(places, places.shape[:-1])
     )
     count, summed = down[3] * across[3], {"axes": (2, 3, 5, 6), "keepdims": False}
-    if attrs.get("mode", "avg") == "avg":
+    if node.choice("mode", "avg", "max") == "avg":
         return moved(ops.ReduceSum(pixels * (down[1] * across[1] / ops.Max(count, 1)), **summed), -1, 1)
     terms = ops.Where(ops.Or(ops.And(down[2], across[2]), count < 1), pixels * (down[1] * across[1]), -math.inf)
     return moved(ops.ReduceMax(terms, **summed), -1, 1)
@@ -74,15 +77,15 @@ def roi_align(node: Node, X: Blob, boxes: Blob, images: Blob) -> Any:
 
 @converts("MaxRoiPool")
 @rounded_once
-def max_roi_pool(node: Node, X: Blob, boxes: Blob) -> Any:
+def max_roi_pool(node: NodeContext, X: Blob, boxes: Blob) -> Blob:
     _check_image(node, X, boxes, 5)
     if len(shape := node.attrs["pooled_shape"]) != 2:
         raise FormatError(f"MaxRoiPool needs a height and a width, but pooled_shape = {shape}")
     scaled = boxes * node.attrs.get("spatial_scale", 1)
     corners = ops.Sign(scaled) * ops.Floor(abs(scaled) + 0.5)
 
-    def bins_along(side: int, bins: int, size: Dim) -> tuple[Any, Any]:
-        """The pixels [box, bin, place] of each bin, with the last repeated, and whether the bin has any."""
+    def bins_along(side: int, bins: int, size: Dim) -> tuple[Blob, Blob]:
+        """Gives the pixels of each bin as [box, bin, pixel], padded with the last one, and whether the bin has any."""
         start, end = (with_axes(ops.Gather(corners, k, axis=1), after=2) for k in (side, side + 2))
         step, number = ops.Max(end - start + 1, 1) / bins, with_axes(node.arange(bins, X.dtype), after=1)
         ends = start + ops.Floor(number * step), start + ops.Ceil((number + 1) * step)
@@ -101,7 +104,9 @@ def max_roi_pool(node: Node, X: Blob, boxes: Blob) -> Any:
 
 @converts("DeformConv")
 @rounded_once
-def deformable_conv(node: Node, X: Blob, W: Blob, offset: Blob, bias: Any = None, mask: Any = None) -> Any:
+def deformable_conv(
+    node: NodeContext, X: Blob, W: Blob, offset: Blob, bias: Blob | None = None, mask: Blob | None = None
+) -> Blob:
     plain = infer(catalog.by_key("Conv"), [X.type, W.type], window_attrs(node) | node.pick("group"))
     window, group, fields = plain.window, plain.attrs["group"], node.attrs.get("offset_group", 1)
     assert window is not None
