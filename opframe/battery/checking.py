@@ -26,7 +26,7 @@ SIMULATED_WORK = 300
 
 
 def check(
-    op: str | Callable[..., Any],
+    op: str | Callable[..., object],
     *,
     device: str | None = None,
     seed: int = 0,
@@ -54,7 +54,11 @@ def examine(
     case: Mapping[str, Any] | None = None,
     worker: Worker | None = None,
 ) -> Report:
-    """`plugins` are the files that a snippet must load. A `worker` can serve many ops that are already defined."""
+    """Do what `check` does, but give the report whatever it says.
+
+    `plugins` are the files that a failure's snippet must load. One `worker` can serve many ops, if all of them are
+    defined before it starts.
+    """
     for name, value, least in (("seed", seed, 0), ("cases", CASES if cases is None else cases, 1)):
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
             raise Error(f"check needs {name} to be an integer of {least} or more, but it is {value!r}")
@@ -68,15 +72,16 @@ def examine(
                 why = "there is no GPU; NUMBA_ENABLE_CUDASIM=1 checks CUDA kernels on the simulator"
                 outcomes.append(Outcome("kernels", name, UNCHECKED, why))
             continue
-        small = name == "cuda" and _is_simulated()
+        is_simulated = name == "cuda" and _is_simulated()
         # Once a process has used the driver, its forked children cannot.
-        apart = name == "cpu" or small or not system.is_loaded("libcuda.so.1")
+        apart = name == "cpu" or is_simulated or not system.is_loaded("libcuda.so.1")
         own = worker if worker and name == "cpu" else Worker(apart)
         run = Run(schema, name, names, own, plugins or _defining_files(schema))
         try:
             few = SIMULATED_BUILT_IN_CASES if schema.is_built_in else SIMULATED_CASES
-            count = cases or (few if small else CASES)
-            outcomes += run.replay(replayed) if replayed else run.sample(seed, count, SIMULATED_WORK if small else None)
+            count = cases or (few if is_simulated else CASES)
+            most_work = SIMULATED_WORK if is_simulated else None
+            outcomes += run.replay(replayed) if replayed else run.sample(seed, count, most_work)
         except (SchemaError, Died) as error:
             outcomes.append(Outcome("shapes", name, FAILED, str(error)))
         except Exception as error:  # generating cases calls the op's shape rule

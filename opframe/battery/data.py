@@ -9,6 +9,7 @@ import numpy as np
 from opframe.battery.case import Case
 from opframe.battery.generation import own_call
 from opframe.battery.loops import place_limits, refusal
+from opframe.runtime.selection import array_type
 from opframe.schema.declaration import Operand, OpSchema
 from opframe.schema.inference import Typed
 from opframe.schema.tensor import Array, DType, is_inexact
@@ -28,7 +29,7 @@ def _own_arrays(schema: OpSchema, case: Case) -> dict[int, Array | np.generic]:
 
 
 def inputs_of(schema: OpSchema, case: Case, typed: Typed) -> list[Array | None]:
-    """If an indexed rule refuses the integers that the schema allows, they are made smaller until it takes them."""
+    """Draw the inputs. If an indexed rule refuses their integers as places, those are drawn again, smaller."""
     arrays = drawn_inputs(schema, case, typed)
     if refusal(schema, typed, arrays) is None:
         return arrays
@@ -45,7 +46,7 @@ def inputs_of(schema: OpSchema, case: Case, typed: Typed) -> list[Array | None]:
 
 
 def drawn_inputs(schema: OpSchema, case: Case, typed: Typed) -> list[Array | None]:
-    """Values by the schema alone."""
+    """Draw values that the schema allows, without asking whether an indexed rule takes them."""
     rng = np.random.default_rng([case.seed, 1])
     own = _own_arrays(schema, case)
     landmarks = [value for value in typed.attrs.values() if isinstance(value, float) and abs(value) < 100]
@@ -56,7 +57,7 @@ def drawn_inputs(schema: OpSchema, case: Case, typed: Typed) -> list[Array | Non
         elif position in own:
             arrays.append(np.array(own[position], tensor.dtype, order="C"))
         else:
-            shape: Any = tensor.shape
+            shape = array_type(tensor).shape
             low, high = limits(operand, typed.known, tensor.dtype)
             if is_inexact(tensor.dtype):
                 values = _reals(operand, shape, case.data, low, high, landmarks, rng)
@@ -87,8 +88,8 @@ def magnified(
     return results
 
 
-def limits(operand: Operand, known: Mapping[str, Any], dtype: DType) -> tuple[Any, Any]:
-    """What `values` and `domain` leave, both ends included."""
+def limits(operand: Operand, known: Mapping[str, object], dtype: DType) -> tuple[Any, Any]:
+    """The lowest and the highest value that the operand's `values` and `domain` allow."""
     low, high = -math.inf, math.inf
     for end, expression in (*operand.values.items(), *operand.domain.items()):
         bound = expression(known)
@@ -100,8 +101,14 @@ def limits(operand: Operand, known: Mapping[str, Any], dtype: DType) -> tuple[An
 
 
 def _reals(
-    operand: Operand, shape: Any, kind: str, low: float, high: float, landmarks: list[float], rng: np.random.Generator
-) -> Any:
+    operand: Operand,
+    shape: tuple[int, ...],
+    kind: str,
+    low: float,
+    high: float,
+    landmarks: list[float],
+    rng: np.random.Generator,
+) -> Array:
     if math.isfinite(high - low):
         values = low + (high - low) * rng.uniform(0.02, 0.98, shape)  # finite differences step a little aside
     elif math.isfinite(low) or math.isfinite(high):
@@ -121,7 +128,10 @@ def _reals(
     return values
 
 
-def _integers(dtype: DType, shape: Any, low: Any, high: Any, whole: bool, rng: np.random.Generator) -> Any:
+def _integers(
+    dtype: DType, shape: tuple[int, ...], low: Any, high: Any, whole: bool, rng: np.random.Generator
+) -> Array:
+    """With `whole` they take any value between the limits, and otherwise they stay near 0."""
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if not whole and not math.isfinite(high - low):
         low = low if math.isfinite(low) else min(high, 9) - 18

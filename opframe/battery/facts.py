@@ -1,7 +1,6 @@
 """The property that what a schema tells the passes is true, so that a net which they rewrite stays right."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,9 +8,10 @@ from opframe.battery.oracle import Arrays, Oracle
 from opframe.battery.trial import NotApplicable, Trial, blamed, poisoning
 from opframe.compiler.compiled import Compiled
 from opframe.graph.net import Net
+from opframe.graph.nodes import Blob
 from opframe.passes.queries import output_channel_axis
 from opframe.schema.declaration import as_tuple
-from opframe.schema.tensor import channels_first_axes, channels_last_axes
+from opframe.schema.tensor import Array, channels_first_axes, channels_last_axes
 
 
 def facts(trial: Trial) -> None:
@@ -29,13 +29,14 @@ def facts(trial: Trial) -> None:
             check(trial, who)
 
 
-def _results(net: Net, blobs: Sequence[Any], feeds: dict[str, Any]) -> list[Any]:
+def _results(net: Net, blobs: Sequence[Blob], feeds: dict[str, Array]) -> list[Array]:
     for position, blob in enumerate(blobs):
         net.output(f"y{position}", blob)
     return list(Compiled(net, "cpu", optimize=True, check_finite=False)(feeds).values())
 
 
 def _scaled_and_shifted(trial: Trial, who: str) -> None:
+    """Follow the op by a scale and a shift for each channel, which the passes fold into its weights."""
     net, arrays, weights = Net(), trial.arrays, trial.schema.affine or ()
     feeds = {f"x{i}": x for i, x in enumerate(arrays) if x is not None and i not in weights}
     blobs = [
@@ -53,11 +54,12 @@ def _scaled_and_shifted(trial: Trial, who: str) -> None:
 
 
 def _from_channels_last(trial: Trial, who: str) -> None:
+    """Feed the op through transposes, which the passes remove by running it channels last."""
     net, feeds = Net(), {}
 
-    def transposed_back(name: str, x: Any) -> Any:
+    def transposed_back(name: str, x: Array) -> Blob:
         feeds[name] = moved = x.transpose(channels_last_axes(x.ndim))
-        return net._add("Transpose", [net.input(name, moved.shape, x.dtype)], axes=channels_first_axes(x.ndim))
+        return net.input(name, moved.shape, x.dtype).transpose(channels_first_axes(x.ndim))
 
     blobs = [None if x is None else transposed_back(f"x{i}", x) for i, x in enumerate(trial.arrays)]
     trial.expect(_results(net, as_tuple(net._add(trial.schema.key, blobs, **trial.case.attrs)), feeds), who)

@@ -3,13 +3,12 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from opframe.battery.guards import POISONS, forced_kernels, is_generated, launch
 from opframe.battery.loops import has_written_kernel, is_indexed
-from opframe.battery.oracle import Arrays, is_real
+from opframe.battery.oracle import Arrays, is_inexact_array
 from opframe.battery.trial import (
     INTERPRETED,
     Fault,
@@ -32,12 +31,13 @@ from opframe.runtime.threads import get_num_threads, set_num_threads
 from opframe.schema.declaration import as_tuple
 from opframe.schema.inference import infer, sizes_in
 from opframe.schema.size import substitute
-from opframe.schema.tensor import TensorType
+from opframe.schema.tensor import Array, TensorType
 
 _NO_REFERENCE = "the op has no reference; register an of.reference"
 
 
 def shapes(trial: Trial) -> None:
+    """The schema gives the types that the reference gives, also when the sizes are symbolic."""
     schema, typed = trial.schema, trial.typed
     if not has_reference(schema):
         raise Unchecked(_NO_REFERENCE)
@@ -50,8 +50,8 @@ def shapes(trial: Trial) -> None:
         if result is None or (result.shape, result.dtype) != (tensor.shape, tensor.dtype):
             given = None if result is None else f"{result.dtype}{list(result.shape)}"
             raise Fault(f"the reference gives {operand.name} as {given}, but the schema says {tensor}")
-    # Sizes of 0 and 1 stay as they are, since broadcasting and empty inputs hang on them.
-    sizes: dict[str, Any] = {f"n{size}": size for item in trial.case.inputs if item for size in item[1] if size > 1}
+    # Sizes of 0 and 1 stay as they are, since broadcasting and empty inputs depend on them.
+    sizes = {f"n{size}": size for item in trial.case.inputs if item for size in item[1] if size > 1}
     symbolic = [x and TensorType([f"n{n}" if n > 1 else n for n in x[1]], x[0]) for x in trial.case.inputs]
     try:
         outputs = infer(schema, symbolic, trial.case.attrs).outputs
@@ -70,7 +70,10 @@ def rule(trial: Trial) -> None:
 
 
 def memory(trial: Trial) -> list[str]:
-    """Gives the kernels that ran."""
+    """Each kernel writes all of its outputs and nothing else, and reads only its inputs. Gives the kernels' names.
+
+    A kernel runs twice, with other bytes in the memory round its arrays and in its outputs. Its results must agree.
+    """
     ran = []
     for forced in forced_kernels(trial):
         first = launch(trial, forced, POISONS[0], checks_memory=True)
@@ -101,6 +104,7 @@ def memory(trial: Trial) -> list[str]:
 
 
 def kernels(trial: Trial) -> None:
+    """Each kernel that takes the call agrees with the reference."""
     ran = False
     for forced in forced_kernels(trial):
         who = forced.who
@@ -126,7 +130,7 @@ def _calling(trial: Trial, who: str) -> Iterator[None]:
             raise
 
 
-def _call(trial: Trial, who: str, arrays: Any = None) -> Arrays:
+def _call(trial: Trial, who: str, arrays: Arrays | None = None) -> Arrays:
     given = trial.arrays if arrays is None else arrays
     with _calling(trial, who):
         results = trial.eager(given)
@@ -134,17 +138,17 @@ def _call(trial: Trial, who: str, arrays: Any = None) -> Arrays:
     return results
 
 
-def _in_net(trial: Trial, optimize: bool, spelled_out: bool = False) -> None:
+def _in_net(trial: Trial, optimize: bool, decomposed: bool = False) -> None:
     """When optimising, the inputs after the first are params, so that they are packed and folded."""
     schema, net, arrays = trial.schema, Net(trial.schema.name), trial.arrays
-    who = "its composition" if spelled_out else f"a net compiled with optimize={optimize}"
+    who = "its composition" if decomposed else f"a net compiled with optimize={optimize}"
     blobs = [
         None if x is None else net.param(f"x{i}", x) if optimize and i else net.input(f"x{i}", x.shape, x.dtype)
         for i, x in enumerate(arrays)
     ]
     with _calling(trial, who), poisoning(trial.device):
         attrs = trial.case.attrs
-        made = compose(schema, trial.declared, *blobs) if spelled_out else net._add(schema.key, blobs, **attrs)
+        made = compose(schema, trial.declared, *blobs) if decomposed else net._add(schema.key, blobs, **attrs)
         for position, blob in enumerate(as_tuple(made)):
             net.output(f"y{position}", blob)
         run = Compiled(net, trial.device.name, optimize, check_finite=False)
@@ -157,17 +161,19 @@ def on_arrays(trial: Trial) -> None:
 
 
 def calls(trial: Trial) -> None:
+    """The op is right as a user calls it: on arrays, in a net with and without the passes, and decomposed."""
     on_arrays(trial)
     _in_net(trial, optimize=True)
     if trial.device.name == "cpu":
         _in_net(trial, optimize=False)
     if trial.schema.rules.composition and candidates(trial.schema, trial.typed, trial.device.name):
-        _in_net(trial, optimize=False, spelled_out=True)
+        _in_net(trial, optimize=False, decomposed=True)
     if not has_reference(trial.schema):
         raise Unchecked(_NO_REFERENCE)
 
 
 def orders(trial: Trial) -> None:
+    """The same call in the other storage order gives the same results, transposed."""
     schema = trial.schema
     if not schema.ordered or schema.order_changes_meaning:
         raise NotApplicable("the order changes the op's meaning" if schema.ordered else "the op has no order")
@@ -184,13 +190,13 @@ def orders(trial: Trial) -> None:
     trial.expect(results, f"{who}, transposed back")
 
 
-def _spread(x: Any) -> Any:
+def _spread(x: Array) -> Array:
     wide = np.full((*x.shape[:-1], 2 * x.shape[-1]), 77).astype(x.dtype)
     wide[..., ::2] = x
     return wide
 
 
-def _read_only(x: Any) -> Any:
+def _read_only(x: Array) -> Array:
     x.flags.writeable = False
     return x
 
@@ -206,6 +212,7 @@ _LAYOUTS = {
 
 
 def layouts(trial: Trial) -> None:
+    """The op is right on inputs that are strided, reversed, transposed or read-only."""
     schema, device = trial.schema, trial.device
     for name, lay_out in list(_LAYOUTS.items())[: None if device.name == "cpu" else 1]:
         arrays = [x if x is None or not x.ndim or not x.size else lay_out(x, device) for x in trial.arrays]
@@ -232,7 +239,7 @@ def numba_threads() -> int:
 
 @contextlib.contextmanager
 def threads(count: int) -> Iterator[None]:
-    """Numba's own count follows, once a `prange` kernel has started its threads."""
+    """Set the number of threads for a block, and Numba's too if a `prange` kernel has started those."""
     import numba
 
     before, numbas = get_num_threads(), numba_threads()
@@ -274,7 +281,7 @@ def extremes(trial: Trial) -> None:
                 raise
     # Where inputs multiply, infinity times a padding's 0 is NaN or nothing, as the loop happens to be written.
     defined = speaks_of_nan(trial.schema)
-    if not has_reference(trial.schema) or not (trial.schema.is_pointwise or sum(map(is_real, arrays)) <= 1):
+    if not has_reference(trial.schema) or not (trial.schema.is_pointwise or sum(map(is_inexact_array, arrays)) <= 1):
         return
     try:
         _call(special, "on NaN, infinite or huge values")

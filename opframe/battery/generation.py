@@ -16,13 +16,14 @@ from opframe.battery.styles import LARGE, ROTATION, SMALL, Style
 from opframe.battery.variants import Variant, variant_for
 from opframe.errors import SchemaError, ShapeError
 from opframe.schema import window
+from opframe.schema.attributes import Attrs
 from opframe.schema.declaration import OpSchema
 from opframe.schema.expression import Expression
 from opframe.schema.tensor import HALVES, DType
 from opframe.schema.widening import is_widened
 
 ATTEMPTS = 300
-_CHOICES = 12  # of an op's own cases, among which the one that best fits a style is taken
+_CHOICES = 12  # so many of an op's own cases are drawn, and the one that best fits a style is taken
 _MOST_LONG_AXES = 6
 _RANKS_TRIED = 3
 _ATTEMPTS_A_VARIANT = 20
@@ -31,7 +32,7 @@ _LONG_ATTEMPTS = 3  # some sizes can never be long, and searching for them would
 sketcher = functools.lru_cache(maxsize=256)(Sketcher)
 
 
-def own_call(schema: OpSchema, seed: int) -> tuple[Sequence[Any], Mapping[str, Any]]:
+def own_call(schema: OpSchema, seed: int) -> tuple[Sequence[Any], Attrs]:
     """What the op's `of.cases` function gives."""
     assert schema.rules.cases is not None
     try:
@@ -41,7 +42,7 @@ def own_call(schema: OpSchema, seed: int) -> tuple[Sequence[Any], Mapping[str, A
         raise SchemaError(f"{schema.name}: its of.cases function must give (inputs, attrs), but {error!r}") from error
 
 
-def _case(schema: OpSchema, given: Sequence[Any], attrs: Mapping[str, Any], dtypes: Mapping[str, str]) -> Case:
+def _case(schema: OpSchema, given: Sequence[Any], attrs: Attrs, dtypes: Mapping[str, str]) -> Case:
     pairs = schema.by_input(given)
     dtypes = {**dtypes, **{o.dtype: x.dtype.name for o, x in pairs if isinstance(x, np.ndarray | np.generic)}}
     inputs: list[Input] = [
@@ -124,7 +125,7 @@ def why_none(schema: OpSchema) -> str:
 
 
 def _turns(items: Sequence[str], rng: Random) -> Iterator[str]:
-    """Floats, being what most calls use, take two turns in three. The rest come round in a seeded order."""
+    """Cycle through dtypes. Floats, which most calls use, come two times in three, and the rest in a seeded order."""
     floats = [name for name in items if name in ("float32", "float64")]
     others = rng.sample([name for name in items if name not in floats], len(items) - len(floats))
     first, second = itertools.cycle(floats or others), itertools.cycle(others or floats)
@@ -133,7 +134,7 @@ def _turns(items: Sequence[str], rng: Random) -> Iterator[str]:
 
 
 def along_each_axis(schema: OpSchema, style: Style, seed: int) -> list[Case]:
-    """One call for each of the op's sizes, in which that size is the style's special one."""
+    """One call for each of the op's sizes, in which that size alone is long."""
     if schema.rules.cases:  # only the op's author knows which other calls are valid
         return []
     dtypes = {name: "float32" if "float32" in allowed else allowed[0].name for name, allowed in schema.types.items()}
@@ -186,7 +187,7 @@ def generate(
         name: _turns([dtype.name for dtype in dtypes if not (dtype in HALVES and is_widened(schema, name))], rng)
         for name, dtypes in schema.types.items()
     }
-    orders: dict[Any, Iterator[str]] = {}
+    orders: dict[str | None, Iterator[str]] = {}
     misses = 0
     # A kernel that was written by hand needs many attributes, so only some of its cases share the rule's variants.
     period = 0 if not is_indexed(schema) else 4 if has_written_kernel(schema, "cpu") else 1

@@ -15,15 +15,17 @@ from opframe.grad.checker import WrongGradient, compare_gradients
 from opframe.grad.differences import Differences
 from opframe.grad.makers import carries_gradient
 from opframe.graph.net import Net
+from opframe.graph.nodes import Blob
 from opframe.runtime.reference import has_reference
+from opframe.runtime.selection import array_type
 from opframe.schema.declaration import as_tuple
-from opframe.schema.tensor import HALVES, Shape
+from opframe.schema.tensor import HALVES, Array, Shape
 from opframe.schema.widening import is_widened
 
-_MOST_SINGLY = 4  # larger inputs are checked along random directions, in a few runs
+_MOST_SINGLY = 4  # elements that are moved one by one; a larger input is moved along a few random directions
 _SINGLE_PRECISION = 2e-4
 
-Function = Callable[..., list[Any]]  # from blobs to float blobs
+Function = Callable[..., list[Blob]]  # from blobs to float blobs
 
 
 def _in_floats(trial: Trial, dtype: str = "float64") -> Trial:
@@ -49,14 +51,14 @@ def _in_floats(trial: Trial, dtype: str = "float64") -> Trial:
 
 
 def _function(trial: Trial, every_output: bool = False) -> Function:
-    """Of several outputs, some cases differentiate only one, so that the others have no upstream gradient."""
+    """The op as a function of blobs. Some cases keep only one output, so that the others get no upstream gradient."""
     floats = [position for position, tensor in enumerate(trial.typed.outputs) if is_float(tensor)]
     if not floats:
         raise NotApplicable("the op has no float outputs")
     if trial.case.seed % 2 and not every_output:
         floats = [floats[trial.case.seed // 2 % len(floats)]]
 
-    def function(*blobs: Any) -> list[Any]:
+    def function(*blobs: Blob | None) -> list[Blob]:
         net = next(blob for blob in blobs if blob is not None).net
         outputs = as_tuple(net._add(trial.schema.key, blobs, **trial.case.attrs))
         return [_padded(outputs[position], trial.typed.outputs[position].shape) for position in floats]
@@ -65,7 +67,7 @@ def _function(trial: Trial, every_output: bool = False) -> Function:
 
 
 def _padded(y: Any, shape: Shape) -> Any:
-    """Zeros fill a decided size up to its bound, so that a step which changes that size is only a jump."""
+    """Pad a blob or an array with zeros up to the bound of a decided size, so that differences of it can be taken."""
     if y.shape == shape:
         return y
     ends = [bound - size for bound, size in zip(shape, y.shape)]
@@ -102,9 +104,9 @@ def _varying(trial: Trial) -> list[int]:
     return found
 
 
-def _upstream(function: Function, arrays: Arrays, seed: int) -> list[Any]:
+def _upstream(function: Function, arrays: Arrays, seed: int) -> list[Array]:
     rng = np.random.default_rng([seed, 3])
-    return [np.asarray(rng.standard_normal(y.shape), y.dtype) for y in function(*_blobs(arrays)[1])]
+    return [np.asarray(rng.standard_normal(array_type(y).shape), y.dtype) for y in function(*_blobs(arrays)[1])]
 
 
 def _backward(function: Function, count: int, positions: Sequence[int]) -> Function:
@@ -128,7 +130,7 @@ def _by_differences(trial: Trial, function: Function, arrays: Arrays, positions:
 
 
 def _against_reference(trial: Trial, positions: list[int], names: list[str]) -> None:
-    """For an op with no float64: its gradient against differences of its reference, given float64 all the same."""
+    """Check an op that lacks float64 against differences of its reference, which is given float64 all the same."""
     if not has_reference(trial.schema):
         raise Unchecked("finite differences need float64, or a reference")
     function, arrays = _function(trial, every_output=True), trial.arrays
@@ -139,7 +141,7 @@ def _against_reference(trial: Trial, positions: list[int], names: list[str]) -> 
         raise Unchecked("finite differences need float64, or a reference that keeps it when it is given float64")
     for position, gradient in zip(positions, analytic):
 
-        def weighted(flat: Any, position: int = position) -> Any:
+        def weighted(flat: Array, position: int = position) -> Array:
             results = trial.reference([*wide[:position], flat.reshape(wide[position].shape), *wide[position + 1 :]])
             pairs = zip(filter(is_float, results), upstream)
             return np.concatenate([(_padded(y, dy.shape) * dy).ravel() for y, dy in pairs])
@@ -155,7 +157,7 @@ def _is_double(trial: Trial) -> bool:
 
 
 def _in_lower_precision(trial: Trial, dtype: str, positions: list[int], names: list[str]) -> None:
-    """As training runs it: optimised, in `dtype`. The float64 gradient, by now checked, is the oracle."""
+    """Check the gradient as training runs it, optimised and in `dtype`, against the float64 one that has passed."""
     single = _in_floats(trial, dtype)
     function, arrays = _function(single), single.arrays
     given = arrays + _upstream(function, arrays, trial.case.seed)

@@ -1,7 +1,7 @@
 """Running one kernel on its own, with every array between guard bands."""
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from opframe import system
 from opframe.battery.loops import is_indexed
-from opframe.battery.oracle import Oracle, is_real
+from opframe.battery.oracle import Arrays, Oracle, is_inexact_array
 from opframe.battery.trial import Fault, Trial, blamed, poisoning
 from opframe.loops.tracing import trace
 from opframe.runtime.call import Epilogue
@@ -18,17 +18,19 @@ from opframe.runtime.fused import hosting_schema
 from opframe.runtime.registry import Kernel
 from opframe.runtime.selection import Planned, Request, array_type, candidates, select
 from opframe.schema.declaration import OpSchema, as_tuple
+from opframe.schema.size import ceil_div
 from opframe.schema.tensor import Array, ArrayType
 
 BAND = 4096  # bytes
-# No value equals both. The first is NaN in every float type, and the second is huge.
+# Bytes that fill the bands and the fresh outputs, one in each run. As floats, the first makes NaN and the second a
+# huge number. An element that holds each in its run was never written.
 POISONS = (0xFF, 0x5A)
 
 
 def between_pages(size: int) -> Array:
     """Bytes that end at a page which cannot be touched, and start soon after another."""
     page = mmap.PAGESIZE
-    inner = -(-size // page) * page
+    inner = ceil_div(size, page) * page
     memory = np.frombuffer(system.private_pages(inner + 2 * page), np.uint8)
     for offset in (0, page + inner):
         system.forbid_page(memory.ctypes.data + offset)
@@ -36,14 +38,23 @@ def between_pages(size: int) -> Array:
 
 
 class Guarded:
-    """An array of the device. With `at_page`, a protected page takes the place of the second band."""
+    """An array of the device between two *guard bands*, which are bytes that a kernel must not change.
+
+    With `at_page`, a protected page takes the place of the second band, so that a read past the end crashes too.
+    """
 
     def __init__(
-        self, device: Device, name: str, tensor: ArrayType, poison: int, values: Any = None, at_page: bool = False
+        self,
+        device: Device,
+        name: str,
+        tensor: ArrayType,
+        poison: int,
+        values: Array | None = None,
+        at_page: bool = False,
     ) -> None:
         self.device, self.name, self.type = device, name, tensor
         self.end = BAND + tensor.nbytes
-        size = self.end if at_page else -(-self.end // BAND) * BAND + BAND
+        size = self.end if at_page else ceil_div(self.end, BAND) * BAND + BAND
         host = between_pages(size) if device.name == "cpu" else np.empty(size, np.uint8)
         host[:] = poison
         if values is not None:
@@ -118,14 +129,14 @@ def _modes(trial: Trial, kernel: Kernel, plain: Request) -> Iterator[tuple[str, 
         if not schema.input_at(position).shape_only:
             yield ", in place", plain, {"shared": position}
     result = trial.oracle.expected[0]
-    if kernel.epilogue and is_real(result) and trial.case.data != "special":
+    if kernel.epilogue and is_inexact_array(result) and trial.case.data != "special":
         rng = np.random.default_rng([trial.case.seed, 2])
         addend = np.asarray(rng.standard_normal(result.shape), result.dtype) if rng.random() < 0.7 else None
         low, high = 0.0 if rng.random() < 0.7 else -np.inf, float(np.abs(result).max()) / 2 + 1
         high, negated = (high if rng.random() < 0.5 else np.inf), rng.random() < 0.3
         rule = trace(np.negative, [result.dtype]) if negated else None
 
-        def finished(arrays: Any) -> list[Any]:
+        def finished(arrays: Arrays) -> Arrays:
             total = trial.oracle.function(arrays)[0] + (0 if addend is None else addend)
             return [np.asarray(np.clip(total, low, high) * (-1 if negated else 1))]
 
@@ -139,7 +150,7 @@ def _modes(trial: Trial, kernel: Kernel, plain: Request) -> Iterator[tuple[str, 
         )
 
 
-def launch(trial: Trial, forced: Forced, poison: int, checks_memory: bool, at_page: bool = False) -> Sequence[Any]:
+def launch(trial: Trial, forced: Forced, poison: int, checks_memory: bool, at_page: bool = False) -> Arrays:
     """The outputs, with `None` for one that is not wanted."""
     device, typed, planned = trial.device, trial.typed, forced.planned
     inputs = [
@@ -171,8 +182,8 @@ def launch(trial: Trial, forced: Forced, poison: int, checks_memory: bool, at_pa
     return _corners(trial, forced.who, returned, [y and y.read(forced.who, is_input=False) for y in outputs])
 
 
-def _corners(trial: Trial, who: str, returned: Any, results: Sequence[Any]) -> Sequence[Any]:
-    """Of an op that decides sizes, only the corners that its kernel has returned count."""
+def _corners(trial: Trial, who: str, returned: object, results: Arrays) -> Arrays:
+    """Crop the outputs of an op that decides sizes to those that its kernel has returned."""
     if not (names := trial.schema.decides):
         return results
     if len(sizes := as_tuple(returned)) != len(names):

@@ -8,10 +8,11 @@ import numpy as np
 from ml_dtypes import finfo
 
 from opframe.schema import tensor
-from opframe.schema.tensor import Array
+from opframe.schema.tensor import Array, DType
 
-# By the bits of a float's fraction, which are 7 in bfloat16: the share of an element's size, plus the output's
-# typical size, that it may be off. Winograd in float32 is 1e-5 off, and float32 arithmetic in a float64 kernel 1e-8.
+# An element may be off by this share of its own size plus the output's typical size. The keys are the bits of a
+# float's fraction. The figures allow Winograd in float32, which is 1e-5 off, and catch float32 arithmetic in a float64
+# kernel, which is 1e-8 off.
 RELATIVE = {7: 1.6e-2, 10: 4e-3, 23: 1e-4, 52: 1e-11}
 _SHAKE = {7: 1, 10: 2, 23: 32, 52: 256}  # units in the last place by which inputs move, to see how far results follow
 _SHAKES = 8
@@ -24,11 +25,11 @@ def precision(array: Array) -> int:
     return int(finfo(array.dtype).nmant)
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: Array | tensor.TensorType | None) -> bool:
     return value is not None and tensor.is_float(value.dtype)
 
 
-def is_real(array: Any) -> bool:
+def is_inexact_array(array: Array | None) -> bool:
     return array is not None and tensor.is_inexact(array.dtype)
 
 
@@ -42,7 +43,7 @@ class Oracle:
 
     An element that is further off than `RELATIVE` is still right if the function itself moves that far when its
     inputs are shaken by rounding errors. That excuses cancellation, and jumps such as that of a nearest pixel.
-    With `exact_inputs`, no jump is excused. An input beyond `largest` is a stray one, which excuses no more.
+    With `exact_inputs`, no jump is excused. The tolerance grows with the largest input, but only up to `largest`.
     The inputs are shaken by at least `last_places` units in their last place.
     """
 
@@ -57,7 +58,7 @@ class Oracle:
         self._shake = {bits: max(usual, last_places) for bits, usual in _SHAKE.items()}
         self.function, self.inputs, self.exact_inputs = function, inputs, exact_inputs
         self.expected = function(inputs)
-        sizes = [float(_magnitudes(x).max(initial=0)) for x in inputs if is_real(x)]
+        sizes = [float(_magnitudes(x).max(initial=0)) for x in inputs if is_inexact_array(x)]
         self.input_size = min(max(sizes, default=0), largest)
 
     @cached_property
@@ -67,8 +68,8 @@ class Oracle:
     def _spreads_by(self, last_places: Mapping[int, int]) -> list[Any]:
         rng = np.random.default_rng(0)
 
-        def shaken(x: Any, turn: int) -> Any:
-            if not is_real(x):
+        def shaken(x: Array, turn: int) -> Array:
+            if not is_inexact_array(x):
                 return x
             way = (1, -1)[turn] if turn < 2 else rng.uniform(-1, 1, x.shape)
             reach = np.maximum(_magnitudes(x), 0 if self.exact_inputs else min(self.input_size, 1) / 2)
@@ -85,10 +86,10 @@ class Oracle:
                     spreads[position] = np.fmax(spreads[position], _errors(result, expected))
         return spreads
 
-    def _tolerance(self, expected: Array) -> Any:
-        if not is_real(expected):
+    def _tolerance(self, expected: Array) -> Array | float:
+        if not is_inexact_array(expected):
             return 0.0
-        bits = min(precision(x) for x in (expected, *self.inputs) if is_real(x))
+        bits = min(precision(x) for x in (expected, *self.inputs) if is_inexact_array(x))
         sizes = _magnitudes(expected)
         # A few huge elements must not excuse the rest.
         typical = min(float(np.sqrt(np.mean(sizes**2))), 8 * float(np.median(sizes[sizes > 0])) if sizes.any() else 0)
@@ -109,7 +110,7 @@ class Oracle:
         with np.errstate(all="ignore"):
             errors, tolerance = _errors(actual, expected), self._tolerance(expected)
             wrong = errors > tolerance
-            if wrong.any() and any(map(is_real, self.inputs)):
+            if wrong.any() and any(map(is_inexact_array, self.inputs)):
                 spread = np.nan_to_num(4 * self._spreads[position], posinf=0)
                 if self.exact_inputs:
                     spread = np.minimum(spread, 100 * tolerance)
@@ -126,12 +127,12 @@ class Oracle:
 class Float64Oracle(Oracle):
     """For float32 results of a computation whose float64 form, `exact`, is known to be right.
 
-    Its own rounding errors, scaled up to float32's, are excused too. Normalising two elements amplifies them
-    though the result hardly depends on the inputs.
+    The rounding noise of `exact`, scaled up to float32, is excused too. Shaking the inputs would not show it: the
+    gradient of a normalisation over two elements hardly depends on them, and yet it amplifies rounding errors.
     """
 
     def __init__(
-        self, exact: Callable[[Arrays], Arrays], inputs: Arrays, dtypes: Sequence[Any], last_places: int = 0
+        self, exact: Callable[[Arrays], Arrays], inputs: Arrays, dtypes: Sequence[DType], last_places: int = 0
     ) -> None:
         super().__init__(
             lambda given: [y.astype(dtype) for y, dtype in zip(exact(widened(given)), dtypes)],
@@ -151,9 +152,9 @@ def widened(arrays: Arrays) -> list[Any]:
     return [x.astype(np.float64) if is_float(x) else x for x in arrays]
 
 
-def _errors(actual: Array, expected: Array) -> Any:
-    """Infinite where only one is NaN."""
+def _errors(actual: Array, expected: Array) -> Array:
+    """The absolute errors. One is infinite where only one side is NaN, and at least 1 between unequal integers."""
     same = (actual == expected) | ((actual != actual) & (expected != expected))
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     errors = np.nan_to_num(np.abs(actual.astype(wide) - expected.astype(wide)), nan=np.inf, posinf=np.inf)
-    return np.where(same, 0, errors if is_real(expected) else np.maximum(errors, 1))
+    return np.where(same, 0, errors if is_inexact_array(expected) else np.maximum(errors, 1))

@@ -10,21 +10,23 @@ from ml_dtypes import finfo
 from opframe.battery import forward
 from opframe.battery.data import magnified
 from opframe.battery.loops import exponential_leaves_the_range, is_indexed, refusal
-from opframe.battery.oracle import Arrays, is_real, widened
+from opframe.battery.oracle import Arrays, is_inexact_array, widened
 from opframe.battery.trial import Fault, NotApplicable, Trial, Unchecked, blamed
 from opframe.runtime.reference import has_reference, run_reference
+
+_Magnified = Callable[[float], Arrays]  # gives the inputs times a factor
 
 FACTOR = 1000.0  # exp overflows at 89 in float32, and at 710 in float64
 _HALVINGS = 10
 
 
 def _is_finite(results: Arrays) -> bool:
-    return all(np.isfinite(y).all() for y in results if is_real(y))
+    return all(np.isfinite(y).all() for y in results if is_inexact_array(y))
 
 
 def _is_ordinary(results: Arrays) -> bool:
     """Whether the results are so far from overflowing that their squares would not."""
-    return all((np.abs(y) < np.sqrt(finfo(y.dtype).max)).all() for y in results if is_real(y))
+    return all((np.abs(y) < np.sqrt(finfo(y.dtype).max)).all() for y in results if is_inexact_array(y))
 
 
 def _results(trial: Trial, arrays: Arrays) -> Arrays:
@@ -36,7 +38,7 @@ def _results(trial: Trial, arrays: Arrays) -> Arrays:
         raise NotApplicable(f"large values are refused: {error!r}") from None
 
 
-def _edge(trial: Trial, inputs_at: Callable[[float], Arrays]) -> tuple[float, float]:
+def _edge(trial: Trial, inputs_at: _Magnified) -> tuple[float, float]:
     """Two close factors, between which the results stop being finite."""
     low, high = 1.0, FACTOR
     for _ in range(_HALVINGS):
@@ -60,7 +62,7 @@ def _leaves_the_range(trial: Trial, arrays: Arrays) -> bool:
     return False
 
 
-def _explain(trial: Trial, inputs_at: Callable[[float], Arrays]) -> None:
+def _explain(trial: Trial, inputs_at: _Magnified) -> None:
     """The oracle itself is not finite. That is right for `exp(x)` and `arcsin(x)`, and wrong for a naive softmax.
 
     A result that truly overflows is huge just before it does. One that leaves its domain does so at any precision,
@@ -75,7 +77,7 @@ def _explain(trial: Trial, inputs_at: Callable[[float], Arrays]) -> None:
         # Without a reference the op is its own oracle, and it has no flags to read.
         if has_reference(trial.schema) or not _is_finite(_results(trial, widened(edge))):
             raise NotApplicable("large values are outside the op's domain")
-    size = max(float(np.abs(x).max(initial=0)) for x in inputs_at(high) if is_real(x))
+    size = max(float(np.abs(x).max(initial=0)) for x in inputs_at(high) if is_inexact_array(x))
     finding = f"overflows or underflows on the way to an ordinary result: inputs up to {size:.3g} give NaN or infinity"
     with blamed("a call on large values"):
         if _is_finite(trial.eager(arrays)):

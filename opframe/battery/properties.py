@@ -4,8 +4,8 @@ import itertools
 import os
 import traceback
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,14 +26,14 @@ _SOUGHT_STYLES = (TYPICAL, EQUAL, TYPICAL, VECTOR, TYPICAL, SMALL, LARGE)
 
 
 class Property(NamedTuple):
-    test: Callable[[Trial], Any]
+    test: Callable[[Trial], Sequence[str] | None]  # it may give the names of the kernels that it ran
     every: int = 1  # it takes one case in so many
     most_work: float = float("inf")
     by_device: bool = True  # if not, it is the same for every device, and is checked on the CPU
-    variants: int = 0  # the most in a round of cases for which it compiles the gradients of an indexed rule; 0 for all
+    variants: int = 0  # for how many variants in a round of cases it compiles a rule's gradient; 0 means all
 
 
-# In the order in which they run. The periods are coprime with those of the styles, dtypes and orders.
+# They run in this order. Each `every` is coprime with the cycles of the styles, dtypes and orders, to meet them all.
 PROPERTIES = {
     "shapes": Property(forward.shapes, by_device=False),
     "rule": Property(forward.rule, by_device=False),

@@ -8,9 +8,12 @@ Every pytest run imports this file, so the battery itself is imported only by a 
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+if TYPE_CHECKING:
+    from opframe.battery.report import Report
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,7 +40,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture(scope="session")
-def _opframe_reports() -> Iterator[Callable[..., Any]]:
+def _opframe_reports() -> Iterator[Callable[..., "Report"]]:
     """An op's properties share their cases, so the first of its tests runs them all."""
     import functools
 
@@ -51,7 +54,7 @@ def _opframe_reports() -> Iterator[Callable[..., Any]]:
 
 
 @pytest.fixture
-def battery(request: pytest.FixtureRequest, _opframe_reports: Callable[..., Any]) -> Callable[[], None]:
+def battery(request: pytest.FixtureRequest, _opframe_reports: Callable[..., "Report"]) -> Callable[[], None]:
     """Call it to check one property of one op. What could not be checked is a skip, or with `strict` a failure."""
     from opframe.battery.report import FAILED, PASSED, UNCHECKED
     from opframe.errors import suggestion

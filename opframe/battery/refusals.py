@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 from ml_dtypes import finfo
 
-from opframe.battery.case import Case
+from opframe.battery.case import Case, Input
 from opframe.battery.data import drawn_inputs, limits
 from opframe.battery.generation import draw
 from opframe.battery.loops import has_written_kernel, refusal
+from opframe.battery.oracle import Arrays
 from opframe.battery.styles import SMALL
 from opframe.battery.trial import Fault, Trial, blamed
 from opframe.compiler import eager
 from opframe.errors import Error
 from opframe.graph.net import Net
-from opframe.schema.attributes import LIST_KINDS
+from opframe.schema.attributes import LIST_KINDS, Attrs
 from opframe.schema.tensor import DTYPES
 
 
-def _with_input(case: Case, position: int, item: Any) -> Case:
+def _with_input(case: Case, position: int, item: Input) -> Case:
     return case._replace(inputs=(*case.inputs[:position], item, *case.inputs[position + 1 :]))
 
 
@@ -57,7 +58,7 @@ def _nearby_calls(case: Case) -> Iterator[Case]:
             yield from (_with_input(case, position, (dtype, other)) for other in (*grown, shape[1:], (2, *shape)))
 
 
-def _expect_refusal(trial: Trial, why: str, arrays: list[Any], attrs: dict[str, Any], in_net: bool) -> None:
+def _expect_refusal(trial: Trial, why: str, arrays: Arrays, attrs: Attrs, in_net: bool) -> None:
     key, net = trial.schema.key, Net()
     with blamed(f"a call that {why}"):
         try:

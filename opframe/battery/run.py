@@ -38,7 +38,7 @@ _FOUNDATIONS = ("shapes", "rule", "races", "memory", "kernels", "calls", "gradie
 _ON_LONG_AXES = ("shapes", "rule", "races", "memory", "kernels", "calls")
 _IN_HALVES = ("shapes", "memory", "kernels", "calls", "extremes", "gradient")
 _CASES_A_HALF = 15
-_GROWTH = 3  # from one case of a derived gradient to the next, so that its time reaches the large ones
+_GROWTH = 3  # each case of a derived gradient is so much larger than the last, so that time is left for large ones
 _FULL_RUN = 30  # cases; a shorter run gets only the first kind of long axis
 _QUICK_JOB = 0.008  # seconds; even if its cost is quadratic, such a job takes 2 s on an axis 16 times as long
 
@@ -77,7 +77,8 @@ class Run:
         self.tallies = {name: _Tally() for name in names}
         self.open = list(names)
         self.kernels_run: set[str] = set()
-        # Of an indexed rule: the variants whose kernel is checked even behind another, and those of a property.
+        # Compiling an indexed rule is slow, so only some variants are. `compiled` has those whose generated kernel is
+        # checked even where a hand-written one takes the call, and `variants` those that each property takes.
         self.compiled: set[Hashable] | None = None
         self.variants: dict[str, set[Hashable]] = {}
         self.broadcastings: dict[str, set[Broadcasting]] = {}  # likewise, of a pointwise rule
@@ -152,12 +153,10 @@ class Run:
         return self.device if PROPERTIES[name].by_device else "cpu"
 
     def _judge(self, name: str, case: Case) -> Verdict:
-        device, compiles = (
-            self._device_of(name),
-            self.compiled is None or variant_of(self.schema, case) in self.compiled,
-        )
+        device = self._device_of(name)
+        compiles = self.compiled is None or variant_of(self.schema, case) in self.compiled
         try:
-            verdict: Verdict = self.worker.run(properties.judge, self.schema.key, name, case, device, compiles)
+            verdict = self.worker.run(properties.judge, self.schema.key, name, case, device, compiles)
         except Died as death:
             return Verdict(death.kind, str(death))
         return verdict
@@ -199,7 +198,7 @@ class Run:
         return seconds
 
     def _can_afford(self, name: str, work: int) -> bool:
-        """Only code that loops in Python meets these limits."""
+        """Whether a job of this size fits the time that is left. Only code that loops in Python is ever refused."""
         tally, is_central = self.tallies[name], name in ("shapes", "rule", "memory", "kernels", *self.variants)
         if work <= _ALWAYS_AFFORDABLE // (1 if is_central else 8) or len(tally.rates) < 3 or self.device != "cpu":
             return True

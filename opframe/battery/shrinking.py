@@ -59,7 +59,10 @@ def _work(schema: OpSchema, case: Case) -> float:
 
 
 def shrink(schema: OpSchema, case: Case, fails: Callable[[Case], bool], tries: int) -> Case:
-    """Fresh small cases first, since sizes may hang together; then one step at a time."""
+    """Find a small case that `fails` too, in at most `tries` calls.
+
+    Fresh small cases are tried first, since sizes that depend on each other cannot shrink one at a time.
+    """
     rng = Random(case.seed)
     dtypes = {name: allowed[0].name for name, allowed in schema.types.items()}
     dtypes |= {operand.dtype: item[0] for operand, item in schema.by_input(case.inputs) if item}

@@ -1,4 +1,7 @@
-"""Constructing a call from a schema: draw ranks, sizes and attributes, then move them until all is required."""
+"""Making a call from a schema alone, which is inference run backwards: from named sizes to the inputs' shapes.
+
+Ranks, sizes and attributes are drawn, and `solver` moves them until they meet the schema's requirements.
+"""
 
 import ast
 import math
@@ -38,11 +41,13 @@ def _shape(pattern: tuple[Dimension, ...], known: Values) -> tuple[int, ...]:
 
 
 def _chooser(style: Style, rng: Random, purpose: str) -> Random:
-    """The generator for a choice that a rule is compiled for."""
+    """The generator for a choice that changes a rule's compiled code. The cases of one variant choose alike."""
     return style.variant.rng(purpose) if style.variant else rng
 
 
 class Sketcher:
+    """Draws calls of one op. `values` always maps each named size and each attribute to a number or a tuple."""
+
     def __init__(self, schema: OpSchema) -> None:
         self.schema = schema
         self.patterns = [_pattern(operand) for operand in schema.inputs]
@@ -131,7 +136,7 @@ class Sketcher:
         return values
 
     def _length(self, attribute: Attribute, rank: int, axes: int, rng: Random) -> int:
-        """A list whose length no expression speaks of keeps that of its default."""
+        """The length of a list attribute. If no expression depends on it, it is that of the default."""
         usual = len(attribute.default) if isinstance(attribute.default, tuple) else self.reach.get(attribute.name)
         if attribute.name in self.used_whole or not usual:
             return rng.choice((rank, rank, axes, 2 * rank, usual or 2, rng.randint(1, 4), rng.choice((2 * axes, 6))))

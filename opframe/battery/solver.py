@@ -1,4 +1,8 @@
-"""Moving sizes and attributes, one at a time, until they meet a schema's requirements."""
+"""Moving sizes and attributes, one at a time, until they meet a schema's requirements.
+
+This is a local search. For `C % group == 0` at C = 10 and group = 4, the numbers in the condition suggest moving C to
+12, which leaves no distance to go.
+"""
 
 import ast
 import functools
@@ -9,6 +13,7 @@ from typing import Any, NamedTuple
 
 from opframe.errors import Error
 from opframe.schema.expression import Expression
+from opframe.schema.size import ceil_div
 
 MOST_MOVES = 12
 _BROKEN = 1000.0  # an expression that cannot be worked out is worse than any that is only false
@@ -28,7 +33,7 @@ class Slot(NamedTuple):
     def get(self, values: Values) -> Any:
         return values[self.name] if self.item is None else values[self.name][self.item]
 
-    def moved(self, values: Values, number: Any) -> Values:
+    def moved(self, values: Values, number: float) -> Values:
         old = values[self.name]
         return values | {self.name: number if self.item is None else (*old[: self.item], number, *old[self.item + 1 :])}
 
@@ -56,7 +61,7 @@ def _gap(relation: ast.cmpop, left: Any, right: Any) -> float:
     return 0 if holds.get(type(relation), not (lower or equal)) else 2 - 1 / (1 + abs(left - right))
 
 
-def distance(node: ast.expr, known: Mapping[str, Any]) -> float:
+def distance(node: ast.expr, known: Mapping[str, object]) -> float:
     """How far a condition is from true. One that names something unbound does not apply."""
     try:
         if isinstance(node, ast.BoolOp):
@@ -71,7 +76,7 @@ def distance(node: ast.expr, known: Mapping[str, Any]) -> float:
         return _BROKEN
 
 
-def _numbers_in(node: ast.expr, known: Mapping[str, Any]) -> Iterator[Any]:
+def _numbers_in(node: ast.expr, known: Mapping[str, object]) -> Iterator[float]:
     """The value of each part of an expression: the divisors, bounds and targets that a move should try."""
     for part in ast.walk(node):
         if isinstance(part, ast.Name | ast.Constant | ast.BinOp | ast.Call | ast.Subscript):
@@ -82,8 +87,8 @@ def _numbers_in(node: ast.expr, known: Mapping[str, Any]) -> Iterator[Any]:
             yield from (n for n in (value if isinstance(value, tuple) else [value]) if type(n) in (int, float))
 
 
-def _moves(now: Any, hints: set[Any]) -> list[Any]:
-    """The nearest first."""
+def _moves(now: float, hints: set[float]) -> Sequence[float]:
+    """The values to try in place of `now`, the nearest first. `hints` are the numbers in the unmet conditions."""
     if isinstance(now, float):
         found = {hint * factor for hint in (now, *hints) for factor in (0.25, 0.5, 1, 2, -1)}
         found |= {hint + step for hint in hints for step in (-0.5, 0.5)}
@@ -91,7 +96,7 @@ def _moves(now: Any, hints: set[Any]) -> list[Any]:
     whole = {int(hint) for hint in hints if math.isfinite(hint)}
     found = {now + step for step in range(-4, 9)} | {hint + step for hint in whole for step in (-1, 0, 1)}
     for hint in filter(lambda hint: hint > 1, whole):
-        multiple = -(-now // hint) * hint
+        multiple = ceil_div(now, hint) * hint
         found |= {multiple, multiple + hint, now * hint, now // hint, now + hint, math.isqrt(hint)}
         found |= {hint // other for other in whole if other > 1}
     # Growing is preferred, since small values are the trivial solutions: one group, one block.
@@ -119,7 +124,7 @@ def solve(
             return values
         hints = {number for condition in unmet for number in _numbers_in(condition, known)}
         named = {name for condition in unmet for name in _moving_names(condition)}
-        # A derived name, such as a window's output, may hang on any slot.
+        # A derived name, such as a window's output, may depend on any slot.
         movable = [slot for slot in slots if slot.name in named or not named <= values.keys()]
         before, best = total(values), None
         for slot in sorted(movable, key=lambda slot: rng.random() - 0.9 * slot.is_size):

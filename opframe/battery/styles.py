@@ -82,7 +82,7 @@ def bounds_of(attribute: Attribute) -> tuple[float, float]:
     )
 
 
-def _draw_integer(attribute: Attribute, usual: Any, rng: Random) -> int:
+def _draw_integer(attribute: Attribute, usual: int | None, rng: Random) -> int:
     low, high = bounds_of(attribute)
     start = math.ceil(low) if low > 1 else min(math.floor(high) - 4, 0) if high < 1 else 0
     pool = [start + step for step in (0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 7, -1, -2, -3)]
@@ -91,8 +91,8 @@ def _draw_integer(attribute: Attribute, usual: Any, rng: Random) -> int:
     return rng.choice([number for number in pool if low <= number <= high] or [start])
 
 
-def _draw_real(attribute: Attribute, usual: Any, rng: Random, exact: bool) -> float:
-    """Never at a bound, where an epsilon or a rate of 0 leaves the op undefined."""
+def _draw_real(attribute: Attribute, usual: float | None, rng: Random, exact: bool) -> float:
+    """Draw a float that is never at a bound, since an epsilon or a rate of 0 may leave the op undefined."""
     low, high = bounds_of(attribute)
     pool = [0.25, 0.5, 1.0, 2.0] if exact else [0.1, 0.3, 0.45, 0.7, 0.9, 1.3, 1.7, 2.6]
     if -math.inf < low < 0 or high <= 0 or (usual is not None and usual <= 0):
@@ -106,7 +106,7 @@ def _draw_real(attribute: Attribute, usual: Any, rng: Random, exact: bool) -> fl
     return low + rng.choice(pool[:4]) if math.isfinite(low) else high - rng.choice(pool[:4])
 
 
-def draw_attribute(attribute: Attribute, style: Style, rng: Random, rank: int, length: int) -> Any:
+def draw_attribute(attribute: Attribute, style: Style, rng: Random, rank: int, length: int) -> object:
     """`rank` is what an axis counts in, and `length` the number of items of a list."""
     kind = LIST_KINDS.get(attribute.kind, attribute.kind)
     default = None if attribute.default is REQUIRED else attribute.default
@@ -117,7 +117,7 @@ def draw_attribute(attribute: Attribute, style: Style, rng: Random, rank: int, l
         chosen = tuple(rng.sample(axes, count))
         return chosen if attribute.kind == "axes" else chosen[0] if chosen else default
 
-    def item(usual: Any) -> Any:
+    def item(usual: Any) -> object:
         if attribute.choices:
             return rng.choice(attribute.choices)
         if kind == "bool":
@@ -133,7 +133,7 @@ def draw_attribute(attribute: Attribute, style: Style, rng: Random, rank: int, l
     return item(default)
 
 
-def attribute_of_variant(attribute: Attribute, style: Style, rank: int, length: int) -> Any:
+def attribute_of_variant(attribute: Attribute, style: Style, rank: int, length: int) -> object:
     """The default for the first variant, and another value for each of the next, for as long as there are others."""
     assert style.variant is not None
     rng = Random(f"{style.variant.seed} {attribute.name}")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from opframe.battery.case import Case
 from opframe.battery.data import RANGES, inputs_of, limits
 from opframe.battery.generation import sketcher
 from opframe.battery.loops import computes_with_places, is_indexed, refusal
-from opframe.battery.oracle import Arrays, Oracle, is_real
+from opframe.battery.oracle import Arrays, Oracle, is_inexact_array
 from opframe.compiler import eager
 from opframe.runtime.devices import Device, get_device
 from opframe.runtime.reference import has_reference, run_interpreter, run_reference
@@ -68,8 +68,8 @@ def poisoning(device: Device) -> Iterator[None]:
     """Within this, fresh host memory is full of NaN, so that reading it first shows."""
     allocate = device.empty
 
-    def empty(tensor: ArrayType, aligned: bool = False) -> Any:
-        array = allocate(tensor, aligned)
+    def empty(tensor: ArrayType, aligned: bool = False) -> object:
+        array: Any = allocate(tensor, aligned)
         if device.name == "cpu":
             array.reshape(-1).view(np.uint8)[:] = 0xFF
         return array
@@ -90,7 +90,7 @@ class Trial:
     def __init__(self, schema: OpSchema, case: Case, device: str) -> None:
         self.compiles_rule = True  # even where a kernel that was written by hand takes the call
         self.schema, self.case, self.device = schema, case, get_device(device)
-        # A size that the op decides is a name in the first, and at its bound in the second, which kernels see.
+        # A size that the op decides is a name in `declared`. In `typed`, which kernels see, it is at its bound.
         self.declared = case.typed(schema)
         self.typed = at_bounds(schema, self.declared)
         self.names = [operand.name for operand, _ in schema.by_output(self.typed.outputs)]
@@ -142,7 +142,7 @@ class Trial:
             return [np.empty(*array_type(tensor)) for tensor in self.typed.outputs]
         return results
 
-    def eager(self, arrays: Arrays, **attrs: Any) -> Arrays:
+    def eager(self, arrays: Arrays, **attrs: object) -> Arrays:
         """The op called as a user would, on arrays of the host or the device."""
         device = self.device
         given = [device.adopt(x, "an input") if isinstance(x, np.ndarray) else x for x in arrays]
@@ -158,7 +158,7 @@ class Trial:
         for operand, x in schema.by_input(arrays):
             if x is not None and x.size and operand.values and np.greater(*limits(operand, self.typed.known, x.dtype)):
                 raise NotApplicable(f"no value of {operand.name} is in range")
-        exact = data in ("ties", "special") and (bool(schema.is_pointwise) or sum(map(is_real, arrays)) == 1)
+        exact = data in ("ties", "special") and (bool(schema.is_pointwise) or sum(map(is_inexact_array, arrays)) == 1)
         if not has_reference(schema):
             with blamed("the op"):
                 return Oracle(lambda given: self.eager([x if x is None else x.copy() for x in given]), arrays, exact)
@@ -221,7 +221,7 @@ class Trial:
         """Fresh copies of the inputs."""
         return [None if x is None else x.copy() for x in self.oracle.inputs]
 
-    def expect(self, results: Sequence[Any], who: str, oracle: Oracle | None = None) -> None:
+    def expect(self, results: Arrays, who: str, oracle: Oracle | None = None) -> None:
         for position, (name, result) in enumerate(zip(self.names, results)):
             if result is not None and (difference := (oracle or self.oracle).difference(position, result)):
                 raise Fault(f"{who}: {name} {difference}")
@@ -231,5 +231,5 @@ def _is_moderate(result: Array) -> Array:
     return np.abs(result) < _HUGE
 
 
-def _all(test: Any, arrays: Arrays) -> bool:
-    return all(test(array).all() for array in arrays if is_real(array))
+def _all(test: Callable[[Array], Array], arrays: Arrays) -> bool:
+    return all(test(array).all() for array in arrays if is_inexact_array(array))

@@ -33,7 +33,7 @@ class Variant(NamedTuple):
 
 
 def variant_for(schema: OpSchema, seed: int, index: int) -> Variant:
-    """That of the case at `index`. The first is number 1, and every fifth case skips one, to mix with the styles."""
+    """The variant of the case at `index`. Every fifth case skips one, so that each style meets each variant."""
     turn = (1 + index + index // 5) % VARIANTS_A_ROUND
     return Variant(f"{schema.name} {seed}", index // CASES_A_ROUND * VARIANTS_A_ROUND + turn)
 
@@ -52,7 +52,7 @@ def broadcasting_of(case: Case) -> Broadcasting:
 
 
 def first_broadcastings(cases: Iterable[Case], count: int) -> set[Broadcasting]:
-    """So many ways to broadcast, beside that of inputs which all have one shape."""
+    """The first `count` ways in which the cases broadcast, and that of inputs which all have one shape."""
     found = dict.fromkeys(broadcasting_of(case) for case in cases if not case.is_empty)
     plain = {way for way in found if not any(map(any, way))}
     return plain.union([way for way in found if way not in plain][:count])

@@ -13,7 +13,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from opframe import system
 from opframe.runtime.threads import get_num_threads
@@ -22,6 +22,8 @@ if sys.platform == "win32":
     from multiprocessing.connection import PipeConnection as Connection
 else:
     from multiprocessing.connection import Connection
+
+T = TypeVar("T")
 
 CPU_SECONDS = 20.0  # of one job, not counting compilation; a busy or paused machine does not use them up
 WALL_SECONDS = 600.0  # for a job that waits for ever, and so uses no CPU
@@ -45,12 +47,12 @@ class _Clock:
         self._alarm = system.cpu_alarm() if limit else lambda seconds: None
 
         class Listener(event.Listener):
-            def on_start(self, _: Any) -> None:
+            def on_start(self, _: object) -> None:
                 clock._depth += 1
                 if clock._depth == 1:
                     clock._stop()
 
-            def on_end(self, _: Any) -> None:
+            def on_end(self, _: object) -> None:
                 clock._depth -= 1
                 if clock._depth == 0:
                     clock._start()
@@ -65,7 +67,7 @@ class _Clock:
         self.used += time.process_time() - self._since
         self._alarm(0)
 
-    def run(self, job: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def run(self, job: Callable[..., T], arguments: tuple[object, ...]) -> T:
         self.used = 0.0
         with self._listening():
             self._start()
@@ -181,7 +183,7 @@ class Worker:
                 stacklevel=1,
             )
 
-    def run(self, job: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, job: Callable[..., T], *arguments: object) -> T:
         if self.apart and not self._child:
             self._start()
         if not self._child:

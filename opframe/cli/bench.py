@@ -3,7 +3,7 @@
 import ast
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -40,7 +40,7 @@ def bench(
         bench_model(Path(op), init, parse_inputs(inputs))
 
 
-def _attribute(text: str) -> tuple[str, Any]:
+def _attribute(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     if not equals:
         raise typer.BadParameter(f"write a name and a value, as in group=4, but not {text!r}", param_hint="--attr")

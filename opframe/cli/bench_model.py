@@ -4,11 +4,11 @@ import importlib
 import timeit
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import opframe as of
+from opframe.cli.inputs import Given
 from opframe.cli.opening import value_for, with_known_sizes
 from opframe.cli.output import print_table, say
 from opframe.compiler.profiling import profile
@@ -17,7 +17,7 @@ from opframe.runtime.devices import KERNEL_PACKAGE
 _RUNS = 8
 
 
-def bench_model(model: Path, init: Path | None, given: dict[str, Any]) -> None:
+def bench_model(model: Path, init: Path | None, given: dict[str, Given]) -> None:
     net, rng = with_known_sizes(model, init, given, None), np.random.default_rng(0)
     feeds = {name: value_for(blob, given.get(name), rng).astype(blob.dtype) for name, blob in net.inputs.items()}
     run, threads = of.compile(net), of.get_num_threads()

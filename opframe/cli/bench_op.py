@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from random import Random
-from typing import Any
 
 import numpy as np
 
@@ -15,9 +14,10 @@ from opframe.battery.data import inputs_of
 from opframe.battery.generation import draw
 from opframe.battery.guards import is_generated
 from opframe.battery.loops import interpreted_elements, is_indexed
+from opframe.battery.oracle import Arrays
 from opframe.battery.styles import LARGE
 from opframe.battery.trial import Fault, NotApplicable, Trial, Undefined, blamed
-from opframe.cli.inputs import shape_of, wrong_input
+from opframe.cli.inputs import Given, shape_of, wrong_input
 from opframe.cli.output import print_table, say
 from opframe.compiler.prepared import Prepared
 from opframe.compiler.profiling import best_seconds
@@ -38,7 +38,7 @@ _COPY, _SERIAL_COPY, _REFERENCE = "copy", "serial copy", "reference"
 _MOST_INTERPRETED = 1 << 27  # elements, all of which the interpreter keeps in memory
 
 
-def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any]) -> None:
+def bench_op(schema: OpSchema, shapes: Mapping[str, Given], attrs: dict[str, object]) -> None:
     if shapes:
         case = Case(_inputs(schema, shapes), attrs, seed=0)
         # The arrays of an op's own cases would not have these shapes.
@@ -74,7 +74,7 @@ def bench_op(schema: OpSchema, shapes: Mapping[str, Any], attrs: dict[str, Any])
     _report(seconds, moved, flops(schema, trial.typed))
 
 
-def _inputs(schema: OpSchema, shapes: Mapping[str, Any]) -> tuple[Input, ...]:
+def _inputs(schema: OpSchema, shapes: Mapping[str, Given]) -> tuple[Input, ...]:
     """The tensors of a variadic input are any names that start with its own, as in Xs0 and Xs1."""
     last = schema.inputs[-1]
     names = [operand.name for operand in schema.inputs if not operand.variadic]
@@ -98,7 +98,7 @@ def _usual_dtypes(schema: OpSchema) -> dict[str, str]:
     }
 
 
-def _large_case(schema: OpSchema, attrs: dict[str, Any]) -> Case:
+def _large_case(schema: OpSchema, attrs: dict[str, object]) -> Case:
     """Of those that the battery draws and the given attributes suit, the most like a layer of a real net."""
     attrs = window.merge_aliases(attrs) if schema.window else attrs
     served = {kernel.order for kernel in kernels_for(schema.key, "cpu")}
@@ -127,12 +127,12 @@ def _likeness_to_a_layer(case: Case) -> tuple[bool, int]:
     return len(shape) == 4, math.prod(shape) * min(shape[1:], default=1)
 
 
-def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
+def _kernels(trial: Trial, arrays: Arrays) -> dict[str, Callable[[], object]]:
     """Each kernel that takes the call or, if none does, whatever else serves it."""
     schema, typed, device = trial.schema, trial.typed, trial.device
     request = Request(schema, typed, device.name)
     outputs = None if schema.decides else [device.empty(array_type(tensor)) for tensor in typed.outputs]
-    runs: dict[str, Callable[[], Any]] = {}
+    runs: dict[str, Callable[[], object]] = {}
     for kernel in candidates(schema, typed, device.name):
         if select(request, [kernel]):
             name = "rule" if is_generated(schema, kernel) else kernel.name.removeprefix(f"{KERNEL_PACKAGE}.")
@@ -143,8 +143,8 @@ def _kernels(trial: Trial, arrays: list[Any]) -> dict[str, Callable[[], Any]]:
     return runs or {f"ops.{schema.name}": lambda: op(*arrays, **trial.case.attrs, out=outputs)}
 
 
-def _copies(size: int) -> dict[str, Callable[[], Any]]:
-    """On one thread and on all; the limit is whichever is faster."""
+def _copies(size: int) -> dict[str, Callable[[], object]]:
+    """A copy on one thread and a copy on all. The faster one stands for the machine's limit."""
     source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
     return {_SERIAL_COPY: lambda: np.copyto(target, source), _COPY: lambda: built_in.Identity(source, out=target)}
 

@@ -68,7 +68,11 @@ def _is_variable(blob: of.Blob) -> bool:
 
 
 def _replay(
-    net: of.Net, values: Mapping[of.Blob, Array], moving: Sequence[of.Blob], distances: Any, rng: np.random.Generator
+    net: of.Net,
+    values: Mapping[of.Blob, Array],
+    moving: Sequence[of.Blob],
+    distances: of.Blob,
+    rng: np.random.Generator,
 ) -> list[of.Blob]:
     """Append the net in float64 to that of `distances`."""
     target = distances.net

@@ -4,9 +4,9 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import typer
@@ -15,12 +15,13 @@ from opframe.errors import FormatError, ShapeError
 from opframe.graph.state import host_array
 from opframe.schema.tensor import BFLOAT16, Array, Shape, TensorType
 
+Given: TypeAlias = Array | Shape | TensorType  # a file's array, a shape, or a shape with a dtype
+
 UNNAMED = ""  # the key of a .npy file that is given without a name
 
 
-def parse_inputs(texts: Iterable[str] | None) -> dict[str, Any]:
-    """By name: an array, a shape, or a type where a dtype follows the shape."""
-    given: dict[str, Any] = {}
+def parse_inputs(texts: Iterable[str] | None) -> dict[str, Given]:
+    given: dict[str, Given] = {}
     for text in texts or ():
         for name, value in _parse(text).items():
             if name in given:
@@ -33,11 +34,11 @@ def wrong_input(problem: str) -> Exception:
     return typer.BadParameter(problem, param_hint="--input")
 
 
-def shape_of(value: Any) -> Shape:
-    return tuple(getattr(value, "shape", value))
+def shape_of(value: Given) -> Shape:
+    return value if isinstance(value, tuple) else value.shape
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse(text: str) -> Mapping[str, Given]:
     if Path(text).suffix.lower() in (".npy", ".npz"):
         name, _, path = ("", "", text) if "=" not in text or Path(text).is_file() else text.partition("=")
         return _read(name, Path(path).expanduser())

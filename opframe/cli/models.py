@@ -6,7 +6,7 @@ import sys
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -34,8 +34,8 @@ def shapes(
     say(json.dumps(_summary(net), default=str) if as_json else net)
 
 
-def _summary(net: of.Net) -> dict[str, Any]:
-    def typed(name: str, blob: of.Blob) -> dict[str, Any]:
+def _summary(net: of.Net) -> dict[str, object]:
+    def typed(name: str, blob: of.Blob) -> dict[str, object]:
         return {"name": name, "dtype": blob.dtype.name, "shape": blob.shape}
 
     costs = printing.costs(net)

@@ -1,13 +1,13 @@
 """What the commands on a model share: their options, opening the file, and values for its inputs."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 import opframe as of
-from opframe.cli.inputs import UNNAMED, wrong_input
+from opframe.cli.inputs import UNNAMED, Given, wrong_input
 from opframe.cli.plugins import load_plugins
 from opframe.graph.binding import bind_sizes
 from opframe.graph.state import Param, Stored, sizes_array
@@ -29,7 +29,7 @@ Shapes = Annotated[
 DeviceName = Annotated[str, typer.Option("--device", help="cpu or cuda.")]
 
 
-def open_model(model: Path, init: Path | None, given: dict[str, Any], plugin: list[Path] | None) -> of.Net:
+def open_model(model: Path, init: Path | None, given: dict[str, Given], plugin: list[Path] | None) -> of.Net:
     """The net, with its inputs at the given shapes. An unnamed array in `given` gets the name of the input left."""
     load_plugins(plugin)
     types = {name: _declared(value) for name, value in given.items() if name != UNNAMED}
@@ -41,17 +41,19 @@ def open_model(model: Path, init: Path | None, given: dict[str, Any], plugin: li
     return net
 
 
-def _declared(value: Any) -> Any:
+def _declared(value: Given) -> Given:
     return of.TensorType(value.shape, value.dtype) if isinstance(value, np.ndarray) else value
 
 
-def with_known_sizes(model: Path, init: Path | None, given: dict[str, Any], plugin: list[Path] | None) -> of.Net:
+def with_known_sizes(model: Path, init: Path | None, given: dict[str, Given], plugin: list[Path] | None) -> of.Net:
     net = open_model(model, init, given, plugin)
     if not (unknown := dict.fromkeys(names_in(tuple(blob.shape for blob in net.inputs.values())), _UNKNOWN_SIZE)):
         return net
     arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
     known = unknown | bind_sizes(net.inputs, {name: array.shape for name, array in arrays.items()})
-    guessed = {name: of.TensorType(substitute(blob.shape, known), blob.dtype) for name, blob in net.inputs.items()}
+    guessed: dict[str, Given] = {
+        name: of.TensorType(substitute(blob.shape, known), blob.dtype) for name, blob in net.inputs.items()
+    }
     try:
         return open_model(model, init, guessed | arrays, None)
     except of.ShapeError as error:
@@ -59,7 +61,7 @@ def with_known_sizes(model: Path, init: Path | None, given: dict[str, Any], plug
         raise of.ShapeError(f"{error}\n  {tried} was tried; give the shapes with --input") from None
 
 
-def value_for(blob: of.Blob, given: Any, rng: np.random.Generator) -> Array:
+def value_for(blob: of.Blob, given: Given | None, rng: np.random.Generator) -> Array:
     held, shape = blob._held, tuple(map(int, blob.shape))  # type: ignore[arg-type]
     if isinstance(held, Param | Stored):
         array = (held.stored if isinstance(held, Param) else held).on_host()

@@ -18,7 +18,7 @@ from opframe.ops import built_in as ops
 from opframe.runtime.ranks import Ranks, communicator, in_job, name_of, start_mpi
 from opframe.runtime.threads import get_num_threads, set_num_threads
 from opframe.schema.size import names_in
-from opframe.schema.tensor import is_float
+from opframe.schema.tensor import DType, is_float
 
 __all__ = ["data_parallel"]
 
@@ -89,7 +89,7 @@ def _local_blobs(net: Net) -> set[Blob]:
 
 def _buckets(blobs: Iterable[Blob]) -> list[list[Blob]]:
     buckets: list[list[Blob]] = []
-    filling: dict[Any, tuple[list[Blob], int]] = {}
+    filling: dict[DType, tuple[list[Blob], int]] = {}
     for blob in blobs:
         size = _elements(blob) * blob.dtype.itemsize
         bucket, filled = filling.get(blob.dtype, ([], 0))
@@ -119,7 +119,7 @@ class _Rewriter:
                 "call of.optim.sgd, of.optim.adam or of.grad first"
             )
         self._backward = needed_ops(net._ops, self._gradients)
-        self._shares: dict[Any, Blob] = {}
+        self._shares: dict[DType, Blob] = {}
         self._keys: dict[Blob, Blob] = {}  # this rank's own, for each random key
 
     def run(self) -> Net:
@@ -168,7 +168,7 @@ class _Rewriter:
         else:
             copier.copy(op, inputs)
 
-    def _share(self, dtype: Any) -> Blob:
+    def _share(self, dtype: DType) -> Blob:
         """This rank's fraction of the batch."""
         if not self._shares:
             read = {blob for op in self._backward for blob in op.inputs}

@@ -9,7 +9,7 @@ import itertools
 import operator
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,9 +25,12 @@ from opframe.runtime.caching import PlanCache
 from opframe.schema.size import Dim, names_in
 from opframe.schema.tensor import TensorType
 
-MOST_GRAPHS = 64  # of one op or module, by the shapes of its inputs
+MOST_GRAPHS = 64  # that one op or module keeps, for inputs of different shapes
 
-Setting = tuple[Recording, tuple[Any, ...], torch.device]  # with the values of its sizes, and where it runs
+SizeValues = tuple[Any, ...]  # of a graph's symbolic sizes: ints, or `torch.SymInt`s while PyTorch traces
+Setting = tuple[Recording, SizeValues, torch.device]
+
+_Built = TypeVar("_Built")
 
 library = torch.library.Library("opframe", "FRAGMENT")
 library.define(
@@ -59,7 +62,7 @@ def _decided_dims(graph: Graph) -> list[Dim]:
     return [size for size in dims if not set(names_in(size)).issubset(graph.names)]
 
 
-def _execute(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _execute(graph: Graph, sizes: SizeValues, place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     is_watched = (
         torch._C._len_torch_dispatch_stack()
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
@@ -78,7 +81,7 @@ def _execute(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors:
     return results
 
 
-def call(graph: Graph, sizes: tuple[Any, ...], place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def call(graph: Graph, sizes: SizeValues, place: torch.device, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The graph's outputs, with autograd."""
     if torch._C._are_functorch_transforms_active():
         recording = graph.recording(tuple(map(_is_tracked, tensors)))
@@ -108,14 +111,14 @@ def _remember(ctx: Any, setting: Setting, tensors: Sequence[Tensor], outputs: Se
 
 class Opframe(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, setting: Setting, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, setting: Setting, *tensors: Tensor) -> tuple[Tensor, ...]:
         recording, sizes, place = setting
         outputs = _execute(recording.forward, sizes, place, tensors)
         _remember(ctx, setting, tensors, outputs)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Any) -> Any:
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         recording, sizes, place = ctx.setting
         graph, fed, places = recording.backward(tuple([seed is not None for seed in seeds]))
         known = [*ctx.saved_tensors, *seeds]
@@ -139,7 +142,7 @@ class Transformed(torch.autograd.Function):
     """`Opframe` in the form that torch.func needs, which is too slow for a plain call."""
 
     @staticmethod
-    def forward(setting: Setting, *tensors: Tensor) -> Any:
+    def forward(setting: Setting, *tensors: Tensor) -> tuple[Tensor, ...]:
         recording, sizes, place = setting
         return tuple(_execute(recording.forward, sizes, place, tensors))
 
@@ -197,25 +200,28 @@ library.impl("run", _differentiable, "Autograd")
 torch.library.register_fake(_run, _fake, lib=library)
 
 
-class Graphs:
-    """The graphs that `build(types, names, variant)` makes, one for each set of input types."""
+class Graphs(Generic[_Built]):
+    """The graphs that `build(types, names, mode)` makes, one for each set of input types.
 
-    def __init__(self, build: Callable[[Sequence[TensorType | None], Sequence[str], Any], Any]) -> None:
+    `mode` is whether a module is training, or whether an op runs channels last.
+    """
+
+    def __init__(self, build: Callable[[Sequence[TensorType | None], Sequence[str], bool], _Built]) -> None:
         self._build = build
-        self._built: PlanCache[Any] = PlanCache(MOST_GRAPHS)  # a graph keeps gradients that were made by its rules
+        self._built: PlanCache[_Built] = PlanCache(MOST_GRAPHS)  # it is emptied when a rule is redefined
 
-    def for_tensors(self, tensors: Sequence[Tensor | None], variant: Any) -> tuple[Any, tuple[Any, ...]]:
+    def for_tensors(self, tensors: Sequence[Tensor | None], mode: bool) -> tuple[_Built, SizeValues]:
         """What was built, and the values of its symbolic sizes."""
         types, sizes = types_of(tensors)
         try:
-            return self.for_types(types, tuple(sizes), variant), tuple(sizes.values())
+            return self.for_types(types, tuple(sizes), mode), tuple(sizes.values())
         except Exception:
             if not sizes:
                 raise
         # A Python rule may need real numbers. Taking them makes torch.compile specialise on these sizes.
         known = {name: int(size) for name, size in sizes.items()}
         exact = tuple(t and TensorType([evaluate(size, known) for size in t.shape], t.dtype) for t in types)
-        return self.for_types(exact, (), variant), ()
+        return self.for_types(exact, (), mode), ()
 
-    def for_types(self, types: tuple[TensorType | None, ...], names: tuple[str, ...], variant: Any) -> Any:
-        return self._built.get_or_build((types, variant), lambda: self._build(types, names, variant))
+    def for_types(self, types: tuple[TensorType | None, ...], names: tuple[str, ...], mode: bool) -> _Built:
+        return self._built.get_or_build((types, mode), lambda: self._build(types, names, mode))

@@ -1,7 +1,7 @@
 """Which axes of an op's inputs become symbolic, so that one graph serves many shapes.
 
-As in `torch.compile`, those that have been seen to change. The others, such as channels, stay numbers, which kernels
-make use of.
+As in `torch.compile`, an axis does once it has been seen to change. The others, such as channels, stay numbers, which
+kernels make use of.
 """
 
 from collections.abc import Hashable, Sequence

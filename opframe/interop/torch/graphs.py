@@ -48,7 +48,7 @@ class Graph:
         return {*self.outputs, *(blob for op in self.ops for blob in data_inputs(op))}
 
     def copied(self) -> Copier[Net]:
-        """Into a net of its own, whose inputs are this graph's."""
+        """Copy the graph into a net of its own, whose inputs are this graph's."""
         copier = Copier(self.net)
         for blob in self.inputs:
             name = copier.target._fresh_name("input") if blob._op else blob.name
@@ -73,7 +73,7 @@ def _idle_ops(ops: Sequence[Op], wanted: set[Blob]) -> set[Op]:
 
 
 def _positions(blobs: Sequence[Blob]) -> dict[Blob, int]:
-    """Where each first stands."""
+    """The first position of each blob."""
     positions: dict[Blob, int] = {}
     for position, blob in enumerate(blobs):
         positions.setdefault(blob, position)
@@ -88,9 +88,9 @@ def _decided_axes(graph: Graph, blobs: Sequence[Blob]) -> dict[str, tuple[int, i
 
 
 class Backward(NamedTuple):
-    """`graph` takes those at `fed` among the saved tensors and the seeds.
+    """A backward pass. In the list of the saved tensors and then the seeds, `graph` takes the positions `fed`.
 
-    `places` says where each input's gradient is, among the saved tensors, the seeds and the graph's outputs.
+    The graph's outputs are appended to that list, and `places` then has the position of each input's gradient.
     """
 
     graph: Graph

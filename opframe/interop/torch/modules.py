@@ -12,7 +12,7 @@ from opframe.errors import GraphError, ShapeError
 from opframe.graph.binding import bind_sizes, check_input_names, unbound_names
 from opframe.graph.net import Net
 from opframe.graph.rewriting import Copier
-from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name, untraced
+from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, SizeValues, call, library, unique_name, untraced
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.retracing import note_traced
 from opframe.interop.torch.tensors import (
@@ -28,7 +28,7 @@ from opframe.runtime.caching import PlanCache
 from opframe.schema.size import Dim
 from opframe.schema.tensor import TensorType
 
-_Route = tuple[Graph, tuple[Any, ...], torch.device]  # with its symbolic sizes' values, and where it runs
+_Route = tuple[Graph, SizeValues, torch.device]
 
 _models: "weakref.WeakValueDictionary[str, _Model]" = weakref.WeakValueDictionary()
 
@@ -75,10 +75,10 @@ class _Model:
         self.name = unique_name("net")
         _models[self.name] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Model, (self.net,)
 
-    def __deepcopy__(self, _: Any) -> "_Model":
+    def __deepcopy__(self, _: object) -> "_Model":
         return self  # it never changes
 
     def _label(self, name: str) -> str:

@@ -14,7 +14,7 @@ from torch._library.custom_ops import CustomOpDef
 from opframe.errors import SchemaError, ShapeError
 from opframe.graph.net import Net
 from opframe.graph.rewriting import placeholder
-from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, call, library, unique_name, untraced
+from opframe.interop.torch.dispatch import MOST_GRAPHS, Graphs, SizeValues, call, library, unique_name, untraced
 from opframe.interop.torch.generalizing import ChangingAxes
 from opframe.interop.torch.graphs import Graph
 from opframe.interop.torch.retracing import note_traced
@@ -30,6 +30,7 @@ from opframe.interop.torch.tensors import (
 from opframe.ops.describing import docstring
 from opframe.runtime.caching import PlanCache
 from opframe.schema import catalog
+from opframe.schema.attributes import Attrs
 from opframe.schema.declaration import OpSchema, as_tuple
 from opframe.schema.inference import call_error, complete_attributes, complete_inputs
 from opframe.schema.size import names_in, substitute
@@ -47,14 +48,14 @@ def torch_op(name: str, /, **attrs: Any) -> Callable[..., Any]:
     return _function(catalog.get(name), attrs)
 
 
-def _unpickled(name: str, is_built_in: bool, attrs: Mapping[str, Any]) -> "TorchOp":
+def _unpickled(name: str, is_built_in: bool, attrs: Attrs) -> "TorchOp":
     schema = catalog.built_in[name] if is_built_in else catalog.get(name)
     if schema.is_built_in != is_built_in:
         raise SchemaError(f"a pickled torch_op is of a plugin's {name}, but that plugin is not loaded here")
     return _function(schema, attrs)
 
 
-def _function(schema: OpSchema, attrs: Mapping[str, Any]) -> "TorchOp":
+def _function(schema: OpSchema, attrs: Attrs) -> "TorchOp":
     given = {key: str(v).removeprefix("torch.") if isinstance(v, torch.dtype) else v for key, v in attrs.items()}
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
     try:
@@ -74,16 +75,16 @@ class _Route(NamedTuple):
     """How tensors of given types and strides reach a graph, and how its results come back."""
 
     graph: Graph
-    sizes: tuple[Any, ...]
+    sizes: SizeValues
     place: torch.device
     inputs: list[tuple[int, list[Callable[[Any], Tensor]]]] | None  # positions and their conversions; None: as given
     outputs: list[tuple[int, tuple[int, ...]]]  # a position, and the axes to permute it by
 
 
 class TorchOp(CustomOpDef):
-    """Its base is what `torch.library` takes for an operator; that base's own kernels are too slow to use."""
+    """An op with its attributes. It inherits only so that `torch.library` accepts it: its base's own calls are slow."""
 
-    def __init__(self, schema: OpSchema, attrs: Mapping[str, Any]) -> None:
+    def __init__(self, schema: OpSchema, attrs: Attrs) -> None:
         self._op, self._attrs, self.__doc__ = schema, attrs, docstring(schema)
         self._graphs, self._axes = Graphs(self._build), ChangingAxes()
         self._routes: PlanCache[_Route] = PlanCache(MOST_GRAPHS)
@@ -105,7 +106,7 @@ class TorchOp(CustomOpDef):
     def __repr__(self) -> str:
         return f"torch_op({', '.join([repr(self._op.name), *(f'{k}={v!r}' for k, v in self._attrs.items())])})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickled, (self._op.name, self._op.is_built_in, self._attrs)
 
     def __call__(self, /, *inputs: Any, **attrs: Any) -> Any:
@@ -121,7 +122,7 @@ class TorchOp(CustomOpDef):
         results = overload(*((*inputs[:fixed], list(inputs[fixed:])) if self._is_variadic else inputs))
         return tuple(results) if self._returns_tuple else results
 
-    def _with(self, attrs: Mapping[str, Any]) -> "TorchOp":
+    def _with(self, attrs: Attrs) -> "TorchOp":
         """The op with these attributes laid over its own."""
         return _function(self._op, {**self._attrs, **attrs})
 
@@ -206,7 +207,9 @@ class TorchOp(CustomOpDef):
         as_given = fed == list(range(len(given))) and not any(conversions.values())
         return _Route(graph, sizes, place, None if as_given else [(i, conversions[i]) for i in fed], back)
 
-    def _graph_for(self, inputs: Sequence[Any], place: torch.device, as_nhwc: bool) -> tuple[Any, tuple[Any, ...]]:
+    def _graph_for(
+        self, inputs: Sequence[Any], place: torch.device, as_nhwc: bool
+    ) -> tuple[tuple[Graph, list[int]], SizeValues]:
         """What `_build` gives, with symbolic sizes where the op means the same with them, and their values."""
         rules = self._op.rules
         # A plugin's Python rule may treat a name otherwise than a number, and nothing would tell.
@@ -222,7 +225,9 @@ class TorchOp(CustomOpDef):
                     return built, tuple(sizes.values())
         return self._graphs.for_tensors(inputs, as_nhwc)
 
-    def _build(self, types: Sequence[TensorType | None], names: Sequence[str], as_nhwc: bool) -> Any:
+    def _build(
+        self, types: Sequence[TensorType | None], names: Sequence[str], as_nhwc: bool
+    ) -> tuple[Graph, list[int]]:
         """The graph, and the positions of the inputs whose values it reads."""
         schema, net = self._op, Net(self._op.name)
         blobs = [placeholder(net, tensor) for tensor in types]
@@ -231,7 +236,7 @@ class TorchOp(CustomOpDef):
         return Graph(net, net._ops, list(fed.values()), as_tuple(result), names), list(fed)
 
 
-def _name_with(function: TorchOp, name: str, attrs: Mapping[str, Any]) -> str:
+def _name_with(function: TorchOp, name: str, attrs: Attrs) -> str:
     """Dynamo calls this while it traces. It guards on the function's `name`, which a redefined rule changes."""
     note_traced(function)
     return function._with(attrs)._name
@@ -246,7 +251,7 @@ def _fits(value: Any, dtype: torch.dtype) -> bool:
     return bool(low <= value <= high and value == int(value))
 
 
-def _to_channels_last(schema: OpSchema, attrs: Mapping[str, Any], inputs: Mapping[int, Tensor]) -> list[int]:
+def _to_channels_last(schema: OpSchema, attrs: Attrs, inputs: Mapping[int, Tensor]) -> list[int]:
     """The inputs to view as NHWC: none, unless one of them lies that way and the op means the same there."""
     if schema.ordered:
         if schema.order_changes_meaning or attrs.get("order") == "NHWC":

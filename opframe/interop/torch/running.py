@@ -22,7 +22,7 @@ from opframe.runtime.plan import Plan
 from opframe.runtime.schedule import Sizes
 from opframe.schema.declaration import as_tuple
 from opframe.schema.size import substitute
-from opframe.schema.tensor import DType
+from opframe.schema.tensor import Array, DType
 
 threads = importlib.import_module(f"{KERNEL_PACKAGE}.cpu.native.threads")
 
@@ -70,7 +70,7 @@ class _Runner:
         finally:
             threads.borrowed.team = outer
 
-    def _on_strided(self, arrays: list[Any], sizes: Sizes) -> Any:
+    def _on_strided(self, arrays: list[Array], sizes: Sizes) -> Sequence[Any]:
         if (op := self._only_op) is not None:  # its kernel may read them where they lie
             attrs = op._typed.bound(sizes, exactly=True).attrs if sizes else op.attrs
             return as_tuple(eager.run(op._key, tuple(arrays), attrs, None, None))

@@ -27,7 +27,7 @@ _COMBINE: dict[str, Callable[..., Any]] = {
 }
 
 
-def check_tensor(tensor: Any, what: str) -> None:
+def check_tensor(tensor: object, what: str) -> None:
     if not isinstance(tensor, Tensor):
         raise ShapeError(f"{what} must be a torch tensor, but is a {type(tensor).__name__}")
     if tensor.is_nested or tensor.layout != torch.strided:
@@ -57,9 +57,9 @@ def is_autocast(tensor: Tensor) -> bool:
     return tensor.dtype in HALVES and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
 
 
-def signature(tensors: Sequence[Tensor | None]) -> tuple[Any, ...] | None:
+def signature(tensors: Sequence[Tensor | None]) -> tuple[object, ...] | None:
     """A key for all that decides how the tensors are handled. Tensors that are being traced may have none."""
-    key: list[Any] = []
+    key: list[object] = []
     if torch._C._is_any_autocast_enabled():
         key += torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
     for t in tensors:
@@ -88,10 +88,10 @@ def common_device(tensors: Mapping[str, Tensor], owner: str) -> torch.device:
 
 def types_of(tensors: Sequence[Tensor | None]) -> tuple[tuple[TensorType | None, ...], dict[str, Any]]:
     """Each size that PyTorch traces symbolically becomes a name. Also gives what the names stand for."""
-    names: dict[Any, str] = {}
+    names: dict[object, str] = {}
     sizes: dict[str, Any] = {}
 
-    def dim(size: Any) -> Dim:
+    def dim(size: int | torch.SymInt) -> Dim:
         if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
             return int(size)
         name = names.setdefault(size.node.expr, f"s{len(names)}")
