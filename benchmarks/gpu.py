@@ -1,6 +1,6 @@
 """Transpose, ChannelShuffle, Im2Col and Col2Im in float32 on a GPU, beside a plain copy, PyTorch and CuPy.
 
-A figure is a share of the driver's device-to-device copy of as many bytes, read plus written, by CUDA events.
+Each figure is a speed, as a share of that of the driver's device-to-device copy of as many bytes, read plus written.
 Under the simulator the cases shrink, results are checked, and nothing is timed.
 """
 
@@ -9,9 +9,10 @@ import importlib
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import geometric_mean
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,9 @@ from opframe import Error, ops
 from opframe.runtime.devices import get_device
 from opframe.runtime.reference import run_reference
 from opframe.schema import catalog
+from opframe.schema.attributes import Attrs
 from opframe.schema.inference import infer
+from opframe.schema.size import ceil_div
 from opframe.schema.tensor import TensorType
 from opframe_kernels.cuda import compat
 
@@ -38,12 +41,12 @@ class Case(NamedTuple):
 
     op: str
     shape: tuple[int, ...]
-    attrs: dict[str, Any]
+    attrs: Attrs
     torch: Callable[..., Any]
     cupy: Callable[..., Any] | None = None
 
 
-def permutation(op: str, shape: Any, attrs: dict[str, Any], split: Any, axes: Any) -> Case:
+def permutation(op: str, shape: Sequence[int], attrs: Attrs, split: Sequence[int], axes: Sequence[int]) -> Case:
     moved = [split[axis] for axis in axes]
     return Case(
         op,
@@ -71,7 +74,7 @@ def image(batch: int, channels: int, side: int, order: str) -> tuple[int, ...]:
 
 
 def batch_for(elements: int) -> int:
-    return 1 if compat.SIMULATED else -(-LARGE_BYTES // (4 * elements))
+    return 1 if compat.SIMULATED else ceil_div(LARGE_BYTES, 4 * elements)
 
 
 def shuffles(order: str) -> Iterator[Case]:
@@ -83,7 +86,7 @@ def shuffles(order: str) -> Iterator[Case]:
         yield permutation("ChannelShuffle", image(batch, channels, side, order), attrs, split, (0, 2, 1, 3))
 
 
-def unfold(order: str, kernel: int, stride: int, torch: Any, x: Any, out: Any) -> Any:
+def unfold(order: str, kernel: int, stride: int, torch: ModuleType, x: Any, out: Any) -> Any:
     pad = kernel // 2
     if order == "NCHW":
         return torch.nn.functional.unfold(x, kernel, padding=pad, stride=stride)
@@ -92,7 +95,7 @@ def unfold(order: str, kernel: int, stride: int, torch: Any, x: Any, out: Any) -
     return out.view(view.shape).copy_(view)
 
 
-def fold(order: str, kernel: int, stride: int, torch: Any, col: Any, out: Any) -> Any:
+def fold(order: str, kernel: int, stride: int, torch: ModuleType, col: Any, out: Any) -> Any:
     pad, side, count = kernel // 2, out.shape[2], col.shape[2]
     if order == "NCHW":
         return torch.nn.functional.fold(col.flatten(2), side, kernel, padding=pad, stride=stride)
@@ -117,7 +120,7 @@ def columns(op: str, order: str) -> Iterator[Case]:
             yield Case(op, image(batch, rows, count, order), attrs, partial(fold, order, kernel, stride))
 
 
-def peers() -> dict[str, Any]:
+def peers() -> dict[str, ModuleType]:
     found = {}
     for name in ("torch",) if compat.SIMULATED else ("torch", "cupy"):
         try:
@@ -129,13 +132,13 @@ def peers() -> dict[str, Any]:
     return found
 
 
-def in_library(library: Any, array: Any) -> Any:
+def in_library(library: ModuleType, array: compat.CudaArray) -> Any:
     if compat.SIMULATED:
         return library.from_numpy(array.copy_to_host())
     return library.as_tensor(array, device="cuda") if library.__name__ == "torch" else library.asarray(array)
 
 
-def best_milliseconds(cuda: Any, run: Callable[[], object], copy: Callable[[], object]) -> float:
+def best_milliseconds(cuda: ModuleType, run: Callable[[], object], copy: Callable[[], object]) -> float:
     best = math.inf
     for _ in range(ROUNDS):
         start, end = cuda.event(), cuda.event()
@@ -150,8 +153,8 @@ def best_milliseconds(cuda: Any, run: Callable[[], object], copy: Callable[[], o
     return best
 
 
-def measure(cuda: Any, case: Case, libraries: dict[str, Any]) -> dict[str, float]:
-    """Each contender's share, after a check of its result. Whole numbers make the sums exact."""
+def measure(cuda: ModuleType, case: Case, libraries: dict[str, ModuleType]) -> dict[str, float]:
+    """Check each contender's result, and return its speed as a share of a copy's. Whole numbers make sums exact."""
     host = np.resize(np.random.default_rng(0).integers(-1000, 1000, 1_000_003).astype(np.float32), case.shape)
     schema = catalog.get(case.op)
     typed = infer(schema, [TensorType(case.shape)], case.attrs)
@@ -169,13 +172,13 @@ def measure(cuda: Any, case: Case, libraries: dict[str, Any]) -> dict[str, float
     if compat.SIMULATED:
         return {}
     source, target = (cuda.device_array((x.nbytes + out.nbytes) // 2, np.uint8) for _ in range(2))
-    copy = partial(compat.part("cudadrv.driver").device_to_device, target, source, source.nbytes)
+    copy = partial(compat.submodule("cudadrv.driver").device_to_device, target, source, source.nbytes)
     limit = best_milliseconds(cuda, copy, copy)
     shares = {name: limit / best_milliseconds(cuda, run, copy) for name, run in contenders.items()}
     return {"copy, GB/s": 2 * source.nbytes / limit / 1e6, **shares}
 
 
-def report(cuda: Any, title: str, cases: Iterator[Case]) -> None:
+def report(cuda: ModuleType, title: str, cases: Iterator[Case]) -> None:
     libraries = peers()
     results = {}
     try:

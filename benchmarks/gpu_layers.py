@@ -53,13 +53,13 @@ def on_card(array):
 
 
 def differs(result, tensor):
-    """A sample within a rounding error of a pixel's edge has either slope, so a few gradients may."""
+    """A few elements may differ, since a sample within a rounding error of a pixel's edge can get either slope."""
     found, wanted = result.copy_to_host(), tensor.detach().cpu().numpy()
     return found.shape != wanted.shape or (~(abs(found - wanted) <= 1e-3 * abs(wanted).max())).mean() > 1e-4
 
 
 def compare(name, ours, theirs, arrays, backward=False):
-    """A row of the table. Both are functions of the inputs: `ours` of blobs, and `theirs` of tensors."""
+    """Check and time one case, and return its row of the table. `ours` takes blobs, and `theirs` takes tensors."""
     net, cuda = of.Net("timed"), compat.load()
     feeds = {f"x{k}": cuda.to_device(x) for k, x in enumerate(arrays)}
     blobs = [net.input(key, x.shape, x.dtype) for key, x in feeds.items()]
@@ -94,7 +94,7 @@ def indexed():
 
 
 def filters(rng, *shape):
-    """Random ones that keep the activations near 1."""
+    """Return random filters that keep the activations near 1."""
     return rng.standard_normal(shape, np.float32) * np.float32(math.prod(shape[1:]) ** -0.5)
 
 
@@ -109,7 +109,7 @@ def convolution():
 
 
 def resnet18(x, conv, relu, pool, head):
-    """With its normalisations folded into the convolutions, which are `conv(x, filters, kernel, stride)`."""
+    """Apply ResNet-18, with each normalisation folded into its `conv(x, filters, kernel, stride)`."""
     x = pool(relu(conv(x, 64, 7, 2)))
     for width, stride in ((64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)):
         branch = conv(relu(conv(x, width, 3, stride)), width, 3, 1)

@@ -1,4 +1,4 @@
-"""Collectives: MPI reads and writes the arrays where they lie."""
+"""The collective ops on the CPU, where MPI reads and writes the arrays without a copy."""
 
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.ranks import communicator

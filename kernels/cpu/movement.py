@@ -1,8 +1,7 @@
-"""The ops that are strided copies."""
+"""Planners for the ops that only move data: views such as Transpose, and Concat, SliceGradient and Pad."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,8 +16,10 @@ from .copying.planning import copy_steps, fill_steps
 from .copying.runs import STREAM_BYTES, as_bytes, copy_run
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
+from .native.values import Pointer
 
-_LONG_ROW_BYTES, _LONGEST_ROW_BYTES = 128, 256 << 10  # a longer row is worth sharing among threads
+_LONG_ROW_BYTES = 128
+_LONGEST_ROW_BYTES = 256 << 10  # a longer row is worth sharing among threads
 
 
 def _output(call: Call) -> Buffer:
@@ -34,7 +35,7 @@ def _copies_long_rows(call: Call, strides: Sequence[int]) -> bool:
 def plan_view(call: Call) -> Program | None:
     shape, strides, offset = VIEWS[call.op](call)
     if call._symbolic and call.op in ("Transpose", "Slice") and _copies_long_rows(call, strides):
-        return None  # the op's rule does that as well, and need not be planned for each size
+        return None  # the op's rule copies long rows as fast, and need not be planned for each size
     steps = copy_steps(Buffer(0, call.inputs[0].dtype, offset), _output(call), shape, strides, c_strides(shape))
     return Program(steps, call.threads)
 
@@ -44,24 +45,29 @@ for _op in VIEWS:
 
 
 @task
-def _copy_rows(begin: int, end: int, source: Any, target: Any, offset: int, length: int, row_stride: int) -> None:
+def _copy_rows(
+    begin: int, end: int, source: Pointer, target: Pointer, offset: int, length: int, row_stride: int
+) -> None:
     for row in range(begin, end):
         copy_run(source + row * length, target + (offset + row * row_stride), length)
 
 
 def _concat_by_rows(call: Call) -> Launch | None:
-    """For rows of a middling length, such as a cache's. It serves a class of sizes."""
+    """Plan a Concat as copies of whole rows, if those are of a middling length, as in a key-value cache.
+
+    Unlike a plan of boxes, this one serves a whole class of sizes.
+    """
     axis, (y,), (whole,) = call.attrs["axis"], call.outputs, call._symbolic.outputs
     rows, width = math.prod(y.shape[:axis]), y.dtype.itemsize
     is_dense = all(strides == c_strides(x.shape) for x, strides in zip(call.inputs, call.strides))
     if not is_dense or not _LONG_ROW_BYTES <= y.nbytes // rows <= _LONGEST_ROW_BYTES or y.nbytes >= STREAM_BYTES:
         return None
     steps, offset, count = [], 0, math.prod(whole.shape[:axis])
-    for slot, (x, now) in enumerate(zip(call._symbolic.inputs, call.inputs)):
+    for slot, (x, concrete) in enumerate(zip(call._symbolic.inputs, call.inputs)):
         arrays, length = (Buffer(slot, np.uint8), as_bytes(_output(call))), math.prod(x.shape[axis:]) * width
         if not (call._already_placed and call._already_placed[slot]):
             sizes = offset, length, math.prod(whole.shape[axis:]) * width
-            steps.append(Step(_copy_rows, count, *arrays, *sizes, bytes=2 * now.nbytes, typical_count=rows))
+            steps.append(Step(_copy_rows, count, *arrays, *sizes, bytes=2 * concrete.nbytes, typical_count=rows))
         offset += length
     return call._serving_class(Program(steps, call.threads).at)
 
@@ -71,7 +77,7 @@ def _concat_by_rows(call: Call) -> Launch | None:
 def plan_concat(call: Call) -> Launch:
     if not call._symbolic:
         return _concat_by_boxes(call)
-    if planning_round.get() is Round.FIRST:  # another size may need either way
+    if planning_round.get() is Round.FIRST:  # ask for the code of both ways, since another size may need either
         _concat_by_boxes(call)
         Step(_copy_rows, 0, Buffer(0, np.uint8), Buffer(0, np.uint8), 0, 0, 0)
     return _concat_by_rows(call) or _concat_by_boxes(call)
@@ -99,7 +105,11 @@ def plan_slice_gradient(call: Call) -> Program:
 def _border(
     edge: Buffer, shape: Sequence[int], layout: Sequence[int], axis: int, outward: int, pad: int, mode: str
 ) -> list[Step]:
-    """Extend the filled block of `shape` by `pad` beyond its slice at `edge`, in the direction `outward`."""
+    """The steps that pad one side of a block of the output that is already filled, by copying from that block.
+
+    The block has this `shape`, and `edge` points to its outermost slice along `axis`. `outward` is -1 for the side
+    before the block and 1 for that after it. `layout` is the output's strides.
+    """
     size, stride = shape[axis], outward * layout[axis]
     strides = with_size(layout, axis, stride)
     steps: list[Step] = []
@@ -119,7 +129,7 @@ def _border(
 
 @planner("Pad", device="cpu", strides=True)
 def plan_pad(call: Call) -> Program:
-    """Copies what the negative pads leave, then grows that block axis by axis to the output's size."""
+    """Copy what the negative pads leave of the input, and then grow that block axis by axis to the output's size."""
     x, (y,) = call.inputs[0], call.outputs
     mode, value, begins = call.attrs["mode"], call.attrs["value"], call.attrs["pads"][: x.ndim]
     layout = c_strides(y.shape)

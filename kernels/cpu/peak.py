@@ -1,7 +1,6 @@
 """The machine's measured rate of float32 multiply-adds: the limit that dense kernels are compared with."""
 
 import time
-from typing import Any
 
 import numpy as np
 
@@ -9,16 +8,17 @@ from .native import host
 from .native.simd import fma, load, local, store, zeros
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
+from .native.values import Pointer
 
 LANES = host.lanes("float32")
-CHAINS = host.VECTOR_REGISTERS * 3 // 4  # independent sums, more than any core has in flight
+CHAINS = host.VECTOR_REGISTERS * 3 // 4  # so many independent sums are more than any core has in flight
 ROUNDS = 4096
 ITEMS_A_THREAD = 64
 TRIALS = 40
 
 
 @task
-def _multiply_and_add(begin: int, end: int, values: Any) -> None:
+def _multiply_and_add(begin: int, end: int, values: Pointer) -> None:
     sums = local(zeros(values, LANES), CHAINS)
     half = zeros(values, LANES) + 0.5
     for chain in range(CHAINS):
@@ -31,7 +31,7 @@ def _multiply_and_add(begin: int, end: int, values: Any) -> None:
 
 
 def fma_peak(threads: int) -> float:
-    """FLOP/s on `threads` threads, the best of a few dozen short trials."""
+    """Returns the FLOP/s of `threads` threads in the best of a few dozen short trials."""
     items = ITEMS_A_THREAD * threads
     flops = 2 * LANES * CHAINS * ROUNDS * items
     values = np.ones((threads, CHAINS * LANES), np.float32)

@@ -1,26 +1,31 @@
-"""MaxPool, AveragePool and their gradients, channels last, as reductions of the window walk."""
+"""Channels-last MaxPool, AveragePool and their gradients. Each is a reduction that `window_walk` runs."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
+from opframe.schema.size import ceil_div
+from opframe.schema.tensor import ArrayType
 
 from .native import host
 from .native.frontend import inlined
 from .native.simd import absolute, at_least, convert, iota, load, local, select, splat, store, zeros
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
+from .native.values import Pointer, Scalar, Vector
 from .window_walk import (
+    Place,
     Reach,
-    Reduction,
+    WindowReduction,
     WindowTile,
+    WindowWalk,
     backward,
     forward,
     mean_taps,
@@ -31,87 +36,95 @@ from .window_walk import (
 )
 
 
-class Arrays(NamedTuple):
-    source: Any
-    target: Any
-    lowest: Any
+class PoolArrays(NamedTuple):
+    source: Pointer
+    target: Pointer
+    lowest: Scalar  # the value from which a maximum starts
 
 
 class Band(NamedTuple):
-    """The part of dX from the offset `low` up to `high`, which one thread owns."""
+    """The arrays of MaxPoolGradient. One item owns the *band* of dX from the offset `low` up to `high`."""
 
-    x: Any
-    dy: Any
-    dx: Any
+    x: Pointer
+    dy: Pointer
+    dx: Pointer
     low: int
     high: int
-    lowest: Any
-    offset_like: Any  # of a type in which no two offsets into one image are equal
+    lowest: Scalar
+    offset_like: Scalar  # an integer whose type is wide enough to tell all offsets into one image apart
+
+
+_Winners = tuple[Vector, Vector, Vector]  # for each channel: the largest value, the offset of its pixel, and dY
 
 
 @functools.cache
-def _integer_maximum(lanes: int) -> Reduction:
+def _integer_maximum(lanes: int) -> WindowReduction:
     @inlined
-    def start(data: Any, place: Any) -> Any:
+    def start(data: PoolArrays, place: Place) -> Vector:
         return splat(data.lowest, lanes)
 
     @inlined
-    def fold(best: Any, data: Any, place: Any, source: int, tap: int) -> Any:
+    def fold(best: Vector, data: PoolArrays, place: Place, source: int, tap: int) -> Vector:
         return at_least(best, load(data.source + place.channel + source, lanes))
 
     @inlined
-    def finish(best: Any, data: Any, place: Any) -> None:
+    def finish(best: Vector, data: PoolArrays, place: Place) -> None:
         store(data.target + place.target + place.channel, best)
 
-    return Reduction(start, fold, finish)
+    return WindowReduction(start, fold, finish)
 
 
 @functools.cache
-def _float_maximum(lanes: int) -> Reduction:
-    """A sum of magnitudes is NaN just where a term is, and runs on other ports than the maximum."""
+def _float_maximum(lanes: int) -> WindowReduction:
+    """A maximum that propagates NaN, which the CPU's own instruction does not.
+
+    Beside it runs a sum of magnitudes, which is NaN exactly where a term is, and uses other ports of the core.
+    """
 
     @inlined
-    def start(data: Any, place: Any) -> Any:
+    def start(data: PoolArrays, place: Place) -> tuple[Vector, Vector]:
         return splat(data.lowest, lanes), zeros(data.source, lanes)
 
     @inlined
-    def fold(total: Any, data: Any, place: Any, source: int, tap: int) -> Any:
+    def fold(
+        total: tuple[Vector, Vector], data: PoolArrays, place: Place, source: int, tap: int
+    ) -> tuple[Vector, Vector]:
         value = load(data.source + place.channel + source, lanes)
         return at_least(total[0], value), total[1] + absolute(value)
 
     @inlined
-    def finish(total: Any, data: Any, place: Any) -> None:
+    def finish(total: tuple[Vector, Vector], data: PoolArrays, place: Place) -> None:
         best, magnitude = total
         store(data.target + place.target + place.channel, select(magnitude == magnitude, best, magnitude))
 
-    return Reduction(start, fold, finish)
+    return WindowReduction(start, fold, finish)
 
 
 @functools.cache
-def _add_to_winners(tile: WindowTile) -> Reduction:
-    """A total is the best value, the offset of its pixel, and dY."""
+def _add_to_winners(tile: WindowTile) -> WindowReduction:
+    """Find the pixel that wins each window, and in a second pass add dY to that pixel of dX."""
     lanes, vectors = tile
 
     @inlined
-    def start(band: Any, place: Any) -> Any:
-        # Lanes before the tile's first slot were added by the tile before.
+    def start(band: Band, place: Place) -> _Winners:
+        # A vector that was moved back may repeat channels of the tile before, which must not be added twice.
         fresh = iota(lanes) >= place.slot - place.slot % (lanes * vectors) - place.channel
         upstream = select(fresh, load(band.dy + place.target + place.channel, lanes), 0)
         return splat(band.lowest, lanes), convert(splat(place.first, lanes), band.offset_like), upstream
 
     @inlined
-    def fold(total: Any, band: Any, place: Any, source: int, tap: int) -> Any:
+    def fold(total: _Winners, band: Band, place: Place, source: int, tap: int) -> _Winners:
         best, winner, upstream = total
         value = load(band.x + place.channel + source, lanes)
         wins = (value <= best) ^ (best == best)  # larger or NaN, unless a NaN has won already
         return select(wins, value, best), select(wins, source, winner), upstream
 
     @inlined
-    def finish(total: Any, band: Any, place: Any) -> None:
+    def finish(total: _Winners, band: Band, place: Place) -> None:
         pass
 
     @inlined
-    def revisit(totals: Any, band: Any, places: Any, source: int) -> None:
+    def revisit(totals: Pointer, band: Band, places: Pointer, source: int) -> None:
         if band.low <= source < band.high:
             sums, dx = local(totals[0][0], vectors), band.dx + source
             for v in range(vectors):  # all are read before any is written, since they may overlap
@@ -120,16 +133,18 @@ def _add_to_winners(tile: WindowTile) -> Reduction:
             for v in range(vectors):
                 store(dx + places[v].channel, sums[v])
 
-    return Reduction(start, fold, finish, revisit)
+    return WindowReduction(start, fold, finish, revisit)
 
 
 @functools.cache
 def _max_gradient_task(tile: WindowTile) -> Task:
-    """An item clears a band of one image and visits its windows in order, so bands do not change a sum."""
+    """An item clears one band and visits its windows in order, so the number of bands does not change any sum."""
     visit, lanes = walker(_add_to_winners(tile), tile), tile.lanes
 
     @task
-    def max_pool_gradient(begin: int, end: int, walk: Any, data: Any, bands: Any, count: int, outputs: int) -> None:
+    def max_pool_gradient(
+        begin: int, end: int, walk: WindowWalk, data: Band, bands: Pointer, count: int, outputs: int
+    ) -> None:
         for item in range(begin, end):
             image, band = item // count, bands + item % count * 4
             low, high = image * walk.image_size + band[0], image * walk.image_size + band[1]
@@ -142,45 +157,45 @@ def _max_gradient_task(tile: WindowTile) -> Task:
 
 
 @functools.cache
-def _scaled_sum(lanes: int) -> Reduction:
+def _scaled_sum(lanes: int) -> WindowReduction:
     @inlined
-    def start(data: Any, place: Any) -> Any:
+    def start(data: PoolArrays, place: Place) -> Vector:
         return zeros(data.source, lanes)
 
     @inlined
-    def fold(total: Any, data: Any, place: Any, source: int, tap: int) -> Any:
+    def fold(total: Vector, data: PoolArrays, place: Place, source: int, tap: int) -> Vector:
         return total + load(data.source + place.channel + source, lanes)
 
     @inlined
-    def finish(total: Any, data: Any, place: Any) -> None:
+    def finish(total: Vector, data: PoolArrays, place: Place) -> None:
         store(data.target + place.target + place.channel, total * place.scale)
 
-    return Reduction(start, fold, finish)
+    return WindowReduction(start, fold, finish)
 
 
 def _steps(
     call: Call,
-    reduction: Callable[[int], Reduction],
+    reduction: Callable[[int], WindowReduction],
     reaches: Sequence[Reach],
     source: int,
     target: int,
     scales: Sequence[npt.NDArray[np.float64]] = (),
 ) -> list[Step]:
-    """`source` and `target` are slots."""
+    """The step that reduces the array in the slot `source` into that in `target`, or none if that is empty."""
     (batch, *_, channels), dtype = call.outputs[0].shape, call.outputs[0].dtype
     pixels = batch * math.prod(len(reach.counts) for reach in reaches)
     if pixels * channels == 0:
         return []
     tile = tile_for(channels, dtype)
     lowest = dtype.type(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min)
-    arrays = Arrays(Buffer(source, dtype), Buffer(target, dtype), lowest)
+    arrays = PoolArrays(Buffer(source, dtype), Buffer(target, dtype), lowest)
     walk = plan_walk(call, reaches, channels, scales=scales)
     moved = pixels * channels * dtype.itemsize * (1 + mean_taps(reaches) / 2)
     return [Step(walk_task(reduction(tile.lanes), tile), pixels, walk, arrays, bytes=moved)]
 
 
-def _shares(call: Call) -> list[npt.NDArray[np.float64]]:
-    """Per axis, one over the number of taps that each window counts."""
+def _reciprocal_counts(call: Call) -> list[npt.NDArray[np.float64]]:
+    """For each axis, one over the number of taps that each window counts."""
     window = call.window
     if call.attrs["count_include_pad"]:
         padded = tuple(map(sum, zip(window.size, window.pad_begin, window.pad_end)))
@@ -194,18 +209,21 @@ def plan_max_pool(call: Call) -> Program:
     return Program(_steps(call, reduction, forward(call.window), 0, 1), call.threads)
 
 
-def _bands(call: Call, features: Any) -> npt.NDArray[np.int64]:
-    """Cuts the first spatial axis. A row a band: its range of elements, and of the windows that meet it."""
+def _bands(call: Call, features: ArrayType) -> npt.NDArray[np.int64]:
+    """Split the first spatial axis into bands.
+
+    The result has a row for each: the start and the end of its elements, and those of the windows that overlap it.
+    """
     w, batch = call.window, features.shape[0]
     span, row = (w.kernel[0] - 1) * w.dilation[0] + 1, math.prod(features.shape[2:])
     cached = w.size[0] * row * features.dtype.itemsize // (host.L2_BYTES // 4)
-    # Windows across a cut are searched twice, so bands stay several windows high.
-    count = max(min(max(-(-2 * call.threads // batch), cached), w.size[0] // (4 * span)), 1)
-    cuts = np.arange(count + 1) * w.size[0] // count
-    first = -((span - 1 - w.pad_begin[0] - cuts[:-1]) // w.stride[0])
-    stop = (cuts[1:] - 1 + w.pad_begin[0]) // w.stride[0] + 1
+    # A window that overlaps two bands is searched twice, so bands stay several windows high.
+    count = max(min(max(ceil_div(2 * call.threads, batch), cached), w.size[0] // (4 * span)), 1)
+    edges = np.arange(count + 1) * w.size[0] // count
+    first = -((span - 1 - w.pad_begin[0] - edges[:-1]) // w.stride[0])
+    stop = (edges[1:] - 1 + w.pad_begin[0]) // w.stride[0] + 1
     windows = [np.clip(bound, 0, w.output[0]) * math.prod(w.output[1:]) for bound in (first, stop)]
-    return np.stack([cuts[:-1] * row, cuts[1:] * row, *windows], axis=1)
+    return np.stack([edges[:-1] * row, edges[1:] * row, *windows], axis=1)
 
 
 @planner("MaxPoolGradient", device="cpu", order="NHWC", dtypes="float")
@@ -226,16 +244,16 @@ def plan_max_pool_gradient(call: Call) -> Program:
 
 @planner("AveragePool", device="cpu", order="NHWC", dtypes="float")
 def plan_average_pool(call: Call) -> Program:
-    return Program(_steps(call, _scaled_sum, forward(call.window), 0, 1, scales=_shares(call)), call.threads)
+    return Program(_steps(call, _scaled_sum, forward(call.window), 0, 1, scales=_reciprocal_counts(call)), call.threads)
 
 
 @planner("AveragePoolGradient", device="cpu", order="NHWC", dtypes="float")
 def plan_average_pool_gradient(call: Call) -> Program:
-    (upstream,), shares, reaches = call.inputs, _shares(call), backward(call.window)
-    if all(np.unique(axis).size == 1 for axis in shares):  # one divisor for all can wait until after the sum
-        scales = [np.full(size, axis[0]) for size, axis in zip(call.window.size, shares)]
+    (upstream,), factors, reaches = call.inputs, _reciprocal_counts(call), backward(call.window)
+    if all(np.unique(axis).size == 1 for axis in factors):  # a divisor that all windows share is applied after the sum
+        scales = [np.full(size, axis[0]) for size, axis in zip(call.window.size, factors)]
         return Program(_steps(call, _scaled_sum, reaches, 0, 1, scales=scales), call.threads)
     scaled = call.workspace(upstream.shape, upstream.dtype)
     in_place = [Reach(n, np.arange(n), np.ones(n, np.int64), np.zeros(n, np.int64)) for n in call.window.output]
-    scale = _steps(call, _scaled_sum, in_place, 0, scaled, scales=shares)
+    scale = _steps(call, _scaled_sum, in_place, 0, scaled, scales=factors)
     return Program(scale + _steps(call, _scaled_sum, reaches, scaled, 1), call.threads)

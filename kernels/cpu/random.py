@@ -1,7 +1,6 @@
 """RandomUniform: each element is splitmix64's hash of its index, in a stream that the seed and key choose."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,20 +13,24 @@ from .native.frontend import inlined
 from .native.simd import convert, iota, splat, store, store_first
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
+from .native.values import Pointer, Scalar, Vector
 
 LANES = host.lanes(np.float32)
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+FIRST_FACTOR: Scalar = np.uint64(0xBF58476D1CE4E5B9)
+SECOND_FACTOR: Scalar = np.uint64(0x94D049BB133111EB)
 
 
 @inlined
-def _mix(z: Any) -> Any:
-    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+def _mix(z: Vector) -> Vector:
+    """The finaliser of splitmix64."""
+    z = (z ^ (z >> 30)) * FIRST_FACTOR
+    z = (z ^ (z >> 27)) * SECOND_FACTOR
     return z ^ (z >> 31)
 
 
 @task
-def _uniform(begin: int, end: int, key: Any, y: Any, seed: int, size: int) -> None:
+def _uniform(begin: int, end: int, key: Pointer, y: Pointer, seed: int, size: int) -> None:
     stream = _mix(_mix(splat(seed, LANES) + GOLDEN) + splat(key[0], LANES) * GOLDEN)
     state = stream + (convert(iota(LANES), np.uint64) + (begin * LANES + 1)) * GOLDEN
     for start in range(begin * LANES, end * LANES, LANES):

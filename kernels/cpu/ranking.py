@@ -1,7 +1,7 @@
 """TopK and NonMaxSuppression. Each row has a heap of indices, so only what is taken gets sorted."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,34 +12,36 @@ from opframe.schema.tensor import Array
 from .native.frontend import inlined, outlined
 from .native.tasks import Buffer, Step, task
 from .native.threads import Program
+from .native.values import Pointer, Scalar
 
 
 @inlined
-def _exceeds(a: Any, b: Any) -> Any:
-    """NaN is the largest."""
+def _exceeds(a: Scalar, b: Scalar) -> bool:
+    """Whether `a > b`, with NaN counted as the largest value."""
     return not a <= b and b == b
 
 
 @inlined
-def _beats(a: Any, b: Any, largest: int) -> Any:
+def _beats(a: Scalar, b: Scalar, largest: int) -> bool:
     return _exceeds(a, b) if largest else _exceeds(b, a)
 
 
 @inlined
-def _precedes(x: Any, step: int, i: int, j: int, largest: int) -> Any:
-    a, b = x[i * step], x[j * step]
+def _precedes(x: Pointer, stride: int, i: int, j: int, largest: int) -> bool:
+    """Whether element i ranks before element j. A tie goes to the lower index."""
+    a, b = x[i * stride], x[j * stride]
     return _beats(a, b, largest) or (i < j and not _beats(b, a, largest))
 
 
 @outlined
-def _sift(x: Any, step: int, heap: Any, at: int, count: int, largest: int, best_on_top: int) -> None:
-    """Move the index at `at` down to its place."""
+def _sift(x: Pointer, stride: int, heap: Pointer, at: int, count: int, largest: int, best_on_top: int) -> None:
+    """Sift the entry at position `at` down a heap of `count` indices into `x`, whose top is the best or the worst."""
     moved = heap[at]
     while 2 * at + 1 < count:
         child = 2 * at + 1
-        if child + 1 < count and _precedes(x, step, heap[child + 1], heap[child], largest) == best_on_top:
+        if child + 1 < count and _precedes(x, stride, heap[child + 1], heap[child], largest) == best_on_top:
             child += 1
-        if _precedes(x, step, heap[child], moved, largest) != best_on_top:
+        if _precedes(x, stride, heap[child], moved, largest) != best_on_top:
             break
         heap[at], at = heap[child], child
     heap[at] = moved
@@ -47,9 +49,18 @@ def _sift(x: Any, step: int, heap: Any, at: int, count: int, largest: int, best_
 
 @task
 def _top_k(
-    begin: int, end: int, xs: Any, values: Any, indices: Any, heap: Any, length: int, inner: int, k: int, largest: int
+    begin: int,
+    end: int,
+    xs: Pointer,
+    values: Pointer,
+    indices: Pointer,
+    heap: Pointer,
+    length: int,
+    inner: int,
+    k: int,
+    largest: int,
 ) -> None:
-    """The worst of the best so far is on top, and most elements are compared with it alone."""
+    """The heap holds the best k elements so far, with the worst on top. Most elements are compared with that alone."""
     for row in range(begin, end):
         outer, lane = row // inner, row % inner
         x = xs + (outer * length * inner + lane)
@@ -82,17 +93,18 @@ def plan_top_k(call: Call) -> Launch:
 
 
 class _Limits(NamedTuple):
-    """The optional inputs, and whether each threshold is there."""
+    """The optional inputs of NonMaxSuppression, and whether each threshold is given."""
 
-    most: Any
-    overlap: Any
-    score: Any
+    most: Pointer
+    overlap: Pointer
+    score: Pointer
     has_overlap: int
     has_score: int
 
 
 @inlined
-def _span(box: Any, is_centred: int) -> Any:
+def _span(box: Pointer, is_centred: int) -> tuple[Scalar, Scalar]:
+    """The lower and the upper end of a box along one axis."""
     first, second = box[0], box[2]
     if is_centred:
         half = second * np.float32(0.5)
@@ -104,18 +116,21 @@ def _span(box: Any, is_centred: int) -> Any:
 def _suppress(
     begin: int,
     end: int,
-    boxes: Any,
-    scores: Any,
-    limits: Any,
-    kept: Any,
-    counts: Any,
-    heap: Any,
-    corners: Any,
+    boxes: Pointer,
+    scores: Pointer,
+    limits: _Limits,
+    kept: Pointer,
+    counts: Pointer,
+    heap: Pointer,
+    corners: Pointer,
     classes: int,
     length: int,
     is_centred: int,
 ) -> None:
-    """`corners` has five numbers for each box that is kept: its two spans and its area."""
+    """An item is one class of one image. The boxes that it keeps go to its row of `kept`, and their number to `counts`.
+
+    `corners` is scratch with five numbers for each kept box: its two spans and its area.
+    """
     zero = np.float32(0)
     allowed = limits.overlap[0] if limits.has_overlap else zero
     for row in range(begin, end):
@@ -149,8 +164,10 @@ def _suppress(
 
 
 @task
-def _list_kept(begin: int, end: int, kept: Any, counts: Any, y: Any, rows: int, classes: int, length: int) -> None:
-    """It leaves the total after the counts."""
+def _list_kept(
+    begin: int, end: int, kept: Pointer, counts: Pointer, y: Pointer, rows: int, classes: int, length: int
+) -> None:
+    """Write (image, class, box) for every kept box, and leave their number in `counts[rows]`."""
     total = 0
     for row in range(rows):
         for i in range(counts[row]):

@@ -1,4 +1,4 @@
-"""AsSize, NonZero and UniqueRows, on NumPy's vectorised search and sort."""
+"""AsSize, NonZero and UniqueRows, by NumPy's vectorised search and sort. Each returns the size that it decides."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def unique_rows(X: Array, indices: Array, inverse: Array, counts: Array, *, sort
     length, width = X.shape
     if not length:
         return 0
-    # The vectorised sort is not stable, so a run's first occurrence is its least index, wherever that lies.
+    # The vectorised sort is not stable, so the first occurrence of a row is found as the least index among its equals.
     order = np.argsort(X[:, 0]) if width == 1 else np.lexsort(X.T[::-1]) if width else np.arange(length)
     rows = X[order]
     differs = rows[1:] != rows[:-1]

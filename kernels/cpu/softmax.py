@@ -1,8 +1,7 @@
-"""Softmax, LogSoftmax and SoftmaxWithLoss."""
+"""Softmax and LogSoftmax along the last axis, and SoftmaxWithLoss."""
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,10 +11,10 @@ from opframe.runtime.call import Call, Launch
 from opframe.runtime.registry import planner
 from opframe.schema import catalog
 from opframe.schema.inference import infer
-from opframe.schema.tensor import TensorType
+from opframe.schema.tensor import DType, TensorType
 
 from .loops.functions import vectorised
-from .loops.planning import Operand, formula_steps, loop_steps
+from .loops.planning import LoopOperand, formula_steps, loop_steps
 from .native import host
 from .native.frontend import inlined
 from .native.simd import (
@@ -36,40 +35,44 @@ from .native.simd import (
 )
 from .native.tasks import Buffer, Step, Task, task
 from .native.threads import Program
+from .native.values import Pointer, Scalar, Vector
 
 BATCH_ROWS, BATCH_ELEMENTS = 64, 2048
 
-# A sum of exps below this has lost digits to the 1 of its largest term, which LogSoftmax would show.
+# The largest term of a sum of exps is 1. A sum below this has lost digits of the others, which LogSoftmax would show.
 NEAR_ONE = 1.0625
 
 exp, log, log1p = vectorised(np.exp), vectorised(np.log), vectorised(np.log1p)
 
 
 @functools.cache
-def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
-    """Each pass covers a batch of rows that fits L1, so that short rows need not wait for each other."""
+def _rows_task(dtype: DType, logarithm: bool) -> Task:
+    """Make the task, whose items are rows. It finds their maxima, sums their exps, and then normalises them.
+
+    Each pass covers a batch of rows that fits in L1, so that the CPU can overlap the work of several short rows.
+    """
     LANES = host.lanes(dtype)
     WIDE = 4 * LANES
     swap_1, swap_2, swap_4, swap_8 = (shuffler([(i ^ bit) % LANES for i in range(LANES)]) for bit in (1, 2, 4, 8))
     quarter_0, quarter_1, quarter_2, quarter_3 = (shuffler(range(i, i + LANES)) for i in range(0, WIDE, LANES))
 
     @inlined
-    def last_vector(x: Any, size: int) -> Any:
-        """It overlaps the one before. A row shorter than a vector is padded with its first element."""
+    def last_vector(x: Pointer, size: int) -> Vector:
+        """The end of a row, which may overlap the vector before. A short row is padded with its first element."""
         if size >= LANES:
             return load(x + (size - LANES), LANES)
         return select(iota(LANES) < size, load_first(x, size, LANES), x[0])
 
     @inlined
-    def store_last(y: Any, size: int, vector: Any) -> None:
+    def store_last(y: Pointer, size: int, vector: Vector) -> None:
         if size >= LANES:
             store(y + (size - LANES), vector)
         else:
             store_first(y, size, vector)
 
     @inlined
-    def largest(x: Any, size: int) -> Any:
-        """A NaN may be missed here; it still reaches every result, through the sum."""
+    def largest(x: Pointer, size: int) -> Scalar:
+        """The maximum of a row. A NaN may be missed here, but it still reaches every result through the sum."""
         best, grouped = last_vector(x, size), size & -WIDE
         for i in range(0, grouped, WIDE):
             first = at_least(load(x + i, LANES), load(x + (i + LANES), LANES))
@@ -83,7 +86,8 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
         return lane(at_least(best, swap_1(best, best)), 0)
 
     @inlined
-    def sum_of_exps(x: Any, y: Any, size: int, shift: Any) -> Any:
+    def sum_of_exps(x: Pointer, y: Pointer, size: int, shift: Scalar) -> float:
+        """The sum of `exp(x - shift)` in float64. For Softmax, the terms are also stored in `y`."""
         total, grouped = zeros(np.float64, LANES), size & -WIDE
         for i in range(0, grouped, WIDE):
             wide = exp(load(x + i, WIDE) - shift)
@@ -106,7 +110,8 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
         return sum_lanes(total)
 
     @inlined
-    def sum_below_largest(x: Any, size: int, shift: Any) -> Any:
+    def sum_below_largest(x: Pointer, size: int, shift: Scalar) -> float:
+        """The same sum without its largest term, for `log1p`."""
         total = zeros(np.float64, LANES)
         for i in range(0, size, LANES):
             shifted = load_first(x + i, min(size - i, LANES), LANES) - shift
@@ -114,11 +119,13 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
         return sum_lanes(total)
 
     @inlined
-    def normalised(vector: Any, shift: Any, factor: Any) -> Any:
+    def normalised(vector: Vector, shift: Scalar, factor: Scalar) -> Vector:
         return (vector - shift) - factor if logarithm else vector * factor
 
     @task
-    def softmax_rows(begin: int, end: int, x: Any, y: Any, size: int, labels: Any, losses: Any, scored: int) -> None:
+    def softmax_rows(
+        begin: int, end: int, x: Pointer, y: Pointer, size: int, labels: Pointer, losses: Pointer, scored: int
+    ) -> None:
         shifts, factors = local(x[0], BATCH_ROWS), local(x[0], BATCH_ROWS)
         batch = max(1, min(BATCH_ROWS, BATCH_ELEMENTS // size))
         for first in range(begin, end, batch):
@@ -148,7 +155,10 @@ def _rows_task(dtype: np.dtype[Any], logarithm: bool) -> Task:
 
 
 def _rows_step(call: Call, y: int, logarithm: bool, axis: int, scoring: tuple[int, int] | None = None) -> Step:
-    """From the first input to the slot `y`, along `axis`. `scoring` is the slots of int64 labels and losses."""
+    """The step that normalises the first input along `axis`, into the slot `y`.
+
+    With `scoring`, the slots of the int64 labels and of the losses, it also writes each row's cross-entropy.
+    """
     dtype, elements, size = call.inputs[0].dtype, call.inputs[0].size, call.inputs[0].shape[axis]
     shape = (call if scoring or not call._symbolic else call._symbolic).inputs[0].shape
     labels, losses = scoring or (0, 0)
@@ -161,7 +171,7 @@ def _rows_step(call: Call, y: int, logarithm: bool, axis: int, scoring: tuple[in
 @planner("Softmax")
 @planner("LogSoftmax")
 def plan_softmax(call: Call) -> Launch | None:
-    """Along any other axis than the last, the op's rule does as well."""
+    """Decline unless the rows are contiguous, since along any other axis the op's rule is as fast."""
     (x,), axis = call.inputs, call.attrs["axis"]
     if math.prod(x.shape[axis:]) != x.shape[axis]:
         return None
@@ -176,7 +186,7 @@ def plan_softmax_with_loss(call: Call) -> Launch:
         if labels.dtype != np.int64:
             wide_labels = call.workspace(labels.shape, np.int64)
             steps += formula_steps(
-                call, trace(np.positive, [labels.dtype], np.int64), [Operand(1, labels.shape)], wide_labels
+                call, trace(np.positive, [labels.dtype], np.int64), [LoopOperand(1, labels.shape)], wide_labels
             )
         steps.append(_rows_step(call, 2, False, 1, (wide_labels, losses)))
     mean = catalog.by_key("ReduceMean")

@@ -1,14 +1,15 @@
-"""The walk over windows that pooling and depthwise convolution share, channels last.
+"""The loop over windows that channels-last pooling and depthwise convolution share.
 
-Each target pixel reduces some source pixels, a vector of channels at a time. Forward, those are its
-window. Backward, they are the windows that hold it, so a gradient can be gathered without atomics.
-Tables are per axis and list only taps inside the source: padding costs neither memory nor time.
+Each *target* pixel is a reduction of some *source* pixels, a vector of channels at a time. In the forward direction
+those are the pixels of its window. In the backward direction they are the windows that contain it, so a gradient is
+gathered and needs no atomics. A *tap* is a position in the kernel. There is a table for each axis, which lists only the
+taps that fall inside the source, so padding costs neither memory nor time.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -22,22 +23,28 @@ from .native import host
 from .native.frontend import inlined
 from .native.simd import local
 from .native.tasks import Buffer, Task, task
+from .native.values import Pointer
 
 Integers = npt.NDArray[np.int64]
 
 
 class Reach(NamedTuple):
-    """Along one axis, target `i` meets `counts[i]` sources from `first[i]` on, with taps from `tap[i]` on."""
+    """Along one axis, target `i` meets `counts[i]` sources from `first[i]` on, with taps from `tap[i]` on.
 
-    sources: int
+    Forward, a kernel of 3 with a pad of 1 over 4 pixels has `first` [0, 0, 1, 2], `counts` [2, 3, 3, 2] and `tap`
+    [1, 0, 0, 0].
+    """
+
+    sources: int  # the size of the source
     first: Integers
     counts: Integers
     tap: Integers
-    step: int = 1
-    tap_step: int = 1
+    stride: int = 1  # between the sources of one target
+    tap_stride: int = 1  # between their taps
 
 
 def forward(window: Window) -> list[Reach]:
+    """For each axis, the input positions that each window reads."""
     reaches = []
     for size, kernel, stride, dilation, pad, output in _axes(window):
         start = np.arange(output) * stride - pad
@@ -48,18 +55,21 @@ def forward(window: Window) -> list[Reach]:
 
 
 def backward(window: Window) -> list[Reach]:
-    """Taps are numbered from the kernel's end, so that they ascend with the windows."""
+    """For each axis, the windows that read each input position.
+
+    Taps are numbered from the kernel's end, so that they ascend with the windows.
+    """
     reaches = []
     for size, kernel, stride, dilation, pad, output in _axes(window):
-        # Window o holds position p where o * stride + tap * dilation = p, which fixes o modulo `step`.
+        # Window o holds position p where o * stride + tap * dilation = p, which fixes o modulo `period`.
         position, common = np.arange(size) + pad, math.gcd(stride, dilation)
-        step, tap_step = dilation // common, stride // common
-        residue = position // common % step * pow(tap_step, -1, step)
+        period, tap_stride = dilation // common, stride // common
+        residue = position // common % period * pow(tap_stride, -1, period)
         lowest = np.maximum(-(((kernel - 1) * dilation - position) // stride), 0)
-        first = lowest + (residue - lowest) % step
-        count = np.maximum((np.minimum(position // stride, output - 1) - first) // step + 1, 0)
+        first = lowest + (residue - lowest) % period
+        count = np.maximum((np.minimum(position // stride, output - 1) - first) // period + 1, 0)
         tap = kernel - 1 - (position - first * stride) // dilation
-        reaches.append(Reach(output, first, count * (position % common == 0), tap, step, tap_step))
+        reaches.append(Reach(output, first, count * (position % common == 0), tap, period, tap_stride))
     return reaches
 
 
@@ -68,13 +78,13 @@ def _axes(w: Window) -> list[tuple[int, ...]]:
 
 
 class WindowTile(NamedTuple):
-    """The channels that are reduced together. A vector that would pass the last one is moved back."""
+    """The vectors of channels that are reduced together. One that would pass the last channel is moved back."""
 
     lanes: int
     vectors: int
 
     def covering(self, channels: int) -> int:
-        """How many vectors the tiles of a pixel have."""
+        """The number of vectors in the tiles that cover a pixel."""
         return ceil_div(channels, self.lanes * self.vectors) * self.vectors
 
 
@@ -84,15 +94,18 @@ def tile_for(channels: int, dtype: npt.DTypeLike) -> WindowTile:
 
 
 class WindowWalk(NamedTuple):
-    """Reaches as a task sees them, with sources as offsets in elements."""
+    """The reaches of all axes as a task sees them, with sources as offsets in elements.
+
+    A *line* is a row of source pixels along the last spatial axis.
+    """
 
     channels: int
-    image_size: int
+    image_size: int  # the elements in one image of the source
     rank: int
-    axes: Any  # a row an axis: its targets, where they start in the next two, its step and its tap step
-    reaches: Any  # a row a target: first, count, tap
-    scales: Any
-    lines: Any  # scratch: the offset and the tap of each source line that a target row meets
+    axes: Pointer  # for each axis: its number of targets, their start in the next two tables, stride and tap stride
+    reaches: Pointer  # for each target along each axis: first, count and tap
+    scales: Pointer  # for each target along each axis
+    lines: Pointer  # scratch: the offset and the tap of each source line that a target row meets
 
 
 def plan_walk(
@@ -102,12 +115,16 @@ def plan_walk(
     kernel: Sequence[int] = (),
     scales: Sequence[npt.NDArray[np.float64]] = (),
 ) -> WindowWalk:
-    """Taps are counted only with a `kernel`. A pixel's scale is the product of those on its axes."""
+    """Make the tables of a walk.
+
+    Without a `kernel`, every tap is numbered 0. `scales` has a factor for each target along each axis, and the scale of
+    a pixel is the product of its factors.
+    """
     shape = [*(reach.sources for reach in reaches), channels]
     tap_strides = c_strides(kernel) or [0] * len(reaches)
     axes, rows, targets = [], [], 0
     for reach, stride, tap_stride in zip(reaches, c_strides(shape), tap_strides):
-        axes.append((len(reach.counts), targets, reach.step * stride, reach.tap_step * tap_stride))
+        axes.append((len(reach.counts), targets, reach.stride * stride, reach.tap_stride * tap_stride))
         rows.append(np.stack([reach.first * stride, reach.counts, reach.tap * tap_stride], axis=1))
         targets += len(reach.counts)
     # The spare words keep two threads off one cache line.
@@ -118,6 +135,7 @@ def plan_walk(
 
 
 def mean_taps(reaches: Sequence[Reach]) -> float:
+    """How many sources a target pixel has on average."""
     return math.prod(int(reach.counts.sum()) / max(len(reach.counts), 1) for reach in reaches)
 
 
@@ -126,24 +144,24 @@ class Place(NamedTuple):
 
     target: int  # the pixel's offset
     first: int  # the offset of its first source, if it has one
-    channel: int
-    slot: int  # the channel, had the vector not been moved back
+    channel: int  # the vector's first channel
+    slot: int  # what `channel` would be if the vector had not been moved back
     scale: float
 
 
-class Reduction(NamedTuple):
-    """Inlined functions. `data` is whatever the task is given for them."""
+class WindowReduction(NamedTuple):
+    """The inlined functions that a walk calls. `data` is an argument of the task, which it passes on unread."""
 
-    start: Callable[..., Any]  # (data, place) gives a total
-    fold: Callable[..., Any]  # (total, data, place, source offset, tap) gives the next total
-    finish: Callable[..., None]  # (total, data, place)
-    # If given, a second round over the sources: (totals, data, places, source offset), for a whole tile.
+    start: Callable[..., object]  # (data, place) returns the first total
+    fold: Callable[..., object]  # (total, data, place, source offset, tap) returns the next total
+    finish: Callable[..., None]  # (total, data, place) stores the result
+    # If given, it runs in a second pass over the sources, for a whole tile: (totals, data, places, source offset).
     revisit: Callable[..., None] | None = None
 
 
 @inlined
-def _list_lines(walk: Any, row: int) -> tuple[int, float]:
-    """Fills `walk.lines` in C order, and gives their number and the row's scale."""
+def _list_lines(walk: WindowWalk, row: int) -> tuple[int, float]:
+    """List the lines that a target row meets in `walk.lines`, in C order. Return their number and the row's scale."""
     lines, listed, scale = walk.lines, 1, 1.0
     lines[0] = lines[1] = 0
     for index in range(walk.rank - 2, -1, -1):
@@ -162,19 +180,19 @@ def _list_lines(walk: Any, row: int) -> tuple[int, float]:
 
 
 @inlined
-def _nothing(totals: Any, data: Any, places: Any, source: int) -> None:
+def _nothing(totals: Pointer, data: object, places: Pointer, source: int) -> None:
     pass
 
 
 @functools.cache
-def walker(reduction: Reduction, tile: WindowTile) -> Callable[..., None]:
-    """`visit(begin, end, walk, data)`, which reduces into those target pixels of the whole batch."""
+def walker(reduction: WindowReduction, tile: WindowTile) -> Callable[..., None]:
+    """Make `visit(begin, end, walk, data)`, which computes a range of target pixels, counted over the whole batch."""
     (start, fold, finish, revisit), (lanes, vectors) = reduction, tile
     revisits, revisit = revisit is not None, revisit or _nothing
 
     @inlined
-    def reduce(data: Any, places: Any, lines: Any, listed: int, run: tuple[int, ...]) -> None:
-        first, length, first_tap, step, tap_step = run
+    def reduce(data: object, places: Pointer, lines: Pointer, listed: int, run: tuple[int, ...]) -> None:
+        first, length, first_tap, stride, tap_stride = run
         totals = local(start(data, places[0]), vectors)
         for v in range(vectors):
             totals[v] = start(data, places[v])
@@ -184,8 +202,8 @@ def walker(reduction: Reduction, tile: WindowTile) -> Callable[..., None]:
             while source != stop:  # a counted loop would be unrolled, at a loss for so few taps
                 for v in range(vectors):
                     totals[v] = fold(totals[v], data, places[v], source, tap)
-                source += step
-                tap += tap_step
+                source += stride
+                tap += tap_stride
         for v in range(vectors):
             finish(totals[v], data, places[v])
         for line in range(listed if revisits else 0):
@@ -193,19 +211,19 @@ def walker(reduction: Reduction, tile: WindowTile) -> Callable[..., None]:
             stop = source + length
             while source != stop:
                 revisit(totals, data, places, source)
-                source += step
+                source += stride
 
     @inlined
-    def visit(begin: int, end: int, walk: Any, data: Any) -> None:
+    def visit(begin: int, end: int, walk: WindowWalk, data: object) -> None:
         axis, channels = walk.axes + 4 * (walk.rank - 1), walk.channels
-        width, step, tap_step = axis[0], axis[2], axis[3]
+        width, stride, tap_stride = axis[0], axis[2], axis[3]
         reaches, scales = walk.reaches + 3 * axis[1], walk.scales + axis[1]
         places = local(Place(begin, begin, begin, begin, scales[0]), vectors)
         for row in range(begin // width, (end + width - 1) // width):
             listed, row_scale = _list_lines(walk, row)
             for column in range(max(begin - row * width, 0), min(end - row * width, width)):
                 reach = reaches + 3 * column
-                run = (reach[0], reach[1] * step, reach[2], step, tap_step)
+                run = (reach[0], reach[1] * stride, reach[2], stride, tap_stride)
                 target = (row * width + column) * channels
                 first = walk.lines[0] + reach[0]
                 scale, slot = row_scale * scales[column], 0
@@ -219,12 +237,12 @@ def walker(reduction: Reduction, tile: WindowTile) -> Callable[..., None]:
 
 
 @functools.cache
-def walk_task(reduction: Reduction, tile: WindowTile) -> Task:
-    """A task of `(walk, data)` whose items are the target pixels."""
+def walk_task(reduction: WindowReduction, tile: WindowTile) -> Task:
+    """Make a task that takes `(walk, data)`, and whose items are the target pixels."""
     visit = walker(reduction, tile)
 
     @task
-    def walk_windows(begin: int, end: int, walk: Any, data: Any) -> None:
+    def walk_windows(begin: int, end: int, walk: WindowWalk, data: object) -> None:
         visit(begin, end, walk, data)
 
     return walk_windows

@@ -1,4 +1,4 @@
-"""The device's own arrays: Numba's, which also tell other libraries what to wait for."""
+"""The arrays that the device returns: Numba's device arrays, extended to tell other libraries what to wait for."""
 
 import ctypes
 import functools
@@ -10,14 +10,15 @@ import numpy as np
 from opframe.schema.tensor import BFLOAT16, DType
 
 from . import compat
+from .compat import CudaArray, Stream
 
-_LEGACY_STREAM = 1  # the default stream, in both protocols
-_NO_STREAM = -1  # the consumer sees to the order itself
+_LEGACY_STREAM = 1  # the default stream's number in DLPack and in the CUDA array interface
+_NO_STREAM = -1  # in DLPack, the consumer will synchronize by itself
 _DL_CUDA, _DL_BFLOAT = 2, 4
 
 
 class _DLTensor(ctypes.Structure):
-    """Its first fields."""
+    """The first fields of DLPack's struct of that name."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -33,8 +34,11 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def _capsule(array: Any, card: int) -> Any:
-    """NumPy makes it, for an array over the card's addresses that is never read, and keeps the memory alive."""
+def _capsule(array: CudaArray, card: int) -> object:
+    """Return a DLPack capsule that keeps the array alive.
+
+    NumPy makes it, for a host array at the card's addresses that is never read. Its device is then corrected.
+    """
     dtype = np.dtype(np.uint16) if array.dtype == BFLOAT16 else array.dtype
     interface = {"shape": array.shape, "strides": array.strides, "typestr": dtype.str, "version": 3}
     view = SimpleNamespace(__array_interface__=interface | {"data": (compat.address_of(array), False)}, owner=array)
@@ -47,34 +51,34 @@ def _capsule(array: Any, card: int) -> Any:
 
 
 class Exported:
-    """What this adds to Numba's class. Slices and reshapes of such an array have it too."""
+    """A mixin for Numba's array class. Slices and reshapes of such an array have it too."""
 
-    stream: Any
+    stream: Stream
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        """Numba gives `None` for the default stream, which says that there is nothing to wait for."""
-        interface: dict[str, Any] = super().__cuda_array_interface__  # type: ignore[misc]
+    def __cuda_array_interface__(self) -> dict[str, object]:
+        """Name the default stream too. Numba gives `None` for it, which says that there is nothing to wait for."""
+        interface: dict[str, object] = super().__cuda_array_interface__  # type: ignore[misc]
         return interface | {"stream": interface["stream"] or _LEGACY_STREAM}
 
-    def reshape(self, *shape: Any, **options: Any) -> Any:
-        """Numba's own forgets the stream."""
+    def reshape(self, *shape: int | tuple[int, ...], **options: str) -> CudaArray:
+        """Keep the stream, which Numba's `reshape` forgets."""
         reshaped = super().reshape(*shape, **options)  # type: ignore[misc]
         reshaped.stream = self.stream
         return reshaped
 
-    def __dlpack_device__(self) -> tuple[int, int]:
+    def __dlpack_device__(self: Any) -> tuple[int, int]:
         return _DL_CUDA, compat.card_of(compat.address_of(self))
 
     def __dlpack__(
-        self,
+        self: Any,
         *,
         stream: int | None = None,
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> Any:
-        """The consumer's `stream` waits for this array's, and the host for neither."""
+    ) -> object:
+        """Make the consumer's `stream` wait for this array's. The host waits for neither."""
         device = self.__dlpack_device__()
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError(f"an array on GPU {device[1]} is shared only where it lies; copy_to_host() copies it")
@@ -82,22 +86,31 @@ class Exported:
             if (handle := compat.handle_of(stream or 0)) is None:
                 raise BufferError(f"DLPack takes a stream's handle, None or -1, but is given stream={stream!r}")
             if handle != compat.handle_of(self.stream):
-                compat.order(self.stream, compat.stream_at(handle))
+                with compat.load().gpus[device[1]]:  # events need a context, which the consumer's thread may lack
+                    compat.order(self.stream, compat.stream_at(handle))
         return _capsule(self, device[1])
 
 
 @functools.cache
-def _array_class() -> Any:
-    return type("DeviceArray", (Exported, compat.part("cudadrv.devicearray").DeviceNDArray), {"__module__": __name__})
+def _array_class() -> type:
+    return type(
+        "DeviceArray", (Exported, compat.submodule("cudadrv.devicearray").DeviceNDArray), {"__module__": __name__}
+    )
 
 
 def array_at(
-    address: int, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, owner: Any, stream: Any
-) -> Any:
-    """A device array over `size` bytes, which keeps `owner` alive."""
+    address: int,
+    size: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: DType,
+    owner: object,
+    stream: Stream,
+) -> CudaArray:
+    """Return a device array over `size` bytes, which keeps `owner` alive."""
     if compat.SIMULATED:
         memory = np.ndarray(shape, dtype, compat.host_bytes(address, size, owner))
-        return compat.part("cudadrv.devicearray").FakeCUDAArray(memory, stream)
-    driver = compat.part("cudadrv.driver")
+        return compat.submodule("cudadrv.devicearray").FakeCUDAArray(memory, stream)
+    driver = compat.submodule("cudadrv.driver")
     pointer = driver.MemoryPointer(None, driver.binding.CUdeviceptr(address), size, owner=owner)
     return _array_class()(shape, strides, dtype, stream=stream, gpu_data=pointer)

@@ -1,4 +1,4 @@
-"""Collectives pass through host memory, so they work with an MPI that knows nothing of GPUs."""
+"""The collective ops. They pass through host memory, so they work with an MPI that knows nothing of GPUs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +8,14 @@ import numpy as np
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.ranks import Ranks, communicator
 from opframe.runtime.registry import planner
+from opframe.schema.tensor import Array
 
 from . import compat, staging
+from .compat import CudaArray
 
 
-def _through_host(call: Call, collective: Callable[[Ranks, Any, Any], None]) -> Launch:
-    def launch(X: Any, Y: Any) -> None:
+def _through_host(call: Call, collective: Callable[[Ranks, Any, Array], None]) -> Launch:
+    def launch(X: CudaArray | None, Y: CudaArray) -> None:
         result = np.empty(Y.shape, Y.dtype)
         collective(communicator(call.attrs["comm"]), None if X is None else compat.download(X), result)
         staging.upload(Y, result)

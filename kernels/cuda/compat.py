@@ -1,4 +1,4 @@
-"""Loading numba-cuda, and its memory and streams, for a card and for its simulator."""
+"""The calls into numba-cuda for memory and streams, which hide the differences between a card and the simulator."""
 
 import contextlib
 import functools
@@ -6,14 +6,14 @@ import importlib
 import importlib.util
 import threading
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numba.core import config
 
 from opframe.errors import DeviceError, missing_extra
-from opframe.schema.tensor import Array
+from opframe.schema.tensor import Array, DType
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 BYTE = np.dtype(np.uint8)
@@ -23,9 +23,31 @@ cuda: Any = None  # numba.cuda, once loaded. The simulator swaps this name while
 _simulator_turn = threading.Lock()
 
 
+class NumbaStream(Protocol):
+    handle: int
+
+    def synchronize(self) -> None: ...
+
+
+Stream: TypeAlias = NumbaStream | Literal[0]  # Numba writes the default stream as 0
+
+
+class CudaArray(Protocol):
+    """One of Numba's device arrays, on a card or simulated."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: DType
+    size: int
+    stream: Stream
+
+    def copy_to_host(self) -> Array: ...
+    def __setitem__(self, key: object, value: Array) -> None: ...
+
+
 @functools.cache
-def load() -> Any:
-    """numba.cuda, which can then compile, with or without a driver."""
+def load() -> ModuleType:
+    """Import and return numba.cuda, which can compile with or without a driver."""
     global cuda
     missing = str(missing_extra("the device 'cuda'", "cuda"))
     if importlib.util.find_spec("numba_cuda") is None:
@@ -39,17 +61,17 @@ def load() -> Any:
 
 
 @functools.cache
-def part(name: str) -> Any:
-    """A module of numba.cuda."""
+def submodule(name: str) -> ModuleType:
+    """Import and return a module of numba.cuda, such as "cudadrv.driver"."""
     load()
     return importlib.import_module(f"numba.cuda.{name}")
 
 
 def current_card() -> int:
-    """The number of this thread's GPU, whose context this makes current."""
+    """Return the number of this thread's GPU, and make its context current."""
     if load() and SIMULATED:
         return 0
-    errors = part("cudadrv.error")
+    errors = submodule("cudadrv.error")
     try:
         return int(cuda.current_context().device.id)
     except (errors.CudaSupportError, errors.CudaDriverError, RuntimeError, IndexError) as error:
@@ -60,11 +82,12 @@ def current_card() -> int:
 
 
 def card_of(address: int) -> int:
+    """Return the number of the GPU that holds this address."""
     if SIMULATED or len(cuda.gpus) == 1:
         return 0
     if not address:  # of an empty array
         return current_card()
-    module = part("cudadrv.driver")
+    module = submodule("cudadrv.driver")
     attribute = module.binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(module.driver.cuPointerGetAttribute(attribute, address))
 
@@ -72,8 +95,8 @@ def card_of(address: int) -> int:
 # ---- Memory ----
 
 
-def allocate(size: int) -> tuple[Any, int]:
-    """What owns the memory, and its address, a multiple of 256. Raises `MemoryError`."""
+def allocate(size: int) -> tuple[object, int]:
+    """Return the owner of new device memory and its address, a multiple of 256, or raise `MemoryError`."""
     if size >= 2**62:
         raise MemoryError
     if SIMULATED:
@@ -81,7 +104,7 @@ def allocate(size: int) -> tuple[Any, int]:
         return block, block.ctypes.data + -block.ctypes.data % 256
     try:
         memory = cuda.current_context().memalloc(size)
-    except part("cudadrv.driver").CudaAPIError as error:
+    except submodule("cudadrv.driver").CudaAPIError as error:
         if error.code == _OUT_OF_MEMORY:
             raise MemoryError from None
         raise
@@ -92,19 +115,19 @@ def total_memory() -> int:
     return 1 << 28 if SIMULATED else int(cuda.current_context().get_memory_info().total)
 
 
-def host_bytes(address: int, size: int, owner: Any = None) -> Array:
-    """Pinned memory, or simulated device memory, which is the host's."""
+def host_bytes(address: int, size: int, owner: object = None) -> Array:
+    """View memory that the host can address as a NumPy array: pinned memory, or the simulator's device memory."""
     interface = {"data": (address, False), "shape": (size,), "typestr": BYTE.str, "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)) if size else np.empty(0, BYTE)
 
 
 def address_of(array: Any) -> int:
-    """Of the element whose indices are all 0."""
+    """Return the address of the element whose indices are all 0. The simulator keeps it in another attribute."""
     return int(array.ctypes.data if SIMULATED else array.device_ctypes_pointer.value or 0)
 
 
-def extent_of(array: Any) -> tuple[int, int]:
-    """The address of the array's lowest byte, and that past its highest."""
+def byte_bounds(array: CudaArray) -> tuple[int, int]:
+    """Return the address of the array's lowest byte, and the address just past its highest."""
     address = address_of(array)
     if not array.size:
         return address, address
@@ -112,18 +135,18 @@ def extent_of(array: Any) -> tuple[int, int]:
     return address + sum(s for s in spans if s < 0), address + sum(s for s in spans if s > 0) + array.dtype.itemsize
 
 
-def download(array: Any) -> Array:
-    host: Array = array.copy_to_host()
+def download(array: CudaArray) -> Array:
+    host = array.copy_to_host()
     if array.stream:
         array.stream.synchronize()
     return host
 
 
-# ---- Streams. Numba's spelling of the default one is 0. ----
+# ---- Streams ----
 
 
 def handle_of(stream: Any) -> int | None:
-    """The driver's handle of a Numba, CuPy or PyTorch stream, or `None` for anything else."""
+    """Return the driver's handle of a Numba, CuPy or PyTorch stream or of a raw handle, and `None` for all else."""
     if SIMULATED and isinstance(stream, load().stream):
         return getattr(stream, "handle", id(stream))
     if hasattr(stream, "cuda_stream") or hasattr(stream, "ptr"):
@@ -135,8 +158,8 @@ def handle_of(stream: Any) -> int | None:
     return 0 if stream == 1 else int(stream)  # 1 is the default stream's other name
 
 
-def stream_at(handle: int, owner: Any = None) -> Any:
-    """A Numba stream that keeps `owner` alive."""
+def stream_at(handle: int, owner: object = None) -> Stream:
+    """Wrap a handle as a Numba stream, which keeps `owner` alive."""
     if handle == 0:
         return 0
     if SIMULATED:
@@ -148,17 +171,17 @@ def stream_at(handle: int, owner: Any = None) -> Any:
     return stream
 
 
-def new_event() -> Any:
-    """The driver's own. Numba frees its events along with pending memory, and freeing that stalls the host."""
-    module = part("cudadrv.driver")
+def new_event() -> object:
+    """Create a raw driver event. Numba would free one of its own along with pending memory, which stalls the host."""
+    module = submodule("cudadrv.driver")
     return module.driver.cuEventCreate(int(module.binding.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
 
-def order(earlier: Any, later: Any) -> None:
+def order(earlier: Stream, later: Stream) -> None:
     """Make `later` wait for what `earlier` has been given so far. The host does not wait."""
     if SIMULATED:
         return
-    module, event = part("cudadrv.driver"), new_event()
+    module, event = submodule("cudadrv.driver"), new_event()
     try:
         module.Event(event).record(earlier)
         module.Event(event).wait(later)
@@ -169,11 +192,11 @@ def order(earlier: Any, later: Any) -> None:
 # ---- The simulator ----
 
 
-def simulate(run: Callable[[Any, Callable[[], object]], None], blocks: int, threads: int) -> None:
+def simulate(run: Callable[[ModuleType, Callable[[], object]], None], blocks: int, threads: int) -> None:
     """Call `run(cuda, barrier)` in every thread of a simulated grid.
 
     The simulator serves its own barrier by polling `is_alive`, which starves the very threads that it waits for.
-    So these meet at one of Python's, and the poll sleeps until they end.
+    So the threads meet at a `threading.Barrier`, and `is_alive` is replaced by a call that sleeps until they end.
     """
     barrier = threading.Barrier(threads)
 
@@ -187,5 +210,5 @@ def simulate(run: Callable[[Any, Callable[[], object]], None], blocks: int, thre
             barrier.abort()
             raise
 
-    with _simulator_turn:  # it runs one kernel at a time
+    with _simulator_turn:  # the simulator can run only one kernel at a time
         load().jit(function)[blocks, threads]()

@@ -1,21 +1,37 @@
-"""The strided-copy engine. It moves bits, so its kernels depend on the width of an element and not its dtype."""
+"""Strided copies. They move bits, so their kernels depend on the width of an element and not on its dtype.
+
+Where the source and the target have the same innermost axis, each thread copies vectors of up to 16 bytes. Otherwise a
+block passes a *box* (a tile of any number of axes) through shared memory, so that both reads and writes coalesce.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from opframe.schema.size import ceil_div
 from opframe.schema.tensor import DType
 
-from .indexing import Access, IndexSpace, MergedAxis, Source, Steps, merged, plus, walk_of, widened
+from .indexing import (
+    Addressing,
+    ByAxis,
+    GuardedArray,
+    IndexSpace,
+    Limit,
+    MergedAxis,
+    index_space,
+    merge_axes,
+    plus,
+    vectorize,
+)
 from .language import (
     BUSY_BLOCKS,
     IN_FLIGHT,
     THREADS,
+    Pointer,
+    Scalar,
     barrier,
     batches,
     block,
@@ -26,22 +42,25 @@ from .language import (
     thread,
     where,
 )
-from .launch import Buffer, Extent, GridStep, Program
+from .launch import ArraySlot, GridProgram, GridStep
 
 COALESCED_BYTES = THREADS // 2  # a run this long uses whole cache lines by itself
-_SECTOR_BYTES = THREADS // 8 or 1
+_SECTOR_BYTES = THREADS // 8 or 1  # the smallest piece of global memory that a card moves
 
 
-def bits(slot: int, dtype: DType, offset: int = 0) -> Buffer:
-    return Buffer(slot, np.dtype(f"V{dtype.itemsize}"), offset)
+def bits(slot: int, dtype: DType, offset: int = 0) -> ArraySlot:
+    """Return the array at `slot` with elements that are opaque bytes, as wide as those of `dtype`."""
+    return ArraySlot(slot, np.dtype(f"V{dtype.itemsize}"), offset)
 
 
-def strided(slot: int, dtype: DType, strides: Sequence[int], offset: int = 0) -> Access:
-    """With axes named by their number."""
-    return Access(bits(slot, dtype, offset), dict(enumerate(strides)))
+def strided(slot: int, dtype: DType, strides: Sequence[int], offset: int = 0) -> Addressing:
+    """Describe an array of opaque elements whose axes are named by their numbers."""
+    return Addressing(bits(slot, dtype, offset), dict(enumerate(strides)))
 
 
-def _copy(source: Source, target: Any, points: IndexSpace, repeats: IndexSpace, *, run: int, filler: bytes) -> None:
+def _copy(
+    source: GuardedArray, target: Pointer, points: IndexSpace, repeats: IndexSpace, *, lanes: int, filler: bytes
+) -> None:
     for batch in batches(points.total, IN_FLIGHT):
         starts = [(points.at(point), ok) for point, ok in batch]
         for repeat in loop(0, repeats.total):
@@ -49,42 +68,50 @@ def _copy(source: Source, target: Any, points: IndexSpace, repeats: IndexSpace, 
             for start, ok in starts:
                 read, (written,) = plus(start, shift)
                 offset, hits = source.locate(read, ok)
-                moves.append((written, source.data.load_run(offset, run, hits, filler), ok))
+                moves.append((written, source.data.load_bits(offset, lanes, hits, filler), ok))
             for written, value, ok in moves:
-                target.store_run(written, run, value, ok)
+                target.store_bits(written, lanes, value, ok)
 
 
 def _transpose(
-    source: Any,
-    target: Any,
+    source: Pointer,
+    target: Pointer,
     tiles: IndexSpace,
-    edges: Any,
+    edges: Sequence[tuple[Scalar, Scalar]],
     reads: IndexSpace,
     writes: IndexSpace,
     *,
-    run: int,
+    lanes: int,
     each: int,
 ) -> None:
-    """A block reads a box in the source's order, and writes it in the target's."""
-    tile = shared("tile", THREADS * each * 3 // 2, np.dtype(f"V{run * source.dtype.itemsize}"))
+    """A block reads a box in the source's order, and writes it in the target's. Each thread moves `each` vectors.
+
+    `edges` has, for each axis, the length of a box and the start of the last one.
+    """
+    tile = shared("tile", THREADS * each * 3 // 2, np.dtype(f"V{lanes * source.dtype.itemsize}"))
     numbers = [thread() + k * THREADS for k in range(each)]
     loads = [(reads.at(number), number < reads.total) for number in numbers]
     stores = [(writes.at(number), number < reads.total) for number in numbers]
     for number in loop(block(), tiles.total, blocks()):
         # The last box of an axis steps back to fit, so none is ragged.
         corner = [where(d * edge < last, d * edge, last) for d, (edge, last) in zip(tiles.digits(number), edges)]
-        read, written = (sum(at * steps[side][0] for at, steps in zip(corner, tiles.steps)) for side in (0, 1))
-        values = [source.load_run(read + offset, run, ok) for ((offset,), _), ok in loads]
+        read, written = (sum(at * strides[side][0] for at, strides in zip(corner, tiles.strides)) for side in (0, 1))
+        values = [source.load_bits(read + offset, lanes, ok) for ((offset,), _), ok in loads]
         for value, ((_, (slot,)), ok) in zip(values, loads):
-            tile.store_run(slot, 1, value, ok)
+            tile.store_bits(slot, 1, value, ok)
         barrier()
         for ((offset,), (slot,)), ok in stores:
-            target.store_run(written + offset, run, tile.load_run(slot, 1, ok), ok)
+            target.store_bits(written + offset, lanes, tile.load_bits(slot, 1, ok), ok)
         barrier()
 
 
-def _runs(sizes: Sequence[int], order: Sequence[int], volume: int, sector: int) -> Iterator[tuple[int, ...]]:
-    """The edges of boxes that are one run in this order: whole axes, and then an even share of the next."""
+def _contiguous_boxes(
+    sizes: Sequence[int], order: Sequence[int], volume: int, sector: int
+) -> Iterator[tuple[int, ...]]:
+    """Yield the edges of boxes of at most `volume` points that are contiguous when the axes lie in this order.
+
+    Such a box has some whole axes, innermost first, and then an even share of the next one.
+    """
     edges = [1] * len(sizes)
     for axis in order:
         size, room, grain = sizes[axis], volume // math.prod(edges), sector if axis == order[0] else 1
@@ -99,7 +126,7 @@ def _runs(sizes: Sequence[int], order: Sequence[int], volume: int, sector: int) 
 
 
 def _box(sizes: Sequence[int], orders: Sequence[Sequence[int]], volume: int, width: int) -> tuple[int, ...]:
-    """Edges that give long runs in both orders, keep many loads in flight, and overlap little."""
+    """Choose a box that has long contiguous runs in both orders, keeps many loads in flight, and overlaps little."""
     sector = max(_SECTOR_BYTES // width, 1)
 
     def cost(edges: tuple[int, ...]) -> float:
@@ -107,22 +134,24 @@ def _box(sizes: Sequence[int], orders: Sequence[Sequence[int]], volume: int, wid
         for order in orders:
             cut = next((place for place, axis in enumerate(order) if edges[axis] < sizes[axis]), len(order))
             length = math.prod(edges[axis] for axis in order[: cut + 1])
-            waste += sector / length * (2 if length % sector else 1.3 if length % (4 * sector) else 1)  # 4 in a line
+            # A run wastes most if it ends within a sector, and some if it ends within a cache line of 4 sectors.
+            waste += sector / length * (2 if length % sector else 1.3 if length % (4 * sector) else 1)
         return waste * math.prod(ceil_div(size, edge) * edge / size for size, edge in zip(sizes, edges))
 
-    pairs = itertools.product(*(_runs(sizes, order, volume, sector) for order in orders))
+    pairs = itertools.product(*(_contiguous_boxes(sizes, order, volume, sector) for order in orders))
     boxes = {tuple(map(max, *pair)) for pair in pairs}
     return min(sorted(box for box in boxes if math.prod(box) <= volume), key=cost)
 
 
 def _transposition(
-    source: Buffer, target: Buffer, axes: Sequence[MergedAxis], reading: list[int], run: int
+    source: ArraySlot, target: ArraySlot, axes: Sequence[MergedAxis], reading: list[int], lanes: int
 ) -> GridStep:
-    width, writing = run * source.dtype.itemsize, list(reversed(range(len(axes))))
+    """Plan a copy through shared memory. `reading` lists the axes from the source's innermost outwards."""
+    width, writing = lanes * source.dtype.itemsize, list(reversed(range(len(axes))))
     most = 2 * IN_FLIGHT + 1 if width < 8 else IN_FLIGHT  # nine a thread make a box of 48 by 48
     edges = _box([axis.size for axis in axes], (reading, writing), THREADS * most, width)
     each = ceil_div(math.prod(edges), THREADS)
-    # The tile is in the source's order. An odd stride where the target runs spreads its reads over the banks.
+    # The tile is in the source's order. An odd stride along the target's innermost axis avoids bank conflicts.
     across = next(axis for axis in writing if axis != reading[0])
     strides, row_stride = {}, 1
     for axis in reading:
@@ -130,55 +159,59 @@ def _transposition(
         row_stride *= edges[axis]
 
     def within(order: list[int], side: int) -> IndexSpace:
-        return walk_of(
-            [MergedAxis(edges[a], (axes[a].steps[side], (strides[a],))) for a in order[::-1] if edges[a] > 1]
+        return index_space(
+            [MergedAxis(edges[a], (axes[a].strides[side], (strides[a],))) for a in order[::-1] if edges[a] > 1]
         )
 
-    counts = [MergedAxis(ceil_div(axis.size, edge), axis.steps) for axis, edge in zip(axes, edges)]
-    tiles = walk_of(counts)._replace(extent=walk_of(axes).extent)
+    counts = [MergedAxis(ceil_div(axis.size, edge), axis.strides) for axis, edge in zip(axes, edges)]
+    tiles = index_space(counts)._replace(bound=index_space(axes).bound)
     corners = [(edges[axis], axes[axis].size - edges[axis]) for axis in writing]
     # Few blocks, so that each spreads the cost of its offsets over many boxes.
     grid = min(tiles.total, 4 * BUSY_BLOCKS)
     return GridStep(
-        _transpose, grid, source, target, tiles, corners, within(reading, 0), within(writing, 1), run=run, each=each
+        _transpose, grid, source, target, tiles, corners, within(reading, 0), within(writing, 1), lanes=lanes, each=each
     )
 
 
 def copy_step(
-    sizes: Steps, source: Access, target: Access, alignment: int, filler: bytes = b"", repeated: Iterable[Hashable] = ()
+    sizes: ByAxis,
+    source: Addressing,
+    target: Addressing,
+    alignment: int,
+    filler: bytes = b"",
+    repeated: Iterable[Hashable] = (),
 ) -> GridStep:
-    """Where the source's limits miss, the target gets `filler`, or 0. One thread goes along all `repeated` axes."""
+    """Plan a copy. Outside the source's limits, the target gets the bytes of `filler`, or else 0.
+
+    The `repeated` axes are not shared among the threads: each thread loops over them.
+    """
     inside, width = list(repeated), source.buffer.dtype.itemsize
     names = sorted((name for name in sizes if name not in inside), key=lambda name: -target.stride_along(name))
-    accesses = source, target
-    repeats = merged(sizes, inside, accesses)
-    axes, run = widened(merged(sizes, names, accesses), accesses, alignment // width, repeats)
+    arrays = source, target
+    repeats = merge_axes(sizes, inside, arrays)
+    axes, lanes = vectorize(merge_axes(sizes, names, arrays), arrays, alignment // width, repeats)
     axes = [axis for axis in axes if axis.size != 1] or axes[:1]
-    reading = sorted(reversed(range(len(axes))), key=lambda axis: abs(axes[axis].steps[0][0]))
-    in_order = reading == sorted(reading, reverse=True) or any(axis.steps[0] == (0,) for axis in axes)
-    long_runs = reading[0] == len(axes) - 1 and axes[-1].size * run * width >= COALESCED_BYTES
+    reading = sorted(reversed(range(len(axes))), key=lambda axis: abs(axes[axis].strides[0][0]))
+    in_order = reading == sorted(reading, reverse=True) or any(axis.strides[0] == (0,) for axis in axes)
+    long_runs = reading[0] == len(axes) - 1 and axes[-1].size * lanes * width >= COALESCED_BYTES
     total = math.prod(sizes.values())
     if total and not (in_order or long_runs or source.limits or inside):
-        return _transposition(source.buffer, target.buffer, axes, reading, run)
-    points = walk_of(axes, accesses)
+        return _transposition(source.buffer, target.buffer, axes, reading, lanes)
+    points = index_space(axes, arrays)
     grid = total and blocks_for(points.total, IN_FLIGHT)
-    return GridStep(_copy, grid, source.source, target.buffer, points, walk_of(repeats), run=run, filler=filler)
-
-
-def _clear(target: Any, count: Any, extent: None, *, run: int) -> None:
-    for batch in batches(count, IN_FLIGHT):
-        zero = target.load_run(0, run, ok=False)
-        for item, ok in batch:
-            target.store_run(item * run, run, zero, ok)
+    return GridStep(
+        _copy, grid, source.guarded, target.buffer, points, index_space(repeats), lanes=lanes, filler=filler
+    )
 
 
 def clear_step(slot: int, dtype: DType, size: int, alignment: int) -> GridStep:
-    run = math.gcd(size, max(alignment // dtype.itemsize, 1))
-    return GridStep(_clear, blocks_for(size // run, IN_FLIGHT), bits(slot, dtype), size // run, Extent(size), run=run)
+    """Plan to fill a contiguous array with zeros, as a copy from a source in which every place is outside."""
+    target = strided(slot, dtype, [1])
+    return copy_step({0: size}, target._replace(limits=[({}, Limit(0, 0, 0))]), target, alignment)
 
 
 @functools.lru_cache(maxsize=128)
-def assignment(shape: tuple[int, ...], dtype: DType, before: tuple[int, ...], after: tuple[int, ...]) -> Program:
-    """Copies between arrays with these strides."""
+def assignment(shape: tuple[int, ...], dtype: DType, before: tuple[int, ...], after: tuple[int, ...]) -> GridProgram:
+    """Return a program that copies an array with the strides `before` into one with the strides `after`."""
     source, target = strided(0, dtype, before), strided(1, dtype, after)
-    return Program(lambda alignment: [copy_step(dict(enumerate(shape)), source, target, alignment)])
+    return GridProgram(lambda alignment: [copy_step(dict(enumerate(shape)), source, target, alignment)])

@@ -1,24 +1,30 @@
-"""From a kernel's function and its arguments to a launch. This is the one place that starts kernels."""
+"""Launching a kernel's function with its arguments. This is the one place that starts kernels.
+
+A planner returns a `GridProgram` of `GridStep`s. A step divides its arguments into those that are compiled in, which
+make up its `KernelVariant`, and the *words* that are passed at each launch. Each variant is compiled once.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
-from opframe.loops.loop import Formula
 from opframe.schema.tensor import DType
 
-from ..rules.values import Value
+from ..rules.values import IrValue
 from . import compat, compiling, simulation, streams, tracing
-from .language import MOST_BLOCKS, THREADS
+from .compat import CudaArray, Stream
+from .language import MOST_BLOCKS, THREADS, Scalar
 
 WIDEST = 16  # bytes in one access
-NARROW_LIMIT = 2**31 - 2**27  # leaves room for one stride of the largest grid
+NARROW_LIMIT = 2**31 - 2**27  # of 32-bit indices; it leaves room for one stride of the largest grid
 
 
-class Buffer(NamedTuple):
+class ArraySlot(NamedTuple):
     """The launch's array at `slot`. The kernel gets a pointer to its element `offset`."""
 
     slot: int
@@ -26,12 +32,12 @@ class Buffer(NamedTuple):
     offset: int = 0
 
 
-class Extent(int):
-    """How far some index may move. It decides between 32 and 64 bits, and the kernel gets `None`."""
+class IndexBound(int):
+    """How far an index may move. The sum of a step's bounds picks 32-bit or 64-bit indices. The kernel gets `None`."""
 
 
-class Variable(int):
-    """An index that is never compiled in, whatever its value. An `Extent` must cover it."""
+class DynamicIndex(int):
+    """An index that is never compiled in, whatever its value. An `IndexBound` must cover it."""
 
 
 class Reciprocal(int):
@@ -39,44 +45,47 @@ class Reciprocal(int):
 
 
 class _Word(NamedTuple):
-    """In a variant's arguments, one that comes with each launch."""
+    """A placeholder in a variant for an argument that is passed at each launch."""
 
     dtype: DType
     is_pointer: bool = False
 
 
 class _Known(NamedTuple):
-    """An index of 0 or 1 is compiled in: most strides are one of the two."""
+    """An index of 0 or 1, which is compiled in because most strides are one of the two."""
 
     number: int
 
 
-_LEAVES = (Buffer, Formula, _Word, _Known)
+_LEAVES = (ArraySlot, _Word, _Known)  # named tuples that count as one argument
 
 
-def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+def _mapped(tree: object, change: Callable[[Any], object]) -> Any:
+    """Return nested tuples and lists with each leaf changed. Named tuples keep their class."""
     if not isinstance(tree, tuple | list) or isinstance(tree, _LEAVES):
         return change(tree)
     parts = [_mapped(part, change) for part in tree]
     return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
 
 
-def _leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
+def _leaves(tree: object) -> list[object]:
+    found: list[object] = []
     _mapped(tree, found.append)
     return found
 
 
-class Variant(NamedTuple):
+class KernelVariant(NamedTuple):
     """All that a kernel's machine code depends on."""
 
     function: Callable[..., None]
-    arguments: tuple[Any, ...]
-    options: tuple[tuple[str, Any], ...]
+    arguments: tuple[object, ...]
+    options: tuple[tuple[str, object], ...]
     index_dtype: DType
 
-    def bound(self, words: Iterator[Any], known: Callable[[int], Any]) -> Callable[[], None]:
-        def fill(leaf: Any) -> Any:
+    def bound(self, words: Iterator[object], known: Callable[[int], Scalar]) -> Callable[[], None]:
+        """Return the function with `words` in place of the placeholders, and `known(n)` for each compiled-in index."""
+
+        def fill(leaf: object) -> object:
             return next(words) if isinstance(leaf, _Word) else known(leaf.number) if isinstance(leaf, _Known) else leaf
 
         return functools.partial(self.function, *_mapped(self.arguments, fill), **dict(self.options))
@@ -86,75 +95,79 @@ class Variant(NamedTuple):
         return f"opframe_{self.function.__name__.strip('_')}"
 
     def module(self) -> str:
-        """Its LLVM IR."""
+        """Trace the function, and return its LLVM IR."""
         words = [(w.dtype, w.is_pointer) for w in _leaves(self.arguments) if isinstance(w, _Word)]
 
-        def emit(builder: Any, values: list[Any]) -> None:
+        def emit(builder: ir.IRBuilder, values: list[ir.Value]) -> None:
             tracing.begin(builder, self.index_dtype)
             given = [
-                tracing.Pointer(value, dtype) if is_pointer else Value(builder, value, dtype)
+                tracing.DevicePointer(value, dtype) if is_pointer else IrValue(builder, value, dtype)
                 for value, (dtype, is_pointer) in zip(values, words)
             ]
             self.bound(iter(given), tracing.index)()
 
-        # ptxas spills to fit more blocks, unless it is told that one will do. Values of two registers come close.
+        # ptxas spills registers to fit more blocks on a multiprocessor, unless it is told that one block will do.
+        # A kernel with 64-bit values, which take two registers each, is at risk of that.
         is_wide = self.index_dtype == np.int64 or any(dtype == np.float64 for dtype, _ in words)
         bounds = (THREADS, 1) if is_wide or self.function in _taking_registers else (THREADS,)
         kinds = [None if is_pointer else dtype for dtype, is_pointer in words]
         return compiling.module_of(self.name, kinds, emit, bounds)
 
 
-_compiled: dict[Any, Any] = {}
+_compiled: dict[tuple[Callable[..., None], str], object] = {}
 _taking_registers: set[Callable[..., None]] = set()
 
 
 def takes_registers(function: Callable[..., None]) -> Callable[..., None]:
-    """Marks a kernel's function that may need many registers, and should get them before it spills."""
+    """Mark a kernel's function that may need many registers, and should get them before it spills."""
     _taking_registers.add(function)
     return function
 
 
-def _kernel(variant: Variant) -> Any:
+def _kernel(variant: KernelVariant) -> object:
     # Named tuples of different classes can be equal, and their reprs cannot.
     key = variant.function, repr(variant[1:])
     if key not in _compiled:
-        _compiled[key] = compiling.loaded(variant.name, variant.module())
+        _compiled[key] = compiling.load_kernel(variant.name, variant.module())
     return _compiled[key]
 
 
 class GridStep:
-    """One launch of `function(*arguments, **options)`, on at most `blocks` blocks; none skips it.
+    """One launch of `function(*arguments, **options)`, on at most `blocks` blocks. With 0 blocks it is skipped.
 
-    In `arguments`, which may nest in tuples, a `Buffer` becomes a pointer, an `int` an index, and a NumPy
+    In `arguments`, which may nest in tuples, an `ArraySlot` becomes a pointer, an `int` an index, and a NumPy
     scalar a number of its dtype. Anything else, and every option, is compiled in.
     """
 
-    def __init__(self, function: Callable[..., None], blocks: int, *arguments: Any, **options: Any) -> None:
+    def __init__(self, function: Callable[..., None], blocks: int, *arguments: object, **options: object) -> None:
         leaves = _leaves(arguments)
-        reach = sum(leaf for leaf in leaves if isinstance(leaf, Extent))
+        reach = sum(leaf for leaf in leaves if isinstance(leaf, IndexBound))
         narrow = reach < NARROW_LIMIT and all(abs(leaf) < NARROW_LIMIT for leaf in leaves if type(leaf) is int)
         index = np.dtype(np.int32 if narrow else np.int64)
         self.blocks = min(blocks, MOST_BLOCKS)
-        self._words: list[Any] = []
-        self.variant = Variant(
+        self._words: list[object] = []
+        self.variant = KernelVariant(
             function, _mapped(arguments, lambda leaf: self._take(leaf, index)), tuple(options.items()), index
         )
-        self._buffers = [(at, word) for at, word in enumerate(self._words) if isinstance(word, Buffer)]
-        self._launch: Callable[[Any, Sequence[Any]], None] | None = None
+        self._buffers = [(at, word) for at, word in enumerate(self._words) if isinstance(word, ArraySlot)]
+        self._launch: Callable[[Stream, Sequence[object]], None] | None = None
 
-    def _take(self, leaf: Any, index: DType) -> Any:
-        if isinstance(leaf, Extent):
+    def _take(self, leaf: Any, index: DType) -> object:
+        """Return what stands for an argument in the variant, and keep its value if that is passed at each launch."""
+        if isinstance(leaf, IndexBound):
             return None
         if isinstance(leaf, Reciprocal):
             leaf = np.dtype(f"u{index.itemsize}").type((leaf >> (64 - 8 * index.itemsize)) + 1)
         if type(leaf) is int and leaf in (0, 1):
             return _Known(leaf)
-        if isinstance(leaf, Variable):
+        if isinstance(leaf, DynamicIndex):
             leaf = int(leaf)
-        if type(leaf) is not int and not isinstance(leaf, Buffer | np.number):
+        if type(leaf) is not int and not isinstance(leaf, ArraySlot | np.number):
             return leaf
-        word = _Word(getattr(leaf, "dtype", index), isinstance(leaf, Buffer))
-        self._words.append(leaf if word.is_pointer or compat.SIMULATED else compiling.argument(leaf, word.dtype))
+        word = _Word(getattr(leaf, "dtype", index), isinstance(leaf, ArraySlot))
+        self._words.append(
+            leaf if isinstance(leaf, ArraySlot) or compat.SIMULATED else compiling.argument(leaf, word.dtype)
+        )
         return word
 
     def run(self, arrays: Sequence[Any], addresses: Sequence[int]) -> None:
@@ -170,29 +183,29 @@ class GridStep:
         self._launch(streams.current.stream, words)
 
 
-def _simulated_pointer(array: Any, buffer: Buffer) -> simulation.Pointer:
-    low, high = compat.extent_of(array)
+def _simulated_pointer(array: CudaArray, buffer: ArraySlot) -> simulation.DevicePointer:
+    low, high = compat.byte_bounds(array)
     start = (compat.address_of(array) - low) // buffer.dtype.itemsize + buffer.offset
-    return simulation.Pointer(compat.host_bytes(low, high - low).view(buffer.dtype), start)
+    return simulation.DevicePointer(compat.host_bytes(low, high - low).view(buffer.dtype), start)
 
 
 def _simulate(body: Callable[[], None], blocks: int) -> None:
-    shared_memory: dict[Any, Any] = {}
+    shared_memory: simulation.SharedMemory = {}
 
-    def run(cuda: Any, barrier: Callable[[], object]) -> None:
+    def run(cuda: ModuleType, barrier: Callable[[], object]) -> None:
         simulation.begin(cuda, barrier, shared_memory)
         body()
 
     compat.simulate(run, blocks, THREADS)
 
 
-class Program:
-    """What a CUDA planner returns: steps, or a function that gives them for arrays aligned to so many bytes."""
+class GridProgram:
+    """What a CUDA planner returns: its steps, or a function from the arrays' alignment in bytes to the steps."""
 
     def __init__(self, steps: Sequence[GridStep] | Callable[[int], Sequence[GridStep]]) -> None:
         self.steps = functools.cache(steps if callable(steps) else lambda alignment: steps)
 
-    def __call__(self, *arrays: Any) -> None:
+    def __call__(self, *arrays: CudaArray | None) -> None:
         addresses = [0 if array is None else compat.address_of(array) for array in arrays]
         for step in self.steps(math.gcd(WIDEST, *addresses)):
             if step.blocks:

@@ -11,16 +11,16 @@ from opframe.schema.tensor import c_strides
 
 from ..rules.views import VIEWS
 from .copying import bits, clear_step, copy_step, strided
-from .indexing import Access, Limit, divisor
-from .launch import GridStep, Program
+from .indexing import Addressing, Limit, divisor
+from .launch import GridProgram, GridStep
 
 
-def _copy_into_output(call: Call, shape: Sequence[int], source: Access, filler: bytes = b"") -> Program:
+def _copy_into_output(call: Call, shape: Sequence[int], source: Addressing, filler: bytes = b"") -> GridProgram:
     target = strided(len(call.inputs), call.outputs[0].dtype, c_strides(shape))
-    return Program(lambda alignment: [copy_step(dict(enumerate(shape)), source, target, alignment, filler)])
+    return GridProgram(lambda alignment: [copy_step(dict(enumerate(shape)), source, target, alignment, filler)])
 
 
-def plan_view(call: Call) -> Program:
+def plan_view(call: Call) -> GridProgram:
     shape, strides, offset = VIEWS[call.op](call)
     return _copy_into_output(call, shape, strided(0, call.inputs[0].dtype, strides, offset))
 
@@ -30,7 +30,7 @@ for _op in VIEWS:
 
 
 @planner("Concat", device="cuda", strides=True)
-def plan_concat(call: Call) -> Program:
+def plan_concat(call: Call) -> GridProgram:
     axis, (y,) = call.attrs["axis"], call.outputs
     layout = c_strides(y.shape)
 
@@ -42,15 +42,15 @@ def plan_concat(call: Call) -> Program:
             start += x.shape[axis]
         return copies
 
-    return Program(steps)
+    return GridProgram(steps)
 
 
 @planner("SliceGradient", device="cuda", strides=True)
-def plan_slice_gradient(call: Call) -> Program:
+def plan_slice_gradient(call: Call) -> GridProgram:
     dy, (dx,) = call.inputs[0], call.outputs
     source = strided(0, dy.dtype, call.strides[0])
     target = strided(2, dx.dtype, *sliced_view(call.attrs, dx.shape, c_strides(dx.shape)))
-    return Program(
+    return GridProgram(
         lambda alignment: [
             clear_step(2, dx.dtype, dx.size * (dy.size < dx.size), alignment),
             copy_step(dict(enumerate(dy.shape)), source, target, alignment),
@@ -59,18 +59,18 @@ def plan_slice_gradient(call: Call) -> Program:
 
 
 @planner("Pad", device="cuda", strides=True)
-def plan_pad(call: Call) -> Program:
+def plan_pad(call: Call) -> GridProgram:
     (x,), (y,), pads, mode = call.inputs, call.outputs, call.attrs["pads"], call.attrs["mode"]
-    steps, limits, offset = {}, [], 0
+    strides, limits, offset = {}, [], 0
     for axis, (size, stride, begin, end) in enumerate(zip(x.shape, call.strides[0], pads, pads[x.ndim :])):
         kept, origin = size + min(begin, 0) + min(end, 0), -max(begin, 0)
         offset -= min(begin, 0) * stride
         if kept == y.shape[axis]:
-            steps[axis] = stride
+            strides[axis] = stride
             continue
         period = max({"wrap": kept, "reflect": 2 * kept - 2}.get(mode, 1), 1)
         origin = origin % period if mode in ("wrap", "reflect") else origin
         limits.append(({axis: 1}, Limit(origin, kept, stride, divisor(period), mode)))
     with np.errstate(over="ignore"):
         filler = x.dtype.type(call.attrs["value"]).tobytes()
-    return _copy_into_output(call, y.shape, Access(bits(0, x.dtype, offset), steps, limits), filler)
+    return _copy_into_output(call, y.shape, Addressing(bits(0, x.dtype, offset), strides, limits), filler)

@@ -1,4 +1,4 @@
-"""Copies to the card that the host need not wait for, and whose source may change as soon as they are queued."""
+"""Uploads that the host does not wait for, and whose source may be overwritten as soon as they are queued."""
 
 import threading
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from opframe.schema.tensor import Array
 
 from . import compat
+from .compat import CudaArray
 
 SLOTS, SLOT_BYTES = 128, 512 << 10
 
@@ -13,12 +14,12 @@ SLOTS, SLOT_BYTES = 128, 512 << 10
 class Staging:
     """A ring of pinned memory. Each slot has an event, which tells when the card has read it.
 
-    The driver would read a pinned source only when the stream gets there, and may wait for the stream before it
-    reads any other.
+    A direct copy would not do. The driver reads a pinned source only when the stream gets to the copy, and for any
+    other source it may make the host wait for the stream.
     """
 
     def __init__(self) -> None:
-        self._slots: list[tuple[int, Array, Any]] = []
+        self._slots: list[tuple[int, Array, object]] = []
         self._turn = 0
         self._lock = threading.Lock()
 
@@ -28,8 +29,8 @@ class Staging:
         self._slots = [(address, compat.host_bytes(address, SLOT_BYTES), compat.new_event()) for address in addresses]
 
     def send(self, target: int, source: Array, stream: int) -> None:
-        """`source` is a vector of bytes, `target` an address and `stream` a handle."""
-        driver = compat.part("cudadrv.driver").driver
+        """Queue a copy of a vector of bytes to the address `target`, on the stream with this handle."""
+        driver = compat.submodule("cudadrv.driver").driver
         with self._lock:
             if not self._slots:
                 self._allocate(driver)
@@ -45,8 +46,8 @@ class Staging:
 _STAGING = Staging()
 
 
-def upload(target: Any, source: Array) -> None:
-    """Both are contiguous. It is queued on the target's stream."""
+def upload(target: CudaArray, source: Array) -> None:
+    """Queue a copy between two contiguous arrays, on the target's stream."""
     if compat.SIMULATED:
         target[...] = source
     elif source.size:

@@ -1,4 +1,4 @@
-"""Sums over a small window, written out in full for a patch of results.
+"""Sums over a small window, fully unrolled. Each thread computes a *patch* of neighbouring results.
 
 A patch covers whole strides, so a tap that cannot land on one of its pixels is never visited: Col2Im of 3 x 3 at
 stride 2 makes 9 loads for 4 pixels, not 36 tests. Neighbouring results share their loads and their weights: depthwise
@@ -8,24 +8,36 @@ stride 2 makes 9 loads for 4 pixels, not 36 tests. Neighbouring results share th
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from opframe.schema.size import ceil_div
 
-from .indexing import Access, IndexSpace, Limit, Source, Steps, both, merged, walk_of, widened
-from .language import below, blocks_for, constant, items, multiply_add
-from .launch import Extent, GridStep, takes_registers
+from .indexing import (
+    Addressing,
+    ByAxis,
+    GuardedArray,
+    IndexSpace,
+    Limit,
+    Place,
+    both,
+    index_space,
+    merge_axes,
+    vectorize,
+)
+from .language import Pointer, Scalar, below, blocks_for, constant, items, multiply_add
+from .launch import GridStep, IndexBound, takes_registers
 
-_STRIPS = ((4, 2), (4,), ())  # results along the outer spatial axes, where they share loads; the first that fits
+# The lengths of a patch along the outer spatial axes, when its results share loads. The first that fits is taken.
+_STRIPS = ((4, 2), (4,), ())
 _MOST_TERMS, _MOST_RESULTS = 200, 16
 
 Point = tuple[int, ...]
 Terms = tuple[tuple[tuple[int, int], ...], ...]  # along one axis, for each result of a patch: its taps and their reads
 
 
-class _Axis(NamedTuple):
-    """A result at `i` reads, for the tap `t`, at `(i * by_result + t * by_tap + limit.origin) / period`."""
+class _StencilAxis(NamedTuple):
+    """A spatial axis. Tap `t` of result `i` reads at `(i * by_result + t * by_tap + limit.origin) / period`."""
 
     result: Hashable
     tap: Hashable
@@ -38,22 +50,24 @@ class _Axis(NamedTuple):
         return int(self.limit.period.size)
 
     def terms(self, length: int, taps: int) -> Terms:
+        """List, for each of `length` results, the taps that hit and where each reads, from the patch's corner."""
+
         def at(i: int, tap: int) -> tuple[int, int]:
             return divmod(i * self.by_result + tap * self.by_tap + self.limit.origin % self.period, self.period)
 
         return tuple(tuple((t, at(i, t)[0]) for t in range(taps) if not at(i, t)[1]) for i in range(length))
 
 
-def _dot(start: Any, point: Point, strides: Sequence[Any]) -> Any:
+def _dot(start: Scalar, point: Point, strides: Sequence[Scalar]) -> Scalar:
     return sum((stride * k for k, stride in zip(point, strides) if k), start)
 
 
-def _around(array: Source, place: Sequence[Any]) -> Any:
-    """A function that gives the offset of a point near the place, and whether it is inside the array."""
-    corner, strides = array.locate(place)[0], [limit.row_stride for limit in array.limits]
+def _around(array: GuardedArray, place: Place) -> Callable[[Point], tuple[Scalar, Scalar]]:
+    """Return a function that gives the offset of a point near the place, and whether it is inside the array."""
+    corner, strides = array.locate(place)[0], [limit.stride for limit in array.limits]
 
     @functools.cache
-    def is_inside(axis: int, shift: int) -> Any:
+    def is_inside(axis: int, shift: int) -> Scalar:
         limit = array.limits[axis]
         return below(place[1 + axis] + limit.origin + shift, limit.size)
 
@@ -65,24 +79,24 @@ def _around(array: Source, place: Sequence[Any]) -> Any:
 
 @takes_registers
 def _stencil(
-    source: Source,
-    target: Source,
-    weights: Any,
-    bias: Any,
+    source: GuardedArray,
+    target: GuardedArray,
+    weights: Pointer | None,
+    bias: Pointer | None,
     patches: IndexSpace,
-    tap_strides: Sequence[Any],
-    extent: None,
+    tap_strides: Sequence[Scalar],
+    bound: None,
     *,
     terms: tuple[Terms, ...],
-    run: int,
+    lanes: int,
 ) -> None:
-    """The taps move along the weights if there are any, and else along the source."""
+    """`tap_strides` are those of the weights or, in Col2Im, which has none, those of the source."""
     for patch in items(patches.total):
         places = patches.at(patch)
         in_source, in_target = _around(source, places[0]), _around(target, places[1])
-        start = [constant(0, target.data.dtype)] * run if bias is None else bias.load_many(places[3][0], run)
-        pixels: dict[Point, list[Any]] = {}
-        factors: dict[Point, list[Any]] = {}
+        start = [constant(0, target.data.dtype)] * lanes if bias is None else bias.load_many(places[3][0], lanes)
+        pixels: dict[Point, list[Scalar]] = {}
+        factors: dict[Point, list[Scalar]] = {}
         results = []
         for chosen in itertools.product(*map(enumerate, terms)):
             total = start
@@ -90,14 +104,14 @@ def _stencil(
                 tap, read = zip(*term)
                 if weights is None:
                     offset, ok = in_source(read)
-                    values = source.data.load_many(_dot(offset, tap, tap_strides), run, ok)
+                    values = source.data.load_many(_dot(offset, tap, tap_strides), lanes, ok)
                     total = [a + b for a, b in zip(total, values)]
                     continue
                 if read not in pixels:
                     offset, ok = in_source(read)
-                    pixels[read] = source.data.load_many(offset, run, ok)
+                    pixels[read] = source.data.load_many(offset, lanes, ok)
                 if tap not in factors:
-                    factors[tap] = weights.load_many(_dot(places[2][0], tap, tap_strides), run)
+                    factors[tap] = weights.load_many(_dot(places[2][0], tap, tap_strides), lanes)
                 total = [*map(multiply_add, pixels[read], factors[tap], total)]
             results.append((tuple(i for i, _ in chosen), total))
         for point, total in results:  # last, since no load may move up past a store
@@ -105,8 +119,11 @@ def _stencil(
             target.data.store_many(offset, total, ok)
 
 
-def _patch(axes: Sequence[_Axis], sizes: Steps, innermost: Hashable, shares_loads: bool) -> list[int] | None:
-    """Its lengths. Neighbouring threads must stay neighbours in memory, so no strip lies along the innermost axis."""
+def _patch(axes: Sequence[_StencilAxis], sizes: ByAxis, innermost: Hashable, shares_loads: bool) -> list[int] | None:
+    """Return the length of a patch along each axis, or `None` if even the smallest patch has too many terms.
+
+    Neighbouring threads must stay neighbours in memory, so along the innermost axis a patch is only one stride long.
+    """
     outer = [axis.result for axis in reversed(axes) if axis.result != innermost]
     for strips in _STRIPS if shares_loads else ((),):
         wanted = dict(zip(outer, strips))
@@ -118,29 +135,29 @@ def _patch(axes: Sequence[_Axis], sizes: Steps, innermost: Hashable, shares_load
 
 
 def stencil_step(
-    sizes: Steps, kept: Sequence[Hashable], summed: Sequence[Hashable], accesses: Sequence[Access], most_lanes: int
+    sizes: ByAxis, kept: Sequence[Hashable], summed: Sequence[Hashable], arrays: Sequence[Addressing], most_lanes: int
 ) -> GridStep | None:
-    """`accesses` are the source, the target, and perhaps weights and a bias. `None` if the window is too large."""
-    source, target, *others = accesses
-    axes = [_Axis(*steps, *steps.values(), limit) for steps, limit in source.limits]  # type: ignore[call-arg]
+    """Plan the sum, unless the window is too large. `arrays` are the source, the target, and any weights and bias."""
+    source, target, *others = arrays
+    axes = [_StencilAxis._make([*strides, *strides.values(), limit]) for strides, limit in source.limits]
     taps = [axis.tap for axis in axes]
     if not axes or any(sizes[axis] != 1 for axis in summed if axis not in taps):
         return None
     if (lengths := _patch(axes, sizes, kept[-1], bool(others))) is None:
         return None
     terms = tuple(axis.terms(length, sizes[axis.tap]) for axis, length in zip(axes, lengths))
-    steps, counts, reads, writes = dict(target.steps), dict(sizes), [], []
+    strides, counts, reads, writes = dict(target.strides), dict(sizes), [], []
     for (result, _, by_result, _, limit), length in zip(axes, lengths):
         period, counts[result] = limit.period.size, ceil_div(sizes[result], length)
         reads.append(({result: by_result * length // period}, Limit(limit.origin // period, *limit[1:3])))
-        writes.append(({result: length}, Limit(0, sizes[result], steps.pop(result))))
-    source, target = source._replace(limits=reads), Access(target.buffer, steps, writes)
-    accesses = [source, target, *others]
-    window = merged(sizes, taps, accesses)
-    patches, run = widened(merged(counts, kept, accesses), accesses, most_lanes, window)
+        writes.append(({result: length}, Limit(0, sizes[result], strides.pop(result))))
+    source, target = source._replace(limits=reads), Addressing(target.buffer, strides, writes)
+    arrays = [source, target, *others]
+    window = merge_axes(sizes, taps, arrays)
+    patches, lanes = vectorize(merge_axes(counts, kept, arrays), arrays, most_lanes, window)
     farthest = max((abs(read) for axis in terms for own in axis for _, read in own), default=0)
-    weights, bias = [*(access.buffer for access in others), None, None][:2]
-    space, tap_strides = walk_of(patches, accesses), [(others or [source])[0].steps[tap] for tap in taps]
-    arguments = source.source, target.source, weights, bias, space, tap_strides
-    extent = Extent(walk_of(window).extent + farthest)
-    return GridStep(_stencil, blocks_for(space.total), *arguments, extent, terms=terms, run=run)
+    weights, bias = [*(array.buffer for array in others), None, None][:2]
+    space, tap_strides = index_space(patches, arrays), [(others or [source])[0].strides[tap] for tap in taps]
+    arguments = source.guarded, target.guarded, weights, bias, space, tap_strides
+    bound = IndexBound(index_space(window).bound + farthest)
+    return GridStep(_stencil, blocks_for(space.total), *arguments, bound, terms=terms, lanes=lanes)

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from opframe.errors import ShapeError
 from opframe.loops import nodes
-from opframe.loops.loop import BoundLoop, extremes_of
+from opframe.loops.loop import BoundLoop, Loop, extremes_of
 from opframe.loops.primitives import INT64
 from opframe.runtime.call import Call, Launch
 from opframe.runtime.devices import get_device
@@ -22,14 +23,20 @@ def _naming(op: str) -> Iterator[None]:
         raise ShapeError(f"{op}: {error}") from None
 
 
-def with_checks(call: Call, plan: Callable[[Call, BoundLoop], Launch]) -> Launch | None:
-    """The launch that `plan` makes for the call's loop, after one for the extremes of the places that data decide.
+@functools.lru_cache(maxsize=1024)
+def _has_complex(loop: Loop) -> bool:
+    """No code generator has complex numbers. A complex input of which only the shape is read does not count."""
+    return any(step.dtype.kind == "c" for step in nodes.walk(loop.outputs))
 
-    Kernels are safe without that: they read 0 outside a tensor, and write nothing there.
+
+def with_checks(call: Call, plan: Callable[[Call, BoundLoop], Launch]) -> Launch | None:
+    """Plan the call's loop, behind a check that every place which depends on data lies inside its tensor.
+
+    For `X[ids[i]]`, a first loop finds the lowest and the highest of `ids`. The check is only there to give an error:
+    a kernel reads 0 outside a tensor, and writes nothing there.
     """
     loop, sizes = call._loop.loop, call._loop.known_sizes
-    has_complex = any(tensor and tensor.dtype.kind == "c" for tensor in (*call.inputs, *call.outputs))
-    if has_complex and any(step.dtype.kind == "c" for step in nodes.walk(loop.outputs)):  # else it lends only a shape
+    if _has_complex(loop):
         return None
     with _naming(call.op):
         loop.check_sizes(sizes)

@@ -25,9 +25,10 @@ def weight(step: Node) -> float:
 
 
 class Estimates:
-    """The sizes that a schedule is made for. It must be right for all others too.
+    """The sizes that a schedule is tuned for, and the costs at those sizes. The schedule is right for all others too.
 
-    Steps for a class of sizes also have the `true_sizes`, in terms of the net's symbolic ones.
+    When steps serve a whole class of sizes, `sizes` has the largest of the class, and `true_sizes` has each as an
+    expression in the net's symbolic sizes.
     """
 
     def __init__(

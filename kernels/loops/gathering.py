@@ -15,7 +15,7 @@ from .costs import Estimates, memory_order
 
 def as_build(scatter: Node, estimate: Estimates) -> Node | None:
     """A Build with the same elements, if each place of each term can be solved for an index."""
-    if scatter.attr[1] != "Add":
+    if scatter.combine != "Add":
         return None
     axes: list[Sequence[Node]] = []
     for axis, size in enumerate(scatter.shape):
@@ -31,6 +31,10 @@ def as_build(scatter: Node, estimate: Estimates) -> Node | None:
 
 
 def _gathered(term: Node, axes: Sequence[Sequence[Node]], estimate: Estimates) -> Node | None:
+    """What one term adds to the element at `axes`, or `None` if its places cannot be solved.
+
+    Each place `p = y + i` is solved for one of its indices, the *pivot*, as `y = p - i`. The others are summed over.
+    """
     forms = [places.linear(place) for place in term.places]
     if not all(form.is_affine for form in forms):
         return None
@@ -83,13 +87,8 @@ def _with_reductions_stored(term: Node, shifted: Sequence[Node], estimate: Estim
     parts = [*filter(is_part, nodes.walk(term.args[:1], lambda step: step not in reducing or is_part(step)))]
     if not all(estimate.is_small(part.free) for part in parts):
         return None
-    stored = {part: stored_whole(part, memory_order([part], part.free, estimate)) for part in parts}
+    stored = {part: rewriting.stored(part, memory_order([part], part.free, estimate)) for part in parts}
     return rewriting.replace(term.args[:1], stored)[0]
-
-
-def stored_whole(value: Node, indices: Sequence[Node]) -> Node:
-    """The same value, read from a tensor over its indices."""
-    return nodes.read(nodes.build(value, [(index,) for index in indices]), indices)
 
 
 def _is_known(value: Node) -> bool:
@@ -101,7 +100,7 @@ def _is_known(value: Node) -> bool:
 def _vanishes(value: Node, place: Node, size: Dim, depth: int = 4) -> bool:
     """Whether the value is 0 anyway wherever the place is outside `range(size)`."""
     if value.op == "Read":
-        axes = zip(value.attr, value.places, value.args[0].shape)
+        axes = zip(value.guards, value.places, value.args[0].shape)
         return any(guard and n == size and places.linear(at) == places.linear(place) for guard, at, n in axes)
     if depth == 0 or value.op not in ("Mul", "Div", "Neg"):
         return False

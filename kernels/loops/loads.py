@@ -17,7 +17,7 @@ from .costs import strides_of
 from .stages import Stage
 
 
-class Access(NamedTuple):
+class ArrayAccess(NamedTuple):
     """The attribute of a Load."""
 
     array: Node
@@ -35,7 +35,7 @@ def load(array: Node, position: places.Linear, condition: Node = nodes.TRUE, has
             computed[term.free][term] = stride
     terms |= {places.Linear(group, 0).value(): 1 for group in computed.values()}
     return nodes.node(
-        "Load", [condition, *terms], array.dtype, Access(array, tuple(terms.values()), position.offset, has_slack)
+        "Load", [condition, *terms], array.dtype, ArrayAccess(array, tuple(terms.values()), position.offset, has_slack)
     )
 
 
@@ -45,7 +45,7 @@ def as_loads(roots: Sequence[Node], slack: Collection[Node] = ()) -> list[Node]:
     def visit(_: Node, new: Node) -> Node | None:
         if new.op != "Read":
             return None
-        array, condition = new.args[0], nodes.inside(new.places, new.args[0].shape, new.attr)
+        array, condition = new.args[0], nodes.inside(new.places, new.args[0].shape, new.guards)
         return load(array, strides_of(new), condition, array in slack and new.places[-1].op == "Index")
 
     return rewriting.rewrite(roots, visit)
@@ -63,7 +63,7 @@ def stride_along(access: Node, index: Node) -> Dim | None:
 
 
 def merge_indices(stage: Stage) -> Stage:
-    """With one index for each two that every Load walks as one, such as the rows and columns of whole images."""
+    """Replace two indices by one wherever every Load walks them as one, such as the rows and columns of images."""
     while pair := _mergeable(stage):
         stage = _merged(stage, *pair)
     return stage

@@ -24,8 +24,7 @@ def with_short_reductions_unrolled(roots: Sequence[Node]) -> list[Node]:
 
 
 def _is_extreme(step: Node) -> bool:
-    combine = step.attr.combine if step.op == "Reduce" else step.attr[1] if step.op == "Scatter" else None
-    return combine in ("Max", "Min") and step.dtype.kind == "f"
+    return step.op in ("Reduce", "Scatter") and step.combine in ("Max", "Min") and step.dtype.kind == "f"
 
 
 def _fix_compared_sums(roots: Sequence[Node]) -> list[Node]:
@@ -39,7 +38,7 @@ def _fix_compared_sums(roots: Sequence[Node]) -> list[Node]:
     compared = set(nodes.walk(test for test in tests if test in with_extremes and test.args[0] is not test.args[1]))
 
     def visit(old: Node, new: Node) -> Node | None:
-        if old not in compared or old.op != "Reduce" or old.attr.combine != "Add" or old.dtype.kind != "f":
+        if old not in compared or old.op != "Reduce" or old.combine != "Add" or old.dtype.kind != "f":
             return None
         value = new.args[0]
         for index in reversed(new.bound):
@@ -55,7 +54,7 @@ def _merge_scatters(roots: Sequence[Node]) -> list[Node]:
 
     def is_lone_sum(read: Node) -> bool:
         tensor = read.args[0] if read.op == "Read" else read
-        return tensor.op == "Scatter" and tensor.attr[1] == "Add" and max(users[read], users[tensor]) <= 1
+        return tensor.op == "Scatter" and tensor.combine == "Add" and max(users[read], users[tensor]) <= 1
 
     def visit(_: Node, new: Node) -> Node | None:
         if new.op != "Add" or not all(map(is_lone_sum, new.args)):
@@ -81,10 +80,10 @@ def _inline_builds(roots: Sequence[Node], estimate: Estimates) -> list[Node]:
         if new.places != built.bound and estimate.is_small(built.bound):
             body, is_output = built.args[0], old.args[0] in roots
             repeats = reads[old.args[0]] / estimate.points(built.bound) + is_output
-            is_dear = (repeats - 1) * estimate.costs([body])[body] > _CHEAP * repeats
+            is_costly = (repeats - 1) * estimate.costs([body])[body] > _CHEAP * repeats
             # Under other indices, a reduction is no longer the one that other stages compute, nor shared by a row.
             reduces = any(step.op == "Reduce" for step in nodes.walk([body], nodes.is_tensor))
-            if is_dear or rewriting.moves_a_scan(body, built.bound) or (reduces and _is_shifted(new)):
+            if is_costly or rewriting.moves_a_scan(body, built.bound) or (reduces and _is_shifted(new)):
                 return None
         return rewriting.element(built, new.places, new.attr)
 
@@ -100,7 +99,7 @@ def _depending_on(index: Node, value: Node) -> list[Node]:
 
 
 def _unrolled(reduced: Node) -> Node | None:
-    """With its short fixed indices unrolled, so that what they leave constant can move out of other loops."""
+    """Unroll a reduction's short fixed indices, so that what they leave constant can move out of other loops."""
     body, left, (combine, in_order) = reduced.args[0], list(reduced.bound), reduced.attr
     room = _MOST_UNROLLED_TERMS
     for index in reversed(reduced.bound):
@@ -118,6 +117,7 @@ def _unrolled(reduced: Node) -> Node | None:
 
 
 def _added(total: Node, term: Node) -> Node:
+    """`total + term`, as a chain of multiply-adds if the term is a product or such a chain."""
     products = []
     while term.op == "MulAdd":
         products.append(term.args[:2])

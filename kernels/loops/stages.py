@@ -11,25 +11,24 @@ from opframe.schema.size import Dim
 from opframe.schema.tensor import DType
 
 from .costs import Estimates, memory_order
-from .gathering import stored_whole
 from .simplifying import simplified, with_short_reductions_unrolled
 
 _WORTH_KEEPING = 12  # instructions
 
 
-class Name(NamedTuple):
-    """Of an array that is not an input."""
+class ArrayName(NamedTuple):
+    """The name of an array that is not an input."""
 
     role: str  # output, temporary, or table: one that each block of a stage has for itself
     number: Hashable
 
 
 def temporary(shape: Iterable[Dim], dtype: DType, role: str = "temporary") -> Node:
-    return nodes.array(Name(role, next(nodes.serial_numbers)), shape, dtype)
+    return nodes.array(ArrayName(role, next(nodes.serial_numbers)), shape, dtype)
 
 
 def role_of(array: Node) -> str:
-    return array.attr[0].role if isinstance(array.attr[0], Name) else "input"
+    return array.attr[0].role if isinstance(array.attr[0], ArrayName) else "input"
 
 
 class Statement(NamedTuple):
@@ -55,10 +54,9 @@ class Stage(NamedTuple):
 
     indices: tuple[Node, ...]
     statements: tuple[Statement, ...]
-    # Where the statements combine: the indices along which two points may write the same element...
+    # For statements that combine, these are the indices along which two points may write the same element.
     shared: frozenset[Node] = frozenset()
-    # ...and whether the targets must first be filled with the identity.
-    clears: bool = False
+    clears: bool = False  # whether the targets must first be filled with the identity of the combination
 
     @property
     def roots(self) -> list[Node]:
@@ -85,7 +83,7 @@ def stages_of(outputs: Mapping[int, Node], estimate: Estimates) -> list[Stage]:
     arrays: dict[Node, Node] = {}
     copies = []
     for position, root in zip(outputs, roots):
-        output = nodes.array(Name("output", position), root.shape, root.dtype)
+        output = nodes.array(ArrayName("output", position), root.shape, root.dtype)
         if arrays.setdefault(root, output) is not output:
             copies.append(copying(output, nodes.whole(arrays[root])))
     depths = _depths(roots)
@@ -127,8 +125,8 @@ def _keep_shared_reductions(roots: Sequence[Node], estimate: Estimates) -> list[
     kept: dict[Node, tuple[Node, ...]] = {}
 
     def is_worth_keeping(step: Node) -> bool:
-        is_dear = step.op == "Recurrence" or (step.op == "Reduce" and costs[step] > _WORTH_KEEPING)
-        return is_dear and not step.open_scans and estimate.is_small(step.free)
+        is_costly = step.op == "Recurrence" or (step.op == "Reduce" and costs[step] > _WORTH_KEEPING)
+        return is_costly and not step.open_scans and estimate.is_small(step.free)
 
     for step in reversed(order):
         users = stages[step]
@@ -143,7 +141,7 @@ def _keep_shared_reductions(roots: Sequence[Node], estimate: Estimates) -> list[
 
     def visit(old: Node, new: Node) -> Node | None:
         indices = kept.get(old.args[0] if old.op == "Scan" else old) if old.op != "Recurrence" else None
-        return None if indices is None else stored_whole(new, indices)
+        return None if indices is None else rewriting.stored(new, indices)
 
     return rewriting.rewrite(roots, visit) if kept else list(roots)
 
@@ -154,9 +152,9 @@ def _scattering(target: Node, scatter: Node) -> list[Stage]:
         by_indices[term.bound, frozenset[Node]().union(*(place.free for place in term.places))].append(term)
     stages: list[Stage] = []
     for (indices, _), terms in by_indices.items():
-        statements = [Statement(nodes.read(target, t.places, t.attr), t.args[0], scatter.attr[1]) for t in terms]
+        statements = [Statement(nodes.read(target, t.places, t.guards), t.args[0], scatter.combine) for t in terms]
         stages.append(Stage(indices, tuple(statements), frozenset(indices) - _owners(terms), clears=not stages))
-    return stages or [clearing(target, scatter.attr[1])]
+    return stages or [clearing(target, scatter.combine)]
 
 
 def _owners(terms: Sequence[Node]) -> set[Node]:

@@ -28,11 +28,14 @@ _Surroundings = tuple[Hashable, tuple[frozenset[Node], ...]]
 
 class Tables(NamedTuple):
     groups: list[list[Node]]  # each is one nest of loops, and needs only those before it
-    whole: frozenset[Node]  # the indices that cannot be cut into blocks, since a reduction or scan runs along them
+    whole: frozenset[Node]  # the indices that cannot be divided into blocks, since a reduction or scan runs along them
 
 
 def with_tables(stage: Stage, estimate: Estimates, room: int) -> tuple[list[Stage], Stage, Tables]:
-    """The stages that fill whole tables, the stage that reads them, and its local tables, best within `room` bytes."""
+    """Give the stages that fill whole tables, the stage that reads those, and its local tables.
+
+    A local table should take at most `room` bytes for one block.
+    """
     before: list[Stage] = []
     while True:
         chosen, whole = _candidates(stage, estimate, room), _whole_indices(stage)
@@ -51,15 +54,18 @@ def _whole_indices(stage: Stage) -> frozenset[Node]:
     return frozenset([*reduced, *(step.args[0] for step in steps if step.op == "Recurrence")])
 
 
-def _bytes_a_block(value: Node, cuttable: frozenset[Node], estimate: Estimates) -> int:
-    narrowest = min(estimate.points(value.free & cuttable), _NARROWEST_BLOCK)
-    return estimate.points(value.free - cuttable) * narrowest * value.dtype.itemsize
+def _bytes_a_block(value: Node, blockable: frozenset[Node], estimate: Estimates) -> int:
+    narrowest = min(estimate.points(value.free & blockable), _NARROWEST_BLOCK)
+    return estimate.points(value.free - blockable) * narrowest * value.dtype.itemsize
 
 
 def _candidates(stage: Stage, estimate: Estimates, room: int) -> list[Node]:
-    """From the last to be computed to the first."""
+    """The values that are worth a table, from the last to be computed to the first.
+
+    Those are the scans, and the costly values that the loops round their uses would compute several times over.
+    """
     order, costs = nodes.walk(stage.roots), estimate.costs(stage.roots)
-    cuttable, work = frozenset(stage.indices) - _whole_indices(stage), estimate.work(stage.roots)
+    blockable, work = frozenset(stage.indices) - _whole_indices(stage), estimate.work(stage.roots)
     domain, targets = frozenset(stage.indices), {statement.target for statement in stage.statements}
     # What is done once for each point, around the reductions: in their loop it might not get vectors.
     outside = sum(map(weight, nodes.walk(stage.roots, lambda step: step.op == "Reduce")))
@@ -76,7 +82,7 @@ def _candidates(stage: Stage, estimate: Estimates, room: int) -> list[Node]:
             is_wanted = repeats > 1 or (outside > 4 * _WORTH_A_TABLE and around == {(None, (domain,))})
         else:
             is_wanted = is_wanted and bool(step.free) and (repeats >= 2 or hoisted != around)
-        fits = _bytes_a_block(step, cuttable, estimate) <= room or estimate.is_small(step.free)
+        fits = _bytes_a_block(step, blockable, estimate) <= room or estimate.is_small(step.free)
         is_value = not (step.open_scans or step.op == "Recurrence" or step in targets)
         if step.op == "Scan" or (is_wanted and fits and is_value):
             chosen.append(step)
@@ -98,22 +104,26 @@ def _hoisted(levels: tuple[frozenset[Node], ...], value: Node) -> tuple[frozense
 def _better_whole(
     stage: Stage, chosen: Sequence[Node], whole: frozenset[Node], estimate: Estimates, room: int
 ) -> list[Node]:
-    """Some tables that should be computed once by a stage of their own, and not block by block."""
+    """Some tables that a stage of their own should compute once, and not each block for itself.
+
+    That is so for a table that every block would repeat, that is too large for a block, or whose reduction would keep
+    the stage from being shared among threads.
+    """
     domain, work = frozenset(stage.indices), estimate.work(stage.roots)
-    common = cuttable = domain - whole
+    common = blockable = domain - whole
     values = {statement.value for statement in stage.statements}
     works = {value: estimate.work([value]) for value in chosen}
-    is_serial = estimate.points(cuttable) < _ENOUGH_BLOCKS <= estimate.points(domain) // _ENOUGH_BLOCKS**2
+    is_serial = estimate.points(blockable) < _ENOUGH_BLOCKS <= estimate.points(domain) // _ENOUGH_BLOCKS**2
     for value in sorted(chosen, key=lambda value: -works[value]):
         rebound = domain.intersection(value.bound) if value.op == "Reduce" else frozenset()
         shares = estimate.points(common & value.free) >= min(estimate.points(common), _ENOUGH_BLOCKS * _NARROWEST_BLOCK)
-        is_trifling = works[value] * _ENOUGH_BLOCKS**2 < 0.1 * work
-        is_bulky = value.op != "Scan" and _bytes_a_block(value, cuttable, estimate) > room
-        is_better = not (shares or is_trifling) or is_bulky or (rebound and (is_serial or rebound & stage.shared))
+        is_negligible = works[value] * _ENOUGH_BLOCKS**2 < 0.1 * work
+        is_bulky = value.op != "Scan" and _bytes_a_block(value, blockable, estimate) > room
+        is_better = not (shares or is_negligible) or is_bulky or (rebound and (is_serial or rebound & stage.shared))
         is_whole_stage = value in values and value.free == domain
         if (is_better or not value.free) and estimate.is_small(value.free) and not is_whole_stage:
             return [other for other in chosen if _are_siblings(value, other)]
-        common &= common if is_trifling else value.free
+        common &= common if is_negligible else value.free
     return []
 
 

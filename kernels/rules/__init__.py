@@ -1,1 +1,1 @@
-"""What the kernels of every device share: scalar rules as LLVM IR, and the layouts of some calls."""
+"""What the kernels of every device share: the loop IR's primitives as LLVM IR, and arithmetic on layouts."""

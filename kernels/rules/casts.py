@@ -5,13 +5,13 @@ import numpy.typing as npt
 
 from opframe.schema.tensor import BFLOAT16, FLOAT16
 
-from .values import BOOL, Value, where
+from .values import BOOL, IrValue, where
 
 _HALF_INFINITY, _HALF_NAN, _HALF_SMALLEST_NORMAL, _HALF_SIGN = 0x7C00, 0x7E00, 0x0400, 0x8000
 
 
-def cast(value: Value, dtype: npt.DTypeLike) -> Value:
-    """A float saturates as an integer, and NaN gives 0. Integers wrap."""
+def cast(value: IrValue, dtype: npt.DTypeLike) -> IrValue:
+    """Convert a value. A float that becomes an integer saturates, and NaN gives 0. An integer wraps."""
     dtype = np.dtype(dtype)
     if value.dtype == dtype:
         return value
@@ -30,14 +30,14 @@ def cast(value: Value, dtype: npt.DTypeLike) -> Value:
     return value.convert(dtype)
 
 
-def _saturate(value: Value, dtype: npt.DTypeLike) -> Value:
+def _saturate(value: IrValue, dtype: npt.DTypeLike) -> IrValue:
     limits = np.iinfo(np.dtype(dtype).name)
     beyond = float(limits.max + 1)  # a power of two, so exact, which the largest integer may not be
     fitting = where(value < beyond, value.at_least(limits.min), 0)
     return where(value >= beyond, limits.max, fitting.convert(dtype))
 
 
-def _from_half(half: Value) -> Value:
+def _from_half(half: IrValue) -> IrValue:
     bits = half.bits().convert(np.int32)
     magnitude = bits & (_HALF_SIGN - 1)
     normal = (magnitude << 13) + where(magnitude < _HALF_INFINITY, bits.like((127 - 15) << 23), (255 - 31) << 23)
@@ -46,8 +46,8 @@ def _from_half(half: Value) -> Value:
     return unsigned.with_sign_of(bits << 16)
 
 
-def _to_half(value: Value) -> Value:
-    """Rounds once, to even, from float32 or float64."""
+def _to_half(value: IrValue) -> IrValue:
+    """Round a float32 or a float64 to float16 in one step, with ties to even."""
     info = np.finfo(value.dtype.name)
     dropped = info.nmant - 10
     magnitude = abs(value)
@@ -61,8 +61,8 @@ def _to_half(value: Value) -> Value:
     return (unsigned | ((value.bits() >> (info.bits - 16)) & _HALF_SIGN)).convert(np.uint16).view(FLOAT16)
 
 
-def _to_bfloat16(value: Value) -> Value:
-    """The upper 16 bits of a float32, rounded to even. A NaN is made quiet, or it could round to infinity."""
+def _to_bfloat16(value: IrValue) -> IrValue:
+    """Round a float32 to its upper 16 bits, with ties to even. A NaN is made quiet, or it could round to infinity."""
     bits = value.bits()
     rounded = where(value.is_nan(), bits | 0x400000, bits + (0x7FFF + ((bits >> 16) & 1)))
     return (rounded >> 16).convert(np.uint16).view(BFLOAT16)

@@ -12,10 +12,10 @@ from .polynomials import QUICK_EXPONENTS
 
 
 def lifted_numbers(steps: Sequence[Node]) -> list[Node]:
-    """The constants among these nodes that a kernel takes as arguments. They are all finite.
+    """Return the constants among these nodes that a kernel takes as arguments. They are all finite.
 
-    Those stay that save whole instructions: 0, 1 and -1, some exponents, an integer divisor, and the int64 that
-    places are made of. So do 16-bit floats, which CUDA takes in another form.
+    A constant stays in the code if that saves whole instructions: 0, 1 and -1, some exponents, an integer divisor,
+    and the int64 values that places are made of. So does a 16-bit float, which a CUDA launch cannot pass as a number.
     """
     kept = {step.args[1] for step in steps if step.op == "Pow" and step.args[1].number in QUICK_EXPONENTS}
     kept |= {step.args[1] for step in steps if step.op in ("Div", "FloorDiv", "Mod") and step.dtype.kind != "f"}

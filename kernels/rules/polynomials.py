@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .values import Value, where
+from .values import IrValue, where
 
 # (exp(r) - 1 - r) / r² for |r| <= log(2) / 2
 _EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
@@ -37,15 +37,15 @@ _EXP_IS_ZERO, _EXP_IS_INFINITE = -104.0, 89.0
 _SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
 
 
-def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+def _horner(x: IrValue, coefficients: Sequence[float]) -> IrValue:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.fma(x, coefficient)
     return result
 
 
-def _split_exp(x: Value, bias: int, correction: Value | None = None) -> tuple[Value, Value]:
-    """For exp(x + correction) = 2**n * (1 + q): bits that end in n + bias, and q."""
+def _split_exp(x: IrValue, bias: int, correction: IrValue | None = None) -> tuple[IrValue, IrValue]:
+    """Write exp(x + correction) as 2**n * (1 + q). Return an integer whose low bits are n + bias, and q."""
     rounded = x.fma(1 / math.log(2), _ROUNDER + bias)
     n = rounded - (_ROUNDER + bias)
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
@@ -54,45 +54,45 @@ def _split_exp(x: Value, bias: int, correction: Value | None = None) -> tuple[Va
     return rounded.bits(), _horner(r, _EXP).fma(r * r, r)
 
 
-def _power_of_two(biased: Value) -> Value:
+def _power_of_two(biased: IrValue) -> IrValue:
     return (biased << _MANTISSA_BITS).view(np.float32)
 
 
-def _bounded_exp(x: Value, correction: Value | None = None) -> Value:
+def _bounded_exp(x: IrValue, correction: IrValue | None = None) -> IrValue:
     # 2**n comes as two factors, since the result may be denormal, or finite where 2**n is not.
     biased, q = _split_exp(x, 2 * _BIAS, correction)
     first, second = _power_of_two(biased >> 1), _power_of_two(biased - (biased >> 1))
     return q.fma(first, first) * second
 
 
-def _small_expm1(x: Value) -> Value:
+def _small_expm1(x: IrValue) -> IrValue:
     biased, q = _split_exp(x, _BIAS)
     scale = _power_of_two(biased)
     return q.fma(scale, scale - 1)
 
 
-def exp(x: Value) -> Value:
+def exp(x: IrValue) -> IrValue:
     return _bounded_exp(x.at_least(_EXP_IS_ZERO).at_most(_EXP_IS_INFINITE))
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: IrValue) -> IrValue:
     biased, q = _split_exp(x.at_least(-20).at_most(_EXP_IS_INFINITE), _BIAS - 1)
     half_scale = _power_of_two(biased)
     return where(abs(x) < 2.0**-25, x, q.fma(half_scale, half_scale - 0.5) * 2)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: IrValue) -> IrValue:
     grown = _small_expm1(abs(x).at_most(10) * 2)
     return (grown / (grown + 2)).with_sign_of(x)
 
 
-def erf(x: Value) -> Value:
+def erf(x: IrValue) -> IrValue:
     magnitude = abs(x).at_most(4)
     return _small_expm1(_horner(magnitude, _LOG_ERFC).fma(magnitude, -magnitude)).with_sign_of(x)
 
 
-def _split_log(x: Value) -> tuple[Value, Value]:
-    """For x = 2**n * (1 + f): n and f. Both are finite, whatever x is."""
+def _split_log(x: IrValue) -> tuple[IrValue, IrValue]:
+    """Write x as 2**n * (1 + f), and return n and f. Both are finite, whatever x is."""
     denormal = x < 2.0 ** (1 - _BIAS)
     bits = where(denormal, x * 2.0**_MANTISSA_BITS, x).view(np.int32) - _SQRT_HALF_BITS
     f = ((bits & ((1 << _MANTISSA_BITS) - 1)) + _SQRT_HALF_BITS).view(np.float32) - 1
@@ -100,28 +100,28 @@ def _split_log(x: Value) -> tuple[Value, Value]:
     return n, f
 
 
-def _unless_special(x: Value, logarithm: Value) -> Value:
-    """`logarithm` where log(x) is finite, and log(x) elsewhere."""
+def _unless_special(x: IrValue, logarithm: IrValue) -> IrValue:
+    """Return `logarithm` where log(x) is finite, and log(x) elsewhere."""
     return where(x <= 0, where(x < 0, math.nan, x.like(-math.inf)), where(x < math.inf, logarithm, x))
 
 
-def _log_plus(x: Value, correction: Value) -> Value:
+def _log_plus(x: IrValue, correction: IrValue) -> IrValue:
     n, f = _split_log(x)
     small = _horner(f, _LOG).fma(f * f, n.fma(_LN2_LOW, correction))
     return _unless_special(x, n.fma(_LN2_HIGH, f + small))
 
 
-def log(x: Value) -> Value:
+def log(x: IrValue) -> IrValue:
     return _log_plus(x, x.like(-0.0))
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: IrValue) -> IrValue:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return where(rounded.equals(1), x, _log_plus(rounded, lost))
 
 
-def _log_to_base(x: Value, base: float) -> Value:
+def _log_to_base(x: IrValue, base: float) -> IrValue:
     """The exponent's share comes in two parts, the first exact, so that a power of the base gives a whole number."""
     n, f = _split_log(x)
     per_octave, scale = math.log(2, base), 1 / math.log(base)
@@ -130,16 +130,16 @@ def _log_to_base(x: Value, base: float) -> Value:
     return _unless_special(x, n.fma(high, f.fma(scale, small)))
 
 
-def log2(x: Value) -> Value:
+def log2(x: IrValue) -> IrValue:
     return _log_to_base(x, 2)
 
 
-def log10(x: Value) -> Value:
+def log10(x: IrValue) -> IrValue:
     return _log_to_base(x, 10)
 
 
-def _sine(x: Value, offset: float) -> Value:
-    """sin(x + offset * pi). It works in float64, since taking whole half turns from x cancels most of its digits."""
+def _sine(x: IrValue, offset: float) -> IrValue:
+    """Return sin(x + offset * pi). It uses float64, since taking multiples of pi from x cancels most of its digits."""
     wide, rounder = x.convert(np.float64), 1.5 * 2**52
     rounded = wide.fma(1 / math.pi, offset) + rounder
     half_turns = rounded - rounder - offset
@@ -148,16 +148,16 @@ def _sine(x: Value, offset: float) -> Value:
     return ((r * _horner(r * r, _SIN)).bits() ^ (rounded.bits() << 63)).view(np.float64).convert(np.float32)
 
 
-def sin(x: Value) -> Value:
+def sin(x: IrValue) -> IrValue:
     return _sine(x, 0.0)
 
 
-def cos(x: Value) -> Value:
+def cos(x: IrValue) -> IrValue:
     return _sine(x, 0.5)
 
 
-def arctan2(y: Value, x: Value) -> Value:
-    """The angle in the first octant, mirrored into the right one."""
+def arctan2(y: IrValue, x: IrValue) -> IrValue:
+    """Compute the angle in the first octant, and mirror it into the right one."""
     rise, run = abs(y), abs(x)
     is_steep = rise > run
     t = where(is_steep, run, rise) / where(is_steep, rise, run)
@@ -167,19 +167,19 @@ def arctan2(y: Value, x: Value) -> Value:
     return where(x.view(np.int32) < 0, math.pi - angle, angle).with_sign_of(y)
 
 
-def hypot(a: Value, b: Value) -> Value:
+def hypot(a: IrValue, b: IrValue) -> IrValue:
     """In float64 the squares neither overflow nor underflow. An infinity wins over NaN, as in C."""
     x, y = a.convert(np.float64), b.convert(np.float64)
     length = _sqrt(x.fma(x, y * y)).convert(np.float32)
     return where(abs(a).equals(math.inf) | abs(b).equals(math.inf), math.inf, length)
 
 
-def _sqrt(x: Value) -> Value:
+def _sqrt(x: IrValue) -> IrValue:
     return x.intrinsic("sqrt")
 
 
 # Powers that normalisations use, from the square root, which is several times quicker.
-_ROOTS: dict[float | None, Callable[[Value], Value]] = {
+_ROOTS: dict[float | None, Callable[[IrValue], IrValue]] = {
     -0.5: lambda x: x.like(1) / _sqrt(x),
     0.75: lambda x: _sqrt(x) * _sqrt(_sqrt(x)),
     -0.75: lambda x: _sqrt(_sqrt(x)).at_least(2.0**-40).at_most(2.0**40) / x,  # never 0 / 0 or inf / inf
@@ -187,8 +187,8 @@ _ROOTS: dict[float | None, Callable[[Value], Value]] = {
 QUICK_EXPONENTS = (*_ROOTS, -1)
 
 
-def power(x: Value, y: Value) -> Value:
-    """C's `powf`. exp magnifies the error of y * log(x) a hundred times, so that product is in float64."""
+def power(x: IrValue, y: IrValue) -> IrValue:
+    """Compute C's `powf`. The product y * log(x) is in float64, since exp magnifies its error a hundred times."""
     if y.number in _ROOTS:
         # The powers of -0 and -inf are those of 0 and inf.
         return _ROOTS[y.number](where(x > -math.inf, x + 0, -x))

@@ -8,43 +8,43 @@ from opframe.schema.indexing import sliced_view
 from opframe.schema.tensor import channel_axis, with_size
 
 
-class View(NamedTuple):
-    """Its elements, in C order, are the output's."""
+class StridedView(NamedTuple):
+    """A view of the input whose elements, in C order, are the output's. Strides and the offset count elements."""
 
     shape: Sequence[int]
     strides: Sequence[int]
     offset: int = 0
 
 
-def _identity(call: Call) -> View:
-    return View(call.outputs[0].shape, call.strides[0])
+def _identity(call: Call) -> StridedView:
+    return StridedView(call.outputs[0].shape, call.strides[0])
 
 
-def _transpose(call: Call) -> View:
-    return View(call.outputs[0].shape, [call.strides[0][axis] for axis in call.attrs["axes"]])
+def _transpose(call: Call) -> StridedView:
+    return StridedView(call.outputs[0].shape, [call.strides[0][axis] for axis in call.attrs["axes"]])
 
 
-def _expand(call: Call) -> View:
+def _expand(call: Call) -> StridedView:
     (x,), (y,) = call.inputs, call.outputs
     strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, call.strides[0])]
-    return View(y.shape, [0] * (y.ndim - x.ndim) + strides)
+    return StridedView(y.shape, [0] * (y.ndim - x.ndim) + strides)
 
 
-def _slice(call: Call) -> View:
-    return View(call.outputs[0].shape, *sliced_view(call.attrs, call.inputs[0].shape, call.strides[0]))
+def _slice(call: Call) -> StridedView:
+    return StridedView(call.outputs[0].shape, *sliced_view(call.attrs, call.inputs[0].shape, call.strides[0]))
 
 
-def _shuffle(call: Call) -> View:
-    """A transpose of the channels, seen as a matrix with a row for each group."""
+def _shuffle(call: Call) -> StridedView:
+    """Transpose the channels, seen as a matrix with a row for each group."""
     (x,), (strides,) = call.inputs, call.strides
     axis = channel_axis(call.attrs["order"], x.ndim)
     split = call.attrs["group"], x.shape[axis] // call.attrs["group"]
     rows, columns = split if call.op == "ChannelShuffle" else split[::-1]
     reads = with_size(strides, axis, strides[axis], columns * strides[axis])
-    return View(with_size(x.shape, axis, columns, rows), reads)
+    return StridedView(with_size(x.shape, axis, columns, rows), reads)
 
 
-VIEWS: dict[str, Callable[[Call], View]] = {
+VIEWS: dict[str, Callable[[Call], StridedView]] = {
     "Identity": _identity,
     "BitCast": _identity,
     "Transpose": _transpose,

@@ -169,11 +169,8 @@ def windows(n):
         x, attrs = data(1, 2, 3, length), {"kernel": (2, 3), "stride": (2, stride), "pad": 1}
         yield "Col2Im", [like_result("Im2Col", [x], attrs), x], attrs
     x, w = data(1, 2, 40), data(2, 1, 3)
-    yield (
-        "ConvInputGradient",
-        [like_result("Conv", [x, w], {"stride": 17, "group": 2}), w],
-        {"stride": 17, "group": 2, "size": (40,)},
-    )
+    attrs = {"stride": 17, "group": 2}
+    yield "ConvInputGradient", [like_result("Conv", [x, w], attrs), w], {**attrs, "size": (40,)}
     yield "MaxPool", [data(1, 2, 5, dtype="int8")], {"kernel": 2, "pad": 2}
 
 
@@ -191,6 +188,27 @@ def sampling(n):
         yield "GridSampleGradient", [like_result("GridSample", [x, grid], attrs), x, grid], attrs
     wild = np.array([[[[0, 0], [1e30, 0], [-np.inf, 3e38]]]], np.float32)
     yield "GridSample", [data(1, 1, 2, 2), wild], {"padding_mode": "border"}
+
+
+def quantized(n):
+    def codes(*shape, dtype="int8"):
+        return data(*shape, dtype=dtype)
+
+    def scales(*shape):
+        return np.asarray(rng.uniform(0.5, 2, shape), np.float32)
+
+    zero, y_terms = codes(dtype="uint8"), [np.array(200, np.float32), codes()]
+    yield "QuantizeLinear", [data(2, 3 * n) * 40, scales(3 * n), codes(3 * n)], {}
+    yield "DequantizeLinear", [codes(2, 3 * n), scales()], {}
+    for order in ORDERS:
+        x, w = image(order, 2, 4, 3, 2 + n, dtype="uint8"), image(order, 6, 2, 2, 3, dtype="int8")
+        attrs = {"group": 2, "pad": (1, 2, 0, 1), "stride": (2, 1), "order": order}
+        yield "QLinearConv", [x, scales(), zero, w, scales(6), codes(6), *y_terms, codes(6, dtype="int32")], attrs
+    yield "ConvInteger", [x, w, zero], attrs
+    a, b = codes(2, 1, 3, 9 * n), codes(3, 9 * n, 3)
+    yield "QLinearMatMul", [a, scales(3), codes(2, 1, 3, 1), b, scales(3, 1, 3), codes(3), *y_terms], {}
+    yield "MatMulInteger", [codes(70 * n), codes(70 * n), None, codes(1)], {}
+    yield "MatMulInteger", [codes(2, 0), codes(0, 3), codes(2)], {}
 
 
 def selection(n):
@@ -213,5 +231,5 @@ def selection(n):
 
 FAMILIES = {
     family.__name__: family
-    for family in (movement, pointwise, halves, reduction, products, windows, sampling, selection)
+    for family in (movement, pointwise, halves, reduction, products, windows, sampling, quantized, selection)
 }

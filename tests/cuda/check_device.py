@@ -44,7 +44,7 @@ def test_a_training_step_follows_the_gradient(training):
         np.testing.assert_allclose(net.params[name], value - 0.1 * np.reshape(slopes, value.shape), 1e-4, 1e-6)
 
 
-def test_a_steady_step_moves_only_its_feeds_and_allocates_nothing(training, monkeypatch):
+def test_a_repeated_step_moves_only_its_feeds_and_allocates_nothing(training, monkeypatch):
     net, feeds = training
     step, events = of.compile(net, device="cuda"), []
     losses = [float(step(feeds)["loss"].copy_to_host()) for _ in range(2)]

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -166,6 +167,13 @@ def test_dlpack_makes_the_consumers_stream_wait(calls, own, consumer, waits):
     assert [rest[name == "cuEventRecord"] for name, *rest in calls("Record", "Wait", "Synchronize")] == waits
 
 
+def test_dlpack_works_in_a_thread_that_has_not_used_the_card(calls):
+    result = ops.Neg(Foreign(data(4)), stream=77)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(result.__dlpack__, stream=55).result()
+    assert [call[1] for call in calls("Wait")] == [55]
+
+
 class Relabelled:
     """A capsule from the stand-in's card, as one from the host, so that a real consumer can read it."""
 
@@ -239,6 +247,10 @@ def test_idle_memory_is_given_up_before_running_out():
         ({"mask": True}, "masked"),
         ({"typestr": "<V4"}, "not supported"),
         ({"data": None}, "cannot be read as a CUDA array"),
+        ({"data": ("here", False)}, "cannot be read as a CUDA array"),
+        ({"strides": ("wide",)}, "cannot be read as a CUDA array"),
+        ({"strides": (4, 4)}, r"the shape \(4,\), the strides \(4, 4\)"),
+        ({"typestr": "|V0"}, "cannot be read as a CUDA array"),
     ],
 )
 def test_arrays_that_would_be_misread_are_refused(changes, message):

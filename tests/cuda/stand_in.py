@@ -13,6 +13,7 @@ import itertools
 import math
 import mmap
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -33,6 +34,7 @@ _pinned = []  # blocks of host memory
 _queued = None  # while the card is busy, the work that it has yet to do
 _freed = []  # the starts and ends of freed blocks, in order
 _barrier = (ctypes.c_int64 * 32)()
+_per_thread = threading.local()  # whether the card's context is current
 _threads = ThreadPoolExecutor(THREADS)
 
 _DEFINITIONS = """
@@ -143,8 +145,18 @@ def _execute(module, blocks, threads, arguments):
     list((_threads.map if has_barriers else map)(run, range(threads)))
 
 
+class _Card:
+    """What `cuda.gpus` holds. Within it, the card's context is current in this thread."""
+
+    def __enter__(self):
+        self.before, _per_thread.has_context = getattr(_per_thread, "has_context", False), True
+
+    def __exit__(self, *_):
+        _per_thread.has_context = self.before
+
+
 def install(runs=True):
-    """Gives numba.cuda. Unless it `runs`, kernels are compiled and launches do nothing."""
+    """Replace the driver, and return numba.cuda. Unless it `runs`, kernels are compiled and launches do nothing."""
     cuda = compat.load()
     from numba.cuda.cudadrv import devices, driver
 
@@ -187,6 +199,10 @@ def install(runs=True):
 
     pending = set()  # events
 
+    def create_event(flags):
+        assert getattr(_per_thread, "has_context", False), "this thread has no context"
+        return binding.CUevent(next(handles))
+
     def record_event(event, stream):
         pending.add(int(event))
         _enqueue(lambda: pending.discard(int(event)))
@@ -203,7 +219,7 @@ def install(runs=True):
     record("cuMemFree", free)
     record("cuMemGetInfo", lambda: (CAPACITY - sum(sizes.values()), CAPACITY))
     record("cuStreamCreate", lambda flags: binding.CUstream(next(handles)))
-    record("cuEventCreate", lambda flags: binding.CUevent(next(handles)))
+    record("cuEventCreate", create_event)
     record("cuMemHostAlloc", lambda size, flags: pinned(size).ctypes.data)
     for name in ("HtoD", "DtoH", "DtoD", "DtoHAsync", "DtoDAsync"):
         record(f"cuMemcpy{name}", copy_and_wait)
@@ -216,9 +232,14 @@ def install(runs=True):
 
     context = driver.Context(SimpleNamespace(id=0, compute_capability=(9, 0)), binding.CUcontext(1))
     context.prepare_for_use()
-    devices._runtime.get_or_create_context = lambda number: context
+
+    def make_current(number):
+        _per_thread.has_context = True
+        return context
+
+    devices._runtime.get_or_create_context = make_current
     devices._runtime.ensure_context = contextlib.nullcontext
-    cuda.gpus = [context.device]
+    cuda.gpus = [_Card()]
 
     def compiled(name, module):
         """NVVM must take the IR, but it is the IR that runs, and nothing goes to the disk."""

@@ -10,9 +10,10 @@ from opframe.runtime.call import Epilogue
 from opframe_kernels.cpu import peak
 from opframe_kernels.cpu.matmul import LEAST_DOT_K, MOST_DOT_ROWS, plan_fc, plan_integer_matmul, plan_matmul
 from opframe_kernels.cpu.product import macrokernel, microkernel
+from opframe_kernels.cpu.product.panels import MOST_KC
 
 BOTH = (False, True)
-DEEP = 2 * macrokernel.MOST_KC + 3  # several blocks on any host
+DEEP = 2 * MOST_KC + 3  # several blocks on any host
 
 
 def multiply(a, b, transpose_a=False, transpose_b=False, planner=plan_matmul, **options):

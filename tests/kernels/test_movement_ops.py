@@ -116,3 +116,9 @@ def test_offsets_beyond_32_bits():
     assert col.size > 2**31
     assert np.array_equal(col[0, 1, -50:], image[-50:])
     assert np.array_equal(col[0, 0, -50:, 1:], image[-50:, :-1])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_pad_value_past_the_largest_float_is_infinite(dtype):
+    assert ops.Pad(np.ones(1, dtype), pads=[1, 0], value=-1e300).tolist() == [-np.inf, 1]

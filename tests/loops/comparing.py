@@ -18,13 +18,13 @@ from opframe_kernels.cpu.loops import blocks, layouts, nests, planning, scheduli
 @contextlib.contextmanager
 def any_schedule(seed):
     """Small calls are planned as if they were heavy, and noise in the costs lets every kind of schedule win."""
-    noise, cycles, elapsed = random.Random(seed), nests.Model._cycles, scheduling.elapsed
+    noise, cycles, elapsed = random.Random(seed), nests.NestCostModel._cycles, scheduling.elapsed
     changes = {
         planning: {"_HEAVY_CYCLES": 0, "_is_quick_enough": lambda *_: False},
         blocks: {"_BLOCK_CYCLES": 20, "_LONG_RUN": 1, "_SHORTEST_FOLD": 2, "TABLE_BYTES": 512},
         layouts: {"_WORTH_MOVING": 0.5, "_WORTH_PADDING": 1},
         scheduling: {"_STEP_CYCLES": 1, "elapsed": lambda kernels: elapsed(kernels) * noise.lognormvariate(0, 1)},
-        nests.Model: {"_cycles": lambda *args: cycles(*args) * noise.lognormvariate(0, 0.7)},
+        nests.NestCostModel: {"_cycles": lambda *args: cycles(*args) * noise.lognormvariate(0, 0.7)},
     }
     with contextlib.ExitStack() as stack:
         stack.callback(planning._tasks.cache_clear)

@@ -9,7 +9,7 @@ from opframe import ops
 from opframe.schema.tensor import BFLOAT16
 from opframe_kernels.cpu.native import cache, host
 from opframe_kernels.cpu.product import bfloat16, microkernel
-from opframe_kernels.cpu.product.bfloat16 import Method
+from opframe_kernels.cpu.product.bfloat16 import Bfloat16Method
 
 LAYERS = [  # the op, the shapes of its input and its weights, its attributes, and whether the weights stay narrow
     ("FC", (1, 70), (37, 70), {}, True),
@@ -29,7 +29,7 @@ def rounded(x):
 
 @pytest.fixture(params=["host", "pairs, emulated"])
 def method(request, monkeypatch):
-    monkeypatch.setattr(bfloat16, "METHOD", bfloat16.METHOD if request.param == "host" else Method(True))
+    monkeypatch.setattr(bfloat16, "METHOD", bfloat16.METHOD if request.param == "host" else Bfloat16Method(True))
 
 
 def test_layers_round_their_operands_and_keep_their_weights_narrow(method):

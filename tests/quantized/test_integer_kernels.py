@@ -18,17 +18,19 @@ from opframe.schema.inference import infer
 from opframe_kernels.cpu.native import host
 from opframe_kernels.cpu.product.microkernel import Registers
 from opframe_kernels.cpu.quantized import microkernel
-from opframe_kernels.cpu.quantized.microkernel import Method
+from opframe_kernels.cpu.quantized.microkernel import IntegerMethod
 from opframe_kernels.cpu.quantized.winograd import MOST_CHANNELS
 
 # With no instruction, a method does its sums in portable IR, so any host runs the code around any other's.
 METHODS = [
     pytest.param(microkernel.METHOD, id="host"),
-    pytest.param(Method(Registers(32, 16), 4, ""), id="avx-vnni emulated"),
-    pytest.param(Method(Registers(64, 32), 4, ""), id="avx512-vnni emulated", marks=pytest.mark.slow),
-    pytest.param(Method(Registers(64, 32), 2, ""), id="avx512 emulated", marks=pytest.mark.slow),
-    pytest.param(Method(Registers(16, 32), 2, ""), id="neon emulated", marks=pytest.mark.slow),
-    pytest.param(Method(Registers(16, 32), 4, "", is_left_signed=True), id="sdot emulated", marks=pytest.mark.slow),
+    pytest.param(IntegerMethod(Registers(32, 16), 4, ""), id="avx-vnni emulated"),
+    pytest.param(IntegerMethod(Registers(64, 32), 4, ""), id="avx512-vnni emulated", marks=pytest.mark.slow),
+    pytest.param(IntegerMethod(Registers(64, 32), 2, ""), id="avx512 emulated", marks=pytest.mark.slow),
+    pytest.param(IntegerMethod(Registers(16, 32), 2, ""), id="neon emulated", marks=pytest.mark.slow),
+    pytest.param(
+        IntegerMethod(Registers(16, 32), 4, "", is_left_signed=True), id="sdot emulated", marks=pytest.mark.slow
+    ),
 ]
 
 

@@ -1,13 +1,12 @@
-"""The weight gradient of a depthwise convolution, channels last.
+"""Plans the gradient of the weights of a depthwise convolution.
 
-The pixels are cut into parts by the shapes alone. Each part has sums of its own, laid out like the packed
+The pixels are divided into parts by the shapes alone. Each part has sums of its own, laid out like the packed
 weights, and these are added in order, so the result does not depend on the threads.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
@@ -17,19 +16,14 @@ from ..native.frontend import inlined
 from ..native.simd import fma, lane, load, store, zeros
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
-from ..window_walk import Reduction, WindowTile, forward, plan_walk, tile_for, walker
+from ..native.values import Pointer, Vector
+from ..product.sharing import share
+from ..window_walk import Place, WindowReduction, WindowTile, WindowWalk, forward, plan_walk, tile_for, walker
 from .depthwise import is_depthwise, work
-from .depthwise_rows import plan_rows, row_correlator, slides
+from .depthwise_rows import CorrelationOperands, RowGeometry, plan_rows, row_correlator, slides
 
 # Clearing and adding a part's sums costs about as much as a few pixels do.
 FEWEST_PIXELS, USUAL_PIXELS, MOST_PARTS = 24, 256, 256
-
-
-class Correlation(NamedTuple):
-    dy: Any
-    x: Any
-    sums: Any
-    taps: int
 
 
 @functools.cache
@@ -37,33 +31,37 @@ def _by_pixels(tile: WindowTile) -> Callable[..., None]:
     lanes = tile.lanes
 
     @inlined
-    def start(data: Any, place: Any) -> Any:
+    def start(data: CorrelationOperands, place: Place) -> Vector:
         return load(data.dy + place.target + place.channel, lanes)
 
     @inlined
-    def fold(upstream: Any, data: Any, place: Any, source: int, tap: int) -> Any:
+    def fold(upstream: Vector, data: CorrelationOperands, place: Place, source: int, tap: int) -> Vector:
         sums = data.sums + place.slot * data.taps + tap * lanes
         store(sums, fma(load(data.x + place.channel + source, lanes), upstream, load(sums, lanes)))
         return upstream
 
     @inlined
-    def finish(upstream: Any, data: Any, place: Any) -> None:
+    def finish(upstream: Vector, data: CorrelationOperands, place: Place) -> None:
         pass
 
-    return walker(Reduction(start, fold, finish), tile)
+    return walker(WindowReduction(start, fold, finish), tile)
 
 
 @functools.cache
 def _parts_task(visit: Callable[..., None], lanes: int) -> Task:
     @task
-    def depthwise_parts(begin: int, end: int, geometry: Any, data: Any, sizes: tuple[int, ...]) -> None:
+    def depthwise_parts(
+        begin: int, end: int, geometry: RowGeometry | WindowWalk, data: CorrelationOperands, sizes: tuple[int, ...]
+    ) -> None:
+        """An item is a part."""
         items, parts, part_size = sizes
         for part in range(begin, end):
             sums = data.sums + part * part_size
             for at in range(0, part_size, lanes):
                 store(sums + at, zeros(sums, lanes))
-            own = Correlation(data.dy, data.x, sums, data.taps)
-            visit(items * part // parts, items * (part + 1) // parts, geometry, own)
+            own = CorrelationOperands(data.dy, data.x, sums, data.taps)
+            first, stop = share(items, parts, part)
+            visit(first, stop, geometry, own)
 
     return depthwise_parts
 
@@ -71,7 +69,8 @@ def _parts_task(visit: Callable[..., None], lanes: int) -> Task:
 @functools.cache
 def _total_task(lanes: int) -> Task:
     @task
-    def depthwise_total(begin: int, end: int, sums: Any, dw: Any, sizes: tuple[int, ...]) -> None:
+    def depthwise_total(begin: int, end: int, sums: Pointer, dw: Pointer, sizes: tuple[int, ...]) -> None:
+        """An item is a vector of channels. It adds up their parts, and unpacks the sums into `dw`."""
         channels, taps, parts, part_size = sizes
         for vector in range(begin, end):
             channel = min(vector * lanes, channels - lanes)
@@ -97,7 +96,7 @@ def plan_depthwise_weight_gradient(call: Call) -> Program | None:
     dy, x, dw = (Buffer(slot, dtype) for slot in range(3))
     if pixels == 0:
         return Program(fill_steps(dw, [channels * taps], [1], 0), call.threads)
-    geometry: Any
+    geometry: RowGeometry | WindowWalk
     if slides(window):
         visit, items = row_correlator(window.kernel[1], window.stride[1], lanes), pixels // window.output[1]
         geometry = plan_rows(window, channels, dtype)
@@ -108,7 +107,7 @@ def plan_depthwise_weight_gradient(call: Call) -> Program | None:
     parts = 1 << (min(wanted, items).bit_length() - 1)
     part_size = vectors * taps * lanes
     sums = Buffer(call.workspace(parts * part_size, dtype), dtype)
-    data, sizes = Correlation(dy, x, sums, taps), (channels, taps, parts, part_size)
+    data, sizes = CorrelationOperands(dy, x, sums, taps), (channels, taps, parts, part_size)
     steps = [
         Step(_parts_task(visit, lanes), parts, geometry, data, (items, parts, part_size), **work(call)),
         Step(_total_task(lanes), vectors, sums, dw, sizes, bytes=(parts + 3) * part_size * dtype.itemsize),

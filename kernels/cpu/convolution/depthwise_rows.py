@@ -1,12 +1,15 @@
-"""Depthwise convolution over the usual square windows: one vector of channels slides along a row.
+"""Depthwise convolution and its gradients for the usual square kernels, where a vector of channels slides along a row.
 
-Each input vector is loaded once for all the windows of the row that hold it. A step takes in the last
-`stride` columns of one window, which completes it, and adds them to the windows after it too.
+Each input vector is loaded once for all the windows of the row that hold it. The windows that have been begun and not
+completed are *open*. An iteration takes in the last `stride` columns of the oldest open window, which completes it, and
+adds them to the other open windows too. So a 3 x 3 kernel at stride 1 loads 3 vectors for each output, and not 9.
+
+Each function here returns `visit(begin, end, rows, data)`, which computes a range of the rows of the whole batch.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -16,12 +19,16 @@ from opframe.schema.window import Window
 from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import fma, load, local, opaque, prefetch, store, zeros
+from ..native.values import Pointer, Vector
+from ..product.epilogue import ChannelEpilogue
 
 KERNELS, STRIDES = (3, 5, 7), (1, 2)
 NARROWEST_ROW = 4
 
 
-class Rows(NamedTuple):
+class RowGeometry(NamedTuple):
+    """The sizes of a layer's images, and how its windows move down them. `top` and `left` are the pads."""
+
     channels: int
     height: int
     width: int
@@ -31,10 +38,32 @@ class Rows(NamedTuple):
     row_dilation: int
     top: int
     left: int
-    padding: Any  # a row of zeros
+    padding: Pointer  # a row of zeros
+
+
+class DepthwiseOperands(NamedTuple):
+    """What a convolution, or the gradient of its input, reads and writes."""
+
+    x: Pointer
+    weights: Pointer
+    taps: int
+    y: Pointer
+    item_size: int  # the outputs in an item, which is a row or a pixel
+    scratch: Pointer  # holds the sums before a shuffle
+    epilogue: ChannelEpilogue
+
+
+class CorrelationOperands(NamedTuple):
+    """What the gradient of the weights reads and writes. `sums` lies as the packed weights do."""
+
+    dy: Pointer
+    x: Pointer
+    sums: Pointer
+    taps: int
 
 
 def slides(window: Window) -> bool:
+    """Whether the functions of this module serve the window."""
     return (
         window.kernel in [(side, side) for side in KERNELS]
         and window.stride[1] in STRIDES
@@ -43,22 +72,27 @@ def slides(window: Window) -> bool:
     )
 
 
-def plan_rows(window: Window, channels: int, dtype: npt.DTypeLike) -> Rows:
+def plan_rows(window: Window, channels: int, dtype: npt.DTypeLike) -> RowGeometry:
     (height, width), (output_height, output_width), (top, left) = window.size, window.output, window.pad_begin
-    steps, padding = (window.stride[0], window.dilation[0]), np.zeros(width * channels, dtype)
-    return Rows(channels, height, width, output_height, output_width, *steps, top, left, padding)
+    row_stride, row_dilation, padding = window.stride[0], window.dilation[0], np.zeros(width * channels, dtype)
+    return RowGeometry(
+        channels, height, width, output_height, output_width, row_stride, row_dilation, top, left, padding
+    )
 
 
 @inlined
-def _shift(values: Any, count: int, last: Any) -> None:
-    """By swapping: LLVM turns a loop of copies into memmove, which takes `values` out of the registers."""
+def _shift(values: Pointer, count: int, last: Vector) -> None:
+    """Drops the first value and appends `last`.
+
+    It swaps, because LLVM turns a loop of copies into memmove, which takes `values` out of the registers.
+    """
     for i in range(count - 1, -1, -1):
         values[i], last = last, values[i]
 
 
 @inlined
-def _find_lines(lines: Any, side: int, x: Any, rows: Any, row: int) -> Any:
-    """Points `lines` at the input rows under an output row. Gives the first input row after them."""
+def _find_lines(lines: Pointer, side: int, x: Pointer, rows: RowGeometry, row: int) -> Pointer:
+    """Points `lines` at the input rows under an output row. It returns the first input row after them."""
     image, position = divmod(row, rows.output_height)
     first, row_stride = position * rows.row_stride - rows.top, rows.width * rows.channels
     x += image * rows.height * row_stride
@@ -70,7 +104,7 @@ def _find_lines(lines: Any, side: int, x: Any, rows: Any, row: int) -> Any:
 
 def _for_each(visit_row: Callable[..., None]) -> Callable[..., None]:
     @inlined
-    def visit(begin: int, end: int, rows: Any, data: Any) -> None:
+    def visit(begin: int, end: int, rows: RowGeometry, data: object) -> None:
         for row in range(begin, end):
             visit_row(row, rows, data)
 
@@ -79,14 +113,14 @@ def _for_each(visit_row: Callable[..., None]) -> Callable[..., None]:
 
 @functools.cache
 def row_convolver(
-    side: int, stride: int, lanes: int, bias_at: Callable[..., Any], put: Callable[..., None]
+    side: int, stride: int, lanes: int, bias_at: Callable[..., Vector], put: Callable[..., None]
 ) -> Callable[..., None]:
-    """`visit(begin, end, rows, data)`, which ends each output with `put(total, data, offset)`."""
+    """Convolves. Each output starts from `bias_at(data, channel)` and is stored by `put(total, data, offset)`."""
     taps, open_windows = side * side, (side - 1) // stride + 1
     in_registers = taps + open_windows < host.VECTOR_REGISTERS
 
     @inlined
-    def convolve(row: int, rows: Any, data: Any) -> None:
+    def convolve(row: int, rows: RowGeometry, data: DepthwiseOperands) -> None:
         lines, channels, row_stride = local(data.x, side), rows.channels, rows.width * rows.channels
         upcoming = _find_lines(lines, side, data.x, rows, row)
         held, totals = local(zeros(data.x, lanes), taps), local(zeros(data.x, lanes), open_windows)
@@ -115,7 +149,7 @@ def row_convolver(
                     put(totals[0], data, target)
                 source, target, column = opaque(source), target + channels, opaque(column + 1)
                 _shift(totals, open_windows, bias)
-                # A pass strides over the row, which the hardware does not follow from memory.
+                # A pass skips all the other channels, and the hardware's prefetcher does not follow such a stride.
                 for part in range(0, stride * stride * lanes, 2 * lanes):
                     prefetch(upcoming + part)
                 upcoming += stride * stride * lanes
@@ -125,16 +159,16 @@ def row_convolver(
 
 @functools.cache
 def row_spreader(side: int, lanes: int) -> Callable[..., None]:
-    """`visit(begin, end, rows, data)`: rows of the input gradient at stride 2, from dY in `data.x` into `data.y`.
+    """Computes the input gradient at stride 2, from dY in `data.x` into `data.y`.
 
-    `rows` is of the mirrored window, over dY with a zero between each two pixels. A step takes in one
-    column of dY, and completes two columns of the result.
+    `rows` describes the mirrored window, which slides over dY as if there were a zero between each two pixels.
+    An iteration takes in one column of dY, and completes two columns of the result.
     """
     taps, most_lines, open_columns = side * side, (side + 1) // 2, side + 1
     line_taps = most_lines * side
 
     @inlined
-    def spread(row: int, rows: Any, data: Any) -> None:
+    def spread(row: int, rows: RowGeometry, data: DepthwiseOperands) -> None:
         channels, row_stride, length = rows.channels, rows.width * rows.channels, rows.output_width * rows.channels
         image, position = divmod(row, rows.output_height)
         first_tap = (rows.top - position) & 1
@@ -173,12 +207,12 @@ def row_spreader(side: int, lanes: int) -> Callable[..., None]:
 
 @functools.cache
 def row_correlator(side: int, stride: int, lanes: int) -> Callable[..., None]:
-    """`visit(begin, end, rows, data)`, which adds those rows' share of the weight gradient to `data.sums`."""
+    """Adds the rows' share of the weight gradient to `data.sums`."""
     taps, open_windows = side * side, (side - 1) // stride + 1
     at_once = side if taps + open_windows < host.VECTOR_REGISTERS else 1
 
     @inlined
-    def correlate(row: int, rows: Any, data: Any) -> None:
+    def correlate(row: int, rows: RowGeometry, data: CorrelationOperands) -> None:
         lines, channels, row_stride = local(data.x, side), rows.channels, rows.width * rows.channels
         upcoming, zero = _find_lines(lines, side, data.x, rows, row), zeros(data.x, lanes)
         totals, upstream = local(zero, taps), local(zero, open_windows)

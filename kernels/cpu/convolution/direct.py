@@ -1,6 +1,7 @@
-"""Direct convolution, channels last: rows are pixels, columns filters, and K the taps and channels."""
+"""Direct convolution, as one matrix product that reads its windows in place. It is also known as implicit GEMM."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,30 +17,38 @@ from ..product.description import Axis, Product
 from ..product.planning import product_steps
 from .padding import Images, borders_apart, box_images, is_scattered, window_images
 
-LEAST_BYTES_A_BORDER = 256 << 10  # of the images; copying less takes no longer than the two steps of a border
-LEAST_MIDDLE = 0.92  # of the outputs; a border reads all the weights for few rows
+LEAST_BYTES_A_BORDER = 256 << 10  # copying smaller images takes no longer than the two steps that a border needs
+LEAST_MIDDLE = 0.92  # this share of the outputs must need no padding, as a border reads all the weights for few rows
 
 
-def conv_product(call: Call, images: Images, weights: ArrayType) -> Product:
-    window, groups, output = call.window, call.attrs["group"], call.outputs[0]
+def conv_product(call: Call, weights: ArrayType, x_strides: Sequence[int], y_strides: Sequence[int]) -> Product:
+    """Describes a convolution as `Y = X @ W`. Its gradients have the same axes, in other roles.
+
+        batch: (groups,)    rows: (images, *output pixels)    k: (*taps, channels)    columns: filters
+
+    `x_strides` and `y_strides` have the stride between images, and then that of each spatial axis.
+    """
+    window, groups = call.window, call.attrs["group"]
     channels, filters = weights.shape[-1], weights.shape[0] // groups
     filter_stride, *tap_strides, _ = c_strides(weights.shape)
-    image_stride, *pixel_strides, _ = c_strides((*output.shape[:-1], call._output_rows.row_stride))
-    pixels = [
-        Axis(size, left=stride * source, result=target)
-        for size, stride, source, target in zip(window.output, window.stride, images.strides, pixel_strides)
-    ]
-    taps = [
-        Axis(size, left=dilation * source, right=tap)
-        for size, dilation, source, tap in zip(window.kernel, window.dilation, images.strides, tap_strides)
-    ]
+    rows = zip((call.inputs[0].shape[0], *window.output), (1, *window.stride), x_strides, y_strides)
+    taps = zip(window.kernel, window.dilation, x_strides[1:], tap_strides)
     return Product(
-        output.dtype,
+        call.outputs[0].dtype,
         batch=(Axis(groups, left=channels, right=filters * filter_stride, result=filters, bias=filters),),
-        rows=(Axis(output.shape[0], left=images.image_stride, result=image_stride), *pixels),
-        k=(*taps, Axis(channels, left=1, right=1)),
-        columns=Axis(filters, right=filter_stride),
+        rows=tuple(Axis(size, left=stride * in_x, result=in_y) for size, stride, in_x, in_y in rows),
+        k=(
+            *(Axis(size, left=dilation * in_x, right=in_w) for size, dilation, in_x, in_w in taps),
+            Axis(channels, left=1, right=1),
+        ),
+        columns=Axis(filters, right=filter_stride, result=1),
     )
+
+
+def forward_product(call: Call, images: Images, weights: ArrayType) -> Product:
+    """Describes a call of Conv, whose output may be some of the channels of a wider array."""
+    y_strides = c_strides((*call.outputs[0].shape[:-1], call._output_rows.row_stride))
+    return conv_product(call, weights, images.strides, y_strides)
 
 
 @planner("Conv", device="cpu", order="NHWC", dtypes="float", epilogue=True)
@@ -50,7 +59,10 @@ def plan_conv(call: Call) -> Program | None:
 
 
 def _worthwhile_boxes(call: Call) -> list[list[range]]:
-    """Large images are read where they lie, and only what their borders cover is copied with its padding."""
+    """Returns the boxes of outputs to compute one by one, or none if the whole images are better copied with padding.
+
+    With boxes, the middle of a large image is read in place, and only the pixels under its borders are copied.
+    """
     features, boxes = call.inputs[0], borders_apart(call.window)
     if len(boxes) < 2 or features.nbytes < LEAST_BYTES_A_BORDER * (len(boxes) - 1) or features.dtype == BFLOAT16:
         return []
@@ -66,7 +78,7 @@ def direct_conv(call: Call) -> Program:
     source, steps = Buffer(0, np.uint16) if features.dtype == BFLOAT16 else x, []
     parts = [(box, box_images(call, source, features.shape, box)) for box in _worthwhile_boxes(call)]
     for box, images in parts or [(list(map(range, call.window.output)), window_images(call, source, features.shape))]:
-        whole = conv_product(call, images, weights)
+        whole = forward_product(call, images, weights)
         batch, *pixels = whole.rows
         rows = batch, *(axis._replace(size=len(outputs)) for axis, outputs in zip(pixels, box))
         corner = y + sum(axis.result * outputs.start for axis, outputs in zip(pixels, box))

@@ -1,4 +1,4 @@
-"""The gradients of a convolution, channels last."""
+"""The gradients of a convolution as matrix products. That of the input is also known as transposed convolution."""
 
 import itertools
 import math
@@ -11,19 +11,23 @@ from opframe.schema.window import Window
 
 from ..native.tasks import Buffer
 from ..native.threads import Program
-from ..product.description import Axis, Product
+from ..product.description import Axis, Product, along
 from ..product.grids import merged
-from ..product.planning import long_product_steps, product_steps
+from ..product.planning import product_steps, split_k_steps
+from .direct import conv_product
 from .padding import is_scattered, padded_images, window_images
 
 
 class Phase(NamedTuple):
-    """Every stride-th position of one axis of the input. The same taps meet them all."""
+    """Every stride-th position along one axis of the input. The same taps meet all these positions.
+
+    With 3 taps, a stride of 2 and no padding, the even positions meet the taps 2 and 0, and the odd ones the tap 1.
+    """
 
     first: int
     positions: int
-    taps: range  # descending, so that the outputs which they come from ascend
-    outputs: range  # for the first position, a tap each; the next position's are one further
+    taps: range  # they descend, so that the outputs which they come from ascend
+    outputs: range  # the output that each tap joins to the first position; for the next position each is one further
 
 
 def _phases(size: int, kernel: int, stride: int, dilation: int, pad: int) -> list[Phase]:
@@ -39,7 +43,7 @@ def _phases(size: int, kernel: int, stride: int, dilation: int, pad: int) -> lis
 
 
 def phases_of(window: Window) -> list[list[Phase]]:
-    """Of each spatial axis."""
+    """Returns the phases of each spatial axis."""
     return list(map(_phases, window.size, window.kernel, window.stride, window.dilation, window.pad_begin))
 
 
@@ -49,39 +53,36 @@ def plan_input_gradient(call: Call) -> Program | None:
 
 
 def direct_input_gradient(call: Call) -> Program:
-    """Each phase is an unstrided convolution of dY with some taps, so no inserted zero is multiplied."""
-    (upstream, weights), (gradient,) = call.inputs, call.outputs
-    window, groups, dtype = call.window, call.attrs["group"], gradient.dtype
-    dy, w, dx = (Buffer(slot, dtype) for slot in range(3))
-    channels, filters = weights.shape[-1], weights.shape[0] // groups
+    """Plans `dX = dY @ W.T`.
+
+    Each phase is an unstrided convolution of dY with some taps, so no inserted zero is multiplied.
+    """
+    (upstream, weights), (gradient,), window = call.inputs, call.outputs, call.window
+    dy, w, dx = (Buffer(slot, gradient.dtype) for slot in range(3))
     axes = phases_of(window)
     begins = [max([0, *(-p.outputs[0] for p in phases if p.taps)]) for phases in axes]
     ends = [
         max([0, *(p.outputs[-1] + p.positions - size for p in phases if p.taps)])
         for phases, size in zip(axes, window.output)
     ]
-    images = padded_images(call, dy, upstream.shape, begins, ends)
-    filter_stride, *tap_strides, _ = c_strides(weights.shape)
-    image_stride, *pixel_strides, _ = c_strides(gradient.shape)
+    images, dx_strides = padded_images(call, dy, upstream.shape, begins, ends), c_strides(gradient.shape)
+    forward = conv_product(call, weights, dx_strides, images.strides)
+
+    def turned(axis: Axis) -> Axis:
+        return Axis(axis.size, left=axis.result, right=axis.right, result=axis.left)
+
+    groups, filters = tuple(map(turned, forward.batch)), turned(forward.columns)
+    (image, *pixels), (*taps, channels) = map(turned, forward.rows), map(turned, forward.k)
     steps = list(images.steps)
     for phases in itertools.product(*axes):
-        left, right, result = images.buffer, w, dx
-        pixels, taps = [], []
-        for phase, begin, stride, source, tap, target in zip(
-            phases, begins, window.stride, images.strides, tap_strides, pixel_strides
-        ):
-            left += (phase.outputs.start + begin) * source
-            right += phase.taps.start * tap
-            result += phase.first * target
-            pixels.append(Axis(phase.positions, left=source, result=stride * target))
-            taps.append(Axis(len(phase.taps), left=phase.outputs.step * source, right=phase.taps.step * tap))
-        product = Product(
-            dtype,
-            batch=(Axis(groups, left=filters, right=filters * filter_stride, result=channels),),
-            rows=(Axis(gradient.shape[0], left=images.image_stride, result=image_stride), *pixels),
-            k=(*taps, Axis(filters, left=1, right=filter_stride)),
-            columns=Axis(channels, right=1),
-        )
+        left, right, result, rows, k = images.buffer, w, dx, [image], []
+        for phase, begin, pixel, tap, dx_stride in zip(phases, begins, pixels, taps, dx_strides[1:]):
+            left += (phase.outputs.start + begin) * pixel.left
+            right += phase.taps.start * tap.right
+            result += phase.first * dx_stride
+            rows.append(pixel._replace(size=phase.positions))
+            k.append(Axis(len(phase.taps), left=phase.outputs.step * pixel.left, right=phase.taps.step * tap.right))
+        product = Product(gradient.dtype, batch=groups, rows=tuple(rows), k=(*k, filters), columns=channels)
         steps += product_steps(call, product, left, right, result)
     return Program(steps, call.threads)
 
@@ -92,30 +93,27 @@ def plan_weight_gradient(call: Call) -> Program | None:
 
 
 def direct_weight_gradient(call: Call) -> Program:
-    """Rows are filters, K is the pixels, and the columns are taps and channels adjacent in X."""
+    """Plans `dW = dY.T @ X`, whose rows are the filters and whose K is the pixels.
+
+    The columns must be adjacent in X, so they are the innermost run of taps and channels. Other taps join the batch.
+    """
     (upstream, features), (gradient,) = call.inputs, call.outputs
-    window, groups, dtype = call.window, call.attrs["group"], gradient.dtype
-    dy, x, dw = (Buffer(slot, dtype) for slot in range(3))
-    channels, filters = gradient.shape[-1], gradient.shape[0] // groups
+    dy, x, dw = (Buffer(slot, gradient.dtype) for slot in range(3))
     images = window_images(call, x, features.shape)
-    filter_size = math.prod(gradient.shape[1:])
-    image_stride, *pixel_strides, _ = c_strides(upstream.shape)
-    pixels = [
-        Axis(size, left=source, right=stride * target)
-        for size, stride, source, target in zip(window.output, window.stride, pixel_strides, images.strides)
-    ]
-    tap_strides = [dilation * stride for dilation, stride in zip(window.dilation, images.strides)]
-    runs = merged([*zip(window.kernel, tap_strides), (channels, 1)])
+    forward = conv_product(call, gradient, images.strides, c_strides(upstream.shape))
+
+    def turned(axis: Axis) -> Axis:
+        return Axis(axis.size, left=axis.result, right=axis.left, result=axis.right)
+
+    runs = merged(along(forward.k, "left"))
     columns = runs.pop()[0] if runs[-1][1] == 1 else 1
-    run_strides = c_strides([*(size for size, _ in runs), columns])
+    dw_strides = c_strides([*(size for size, _ in runs), columns])
+    taps = [Axis(size, right=in_x, result=in_dw) for (size, in_x), in_dw in zip(runs, dw_strides)]
     product = Product(
-        dtype,
-        batch=(
-            Axis(groups, left=filters, right=channels, result=filters * filter_size),
-            *(Axis(size, right=source, result=target) for (size, source), target in zip(runs, run_strides)),
-        ),
-        rows=(Axis(filters, left=1, result=filter_size),),
-        k=(Axis(upstream.shape[0], left=image_stride, right=images.image_stride), *pixels),
+        gradient.dtype,
+        batch=(*map(turned, forward.batch), *taps),
+        rows=(turned(forward.columns),),
+        k=tuple(map(turned, forward.rows)),
         columns=Axis(columns, right=1),
     )
-    return Program([*images.steps, *long_product_steps(call, product, dy, images.buffer, dw)], call.threads)
+    return Program([*images.steps, *split_k_steps(call, product, dy, images.buffer, dw)], call.threads)

@@ -1,28 +1,36 @@
-"""A channel shuffle in the store of a layer that treats each channel alone.
+"""Does a ChannelShuffle in the store of the depthwise layer that follows it.
 
-Such a layer gives the same result if the shuffle comes after it, with its weights in the order of the unshuffled
+A depthwise layer gives the same result if the shuffle comes after it, with its weights in the order of the unshuffled
 channels. So it sums a few pixels into scratch, and interleaves their groups as it stores them.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+
+from llvmlite import ir
+from numba import types
 
 from ..native.frontend import inlined
-from ..native.simd import Emitter, VectorType, indices, load, local, pointer_to, primitive, store, zeros
+from ..native.simd import Emit, Emitter, VectorType, indices, load, local, pointer_to, primitive, store, zeros
+from ..native.values import Pointer, Vector
 
-MOST_GROUPS = 8  # a vector of each is in the registers
+MOST_GROUPS = 8  # a vector of each group must fit in the registers
 
 
 @functools.cache
-def interleaver(groups: int, lanes: int, bias_at: Callable[..., Any], put: Callable[..., None]) -> Callable[..., None]:
-    """`interleave(sums, channels, start, stop, data)`, which ends the output's pixels between two offsets."""
+def interleaver(
+    groups: int, lanes: int, bias_at: Callable[..., Vector], put: Callable[..., None]
+) -> Callable[..., None]:
+    """Returns `interleave(sums, channels, start, stop, data)`, which stores the output between two offsets.
+
+    With 2 groups, the sums `a0 a1 a2 b0 b1 b2` of a pixel go to `put` as `a0 b0 a1 b1 a2 b2`, each plus its bias.
+    """
 
     @primitive
-    def shuffled(pixel: Any, width: Any) -> tuple[Any, Emitter]:
-        """A vector from each group of `width` channels, as one long vector with their lanes in turn."""
+    def shuffled(pixel: types.CPointer, width: types.Integer) -> tuple[VectorType, Emitter]:
+        """Loads a vector from each group of `width` channels, and interleaves their lanes in one long vector."""
 
-        def emit(e: Any, p: Any, w: Any) -> Any:
+        def emit(e: Emit, p: ir.Value, w: ir.Value) -> ir.Value:
             starts = [e.builder.gep(p, [e.builder.mul(w, w.type(group))]) for group in range(groups)]
             parts = [e.builder.load(e.address(start, VectorType(pixel.dtype, lanes)), align=1) for start in starts]
             parts += parts[: (1 << (groups - 1).bit_length()) - groups]
@@ -36,7 +44,7 @@ def interleaver(groups: int, lanes: int, bias_at: Callable[..., Any], put: Calla
         return VectorType(pixel.dtype, groups * lanes), emit
 
     @inlined
-    def interleave(sums: Any, channels: int, start: int, stop: int, data: Any) -> None:
+    def interleave(sums: Pointer, channels: int, start: int, stop: int, data: object) -> None:
         width, vectors = channels // groups, pointer_to(local(zeros(sums, lanes), groups), sums)
         for pixel in range(start, stop, channels):
             for slot in range(0, width, lanes):

@@ -1,10 +1,12 @@
-"""Plans the float32 convolutions over images whose results would not fill the product's microkernel.
+"""Plans the float32 2-D convolutions that have too few channels to fill the product's microkernel.
 
-They are narrow groups, as in ResNeXt and RegNet, with their gradients, and the gradients of a first layer.
+These are layers with narrow groups, as in ResNeXt and RegNet, with their gradients, and the gradients of a *thin*
+layer, which has at most 4 input channels, as a first layer does. `narrow_tiles.py` has the tasks.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,28 +17,28 @@ from opframe.runtime.registry import planner, takes_placement
 from opframe.schema.size import ceil_div
 from opframe.schema.tensor import ArrayType, c_strides
 
-from ..loops.epilogues import rule_table
 from ..native.tasks import Buffer, Step, Task
 from ..native.threads import Program
 from ..product import microkernel
-from ..product.blocking import ITEMS_A_THREAD
+from ..product.epilogue import channel_epilogue
+from ..product.sharing import ITEMS_A_THREAD
 from . import narrow_tiles as tiles
 from .gradients import phases_of
-from .narrow_tiles import QUAD, Division, Ends, Lattice
+from .narrow_tiles import QUAD, Lattice, NarrowBlocking
 from .padding import is_scattered, window_images
 
 Integers = npt.NDArray[np.int64]
 
 FLOAT = np.dtype(np.float32)
-WIDTHS = (4, 8, 16)
-UNSTRIDED_WIDTHS = (*WIDTHS, 32)  # of a weight gradient, for which the product copies X once for each tap
+WIDTHS = (4, 8, 16)  # the numbers of channels in a group that are served
+UNSTRIDED_WIDTHS = (*WIDTHS, 32)  # for a weight gradient, where the product would copy X once for each tap
 PART_BLOCKS, MOST_PARTS = 4, 32  # adding up a part's sums costs about as much as a few pixels do
 
 
-class Walk(NamedTuple):
+class LatticeWalk(NamedTuple):
     lattice: Lattice
-    taps: Integers  # the kernel's, in the order of the phases
-    blocks: int
+    taps: Integers  # the position in the kernel of each tap of the lattice
+    blocks: int  # the pixels of each phase are divided into so many
 
 
 def _lanes(channels: int) -> int:
@@ -44,11 +46,12 @@ def _lanes(channels: int) -> int:
 
 
 def _vector_starts(channels: int) -> Integers:
-    """A vector that would pass the last channel is moved back."""
+    """Returns the first channel of each vector. The last vector is moved back."""
     return np.minimum(np.arange(0, channels, _lanes(channels)), channels - _lanes(channels))
 
 
 def _is_listable(call: Call) -> bool:
+    """Whether a `Lattice` can describe the windows, and their addresses fit on the stack."""
     window, has_pixels = call.window, all(tensor.size for tensor in (*call.inputs[:2], *call.outputs))
     is_small = math.prod(window.kernel) <= tiles.MOST_TAPS and not is_scattered(window)
     return len(window.size) == 2 and has_pixels and is_small
@@ -63,17 +66,38 @@ def _blocks(pixels: int) -> int:
     return ceil_div(pixels, tiles.MOST_PIXELS)
 
 
-def _forward_walk(call: Call, source: ArrayType, pixel_stride: int) -> Walk:
-    window, (batch, height, width, channels) = call.window, source.shape
+def _lattice(
+    source: ArrayType,
+    strides: Sequence[int],
+    target_strides: Sequence[int],
+    phases: Sequence[Sequence[int]],
+    taps: npt.ArrayLike,
+) -> Lattice:
+    batch, height, width, channels = source.shape
+    return Lattice(
+        batch,
+        height,
+        width,
+        channels,
+        source_strides=tuple(strides),
+        target_strides=tuple(target_strides),
+        phases=np.array(phases),
+        phase_count=len(phases),
+        taps=np.ascontiguousarray(taps, np.int64),
+        padding=np.zeros(channels, FLOAT),
+    )
+
+
+def _forward_walk(call: Call, source: ArrayType, pixel_stride: int) -> LatticeWalk:
+    window, batch = call.window, source.shape[0]
     corners = np.indices(window.kernel).reshape(2, -1).T * window.dilation - window.pad_begin
-    phases, strides = np.array([*window.output, 0, 0, len(corners)]), c_strides((batch, *window.output, pixel_stride))
-    tables = phases, 1, np.ascontiguousarray(corners), np.zeros(channels, FLOAT)
-    lattice = Lattice(batch, height, width, channels, tuple(window.stride), tuple(strides[:3]), *tables)
-    return Walk(lattice, np.arange(len(corners)), _blocks(batch * math.prod(window.output)))
+    phase, strides = (*window.output, 0, 0, len(corners)), c_strides((batch, *window.output, pixel_stride))
+    lattice = _lattice(source, window.stride, strides[:3], [phase], corners)
+    return LatticeWalk(lattice, np.arange(len(corners)), _blocks(batch * math.prod(window.output)))
 
 
-def _backward_walk(call: Call) -> Walk:
-    window, (batch, height, width, channels) = call.window, call.inputs[0].shape
+def _backward_walk(call: Call) -> LatticeWalk:
+    window, source = call.window, call.inputs[0]
     image_stride, row_stride, pixel_stride, _ = c_strides(call.outputs[0].shape)
     phases, corners, taps = [], list[tuple[int, int]](), list[int]()
     for down, across in itertools.product(*phases_of(window)):
@@ -82,19 +106,18 @@ def _backward_walk(call: Call) -> Walk:
         corners += itertools.product(down.outputs, across.outputs)
         taps += (row * window.kernel[1] + column for row in down.taps for column in across.taps)
     strides = image_stride, row_stride * window.stride[0], pixel_stride * window.stride[1]
-    tables = np.array(phases), len(phases), np.array(corners, np.int64), np.zeros(channels, FLOAT)
-    lattice = Lattice(batch, height, width, channels, (1, 1), strides, *tables)
-    return Walk(lattice, np.array(taps, np.int64), _blocks(batch * phases[0][0] * phases[0][1]))
+    lattice = _lattice(source, (1, 1), strides, phases, corners)
+    return LatticeWalk(lattice, np.array(taps, np.int64), _blocks(lattice.batch * phases[0][0] * phases[0][1]))
 
 
-def _division(call: Call, channels: int, blocks: int, items: int) -> Division:
+def _blocking(call: Call, channels: int, blocks: int, items: int) -> NarrowBlocking:
     """The channels are divided only where the pixels give too few `items`."""
     spans = min(ceil_div(ITEMS_A_THREAD * call.threads, items), channels // _lanes(channels))
-    return Division(channels, blocks, spans if call.threads > 1 else 1)
+    return NarrowBlocking(channels, blocks, spans if call.threads > 1 else 1)
 
 
 def _grouped_order(weights: ArrayType, taps: Integers, transposed: bool) -> tuple[Integers, Integers]:
-    """Where each vector's weights start, and where they lie from there in the order in which they are packed."""
+    """Returns `starts` and `order`, by which `packed[v, i] = weights.flat[starts[v] + order[i]]`."""
     (channels, *_, width), filter_size = weights.shape, math.prod(weights.shape[1:])
     lanes = _lanes(channels)
     output_stride, input_stride = (1, filter_size) if transposed else (filter_size, 1)
@@ -118,29 +141,20 @@ def _flops(call: Call, weights: ArrayType) -> int:
     return int(2 * call.inputs[0].shape[0] * math.prod(call.window.output) * weights.size)
 
 
-def _plan_groups(call: Call, walk: Walk, transposed: bool) -> Program:
-    weights, epilogue = call.inputs[1], call.epilogue
+def _plan_groups(call: Call, walk: LatticeWalk, transposed: bool) -> Program:
+    weights = call.inputs[1]
     channels, width = weights.shape[0], weights.shape[-1]
     y = Buffer(len(call.inputs), FLOAT, call._output_rows.offset)
-    ends = Ends(
-        bias=Buffer(2, FLOAT),
-        has_bias=not transposed and call.inputs[2] is not None,
-        addend=y if epilogue.addend is None else Buffer(epilogue.addend, FLOAT),
-        has_addend=epilogue.addend is not None,
-        low=FLOAT.type(epilogue.low),
-        high=FLOAT.type(epilogue.high),
-        rule=rule_table(epilogue.rule, FLOAT),
-    )
     packed = _packed(call, *_grouped_order(weights, walk.taps, transposed))
-    division = _division(call, channels, walk.blocks, walk.blocks)
-    arguments = Buffer(0, FLOAT), packed, y, walk.lattice, division, len(walk.taps), ends
+    blocking = _blocking(call, channels, walk.blocks, walk.blocks)
+    arguments = Buffer(0, FLOAT), packed, y, walk.lattice, blocking, len(walk.taps), channel_epilogue(call, bias_slot=2)
     convolve = tiles.grouped_task(_lanes(channels), width)
     return Program(
-        [Step(convolve, walk.blocks * division.spans, *arguments, flops=_flops(call, weights))], call.threads
+        [Step(convolve, walk.blocks * blocking.spans, *arguments, flops=_flops(call, weights))], call.threads
     )
 
 
-def _plan_thin(call: Call, walk: Walk) -> Program:
+def _plan_thin(call: Call, walk: LatticeWalk) -> Program:
     weights = call.inputs[1]
     (filters, *_, channels), filter_size = weights.shape, math.prod(weights.shape[1:])
     lanes = _lanes(filters & -filters)
@@ -148,7 +162,7 @@ def _plan_thin(call: Call, walk: Walk) -> Program:
     vector, diagonal, lane = np.ix_(np.arange(0, filters, lanes), np.arange(QUAD), np.arange(lanes))
     order = (vector + lane) * filter_size + np.minimum(lane % QUAD ^ diagonal, channels - 1)
     arrays = Buffer(0, FLOAT), _packed(call, walk.taps * channels, order.ravel()), Buffer(2, FLOAT)
-    arguments = *arrays, walk.lattice, Division(channels, walk.blocks, 1)
+    arguments = *arrays, walk.lattice, NarrowBlocking(channels, walk.blocks, 1)
     return Program([Step(tiles.thin_task(lanes), walk.blocks, *arguments, flops=_flops(call, weights))], call.threads)
 
 
@@ -170,20 +184,22 @@ def plan_input_gradient(call: Call) -> Program | None:
     return None
 
 
-def _correlation(call: Call, x: Buffer, walk: Walk, starts: Integers, order: Integers, correlate: Task) -> list[Step]:
+def _correlation(
+    call: Call, x: Buffer, walk: LatticeWalk, starts: Integers, order: Integers, correlate: Task
+) -> list[Step]:
     (gradient,), part_size = call.outputs, starts.size * order.size
     parts = 1 << min(ceil_div(walk.blocks, PART_BLOCKS), MOST_PARTS).bit_length() - 1
     dy, dw, partial = (Buffer(slot, FLOAT) for slot in (0, 2, call.workspace(parts * part_size, FLOAT)))
-    division, sizes = _division(call, gradient.shape[0], walk.blocks, parts), (len(order), parts, part_size)
-    arguments = x, dy, partial, walk.lattice, division, parts
+    blocking, sizes = _blocking(call, gradient.shape[0], walk.blocks, parts), (len(order), parts, part_size)
+    arguments = x, dy, partial, walk.lattice, blocking, parts
     return [
-        Step(correlate, parts * division.spans, *arguments, flops=_flops(call, gradient)),
+        Step(correlate, parts * blocking.spans, *arguments, flops=_flops(call, gradient)),
         Step(tiles.scatter_sums, len(starts), partial, dw, starts, order, sizes, bytes=4 * (parts + 3) * part_size),
     ]
 
 
 def _plan_thin_weight_gradient(call: Call) -> Program | None:
-    """A row of a window is one run in the padded image. It is read in quads, of which the last is moved back."""
+    """Each row of a window is adjacent in the padded image, so it is read in quads. The last quad is moved back."""
     features, window = call.inputs[1], call.window
     filters, height, width, channels = call.outputs[0].shape
     run, lanes = width * channels, _lanes(filters)
@@ -195,10 +211,10 @@ def _plan_thin_weight_gradient(call: Call) -> Program | None:
     # To the lattice, each element of the image is a pixel.
     walk = _forward_walk(call, features, filters)
     lattice = walk.lattice._replace(
-        height=images.image_stride // images.strides[0],
-        width=images.strides[0],
+        height=images.strides[0] // images.strides[1],
+        width=images.strides[1],
         channels=1,
-        steps=(window.stride[0], window.stride[1] * channels),
+        source_strides=(window.stride[0], window.stride[1] * channels),
         phases=np.array([*window.output, 0, 0, len(quads)]),
         taps=np.stack([rows * window.dilation[0], quads], axis=1),
         padding=np.zeros(QUAD, FLOAT),

@@ -1,8 +1,8 @@
-"""A convolution's windows as axes of a product, over channels-last images that hold their own padding."""
+"""Padded copies of images. In one, every window lies inside the array, so a product can read it by strides alone."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,22 +16,22 @@ from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import load, splat, store
 from ..native.tasks import Buffer, Step, task
+from ..native.values import Pointer
 
 LANES = host.lanes("float32")
-MOST_BYTES = 1 << 56  # beyond any address space, and well within 64-bit offsets
+MOST_BYTES = 1 << 56  # this is beyond any address space, and well within 64-bit offsets
 
 
 class Images(NamedTuple):
-    """A batch of images, once `steps` have run."""
+    """A batch of images, which `buffer` holds once `steps` have run."""
 
     steps: list[Step]
     buffer: Buffer
-    image_stride: int
-    strides: tuple[int, ...]  # of the spatial axes
+    strides: tuple[int, ...]  # between images, and then along each spatial axis
 
 
 @inlined
-def _fill(target: Any, count: int, value: Any) -> None:
+def _fill(target: Pointer, count: int, value: Pointer) -> None:
     if count < LANES:
         for i in range(count):
             target[i] = value
@@ -41,8 +41,11 @@ def _fill(target: Any, count: int, value: Any) -> None:
 
 
 @inlined
-def _source_line(line: int, axes: Any, rank: int) -> int:
-    """The line that a padded line holds, or -1. `axes` has size, begin and padded size, innermost first."""
+def _source_line(line: int, axes: Pointer, rank: int) -> int:
+    """Returns the line of the source that a line of the padded copy holds, or -1 if it is all padding.
+
+    `axes` has three words for each axis, from the innermost on: its size, its first pad, and its padded size.
+    """
     source, lines = 0, 1
     for axis in range(rank):
         size, begin, padded_size = axes[3 * axis], axes[3 * axis + 1], axes[3 * axis + 2]
@@ -55,8 +58,10 @@ def _source_line(line: int, axes: Any, rank: int) -> int:
 
 
 @task
-def _pad_lines(begin: int, end: int, x: Any, padded: Any, axes: Any, sizes: tuple[int, ...], fill: Any) -> None:
-    """A line is the last spatial axis with its channels; `axes` describes the others."""
+def _pad_lines(
+    begin: int, end: int, x: Pointer, padded: Pointer, axes: Pointer, sizes: tuple[int, ...], fill: Pointer
+) -> None:
+    """An item is a *line*, which is the last spatial axis with its channels. `axes` describes the other axes."""
     (rank, before, length, after, line_stride), value = sizes, fill[0]
     for item in range(begin, end):
         target, line = padded + item * (before + length + after), _source_line(item, axes, rank)
@@ -84,15 +89,14 @@ def padded_images(
     ends: Sequence[int],
     fill: Buffer | None = None,
 ) -> Images:
-    """`source` itself where it needs no padding, and otherwise a copy with zeros, or `fill[0]`, around each image.
+    """Returns `source` itself if it needs no padding, and else a copy with zeros, or `fill[0]`, round each image.
 
-    A negative pad leaves pixels out.
+    `begins` and `ends` are the pads of each spatial axis. A negative pad leaves pixels out.
     """
     batch, *size, channels = shape
     if max([*begins, *ends], default=0) <= 0:
-        image_stride, *strides, _ = c_strides(shape)
-        corner = -sum(begin * stride for begin, stride in zip(begins, strides))
-        return Images([], source + corner, image_stride, tuple(strides))
+        strides = c_strides(shape)[:-1]
+        return Images([], source + -sum(begin * stride for begin, stride in zip(begins, strides[1:])), strides)
     dtype = np.dtype(source.dtype)
     padded_shape = (batch, *map(sum, zip(size, begins, ends)), channels)
     if math.prod(padded_shape[1:]) * max(batch, 1) * dtype.itemsize > MOST_BYTES:
@@ -106,8 +110,7 @@ def padded_images(
     moved = 2 * math.prod(padded_shape) * dtype.itemsize
     value = fill or np.zeros(1, dtype)
     step = Step(_pad_lines, math.prod(padded_shape[:-2]), source, padded, axes, sizes, value, bytes=moved)
-    image_stride, *strides, _ = c_strides(padded_shape)
-    return Images([step], padded, image_stride, tuple(strides))
+    return Images([step], padded, c_strides(padded_shape)[:-1])
 
 
 def is_scattered(window: Window) -> bool:
@@ -118,9 +121,10 @@ def is_scattered(window: Window) -> bool:
 
 
 def borders_apart(window: Window) -> list[list[range]]:
-    """Boxes of outputs: first those whose windows need no padding, then the borders, axis by axis.
+    """Divides the outputs into boxes: first the middle, whose windows need no padding, and then the borders.
 
-    There are none unless each window is longer than its pads, and some need no padding.
+    A box is a range for each axis. For 3 taps over 10 pixels padded by 1, the boxes are 1:9, 0:1 and 9:10.
+    It returns no boxes if the middle is empty, or if some window lies wholly in the padding.
     """
     inner = []
     for span, stride, begin, end, count in zip(
@@ -143,7 +147,7 @@ def _spans(window: Window) -> list[int]:
 
 
 def box_images(call: Call, source: Buffer, shape: Sequence[int], box: Sequence[range]) -> Images:
-    """What the windows of a box of outputs cover."""
+    """Returns the part of the images that the windows of a box of outputs cover, with any padding."""
     window = call.window
     begins = [pad - outputs.start * stride for pad, outputs, stride in zip(window.pad_begin, box, window.stride)]
     ends = [
@@ -154,5 +158,5 @@ def box_images(call: Call, source: Buffer, shape: Sequence[int], box: Sequence[r
 
 
 def window_images(call: Call, source: Buffer, shape: Sequence[int], fill: Buffer | None = None) -> Images:
-    """The images under `call.window`, padded as far as its windows reach."""
+    """Returns the images padded as far as the windows of `call.window` reach."""
     return padded_images(call, source, shape, call.window.pad_begin, reached_pad_end(call.window), fill)

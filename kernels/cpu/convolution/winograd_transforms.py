@@ -1,20 +1,25 @@
 """The transforms of Winograd's F(2x2, 3x3) and F(4x4, 3x3), between tiles of images and planes.
 
-A plane holds one point of every tile, channels last. Each transform is one function of a line of vectors,
-applied in place down the columns of a tile and then along its rows. F(2x2) interpolates at 0, ±1 and
-infinity; F(4x4) at 0, ±NEAR, ±FAR and infinity, which round several times less than ±1 and ±2.
+F(m x m, 3x3) computes a *tile* of m x m outputs from (m + 2) x (m + 2) *points*. A *plane* holds one point of every
+tile, as [tile][channel], so it is a matrix. Each transform is one function of a line of vectors, which is applied in
+place down the columns of a tile and then along its rows.
+
+F(2x2) interpolates at 0, ±1 and infinity. F(4x4) interpolates at 0, ±NEAR, ±FAR and infinity, which round several
+times less than the usual ±1 and ±2.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..native import host
 from ..native.frontend import inlined
-from ..native.simd import address_of, at_least, at_most, call_native, fma, load, local, opaque, prefetch, store, zeros
+from ..native.simd import address_of, at_least, at_most, fma, load, local, opaque, prefetch, store, zeros
 from ..native.tasks import Step, task
+from ..native.values import Pointer
+from ..product.epilogue import apply_rule
 
 LINE = host.CACHE_LINE // 4
 NEAR, FAR = 0.625, 1.5
@@ -25,23 +30,23 @@ FAR_SCALE = 1 / (2 * FAR_2 * (FAR_2 - NEAR_2))
 
 
 @inlined
-def _input_2(v: Any) -> None:
+def _input_2(v: Pointer) -> None:
     v[0], v[1], v[2], v[3] = v[0] - v[2], v[2] + v[1], v[2] - v[1], v[3] - v[1]
 
 
 @inlined
-def _filter_2(v: Any) -> None:
+def _filter_2(v: Pointer) -> None:
     even = (v[0] + v[2]) * 0.5
     v[1], v[2], v[3] = fma(v[1], 0.5, even), fma(v[1], -0.5, even), v[2]
 
 
 @inlined
-def _output_2(v: Any) -> None:
+def _output_2(v: Pointer) -> None:
     v[0], v[1] = v[0] + (v[1] + v[2]), v[1] - v[2] + v[3]
 
 
 @inlined
-def _input_4(v: Any) -> None:
+def _input_4(v: Pointer) -> None:
     near_even, near_odd = fma(v[2], -FAR_2, v[4]), fma(v[1], -FAR_2, v[3])
     far_even, far_odd = fma(v[2], -NEAR_2, v[4]), fma(v[1], -NEAR_2, v[3])
     v[0] = fma(fma(v[0], -FAR_2, v[2]), -NEAR_2, near_even)
@@ -51,7 +56,7 @@ def _input_4(v: Any) -> None:
 
 
 @inlined
-def _filter_4(v: Any) -> None:
+def _filter_4(v: Pointer) -> None:
     near_even, far_even = fma(v[2], NEAR_2, v[0]) * NEAR_SCALE, fma(v[2], FAR_2, v[0]) * FAR_SCALE
     v[0], v[5] = v[0] * ZERO_SCALE, v[2]
     v[3], v[4] = fma(v[1], FAR * FAR_SCALE, far_even), fma(v[1], -FAR * FAR_SCALE, far_even)
@@ -59,7 +64,7 @@ def _filter_4(v: Any) -> None:
 
 
 @inlined
-def _output_4(v: Any) -> None:
+def _output_4(v: Pointer) -> None:
     near_even, near_odd, far_even, far_odd = v[1] + v[2], v[1] - v[2], v[3] + v[4], v[3] - v[4]
     v[0] = v[0] + near_even + far_even
     v[1] = fma(near_odd, NEAR, far_odd * FAR)
@@ -68,7 +73,7 @@ def _output_4(v: Any) -> None:
 
 
 @inlined
-def _output_4_transposed(v: Any) -> None:
+def _output_4_transposed(v: Pointer) -> None:
     near_even, near_odd = fma(v[2], NEAR_2, v[0]), fma(v[3], NEAR_2, v[1])
     far_even, far_odd = fma(v[2], FAR_2, v[0]), fma(v[3], FAR_2, v[1])
     v[5] = v[3]
@@ -77,7 +82,7 @@ def _output_4_transposed(v: Any) -> None:
 
 
 @inlined
-def _filter_4_transposed(v: Any) -> None:
+def _filter_4_transposed(v: Pointer) -> None:
     near_even, far_even = (v[1] + v[2]) * NEAR_SCALE, (v[3] + v[4]) * FAR_SCALE
     v[0] = fma(v[0], ZERO_SCALE, near_even + far_even)
     v[1] = fma(v[1] - v[2], NEAR * NEAR_SCALE, (v[3] - v[4]) * (FAR * FAR_SCALE))
@@ -85,7 +90,7 @@ def _filter_4_transposed(v: Any) -> None:
 
 
 class Tiling(NamedTuple):
-    """Images, each under `down` x `across` tiles that start `top` and `left` pixels outside it."""
+    """Each image is covered by `down` x `across` tiles, which start `top` and `left` pixels outside it."""
 
     height: int
     width: int
@@ -97,35 +102,41 @@ class Tiling(NamedTuple):
 
 
 class Planes(NamedTuple):
-    data: Any  # at the first tile asked for
+    data: Pointer  # points at the first tile of the range that a routine is given
     tile_stride: int
     plane_stride: int
-    channels: int  # at least a vector; the last vector is moved back to end on the last channel
+    channels: int  # they must fill at least one vector
 
 
 class ToPlanes(NamedTuple):
-    images: Any
+    """The arguments of a routine that transforms a range of tiles of images into planes."""
+
+    images: Pointer
     tiling: Tiling
     planes: Planes
-    zeros: Any  # a pixel of them, which stands for all outside an image
+    zeros: Pointer  # a pixel of zeros, which is read in place of any outside an image
 
 
 class FromPlanes(NamedTuple):
-    images: Any
+    """The arguments of a routine that transforms planes into a range of tiles of images, and applies an epilogue."""
+
+    images: Pointer
     tiling: Tiling
     planes: Planes
-    bias: Any  # a pixel
-    addend: Any  # or null
-    bounds: Any
-    rule: Any  # a rule table
+    bias: Pointer  # one for each channel
+    addend: Pointer  # may be null
+    bounds: Pointer
+    rule: Pointer  # from `rule_table`
 
 
+# A routine is compiled for the types of these arguments, and never run on them.
 _DATA = np.empty(0, np.float32)
+_TILING, _PLANES = Tiling(height=0, width=0, pixel_stride=0), Planes(_DATA, tile_stride=0, plane_stride=0, channels=0)
 
 
 @inlined
 def _corner(tile: int, t: Tiling, stride: int) -> tuple[int, int, int]:
-    """A tile's first row and column, and that pixel's offset."""
+    """Returns a tile's first row and column, and the offset of that pixel."""
     band, across = divmod(tile, t.across)
     image, down = divmod(band, t.down)
     y, x = down * stride - t.top, across * stride - t.left
@@ -133,7 +144,8 @@ def _corner(tile: int, t: Tiling, stride: int) -> tuple[int, int, int]:
 
 
 @functools.cache
-def _to_planes(line: Callable[[Any], None], side: int, points: int, stride: int, lanes: int) -> int:
+def _to_planes(line: Callable[[Pointer], None], side: int, points: int, stride: int, lanes: int) -> int:
+    """`line` turns `side` values into `points`. Neighbouring tiles start `stride` pixels apart."""
     area = points * points
 
     @task
@@ -168,11 +180,12 @@ def _to_planes(line: Callable[[Any], None], side: int, points: int, stride: int,
                         store(target, v[j])
                         target = opaque(target + planes.plane_stride)
 
-    return Step(to_planes, 0, ToPlanes(_DATA, Tiling(0, 0, 0), Planes(_DATA, 0, 0, 0), _DATA)).entry
+    return Step(to_planes, 0, ToPlanes(_DATA, _TILING, _PLANES, zeros=_DATA)).entry
 
 
 @functools.cache
-def _from_planes(line: Callable[[Any], None], side: int, points: int, lanes: int) -> int:
+def _from_planes(line: Callable[[Pointer], None], side: int, points: int, lanes: int) -> int:
+    """`line` turns `points` values into `side`."""
     area = points * points
 
     @task
@@ -207,17 +220,16 @@ def _from_planes(line: Callable[[Any], None], side: int, points: int, lanes: int
                             store(job.images + place, at_most(at_least(value, low), high))
                             prefetch(job.images + (place + side * t.pixel_stride))
                             place += t.width * t.pixel_stride
-            if job.rule[0]:
-                for i in range(rows):
-                    row = job.images + (offset + i * t.width * t.pixel_stride)
-                    call_native(job.rule[0], row, columns, planes.channels, t.pixel_stride, job.rule + 1)
+            for i in range(rows if job.rule[0] else 0):
+                row = job.images + (offset + i * t.width * t.pixel_stride)
+                apply_rule(job.rule, row, columns, planes.channels, t.pixel_stride)
 
-    example = FromPlanes(_DATA, Tiling(0, 0, 0), Planes(_DATA, 0, 0, 0), _DATA, _DATA, _DATA, np.zeros(1, np.int64))
+    example = FromPlanes(_DATA, _TILING, _PLANES, bias=_DATA, addend=_DATA, bounds=_DATA, rule=np.empty(0, np.int64))
     return Step(from_planes, 0, example).entry
 
 
 def input_routine(side: int, lanes: int) -> int:
-    """For tiles that give `side` x `side` outputs, as are the routines below."""
+    """Here and below, a tile gives `side` x `side` outputs."""
     return _to_planes({2: _input_2, 4: _input_4}[side], side + 2, side + 2, side, lanes)
 
 
@@ -230,10 +242,10 @@ def output_routine(side: int, lanes: int) -> int:
 
 
 def upstream_routine(lanes: int) -> int:
-    """The adjoint of F(4x4)'s output transform."""
+    """Transforms dY, by the adjoint of F(4x4)'s output transform."""
     return _to_planes(_output_4_transposed, 4, 6, 4, lanes)
 
 
 def filter_gradient_routine(lanes: int) -> int:
-    """The adjoint of F(4x4)'s filter transform."""
+    """Gives dW, by the adjoint of F(4x4)'s filter transform."""
     return _from_planes(_filter_4_transposed, 3, 6, lanes)

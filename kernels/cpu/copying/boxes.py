@@ -1,18 +1,23 @@
-"""The tasks of the strided-copy engine, which `planning` lays out.
+"""The tasks of the strided-copy engine.
 
-A copy is cut into equal boxes. A box is a stack of planes, and a plane is covered by register tiles. The
-last box along an axis, like the last tile, steps back to overlap its neighbour, so there are no remainders.
+A copy is divided into equal *boxes*, which are blocks that fit in the cache. A box is a stack of two-dimensional
+planes, and a plane is covered by register tiles. The last box along an axis, like the last tile, is moved back to
+overlap its neighbour, so there are no remainders.
+
+`box_copier` writes straight to the target. `box_streamer` is for a target that is too large for the caches: it builds
+each box in a buffer on the stack, the *stage*, and then writes that out with non-temporal stores.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..native.frontend import inlined
 from ..native.simd import address_of, fence, load, local, pointer_to, prefetch, stream
 from ..native.tasks import Task, task
+from ..native.values import Pointer
 from .runs import LINE, copy_run, line_aligned
 from .tiles import CopyTile, mover
 
@@ -25,31 +30,39 @@ class CopyAxis(NamedTuple):
     target: int
 
 
-class Grid(NamedTuple):
-    """Where the boxes are. A row of `axes`, fastest first, is: boxes, extent, last start, two strides."""
+class BoxGrid(NamedTuple):
+    """Says where each box starts.
+
+    `axes` has five words for each axis that has more than one box, from the fastest on: the number of boxes, their
+    extent, the start of the last one, the source's stride and the target's stride.
+    """
 
     rank: int
-    axes: Any
+    axes: Pointer
 
 
 class Box(NamedTuple):
     across: CopyAxis
     down: CopyAxis
     planes: int
-    plane_sources: Any
-    plane_targets: Any
+    plane_sources: Pointer  # the offset of each plane from the start of the box
+    plane_targets: Pointer
 
 
-class Runs(NamedTuple):
-    """The contiguous pieces of one side of a box."""
+class BoxRuns(NamedTuple):
+    """The contiguous pieces of a box, in the source or in the target."""
 
     number: int
     length: int
-    starts: Any
+    starts: Pointer
+
+
+_Ahead = tuple[Pointer, Pointer, BoxRuns]  # the arguments of `_prefetch_line`, for the next box
 
 
 @inlined
-def _origin(grid: Grid, index: int) -> tuple[int, int]:
+def _origin(grid: BoxGrid, index: int) -> tuple[int, int]:
+    """The offsets of a box in the source and in the target."""
     source = target = 0
     for axis in range(grid.rank):
         row = grid.axes + 5 * axis
@@ -61,8 +74,8 @@ def _origin(grid: Grid, index: int) -> tuple[int, int]:
 
 
 @inlined
-def _prefetch_line(cursor: Any, source: Any, reads: Runs) -> None:
-    """The next line of a box. `cursor` holds the next run's number, and the place and end in this one."""
+def _prefetch_line(cursor: Pointer, source: Pointer, reads: BoxRuns) -> None:
+    """Prefetch one more line of a box. `cursor` holds the next run's number, an address in this run, and its end."""
     if cursor[1] >= cursor[2]:
         if cursor[0] >= reads.number:
             return
@@ -75,22 +88,25 @@ def _prefetch_line(cursor: Any, source: Any, reads: Runs) -> None:
 
 
 @inlined
-def _prefetch_lines(ahead: Any, lines: int) -> None:
+def _prefetch_lines(ahead: _Ahead, lines: int) -> None:
     cursor, source, reads = ahead
     for _ in range(lines):
         _prefetch_line(cursor, source, reads)
 
 
 @inlined
-def _prefetch_nothing(ahead: Any, lines: int) -> None:
+def _prefetch_nothing(ahead: _Ahead, lines: int) -> None:
     pass
 
 
 def _plane_copier(tile: CopyTile | None, look_ahead: Callable[..., None]) -> Callable[..., None]:
-    """It prefetches a line for every two that it moves, which leaves half of the next box to the flush."""
+    """Make a function that copies one plane, by tiles or else row by row.
+
+    It has `look_ahead` prefetch one cache line for every two that it moves. `_flush` prefetches the other half.
+    """
 
     @inlined
-    def copy_rows(source: Any, target: Any, across: CopyAxis, down: CopyAxis, ahead: Any) -> None:
+    def copy_rows(source: Pointer, target: Pointer, across: CopyAxis, down: CopyAxis, ahead: _Ahead) -> None:
         for row in range(down.size):
             copy_run(source + row * down.source, target + row * down.target, across.size)
             look_ahead(ahead, across.size // (2 * LINE))
@@ -98,23 +114,23 @@ def _plane_copier(tile: CopyTile | None, look_ahead: Callable[..., None]) -> Cal
     if tile is None:
         return copy_rows
     move, downward = mover(tile), tile.downward
-    inner_step, outer_step = (tile.down, tile.across) if downward else (tile.across, tile.down)
+    inner_tile, outer_tile = (tile.down, tile.across) if downward else (tile.across, tile.down)
     lines = (tile.across * tile.down * tile.width + LINE) // (2 * LINE)
 
     @inlined
-    def copy_tiles(source: Any, target: Any, across: CopyAxis, down: CopyAxis, ahead: Any) -> None:
+    def copy_tiles(source: Pointer, target: Pointer, across: CopyAxis, down: CopyAxis, ahead: _Ahead) -> None:
         inner, outer = (down, across) if downward else (across, down)
         j = 0
         while j < outer.size:
-            j = min(j, outer.size - outer_step)
+            j = min(j, outer.size - outer_tile)
             read, written = source + j * outer.source, target + j * outer.target
             i = 0
             while i < inner.size:
-                i = min(i, inner.size - inner_step)
+                i = min(i, inner.size - inner_tile)
                 move(read + i * inner.source, written + i * inner.target, down.source, across.target)
                 look_ahead(ahead, lines)
-                i += inner_step
-            j += outer_step
+                i += inner_tile
+            j += outer_tile
 
     return copy_tiles
 
@@ -124,7 +140,7 @@ def box_copier(tile: CopyTile | None) -> Task:
     copy_plane = _plane_copier(tile, _prefetch_nothing)
 
     @task
-    def copy_boxes(begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box) -> None:
+    def copy_boxes(begin: int, end: int, source: Pointer, target: Pointer, grid: BoxGrid, box: Box) -> None:
         for index in range(begin, end):
             read, written = _origin(grid, index)
             for plane in range(box.planes):
@@ -135,7 +151,8 @@ def box_copier(tile: CopyTile | None) -> Task:
 
 
 @inlined
-def _flush(stage: Any, row_stride: int, target: Any, writes: Runs, ahead: Any) -> None:
+def _flush(stage: Pointer, row_stride: int, target: Pointer, writes: BoxRuns, ahead: _Ahead) -> None:
+    """Stream a box from the stage, where its runs are `row_stride` apart, to the target."""
     for run in range(writes.number):
         staged, written = stage + run * row_stride, target + writes.starts[run]
         at = -address_of(written) & (LINE - 1)
@@ -149,13 +166,21 @@ def _flush(stage: Any, row_stride: int, target: Any, writes: Runs, ahead: Any) -
 
 @functools.cache
 def box_streamer(tile: CopyTile | None) -> Task:
-    """Builds each box in the cache, its runs `row_stride` apart, and streams it out while prefetching the next."""
+    """Make a task that builds each box in the stage and streams it out, while it prefetches the next box."""
     copy_plane = _plane_copier(tile, _prefetch_lines)
     room = STAGE_BYTES + LINE
 
     @task
     def stream_boxes(
-        begin: int, end: int, source: Any, target: Any, grid: Grid, box: Box, reads: Runs, writes: Runs, row_stride: int
+        begin: int,
+        end: int,
+        source: Pointer,
+        target: Pointer,
+        grid: BoxGrid,
+        box: Box,
+        reads: BoxRuns,
+        writes: BoxRuns,
+        row_stride: int,
     ) -> None:
         stage, cursor = line_aligned(local(np.uint8, room)), local(np.int64, 3)
         read, written = _origin(grid, begin)

@@ -1,53 +1,69 @@
-"""Plans a strided copy as boxes of register tiles."""
+"""Plans a strided copy: merges its axes, picks a register tile, and divides the copy into boxes.
+
+Here a *unit* is the most bytes that are contiguous in both source and target. A tile moves units as its elements. A
+unit that no tile can move is copied as a run of bytes, and the tile is then None.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from opframe.runtime.call import Round, planning_round
 from opframe.schema.size import ceil_div
+from opframe.schema.tensor import Array
 
+from ...rules.axes import merge_contiguous
 from ..native import host
-from ..native.tasks import Buffer, Step
+from ..native.tasks import Buffer, Step, Task
 from . import runs, tiles
-from .boxes import STAGE_BYTES, Box, CopyAxis, Grid, Runs, box_copier, box_streamer
+from .boxes import STAGE_BYTES, Box, BoxGrid, BoxRuns, CopyAxis, box_copier, box_streamer
 from .runs import LINE, VECTOR, as_bytes
-from .tiles import LANE_BYTES, CopyTile
+from .tiles import SHUFFLE_BYTES, CopyTile
 
 CACHED_BOX_BYTES = 16 << 10
 STREAMED_BOX_BYTES = min(max(host.L2_BYTES * 5 // 64, 40 << 10), 80 << 10)
 MOST_PLANES = 1024
 MOST_INTERLEAVED = 8
-# Written runs are made this much longer than read ones, as their ends cost a read each.
+# A box's runs are made this many times longer in the target than in the source, as a partly written line must be read.
 CACHED_WRITE_BIAS, STREAMED_WRITE_BIAS = 2, 8
-ALIASING_BYTES = 1 << 10  # rows a multiple of this apart share a few cache sets
+ALIASING_BYTES = 1 << 10  # rows whose stride is a multiple of this compete for a few sets of the cache
 
 
 def copy_steps(
     source: Buffer, target: Buffer, shape: Sequence[int], source_strides: Sequence[int], target_strides: Sequence[int]
 ) -> list[Step]:
-    """Steps that copy one strided view to another. Strides count elements; the source's may be any."""
+    """The steps that copy one strided view to another. Strides count elements, and the source's may be 0."""
     width = np.dtype(target.dtype).itemsize
     return _plan(as_bytes(source), as_bytes(target), width, shape, source_strides, target_strides)
 
 
-def fill_steps(target: Buffer, shape: Sequence[int], target_strides: Sequence[int], value: Any) -> list[Step]:
-    """Steps that set every element of a strided view to `value`."""
-    element = np.array([value]).astype(target.dtype).view(np.uint8)
+def fill_steps(target: Buffer, shape: Sequence[int], target_strides: Sequence[int], value: complex) -> list[Step]:
+    """The steps that set every element of a strided view to `value`."""
+    with np.errstate(over="ignore"):  # a float that is too large becomes infinite, as in Cast
+        element = np.array([value]).astype(target.dtype).view(np.uint8)
     return _plan(element, as_bytes(target), element.size, shape, [0] * len(shape), target_strides)
 
 
 def _plan(
-    source: Any, target: Buffer, width: int, shape: Sequence[int], froms: Sequence[int], tos: Sequence[int]
+    source: Buffer | Array,
+    target: Buffer,
+    itemsize: int,
+    shape: Sequence[int],
+    source_strides: Sequence[int],
+    target_strides: Sequence[int],
 ) -> list[Step]:
     if 0 in shape:
         return []
-    given = [CopyAxis(int(size), int(a) * width, int(b) * width) for size, a, b in zip(shape, froms, tos)]
-    unit, simple = _simplified(width, given)
-    tile, axes = _choose_tile(unit, simple)
-    if (this_round := planning_round.get()) is Round.FIRST:
+    given = zip(shape, source_strides, target_strides)
+    unit, merged = _merged(itemsize, [CopyAxis(int(n), int(a) * itemsize, int(b) * itemsize) for n, a, b in given])
+    tile, axes = _choose_tile(unit, merged)
+    this_round = planning_round.get()
+
+    def may_use(task: Task) -> bool:
+        return this_round is not Round.LATER or task.is_loaded
+
+    if this_round is Round.FIRST:  # making a step asks for its code
         for spare in (None, *(_spare_tiles(unit) if tile and unit <= 8 else ())):
             Step(box_copier(spare), 0, source, target, _grid((), ())[1], _stacked(axes))
     elif this_round is Round.LATER and not box_copier(tile).is_loaded:
@@ -55,63 +71,67 @@ def _plan(
     width = unit if tile else 1
     moved = 2 * width * math.prod(axis.size for axis in axes)
     cost = moved * (max(8 // width, 1) if tile and tile.across * tile.down == 1 else 1)
+
     if width + sum((axis.size - 1) * abs(axis.target) for axis in axes) >= runs.STREAM_BYTES:
         box = _box(axes, tile, width, STREAMED_BOX_BYTES, STREAMED_WRITE_BIAS)
         writes = _runs(width, [(axis.size, axis.target) for axis in box])
-        if writes.length >= runs.LONG_RUN and (this_round is not Round.LATER or box_streamer(tile).is_loaded):
+        if writes.length >= runs.LONG_RUN and may_use(box_streamer(tile)):
             reads = _runs(width, [(axis.size, axis.source) for axis in box])
             row_stride, staged = _staged(box, writes.length)
             count, grid = _grid(axes, box)
             layout = grid, _stacked(staged), reads, writes, row_stride
             return [Step(box_streamer(tile), count, source, target, *layout, bytes=cost)]
+
     if tile and tile.emit is tiles.transpose:
-        # The rows that the inner loop steps over must stay cached until the next strip finishes their lines.
+        # The rows that the inner loop crosses must stay cached until the next strip of tiles finishes their lines. So
+        # the loop goes down the source's rows if the target's rows would compete more for the cache's sets.
         written, read = (math.gcd(stride, 4 * ALIASING_BYTES) for stride in (axes[0].target, axes[1].source))
         turned = tile._replace(downward=written >= max(read, ALIASING_BYTES))
-        tile = turned if this_round is not Round.LATER or box_copier(turned).is_loaded else tile
+        tile = turned if may_use(box_copier(turned)) else tile
     box = _box(axes, tile, width, CACHED_BOX_BYTES, CACHED_WRITE_BIAS)
     count, grid = _grid(axes, box)
     return [Step(box_copier(tile), count, source, target, grid, _stacked(box), bytes=cost)]
 
 
-def _grid(axes: Sequence[CopyAxis], box: Sequence[CopyAxis]) -> tuple[int, Grid]:
-    """The number of boxes and their places, in the source's order: reads gain more from it than writes."""
+def _grid(axes: Sequence[CopyAxis], box: Sequence[CopyAxis]) -> tuple[int, BoxGrid]:
+    """The number of boxes, and their grid. It follows the source's order, as reads gain more from order than writes."""
     rows = [
         (ceil_div(size, extent), extent, size - extent, source, target)
         for (size, source, target), (extent, _, _) in zip(axes, box)
         if extent < size
     ]
     rows.sort(key=lambda row: abs(row[3]) * row[1])
-    return math.prod(row[0] for row in rows), Grid(len(rows), np.array(rows, np.int64))
+    return math.prod(row[0] for row in rows), BoxGrid(len(rows), np.array(rows, np.int64))
 
 
 def _stacked(box: Sequence[CopyAxis]) -> Box:
+    """A box as the tasks take it: its first two axes make a plane, and the others become a list of planes."""
     sources = _offsets([(axis.size, axis.source) for axis in box[2:]])
     return Box(box[0], box[1], sources.size, sources, _offsets([(axis.size, axis.target) for axis in box[2:]]))
 
 
-def _simplified(width: int, given: Sequence[CopyAxis]) -> tuple[int, list[CopyAxis]]:
-    """The bytes contiguous on both sides, and the fewest axes around them, the target's fastest first."""
-    axes = [CopyAxis(width, 1, 1)]
-    for axis in sorted((axis for axis in given if axis.size > 1), key=lambda axis: abs(axis.target)):
-        size, source, target = axes[-1]
-        if axis.source == size * source and axis.target == size * target:
-            axes[-1] = CopyAxis(size * axis.size, source, target)
-        else:
-            axes.append(axis)
-    return axes[0].size, axes[1:]
+def _merged(itemsize: int, given: Sequence[CopyAxis]) -> tuple[int, list[CopyAxis]]:
+    """Merge the axes that are adjacent on both sides. Return the unit and the other axes, the target's fastest first.
+
+    Swapping the first two axes of a float32 array of shape (2, 3, 4, 5) has a unit of 4 * 5 * 4 = 80 bytes, and the
+    axes (2, 240, 80) and (3, 80, 160).
+    """
+    ordered = sorted(given, key=lambda axis: abs(axis.target))
+    axes = [CopyAxis(*axis) for axis in reversed(merge_contiguous([*reversed(ordered), (itemsize, 1, 1)]))]
+    return (axes[0].size, axes[1:]) if axes and axes[0][1:] == (1, 1) else (1, axes)
 
 
 def _lanes(size: int, most: int) -> int:
+    """The largest power of two up to `size`, but at most `most`."""
     return min(1 << size.bit_length() - 1, most)
 
 
 def _choose_tile(unit: int, axes: list[CopyAxis]) -> tuple[CopyTile | None, list[CopyAxis]]:
-    """The tile, or none for plain runs of bytes, and the axes with the plane's two in front."""
-    spare = CopyAxis(1, 0, 0)
+    """The best tile, and the axes reordered so that the first two are those across and down its plane."""
+    filler = CopyAxis(1, 0, 0)
     repeated = bool(axes) and axes[0].source == 0 and axes[0].target == unit
     if not axes or unit not in (1, 2, 4, 8, 16) or (unit == 16 and not repeated):
-        return None, [CopyAxis(unit, 1, 1), *(axes or [spare])]
+        return None, [CopyAxis(unit, 1, 1), *(axes or [filler])]
     first, *others = axes
     lanes = VECTOR // unit
     if first.target == unit:
@@ -120,19 +140,19 @@ def _choose_tile(unit: int, axes: list[CopyAxis]) -> tuple[CopyTile | None, list
             others.remove(partner)
             return _transposing_tile(unit, partner, first), [partner, first, *others]
         if first.source in (-unit, 0, 2 * unit) and first.size >= lanes:
-            return CopyTile(tiles.gather, unit, lanes, 1, first.source // unit), [first, *(others or [spare])]
+            return CopyTile(tiles.gather, unit, lanes, 1, first.source // unit), [first, *(others or [filler])]
     if others and first.size < min(others[0].size, 4):  # the longer loop goes inside
         first, others[0] = others[0], first
-    return CopyTile(tiles.gather, unit, 1, 1), [first, *(others or [spare])]
+    return CopyTile(tiles.gather, unit, 1, 1), [first, *(others or [filler])]
 
 
 def _spare_tiles(unit: int) -> list[CopyTile]:
-    """What serves at any sizes: the largest transposing tile, and single elements."""
+    """The tiles to compile ahead for other sizes: the largest transposing one, and one of a single element."""
     return [_transposing_tile(unit, *[CopyAxis(VECTOR, 0, 0)] * 2), CopyTile(tiles.gather, unit, 1, 1)]
 
 
 def _loaded_tile(unit: int, tile: CopyTile | None, axes: list[CopyAxis]) -> tuple[CopyTile | None, list[CopyAxis]]:
-    """One that needs no compiling, in place of the best one."""
+    """Replace the best tile by one that needs no compiling."""
     if tile is None:
         return tile, axes
     square, single = _spare_tiles(unit)
@@ -148,7 +168,8 @@ def _loaded_tile(unit: int, tile: CopyTile | None, axes: list[CopyAxis]) -> tupl
 
 
 def _transposing_tile(width: int, across: CopyAxis, down: CopyAxis) -> CopyTile:
-    lanes, side = VECTOR // width, LANE_BYTES // width
+    """The tile for a plane that is contiguous along `across` in the source, and along `down` in the target."""
+    lanes, side = VECTOR // width, SHUFFLE_BYTES // width
     few = min(max(side, 4), MOST_INTERLEAVED)
     if down.size <= few and across.size >= max(side, down.size) and across.target == down.size * width:
         return CopyTile(tiles.interleave, width, _lanes(across.size, lanes), down.size)
@@ -159,7 +180,10 @@ def _transposing_tile(width: int, across: CopyAxis, down: CopyAxis) -> CopyTile:
 
 
 def _box(axes: Sequence[CopyAxis], tile: CopyTile | None, width: int, budget: int, write_bias: int) -> list[CopyAxis]:
-    """Doubles the box along whichever side of the copy has the shorter runs, until it fills the budget."""
+    """The axes of one box, of about `budget` bytes.
+
+    The box starts as one tile, and is doubled along the side of the copy, source or target, whose runs are shorter.
+    """
     sizes = [axis.size for axis in axes]
     if width * math.prod(sizes) <= budget and math.prod(sizes[2:]) <= MOST_PLANES:
         return list(axes)
@@ -170,6 +194,7 @@ def _box(axes: Sequence[CopyAxis], tile: CopyTile | None, width: int, budget: in
     by_source = sorted((i for i in by_target if axes[i].source), key=lambda i: abs(axes[i].source))
 
     def run(order: Sequence[int], weight: float) -> tuple[float, int]:
+        """The weighted length of a run on one side, and the axis along which it can grow."""
         for i in order:
             weight *= extents[i]
             if extents[i] < sizes[i]:
@@ -182,14 +207,14 @@ def _box(axes: Sequence[CopyAxis], tile: CopyTile | None, width: int, budget: in
             break
         extents[i] = min(2 * extents[i], sizes[i])
     for i, size in enumerate(sizes):
-        # Boxes of even size overlap least.
+        # Spread the axis evenly over its boxes, so that the last one overlaps little.
         grain = least[i] if tile or i else min(LINE, extents[i])
         extents[i] = min(ceil_div(size, ceil_div(size, extents[i]) * grain) * grain, size)
     return [CopyAxis(extent, axis.source, axis.target) for extent, axis in zip(extents, axes)]
 
 
-def _offsets(axes: Sequence[tuple[int, int]]) -> Any:
-    """The offset of every index of (size, stride) axes, the first of which runs fastest."""
+def _offsets(axes: Sequence[tuple[int, int]]) -> Array:
+    """All offsets of these (size, stride) axes, the first running fastest: [(2, 1), (2, 10)] has 0, 1, 10 and 11."""
     offsets = np.zeros(1, np.int64)
     for size, stride in axes:
         if size > 1:
@@ -197,7 +222,7 @@ def _offsets(axes: Sequence[tuple[int, int]]) -> Any:
     return offsets
 
 
-def _runs(width: int, axes: Sequence[tuple[int, int]]) -> Runs:
+def _runs(width: int, axes: Sequence[tuple[int, int]]) -> BoxRuns:
     """The runs of a box with these (size, stride) axes. Those shorter than a line are not worth listing."""
     length = width
     outer: list[tuple[int, int]] = []
@@ -207,11 +232,14 @@ def _runs(width: int, axes: Sequence[tuple[int, int]]) -> Runs:
         elif stride and size > 1:
             outer.append((size, stride))
     starts = _offsets(outer if length >= LINE else [(0, 0)])
-    return Runs(starts.size if length >= LINE else 0, length, starts)
+    return BoxRuns(starts.size if length >= LINE else 0, length, starts)
 
 
 def _staged(box: Sequence[CopyAxis], run: int) -> tuple[int, list[CopyAxis]]:
-    """The box with the stage as its target. Runs lie an odd number of lines apart, to use every cache set."""
+    """The stride between runs in the stage, and the box with the stage as its target.
+
+    The stride is an odd number of cache lines, so that the runs use every set of the cache.
+    """
     row_stride = (ceil_div(run, LINE) | 1) * LINE
     staged, stride = list(box), row_stride
     for i in sorted(range(len(box)), key=lambda i: abs(box[i].target)):

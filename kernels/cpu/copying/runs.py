@@ -1,8 +1,10 @@
-"""Contiguous runs: copied, cleared, added, or streamed past the caches. Nothing outside a run is touched."""
+"""Helpers that copy, clear, stream or add a *run*, which is a contiguous piece of memory.
+
+They take byte pointers and count bytes, except those that add. None of them touches anything outside the run.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -10,12 +12,13 @@ from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import address_of, load, pointer_to, prefetch, shuffler, store, stream, zeros
 from ..native.tasks import Buffer
+from ..native.values import Pointer
 
 VECTOR = host.VECTOR_BYTES
 LINE = host.CACHE_LINE
 # An output this large has pushed its own start out of the cache before anything reads it.
 STREAM_BYTES = min(host.L3_BYTES // 2, 32 << 20)
-LONG_RUN = 4 * LINE  # from here on it pays to align the stores
+LONG_RUN = 4 * LINE  # in a run of this many bytes, it pays to align the stores
 PREFETCH_BYTES = 2 << 10
 
 
@@ -25,13 +28,14 @@ def as_bytes(buffer: Buffer) -> Buffer:
 
 
 @inlined
-def line_aligned(pointer: Any) -> Any:
+def line_aligned(pointer: Pointer) -> Pointer:
+    """Round a byte pointer up to the start of a cache line."""
     return pointer + (-address_of(pointer) & (LINE - 1))
 
 
 @inlined
-def _copy_short(source: Any, target: Any, count: int) -> None:
-    """Up to 64 bytes, as two pieces that may overlap."""
+def _copy_short(source: Pointer, target: Pointer, count: int) -> None:
+    """Copy up to 64 bytes, as two pieces that may overlap."""
     if count >= 32:
         store(target, load(source, 32))
         store(target + (count - 32), load(source + (count - 32), 32))
@@ -51,7 +55,7 @@ def _copy_short(source: Any, target: Any, count: int) -> None:
 
 
 @inlined
-def copy_run(source: Any, target: Any, count: int) -> None:
+def copy_run(source: Pointer, target: Pointer, count: int) -> None:
     if count <= LINE:
         _copy_short(source, target, count)
         return
@@ -64,7 +68,7 @@ def copy_run(source: Any, target: Any, count: int) -> None:
 
 
 @inlined
-def clear_run(target: Any, count: int) -> None:
+def clear_run(target: Pointer, count: int) -> None:
     if count >= 32:
         at = 0
         while at < count - 32:
@@ -85,8 +89,8 @@ def clear_run(target: Any, count: int) -> None:
 
 
 @inlined
-def stream_run(source: Any, target: Any, count: int) -> None:
-    """Whole cache lines are streamed and the ends are stored. The caller owes a `fence`."""
+def stream_run(source: Pointer, target: Pointer, count: int) -> None:
+    """Copy a run with non-temporal stores, except for the partial cache lines at its ends. A `fence` must follow."""
     at = min(-address_of(target) & (LINE - 1), count)
     _copy_short(source, target, at)
     while at + LINE <= count:
@@ -96,34 +100,37 @@ def stream_run(source: Any, target: Any, count: int) -> None:
 
 
 @inlined
-def add_each(source: Any, target: Any, count: int, step: int) -> None:
+def add_each(source: Pointer, target: Pointer, count: int, stride: int) -> None:
     for i in range(count):
-        target[i * step] += source[i]
+        target[i * stride] += source[i]
 
 
 @functools.cache
-def run_adder(lanes: int, step: int) -> Callable[..., None]:
-    """`target[::step] += source[:count]` for a step of 1 or 2, which adds zeros to the elements between."""
-    taken = lanes // step
+def run_adder(lanes: int, stride: int) -> Callable[..., None]:
+    """Make a vectorised `add_each`, which does `target[::stride] += source[:count]`, for a stride of 1 or 2.
+
+    With a stride of 2 it adds zeros to the elements in between.
+    """
+    taken = lanes // stride
     if taken < 2:
         return add_each
-    narrower = run_adder(lanes // 2, step)
-    spread = shuffler([lane // step if lane % step == 0 else taken for lane in range(lanes)])
-    spread_to_end = shuffler([lane // step if lane % step == step - 1 else taken for lane in range(lanes)])
+    narrower = run_adder(lanes // 2, stride)
+    spread = shuffler([lane // stride if lane % stride == 0 else taken for lane in range(lanes)])
+    spread_to_end = shuffler([lane // stride if lane % stride == stride - 1 else taken for lane in range(lanes)])
 
     @inlined
-    def add(source: Any, target: Any, count: int, _: int) -> None:
-        last = (count - 1) * step + 1 - lanes
+    def add(source: Pointer, target: Pointer, count: int, _: int) -> None:
+        last = (count - 1) * stride + 1 - lanes
         if last < 0:
-            narrower(source, target, count, step)
+            narrower(source, target, count, stride)
             return
         # The last vector is summed first, so that where it overlaps another both store the same sums.
         none = zeros(source, taken)
         tail = load(target + last, lanes) + spread_to_end(load(source + (count - taken), taken), none)
         i = 0
-        while i * step < last:
+        while i * stride < last:
             prefetch(pointer_to(address_of(source + i) + PREFETCH_BYTES, source))
-            store(target + i * step, load(target + i * step, lanes) + spread(load(source + i, taken), none))
+            store(target + i * stride, load(target + i * stride, lanes) + spread(load(source + i, taken), none))
             i += taken
         store(target + last, tail)
 

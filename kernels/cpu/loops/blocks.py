@@ -1,4 +1,4 @@
-"""Cutting a kernel's indices into blocks, and sharing the blocks among threads.
+"""Dividing a kernel's indices into blocks, and sharing the blocks among threads.
 
 This is done for each call's sizes or their class, and the code takes the result as arguments. Nothing here
 knows the number of threads, so no sum's order depends on it.
@@ -27,14 +27,14 @@ class Table(NamedTuple):
     indices: tuple[Node, ...]
 
 
-class Kernel(NamedTuple):
-    """For each block of `indices`: the nests in turn, each over its own indices within that block.
+class LoopKernel(NamedTuple):
+    """A kernel runs its nests in turn for each block of `indices`, each nest over its own indices within that block.
 
     Different blocks of a `shared` index may add to the same element. They are dealt out to a few *parts*, each of
     which runs on one thread and has its own copy of the targets.
     """
 
-    indices: tuple[Node, ...]  # in the order in which they are cut
+    indices: tuple[Node, ...]  # in the order in which they are divided
     shared: frozenset[Node]
     nests: tuple[Nest, ...]
     tables: tuple[Table, ...]
@@ -48,17 +48,17 @@ class Kernel(NamedTuple):
         return {target.attr.array: combine for target, _, combine in statements if combine and is_shared}
 
 
-class Blocking(NamedTuple):
+class LoopBlocking(NamedTuple):
     blocks: dict[Node, int]
     parts: int
     items: int  # what threads take: each block of the indices that are not shared, in each part
     table_bytes: int
 
-    def sizes(self, kernel: Kernel) -> dict[str, int]:
+    def sizes(self, kernel: LoopKernel) -> dict[str, int]:
         return {kernel.block_names[index]: block for index, block in self.blocks.items()}
 
 
-def _granule(kernel: Kernel, index: Node) -> int:
+def _granule(kernel: LoopKernel, index: Node) -> int:
     """Blocks are multiples of this, so that only the last one ends in the middle of a vector or a tile."""
     granule = 1
     for nest in kernel.nests:
@@ -69,7 +69,12 @@ def _granule(kernel: Kernel, index: Node) -> int:
     return granule
 
 
-def blocking(kernel: Kernel, estimate: Estimates, cycles: float) -> Blocking:
+def blocking(kernel: LoopKernel, estimate: Estimates, cycles: float) -> LoopBlocking:
+    """Choose the blocks of a kernel that takes so many cycles.
+
+    Indices are divided until a block's tables fit in the cache, and then until there are enough blocks for threads.
+    For that, the indices that cost nothing to divide go first. The others make each block compute a table again.
+    """
     extents = {index: estimate.extent(index) for index in kernel.indices}
     blocks = dict(extents)
     vectors = {nest.vector for nest in kernel.nests}
@@ -93,7 +98,7 @@ def blocking(kernel: Kernel, estimate: Estimates, cycles: float) -> Blocking:
         parts = max(1, min(most_parts, shared, int(min(wanted, 2 * _FEW_BLOCKS) / owned)))
         return 1 << parts.bit_length() - 1, owned
 
-    def cut(index: Node, factor: float, shortest: int = 1) -> None:
+    def divide(index: Node, factor: float, shortest: int = 1) -> None:
         if factor > 1:
             granule = _granule(kernel, index)
             longest = max(int(blocks[index] / factor), shortest, 1)
@@ -101,27 +106,27 @@ def blocking(kernel: Kernel, estimate: Estimates, cycles: float) -> Blocking:
             blocks[index] = min(ceil_div(even, granule) * granule, blocks[index])
 
     for index in kernel.indices:
-        cut(index, table_bytes(index) / TABLE_BYTES)
+        divide(index, table_bytes(index) / TABLE_BYTES)
     wanted = min(cycles / _BLOCK_CYCLES, _MOST_BLOCKS)
-    for is_dear in (False, True):
+    for is_costly in (False, True):
         for index in kernel.indices:
             repeats = any(index not in table.indices for table in kernel.tables)
             parts, owned = share_out(wanted)
             if index in kernel.shared:
                 shared = math.prod(count(other) for other in kernel.indices if other in kernel.shared)
                 goal = min(most_parts, min(wanted, 2 * _FEW_BLOCKS) / owned)
-                if goal >= 2 and (is_dear or not repeats):
-                    cut(index, 4 * goal / shared, _SHORTEST_FOLD * (index in folded))
-            elif is_dear:
-                cut(index, min(wanted, _FEW_BLOCKS / (1 + 3 * repeats)) / (parts * owned))
+                if goal >= 2 and (is_costly or not repeats):
+                    divide(index, 4 * goal / shared, _SHORTEST_FOLD * (index in folded))
+            elif is_costly:
+                divide(index, min(wanted, _FEW_BLOCKS / (1 + 3 * repeats)) / (parts * owned))
             elif not repeats:
-                cut(index, wanted / owned, _LONG_RUN * (index in vectors))
+                divide(index, wanted / owned, _LONG_RUN * (index in vectors))
     for nest in kernel.nests:
         # Folding many rows for each vector would jump through memory, so a few rows go across the whole block.
         if nest.folded and nest.vector in nest.loops and blocks.get(nest.vector, 0) > nest.lanes * nest.width:
             for position, index in enumerate(nest.folded):
                 if index in blocks:
                     inside = math.prod(blocks.get(i) or estimate.extent(i) for i in nest.folded[position + 1 :])
-                    cut(index, blocks[index] * inside / (2 * _SHORTEST_FOLD))
+                    divide(index, blocks[index] * inside / (2 * _SHORTEST_FOLD))
     parts, owned = share_out(wanted)
-    return Blocking(blocks, parts, parts * owned, table_bytes())
+    return LoopBlocking(blocks, parts, parts * owned, table_bytes())

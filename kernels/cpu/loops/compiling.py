@@ -4,7 +4,6 @@ No symbolic size and no ordinary float is compiled in, so one function serves ev
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -16,15 +15,15 @@ from opframe.loops.nodes import Node
 from opframe.schema.size import Dim, Size, constant_term
 
 from ...loops.costs import strides_of
-from ...loops.loads import Access, loads_in
+from ...loops.loads import ArrayAccess, loads_in
 from ...loops.stages import role_of
 from ...rules.numbers import lifted_numbers
-from ...rules.values import Value
+from ...rules.values import IrValue
 from ..native import cache, frontend
 from ..native.simd import I8, I64
 from ..native.tasks import ARRAY_DATA, TUPLE_ITEMS, Task
 from . import transposing
-from .blocks import Blocking, Kernel
+from .blocks import LoopBlocking, LoopKernel
 from .code import Code
 from .memory import Memory
 from .nests import Nest
@@ -57,14 +56,14 @@ def word_of(argument: Node, size_of: Callable[[Dim], Dim]) -> Dim:
     return size_of(argument.attr) if argument.op == "Size" else bits_of(argument)
 
 
-def load_argument(code: Code, words: ir.Value, argument: Node) -> Value:
+def load_argument(code: Code, words: ir.Value, argument: Node) -> IrValue:
     return code.load(code.builder.bitcast(words, I8.as_pointer()), 0, argument.dtype, 1).as_finite()
 
 
 class KernelTask(Task):
-    """Its words are a buffer for each of `arrays`, and then what `words` gives."""
+    """A kernel as a task. Its arguments are a buffer for each of `arrays`, and then what `words` gives."""
 
-    def __init__(self, kernel: Kernel, streamed: frozenset[Node], terms: int) -> None:
+    def __init__(self, kernel: LoopKernel, streamed: frozenset[Node], terms: int) -> None:
         self.kernel, self.streamed, self.terms, self._address = kernel, streamed, terms, 0
         self.roots = [root for nest in kernel.nests for root in nest.roots]
         looped = [index for nest in kernel.nests for index in (*nest.loops, *nest.folded)]
@@ -75,7 +74,7 @@ class KernelTask(Task):
 
     def words(
         self,
-        blocking: Blocking,
+        blocking: LoopBlocking,
         counts: Mapping[Node, Dim],
         size_of: Callable[[Dim], Dim],
         part_bytes: Mapping[Node, Dim],
@@ -89,13 +88,14 @@ class KernelTask(Task):
             *map(transposing.routine_address, self.widths),
         ]
 
-    def address(self, kinds: tuple[Any, ...]) -> int:
+    def address(self, kinds: tuple[object, ...]) -> int:
         if not self._address:
             key = self._spelling() + frontend.source_digest(__name__)
             self._address = cache.entry_point("loop", key, lambda: self.module(()))
         return self._address
 
     def _spelling(self) -> str:
+        """The key of the machine code: all that the code depends on, with arguments written by their position."""
         kernel = self.kernel
         arguments = {argument: f"word {position}" for position, argument in enumerate(self.arguments)}
         numbers: dict[Node | None, int] = {index: position for position, index in enumerate(self.indices)}
@@ -104,7 +104,7 @@ class KernelTask(Task):
             return arguments[nodes.size(dim)] if isinstance(dim, Size) else dim
 
         def spell(step: Node) -> object:
-            if isinstance(access := step.attr, Access):
+            if isinstance(access := step.attr, ArrayAccess):
                 shift, array = constant_term(access.offset), self.arrays.index(access.array)
                 return array, [*map(of_size, access.strides)], of_size(access.offset - shift), shift, access.has_slack
             if step.op == "Inside":  # the writer may take its place apart
@@ -122,12 +122,12 @@ class KernelTask(Task):
         kinds = [
             (role_of(array) == "table", array in kernel.accumulated, array in self.streamed) for array in self.arrays
         ]
-        cuts = [index in kernel.shared for index in kernel.indices]
+        shared = [index in kernel.shared for index in kernel.indices]
         return (
-            f"{spelling([*self.indices, *self.roots], spell)}{[*map(of_nest, kernel.nests)]}{kinds}{cuts}{self.terms}"
+            f"{spelling([*self.indices, *self.roots], spell)}{[*map(of_nest, kernel.nests)]}{kinds}{shared}{self.terms}"
         )
 
-    def module(self, kinds: tuple[Any, ...]) -> llvm.ModuleRef:
+    def module(self, kinds: tuple[object, ...]) -> llvm.ModuleRef:
         return _KernelWriter(self).write()
 
 
@@ -139,18 +139,18 @@ class _KernelWriter:
         self.first_block = self.first_argument + len(task.arguments)
         self.parts_at = self.first_block + 2 * len(self.kernel.indices)
         self.positions = {argument: self.first_argument + k for k, argument in enumerate(task.arguments)}
-        self.ranges: dict[Node, tuple[Value, Value]] = {}
+        self.ranges: dict[Node, tuple[IrValue, IrValue]] = {}
         self.part = self.code.integer(0)
 
-    def word(self, position: int) -> Value:
+    def word(self, position: int) -> IrValue:
         return self.code.word(self.words, position)
 
-    def argument(self, step: Node) -> Value | None:
+    def argument(self, step: Node) -> IrValue | None:
         if step not in self.positions:
             return None
         return load_argument(self.code, self.code.at(self.words, self.positions[step]), step)
 
-    def size(self, dim: Dim) -> Value:
+    def size(self, dim: Dim) -> IrValue:
         return self.word(self.positions[nodes.size(dim)]) if isinstance(dim, Size) else self.code.integer(dim)
 
     def pointer(self, array: Node) -> ir.Value:
@@ -168,7 +168,7 @@ class _KernelWriter:
                     address -= self.ranges[index][0] * self.size(stride) * array.dtype.itemsize
         return builder.inttoptr(address.ir, I8.as_pointer())
 
-    def _enter_block(self, number: Value, indices: Sequence[Node]) -> None:
+    def _enter_block(self, number: IrValue, indices: Sequence[Node]) -> None:
         for index in reversed(indices):
             at = self.first_block + 2 * self.kernel.indices.index(index)
             block, count = self.word(at), self.word(at + 1)

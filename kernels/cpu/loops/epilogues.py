@@ -15,13 +15,13 @@ from ...loops.costs import Estimates
 from ...loops.loads import load
 from ...loops.stages import Statement
 from ...rules.numbers import lifted_numbers
-from ...rules.values import Value
+from ...rules.values import IrValue
 from ..native import cache, frontend
 from ..native.simd import I8, I64
 from .code import Code
 from .compiling import WORDS, bits_of, load_argument
 from .memory import Memory
-from .nests import Model
+from .nests import NestCostModel
 from .writing import Frame, NestWriter
 
 _SIZES = {"rows": 8, "columns": 64, "row_stride": 256}  # the routine's arguments, with values that are typical
@@ -34,9 +34,9 @@ def _module(rule: Formula) -> llvm.ModuleRef:
     row, column = nodes.index(rows), nodes.index(columns)
     element = load(nodes.array(0, (rows, row_stride), rule.dtype), places.Linear({row: row_stride, column: 1}, 0))
     (result,) = rule.on([element])
-    _, nest = Model([row, column], [Statement(element, result)], column, Estimates(_SIZES)).best()
+    _, nest = NestCostModel([row, column], [Statement(element, result)], column, Estimates(_SIZES)).best()
 
-    def argument(step: Node) -> Value | None:
+    def argument(step: Node) -> IrValue | None:
         if step.op == "Size":
             return sizes[[*_SIZES].index(step.attr)]
         return load_argument(code, code.at(words, numbers.index(step)), step) if step in numbers else None

@@ -15,9 +15,9 @@ from ...loops.loads import as_loads, loads_in, stride_along
 from ...loops.stages import Stage, Statement, role_of, roots_of, temporary, with_roots
 from ...loops.tables import Tables
 from ..native import host
-from .blocks import Kernel, Table
+from .blocks import LoopKernel, Table
 from .layouts import with_slack
-from .nests import SHUFFLED_STRIDES, Model, Nest, transposition, transposition_cycles, vector_candidates
+from .nests import SHUFFLED_STRIDES, Nest, NestCostModel, transposition, transposition_cycles, vector_candidates
 
 
 class _Option:
@@ -32,8 +32,8 @@ class _Option:
 class KernelBuilder:
     def __init__(self, stage: Stage, tables: Tables, estimate: Estimates) -> None:
         self.stage, self.groups = stage, tables.groups
-        cuttable = [index for index in stage.indices if index not in tables.whole]
-        self.block_names = {index: f"block {position}" for position, index in enumerate(cuttable)}
+        blockable = [index for index in stage.indices if index not in tables.whole]
+        self.block_names = {index: f"block {position}" for position, index in enumerate(blockable)}
         self.estimate = estimate.with_sizes({name: estimate.extent(index) for index, name in self.block_names.items()})
         # Until its layout is settled, a table is an array with an axis for each of its indices, in their own order.
         self.unsettled: dict[Node, Node] = {}  # to the value that it holds
@@ -57,7 +57,7 @@ class KernelBuilder:
         row = at or (t if before != recurrence.attr else nodes.apply("Add", t, nodes.size(1)))
         return nodes.read(self.arrays[recurrence, position], [row if index is t else index for index in indices])
 
-    def build(self) -> tuple[Kernel, float]:
+    def build(self) -> tuple[LoopKernel, float]:
         """The kernel, and the cycles that it takes."""
         options = [self._schedule(self.stage.indices, self._reading_tables(self.stage.statements, ()))]
         for group in reversed(self.groups):
@@ -79,7 +79,7 @@ class KernelBuilder:
             (index for index in dict.fromkeys(order) if index in self.block_names),
             key=lambda index: (sum(index not in table.indices for table in tables), index is main.vector),
         )
-        kernel = Kernel(tuple(indices), self.stage.shared, nests, tables, self.block_names)
+        kernel = LoopKernel(tuple(indices), self.stage.shared, nests, tables, self.block_names)
         return kernel, sum(option.cycles for option in options)
 
     def _reading_tables(self, statements: Sequence[Statement], computed_here: Sequence[Node]) -> list[Statement]:
@@ -121,7 +121,7 @@ class KernelBuilder:
         return Table(temporary(with_slack(sizes), like.dtype, "table"), tuple(indices))
 
     def _layout(self, array: Node, vector: Node | None) -> Table:
-        """Its last axis is the one that its reader has vectors along, or else one that its writer can."""
+        """Lay a table out. Its last axis is the one that its reader has vectors along, or else a long one."""
         value = self.unsettled[array]
         t = value.args[0].args[0] if value.op == "Scan" else None
         order = memory_order([value], value.free, self.estimate)
@@ -153,7 +153,7 @@ class KernelBuilder:
             staged |= self._stage(option, targets, vector, indices, is_target=True)
             option.nests, after = before, option.nests
             statements = with_roots(statements, rewriting.replace(roots, staged))
-        cycles, nest = Model(indices, statements, vector, self.estimate, carried).best()
+        cycles, nest = NestCostModel(indices, statements, vector, self.estimate, carried).best()
         option.nests += [nest, *after]
         option.cycles += cycles
         return option

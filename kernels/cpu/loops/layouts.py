@@ -15,7 +15,7 @@ from opframe.loops.nodes import Node
 from opframe.schema.size import Dim
 
 from ...loops.costs import Estimates
-from ...loops.stages import Name, Stage, copying, role_of
+from ...loops.stages import ArrayName, Stage, copying, role_of
 from ..native import host
 
 ROW_MULTIPLE = host.lanes(np.float32)
@@ -73,7 +73,7 @@ def _moved(stage: Stage, moves: Mapping[Node, int]) -> Layout:
             continue
         axes = (*(axis for axis in range(len(array.shape)) if axis != last), last)
         # The name tells the copies of an input apart by layout alone, so that stages share them.
-        name = Name("temporary", (array.attr[0], axes) if array not in written else next(nodes.serial_numbers))
+        name = ArrayName("temporary", (array.attr[0], axes) if array not in written else next(nodes.serial_numbers))
         copy = nodes.array(name, with_slack([array.shape[axis] for axis in axes]), array.dtype)
         copies[array], built = (copy, axes), nodes.whole(array)
         if not (array in written and stage.clears):
@@ -123,7 +123,7 @@ def _padded(layout: Layout, estimate: Estimates) -> Layout:
         if _reuse(array, found, estimate) < _WORTH_PADDING or (margins := _margins(array, found)) is None:
             continue
         indices = [nodes.index(size + sum(margin)) for size, margin in zip(array.shape, margins)]
-        copy = nodes.array(Name("temporary", (array.attr[0], *margins)), [i.extent for i in indices], array.dtype)
+        copy = nodes.array(ArrayName("temporary", (array.attr[0], *margins)), [i.extent for i in indices], array.dtype)
         if estimate.elements(copy) <= 2 * estimate.elements(array) and role_of(array) != "table":
             at = [nodes.apply("Sub", index, nodes.size(low)) for index, (low, _) in zip(indices, margins)]
             source = nodes.read(array, at, [any(margin) for margin in margins])

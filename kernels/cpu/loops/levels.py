@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from opframe.loops.nodes import Node
 
-from ...rules.values import Value
+from ...rules.values import IrValue
 from .code import Code, Variable, lane_numbers
 
 
@@ -20,14 +21,14 @@ class Level:
     parent: "Level | None" = None
     index: Node | None = None
     # The index for each step of a tile. In a loop on vectors there is one, that of the first lane.
-    values: list[Value] = field(default_factory=list)
-    steps: list[Value] = field(default_factory=list)  # how far each of those is from the first
-    exists: list[Value | None] = field(default_factory=lambda: [None])  # for each: false if it only repeats the last
+    values: list[IrValue] = field(default_factory=list)
+    steps: list[IrValue] = field(default_factory=list)  # how far each of those is from the first
+    exists: list[IrValue | None] = field(default_factory=lambda: [None])  # for each: false if it only repeats the last
     lanes: int = 1
-    left: Value | None = None  # in the last vectors of a loop, how many elements there still are
-    mask: Value | None = None  # and the lanes that have one
+    left: IrValue | None = None  # in the last vectors of a loop, how many elements there still are
+    mask: IrValue | None = None  # and the lanes that have one
     known: dict[Hashable, Any] = field(default_factory=dict)
-    block: Any = None  # where its code goes on, while that of a loop inside it is being written
+    block: ir.Block = None  # where its code goes on, while that of a loop inside it is being written
 
     def __post_init__(self) -> None:
         self.depth: int = self.parent.depth + 1 if self.parent else 0
@@ -65,7 +66,7 @@ class Levels:
             builder.position_at_end(inner.block)
 
     @contextlib.contextmanager
-    def loop(self, index: Node | None, start: Value, stop: Value, step: int = 1) -> Iterator[Level]:
+    def loop(self, index: Node | None, start: IrValue, stop: IrValue, step: int = 1) -> Iterator[Level]:
         outer, builder = self.current, self.code.builder
         counter = Variable(start)
         outer.block = builder.block
@@ -78,7 +79,7 @@ class Levels:
         builder.branch(entry)
         builder.position_at_end(done)
 
-    def tiles(self, index: Node, start: Value, stop: Value, tile: int) -> Iterator[Level]:
+    def tiles(self, index: Node, start: IrValue, stop: IrValue, tile: int) -> Iterator[Level]:
         """Steps past the end repeat the last one, so that they read what exists."""
         is_even = isinstance(index.extent, int) and index.extent % tile == 0
         with self.loop(index, start, stop, tile) as level:
@@ -89,7 +90,7 @@ class Levels:
             level.values = [first + step for step in level.steps]
             yield level
 
-    def vectors(self, index: Node, start: Value, stop: Value, wide: int, last_lanes: int) -> Iterator[Level]:
+    def vectors(self, index: Node, start: IrValue, stop: IrValue, wide: int, last_lanes: int) -> Iterator[Level]:
         """The body is written twice: for `wide` lanes while those fit, and then for `last_lanes` under a mask."""
         count = stop - start
         middle = start + (count & -wide) if wide else start

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from opframe.schema.tensor import DType
 
-from ...rules.values import BOOL, Value, memory_type, where
+from ...rules.values import BOOL, IrValue, memory_type, where
 from ..native import host
 from ..native.simd import I8, I32, I64, masked_load, masked_store
 from .code import Code, lane_numbers
@@ -17,17 +17,17 @@ from .nests import SHUFFLED_STRIDES
 _SPARE_BYTES = 4096  # the widest access: int64 beside bytes, which have 64 lanes a register and 8 registers at once
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """The elements of one access. Lane k is `k * stride + offsets[k]` elements past `pointer`."""
 
     pointer: ir.Value
     dtype: DType
     lanes: int = 1
-    stride: Value | None = None
-    offsets: Value | None = None
-    condition: Value | None = None  # for all lanes alike
-    mask: Value | None = None  # for each lane
-    is_full: Value | None = None  # if the mask is only for the end of a loop: whether it leaves out nothing
+    stride: IrValue | None = None
+    offsets: IrValue | None = None
+    condition: IrValue | None = None  # for all lanes alike
+    mask: IrValue | None = None  # for each lane
+    is_full: IrValue | None = None  # if the mask is only for the end of a loop: whether it leaves out nothing
 
     @property
     def step(self) -> float | None:
@@ -38,12 +38,12 @@ class Place(NamedTuple):
 
 
 def has_masked_access(dtype: DType) -> bool:
-    """Elsewhere LLVM spells a masked access out with a branch for each lane."""
+    """Elsewhere LLVM makes a masked access into a branch for each lane."""
     return host.has("avx512bw") or (host.has("avx2") and dtype.itemsize >= 4)
 
 
 class Memory:
-    """An access that must not happen is sent to spare memory, which takes no branch."""
+    """Emits accesses. One that must not happen is sent to spare memory instead, which takes no branch."""
 
     def __init__(self, code: Code) -> None:
         self.code, self.builder = code, code.builder
@@ -52,12 +52,12 @@ class Memory:
         self.zeros = code.disguised(self.builder.bitcast(zeros, I8.as_pointer()))
         self.sink = code.disguised(code.stack(I8, _SPARE_BYTES))
 
-    def _start(self, place: Place, spare: ir.Value) -> ir.Value:
+    def _start(self, place: Location, spare: ir.Value) -> ir.Value:
         return (
             place.pointer if place.condition is None else self.builder.select(place.condition.ir, place.pointer, spare)
         )
 
-    def _lane_pointers(self, place: Place, spare: ir.Value) -> list[ir.Value]:
+    def _lane_pointers(self, place: Location, spare: ir.Value) -> list[ir.Value]:
         builder, lanes, size = self.builder, place.lanes, place.dtype.itemsize
         masks = [
             mask.splat(lanes) if mask.lanes == 1 else mask for mask in (place.condition, place.mask) if mask is not None
@@ -72,18 +72,20 @@ class Memory:
         if not masks:
             first = builder.bitcast(place.pointer, memory_type(place.dtype).as_pointer())
             return [builder.bitcast(builder.gep(first, [offsets.pick([k]).ir]), I8.as_pointer()) for k in range(lanes)]
-        start, other = (Value(builder, builder.ptrtoint(p, I64), np.int64).splat(lanes) for p in (place.pointer, spare))
+        start, other = (
+            IrValue(builder, builder.ptrtoint(p, I64), np.int64).splat(lanes) for p in (place.pointer, spare)
+        )
         addresses = where(masks[0] & masks[-1], start + offsets * size, other)
         return [builder.inttoptr(addresses.pick([lane]).ir, I8.as_pointer()) for lane in range(lanes)]
 
-    def _whole(self, pointer: ir.Value, place: Place) -> Value:
+    def _whole(self, pointer: ir.Value, place: Location) -> IrValue:
         if place.mask is None:
             return self.code.load(pointer, 0, place.dtype, place.lanes)
         kind = memory_type(place.dtype, place.lanes)
         loaded = masked_load(self.builder, self.builder.bitcast(pointer, kind.as_pointer()), place.mask.ir, kind)
-        return Value.from_memory(self.builder, loaded, place.dtype)
+        return IrValue.from_memory(self.builder, loaded, place.dtype)
 
-    def load(self, place: Place) -> Value:
+    def load(self, place: Location) -> IrValue:
         if place.step == 1 and (place.mask is None or has_masked_access(place.dtype)):
             return self._whole(self._start(place, self.zeros), place)
         if place.step in SHUFFLED_STRIDES and place.mask is None and place.condition is None:
@@ -92,9 +94,9 @@ class Memory:
         gathered = ir.Constant(memory_type(stored, place.lanes), ir.Undefined)
         for lane, pointer in enumerate(self._lane_pointers(place, self.zeros)):
             gathered = self.builder.insert_element(gathered, self.code.load(pointer, 0, stored, 1).ir, I32(lane))
-        return Value.from_memory(self.builder, gathered, place.dtype)
+        return IrValue.from_memory(self.builder, gathered, place.dtype)
 
-    def _shuffled(self, place: Place, stride: int) -> Value:
+    def _shuffled(self, place: Location, stride: int) -> IrValue:
         """The second half is loaded from further back, so that nothing past the last lane is touched."""
         lanes, half = place.lanes, place.lanes // 2
         if stride == -1:
@@ -103,10 +105,14 @@ class Memory:
         first, second = (self.code.load(place.pointer, at, place.dtype, span) for at in (0, span - stride + 1))
         order = [*range(0, span, stride), *range(span + stride - 1, 2 * span, stride)]
         picked = self.builder.shuffle_vector(first.ir, second.ir, ir.VectorType(I32, lanes)(order))
-        return Value(self.builder, picked, place.dtype)
+        return IrValue(self.builder, picked, place.dtype)
 
     def store(
-        self, place: Place, value: Value, combine: Callable[[Value, Value], Value] | None, streams: bool = False
+        self,
+        place: Location,
+        value: IrValue,
+        combine: Callable[[IrValue, IrValue], IrValue] | None,
+        streams: bool = False,
     ) -> None:
         """With `combine`, lanes that share an element reach it in turn."""
         code, builder = self.code, self.builder
@@ -119,7 +125,7 @@ class Memory:
         if combine:
             value, pointer = combine(self._whole(pointer, place), value), code.disguised(pointer)
         if place.mask is None and streams and place.lanes * place.dtype.itemsize >= host.VECTOR_BYTES:
-            address = Value(builder, builder.ptrtoint(pointer, I64), np.int64)
+            address = IrValue(builder, builder.ptrtoint(pointer, I64), np.int64)
             with builder.if_else((address & (host.VECTOR_BYTES - 1)).equals(0).ir) as (aligned, otherwise):
                 with aligned:
                     code.stream(pointer, value)
@@ -136,7 +142,7 @@ class Memory:
                 with partial:
                     self._store_first(pointer, place.mask, value)
 
-    def _store_first(self, pointer: ir.Value, mask: Value, value: Value) -> None:
+    def _store_first(self, pointer: ir.Value, mask: IrValue, value: IrValue) -> None:
         """Some but not all of the first lanes, in pieces of half a vector, a quarter and so on."""
         while half := value.lanes // 2:
             low, high, is_stored = range(half), range(half, 2 * half), mask.pick([half - 1])
@@ -145,6 +151,6 @@ class Memory:
             pointer = self.code.at(pointer, is_stored.convert(np.int64) * (half * value.dtype.itemsize))
             value, mask = (where(is_stored.splat(half), both.pick(high), both.pick(low)) for both in (value, mask))
 
-    def _store_masked(self, pointer: ir.Value, mask: Value, value: Value) -> None:
+    def _store_masked(self, pointer: ir.Value, mask: IrValue, value: IrValue) -> None:
         stored = value.to_memory()
         masked_store(self.builder, self.builder.bitcast(pointer, stored.type.as_pointer()), mask.ir, stored)

@@ -21,7 +21,7 @@ NARROWEST = 4
 _INSTRUCTIONS_A_CYCLE, _LATENCY, _LOOP_ENTRY = 2.5, 4, 8
 _MOST_INSTRUCTIONS = 700  # in one version of a loop's body, which bounds the time to compile it
 _PAST_THE_CACHES = 16 << 20  # bytes
-_LIBRARY_CALL = 60  # a lane: float64 has no polynomials
+_LIBRARY_CALL = 60  # for each lane of a function of float64, which the C library computes
 
 
 class Nest(NamedTuple):
@@ -56,7 +56,7 @@ def reduction_groups(roots: Sequence[Node]) -> dict[Node, list[Node]]:
 
 def vector_candidates(indices: Sequence[Node], roots: Sequence[Node], estimate: Estimates) -> list[Node]:
     reductions = [step for step in nodes.walk(roots) if step.op == "Reduce"]
-    serial = {index for r in reductions if r.attr.in_order or r.attr.combine == "Mul" for index in r.bound}
+    serial = {index for r in reductions if r.attr.in_order or r.combine == "Mul" for index in r.bound}
     found = dict.fromkeys([*indices, *(index for reduced in reductions for index in reduced.bound)])
     return [index for index in found if index not in serial and estimate.extent(index) > 1]
 
@@ -87,8 +87,11 @@ class _Work(NamedTuple):
     free: frozenset[Node]
 
 
-class Model:
-    """The time that a nest takes with vectors along one index, for each tile."""
+class NestCostModel:
+    """Estimates the cycles of a nest with its vectors along one index, and so picks its register tile.
+
+    It counts instructions, the latency of the sums, and the traffic to memory. `carried` is the index of a scan.
+    """
 
     def __init__(
         self,
@@ -115,7 +118,7 @@ class Model:
             self.sums[_Work(whole, frozenset(self.nest.loops))] = len(statements)
 
     def _order(self, indices: Sequence[Node]) -> list[Node]:
-        """An index along which some large array stands still goes inside those along which all of them move."""
+        """Order the loops. An index that a large array lacks goes inside, so that the array is read only once."""
         accesses = [access for access in loads_in(self.nest.roots) if role_of(access.attr.array) != "table"]
         least = max(host.L1_BYTES, min(host.L2_BYTES // 2, max(map(self._bytes, accesses), default=0) // 16))
         large = [access for access in accesses if self._bytes(access) > least]
@@ -200,7 +203,7 @@ class Model:
         }
 
     def cycles_like(self, other: Nest) -> float:
-        """With the tile of a nest that was scheduled for other sizes."""
+        """The cycles with the tile of another nest, which was scheduled for other sizes."""
         nest = self.nest._replace(lanes=other.lanes, width=other.width, tiled=other.tiled, tile=other.tile)
         return self._cycles(nest, self._costs(nest.lanes)) + self._memory_cycles(nest)
 
@@ -265,7 +268,7 @@ class Model:
                     and abs(self.estimate(stride)) * access.dtype.itemsize > 512
                 )
                 piece = nest.lanes * nest.width * access.dtype.itemsize if nest.vector in access.free else 4
-                # Nothing cuts the loop of a reduction into blocks, so one that leaps through memory waits at each step.
+                # The loop of a reduction is never blocked, so one that leaps through memory waits at each step.
                 moves = [stride_along(access, i) for i in long if i not in (*nest.loops, *nest.folded)]
                 leaps = size > _PAST_THE_CACHES and any(abs(self.estimate(step or 0)) > 1024 for step in moves)
                 cycles = size / 16 * (1 + max(is_scattered * min(256 / piece, 4), 3 * leaps))

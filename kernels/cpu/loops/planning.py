@@ -31,14 +31,15 @@ from .scheduling import Scheduled, at_sizes, elapsed, schedule, stage_kernels
 # A result that no cache will keep is streamed past them, which saves reading it first.
 STREAM_BYTES = max(host.L3_BYTES, 32 << 20)
 _LONG_ROW = 512
-_SPARE_BYTES = 16 << 20  # of temporaries, which are too few to matter
+_SPARE_BYTES = 16 << 20  # temporaries of this size are allowed however small the tensors are
 _FLOPS_A_CYCLE = 16  # a step counts its cost in the flops of a matrix product
 
 
 # A call gets a schedule for its own sizes only past so many cycles, and if that is so many times as quick.
 _HEAVY_CYCLES, _GAIN = 5e5, 1.4
-_WORTH_A_STALL = 3e7  # cycles, past which that is so even for sizes that change from run to run
-# Terms that are summed in float32 at a time. A built-in reduction waits for memory anyway, and a rule may not.
+_WORTH_A_STALL = 3e7  # past so many cycles, even sizes that change from run to run are worth compiling for
+# So many terms are summed in float32 before they move to a float64 total. A built-in reduction waits for memory, so
+# it can afford to do that often.
 _TERMS, _TERMS_OF_A_RULE = 8, 256
 
 _SizeItems = tuple[tuple[str, int], ...]
@@ -79,7 +80,10 @@ def _tasks(job: _Job, sizes: _SizeItems, streams: bool) -> list[_Task]:
 
 
 def _usual_sizes(job: _Job, sizes: Sizes) -> _SizeItems:
-    """A user's rule can take a second to compile. opframe's own loops are short, and have versions for short rows."""
+    """The sizes that the first schedule is tuned for, which are typical ones.
+
+    Only opframe's own loops get versions for short rows. They compile quickly, and a user's rule can take a second.
+    """
     tensors = () if job.is_users_rule else (*job.loop.inputs, *job.loop.outputs)
     rows = [tensor.shape[-1] for tensor in tensors if tensor and len(tensor.shape) > 1]
     return tuple(
@@ -89,7 +93,7 @@ def _usual_sizes(job: _Job, sizes: Sizes) -> _SizeItems:
 
 
 def _rounded(size: int) -> int:
-    """To one of 1 to 16, 24, 32, 48, 64, 96 and so on, so that a few schedules serve all sizes."""
+    """Round to one of 1 to 16, 24, 32, 48, 64, 96 and so on, so that a few schedules serve all sizes."""
     unit = 1 << max(size.bit_length() - 2, 0)
     return size if size <= 16 else (size + unit // 2) // unit * unit
 
@@ -109,7 +113,10 @@ def _is_quick_enough(job: _Job, usual: _SizeItems, rounded: _SizeItems) -> bool:
 
 
 def _choose(job: _Job, estimate: Estimates, may_stream: bool = True) -> list[_Task]:
-    """The choice depends on the sizes alone, and so do the bits of the result."""
+    """Take the schedule for typical sizes, unless one for these sizes is much quicker or leaner.
+
+    The choice depends on the sizes alone, and so the bits of the result do too.
+    """
     usual = _usual_sizes(job, estimate.sizes)
     tasks = _tasks(job, usual, False)
     if sum(task.cycles(estimate) for task in tasks) < _HEAVY_CYCLES:
@@ -228,7 +235,10 @@ def loop_steps(
 
 
 def _for_class(call: Call, outputs: Mapping[int, int]) -> Launch | None:
-    """Blocks and scratch for the largest sizes of the call's class, in steps that take the true sizes as words."""
+    """Plan once for the call's whole class of sizes, if that is possible.
+
+    Blocks and scratch are made for the largest sizes of the class, and the steps take the true sizes as arguments.
+    """
     (loop, own), in_net = call._loop, call._loop_sizes
     if not in_net or in_net.keys() != own.keys():
         return None
@@ -259,14 +269,14 @@ def _for_class(call: Call, outputs: Mapping[int, int]) -> Launch | None:
     return call._serving_class(at)
 
 
-class Operand(NamedTuple):
+class LoopOperand(NamedTuple):
     """One of a launch's arrays, under any shape."""
 
     slot: int
     shape: tuple[int, ...]
 
 
-def formula_steps(call: Call, formula: Formula, operands: Sequence[Operand], slot: int) -> list[Step]:
+def formula_steps(call: Call, formula: Formula, operands: Sequence[LoopOperand], slot: int) -> list[Step]:
     """Fill the array at `slot` from operands that broadcast. It may be the very memory of one of its shape."""
     return loop_steps(call, broadcast(formula, [x.shape for x in operands]), [x.slot for x in operands], {0: slot})
 

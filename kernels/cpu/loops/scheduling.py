@@ -14,10 +14,10 @@ from ...loops.loads import as_loads, merge_indices, stored_in
 from ...loops.stages import Stage, Statement, clearing, stages_of, temporary
 from ...loops.tables import with_tables
 from ..native import host
-from .blocks import Kernel, blocking
+from .blocks import LoopKernel, blocking
 from .kernels import KernelBuilder
 from .layouts import layouts
-from .nests import Model, reduction_groups, transposition_cycles
+from .nests import NestCostModel, reduction_groups, transposition_cycles
 
 _CORES = 4  # that a schedule should keep busy; it must not depend on how many there are
 _STEP_CYCLES = 300
@@ -25,7 +25,7 @@ _QUICK_ENOUGH = 1.5 * host.lanes(np.float32)  # operations a cycle, past which n
 
 
 class Scheduled(NamedTuple):
-    kernel: Kernel
+    kernel: LoopKernel
     cycles: float  # on one core
     elapsed: float  # on several
 
@@ -71,27 +71,27 @@ def _flat_kernels(stage: Stage, estimate: Estimates, may_split: bool = True) -> 
     return kernels + min(options, key=lambda option: elapsed(option) * (1 if option is direct else 1.25))
 
 
-def timed(kernel: Kernel, cycles: float, estimate: Estimates) -> Scheduled:
+def timed(kernel: LoopKernel, cycles: float, estimate: Estimates) -> Scheduled:
     blocks = blocking(kernel, estimate, cycles)
     copies = sum(map(estimate.elements, kernel.accumulated)) * blocks.parts * (blocks.parts > 1)
     spilled = 1 + 0.5 * math.log2(max(2 * blocks.table_bytes / host.L2_BYTES, 1))
     return Scheduled(kernel, cycles, _STEP_CYCLES + (cycles * spilled + copies) / min(blocks.items, _CORES))
 
 
-def at_sizes(kernel: Kernel, estimate: Estimates) -> Scheduled:
+def at_sizes(kernel: LoopKernel, estimate: Estimates) -> Scheduled:
     """How long a kernel takes at other sizes than it was made for."""
     estimate = estimate.with_sizes({name: estimate.extent(index) for index, name in kernel.block_names.items()})
     cycles = [
         transposition_cycles(nest, estimate)
         if nest.is_transpose
-        else Model((*nest.loops, *nest.folded), nest.statements, nest.vector, estimate).cycles_like(nest)
+        else NestCostModel((*nest.loops, *nest.folded), nest.statements, nest.vector, estimate).cycles_like(nest)
         for nest in kernel.nests
     ]
     return timed(kernel, sum(cycles), estimate)
 
 
 def _split_reductions(stage: Stage, estimate: Estimates) -> Iterator[tuple[Stage, Stage]]:
-    """The stage with its largest reductions accumulated in memory first, so that their indices can be cut too.
+    """The stage with its largest reductions accumulated in memory first, so that their indices can be blocked too.
 
     That shares a long sum with few results among threads, and lets a table cover a part of the reduced indices.
     """
@@ -99,7 +99,7 @@ def _split_reductions(stage: Stage, estimate: Estimates) -> Iterator[tuple[Stage
     outermost = [
         step for step in nodes.walk(stage.roots, lambda step: step.op in ("Reduce", "Scan")) if step.op == "Reduce"
     ]
-    free = [r for r in outermost if r.free == domain and not r.attr.in_order and r.attr.combine != "Mul"]
+    free = [r for r in outermost if r.free == domain and not r.attr.in_order and r.combine != "Mul"]
     if not free or stage.statements[0].combine:
         return
     largest = max(free, key=lambda reduced: estimate.work([reduced]))
@@ -107,10 +107,10 @@ def _split_reductions(stage: Stage, estimate: Estimates) -> Iterator[tuple[Stage
     order = memory_order(stage.roots, stage.indices, estimate)
     statements, totals = [], {}
     for reduced in group:
-        is_wide = reduced.attr.combine == "Add" and reduced.dtype.kind == "f"
+        is_wide = reduced.combine == "Add" and reduced.dtype.kind == "f"
         dtype = np.dtype(np.float64) if is_wide else reduced.dtype
         target = stored_in(temporary([index.extent for index in order], dtype), order)
-        statements.append(Statement(target, reduced.args[0], reduced.attr.combine))
+        statements.append(Statement(target, reduced.args[0], reduced.combine))
         totals[reduced] = nodes.cast(target, reduced.dtype)
     summing = Stage((*order, *largest.bound), tuple(statements), frozenset(largest.bound), clears=True)
     yield summing, stage.rewritten(lambda roots: rewriting.replace(roots, totals))

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from opframe.schema.tensor import DType
 
-from ...rules.values import Value, where
+from ...rules.values import IrValue, where
 from ..native import cache, frontend, host
 from ..native.simd import I8, I32, I64
 from .code import Code
@@ -17,20 +17,20 @@ from .code import Code
 ROUTINE = ir.FunctionType(ir.VoidType(), [I8.as_pointer()] * 2 + [I64] * 4)
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
+def _transposed(rows: list[IrValue]) -> list[IrValue]:
     """Each round interleaves the first half of the rows with the second."""
     side, builder = len(rows), rows[0].builder
     for _ in range(side.bit_length() - 1):
         orders = [[lane + offset for lane in range(k, k + side // 2) for offset in (0, side)] for k in (0, side // 2)]
         rows = [
-            Value(builder, builder.shuffle_vector(a.ir, b.ir, ir.VectorType(I32, side)(order)), a.dtype)
+            IrValue(builder, builder.shuffle_vector(a.ir, b.ir, ir.VectorType(I32, side)(order)), a.dtype)
             for a, b in zip(rows, rows[side // 2 :])
             for order in orders
         ]
     return rows
 
 
-def _square(code: Code, source: ir.Value, stride: Value, side: int, dtype: DType) -> list[Value]:
+def _square(code: Code, source: ir.Value, stride: IrValue, side: int, dtype: DType) -> list[IrValue]:
     """The columns of a square of the source."""
     builder, quarter = code.builder, 16 // dtype.itemsize
     if side <= quarter:
@@ -43,7 +43,7 @@ def _square(code: Code, source: ir.Value, stride: Value, side: int, dtype: DType
             for top in (0, quarter)
         ]
         columns += [
-            Value(builder, builder.shuffle_vector(a.ir, b.ir, ir.VectorType(I32, side)(list(range(side)))), dtype)
+            IrValue(builder, builder.shuffle_vector(a.ir, b.ir, ir.VectorType(I32, side)(list(range(side)))), dtype)
             for a, b in zip(*halves)
         ]
     return columns

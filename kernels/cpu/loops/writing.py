@@ -19,12 +19,12 @@ from opframe.schema.size import Dim, Size, ceil_div, constant_term
 from ...loops.costs import strides_of
 from ...loops.loads import loads_in
 from ...rules.lowering import OPERATIONS
-from ...rules.values import Value, register_type, where
+from ...rules.values import IrValue, register_type, where
 from . import functions
 from .code import Code, Variable, lane_numbers
 from .layouts import ROW_MULTIPLE
 from .levels import Level, Levels
-from .memory import Memory, Place, has_masked_access
+from .memory import Location, Memory, has_masked_access
 from .nests import Nest, in_loop_order, reduction_groups
 
 T = TypeVar("T")
@@ -35,9 +35,9 @@ class Frame(NamedTuple):
 
     code: Code
     memory: Memory
-    argument: Callable[[Node], Value | None]  # a Size, or a Constant if it is not compiled in
+    argument: Callable[[Node], IrValue | None]  # a Size, or a Constant if it is not compiled in
     pointer: Callable[[Node], ir.Value]  # to where an array's element at position 0 would be
-    ranges: Mapping[Node, tuple[Value, Value]]  # of the indices that are cut into blocks
+    ranges: Mapping[Node, tuple[IrValue, IrValue]]  # of the indices that are divided into blocks
     streams: Callable[[Node], bool] = lambda array: False
     # A float32 sum moves into a float64 one after so many terms a lane, so its error does not grow with its length.
     terms: int = 8
@@ -57,7 +57,7 @@ def _pick(values: Sequence[T], copy: int) -> T:
     return values[copy if len(values) > 1 else 0]
 
 
-def _both(first: Value | None, second: Value | None) -> Value | None:
+def _both(first: IrValue | None, second: IrValue | None) -> IrValue | None:
     if first is None or second is None:
         return second if first is None else first
     return first & second
@@ -95,10 +95,10 @@ class NestWriter:
                     streams = not combine and self.frame.streams(target.attr.array)
                     self.frame.memory.store(place, value, OPERATIONS[combine] if combine else None, streams)
 
-    def size(self, dim: Dim) -> Value:
+    def size(self, dim: Dim) -> IrValue:
         return self.values(nodes.size(dim))[0]
 
-    def range_of(self, index: Node, is_blocked: bool) -> tuple[Value, Value]:
+    def range_of(self, index: Node, is_blocked: bool) -> tuple[IrValue, IrValue]:
         return (is_blocked and self.frame.ranges.get(index)) or (self.size(0), self.size(index.extent))
 
     def loops(self, indices: Sequence[Node], is_outer: bool = False, is_blocked: bool = True) -> Iterator[Level]:
@@ -109,7 +109,7 @@ class NestWriter:
         for _ in self.loop(indices[0], *self.range_of(indices[0], is_blocked), is_outer):
             yield from self.loops(indices[1:], is_outer, is_blocked)
 
-    def loop(self, index: Node, start: Value, stop: Value, is_outer: bool = False) -> Iterator[Level]:
+    def loop(self, index: Node, start: IrValue, stop: IrValue, is_outer: bool = False) -> Iterator[Level]:
         nest = self.nest
         if index is nest.vector:
             yield from self.levels.vectors(index, start, stop, self.wide, self.last_lanes)
@@ -121,7 +121,7 @@ class NestWriter:
                     level.values = [start + stop - 1 - level.values[0]]
                 yield level
 
-    def values(self, root: Node) -> list[Value]:
+    def values(self, root: Node) -> list[IrValue]:
         level = self.levels.current
 
         def is_settled(step: Node) -> bool:
@@ -133,8 +133,8 @@ class NestWriter:
                     home.known[step] = self._compute(step, home)
         return level.home(root.free).known[root]
 
-    def spread(self, value: Node, lanes: int) -> list[Value]:
-        """With this many lanes, even if it is the same in all of them."""
+    def spread(self, value: Node, lanes: int) -> list[IrValue]:
+        """The value with this many lanes, even if it is the same in all of them."""
         home = self.levels.current.home(value.free)
         found = home.known.get(value) or self.values(value)
         if found[0].lanes != lanes and (value, lanes) not in home.known:
@@ -142,11 +142,11 @@ class NestWriter:
                 home.known[value, lanes] = [one.splat(lanes) for one in found]
         return found if found[0].lanes == lanes else home.known[value, lanes]
 
-    def _compute(self, step: Node, level: Level) -> list[Value]:
+    def _compute(self, step: Node, level: Level) -> list[IrValue]:
         lanes, copies = level.lanes_of(step.free), level.copies_of(step.free)
         if step.op in ("Constant", "Size"):
             given = self.frame.argument(step)
-            return [Value.constant(self.builder, step.number, step.dtype) if given is None else given]
+            return [IrValue.constant(self.builder, step.number, step.dtype) if given is None else given]
         if step.op == "Index":
             if lanes == 1:
                 return level.values
@@ -155,7 +155,7 @@ class NestWriter:
             return [self.frame.memory.load(place) for place in self.places(step)]
         if step.op == "Reduce":
             group = self.groups[step]
-            sums = [_Sum(member.attr.combine, member.args[0], not member.attr.in_order) for member in group]
+            sums = [_Sum(member.combine, member.args[0], not member.attr.in_order) for member in group]
             level.known.update(zip(group, self.fold(sums, step.bound, step.free, is_blocked=False)))
             return level.known[step]
         if step.op == "Inside" and lanes > 1 and (found := self._inside_row(step, lanes)):
@@ -163,7 +163,7 @@ class NestWriter:
         operands = [self.spread(arg, lanes) for arg in step.args]
         return [functions.emit(step, *(_pick(values, copy) for values in operands)) for copy in range(copies)]
 
-    def _inside_row(self, step: Node, lanes: int) -> list[Value] | None:
+    def _inside_row(self, step: Node, lanes: int) -> list[IrValue] | None:
         """For a place that counts up along the lanes, the test is on 32-bit lane numbers, and not on 64-bit places."""
         form, vector = places.linear(step.args[0]), self.nest.vector
         others = {term: stride for term, stride in form.terms.items() if term is not vector}
@@ -179,7 +179,7 @@ class NestWriter:
             found.append((numbers >= low) & (numbers < high))
         return found
 
-    def places(self, access: Node, is_combined: bool = False) -> list[Place]:
+    def places(self, access: Node, is_combined: bool = False) -> list[Location]:
         """What a Load touches at the current point, for each step of the tile."""
         level, vector, itemsize = self.levels.current, self.nest.vector, access.dtype.itemsize
         position, lanes = strides_of(access), level.lanes_of(access.free)
@@ -207,18 +207,20 @@ class NestWriter:
             is_full = row.left.equals(lanes) if row.left is not None and mask is None else None
             condition = _both(condition, _pick(exists, copy))
             found.append(
-                Place(pointer, access.dtype, lanes, stride, _pick(offsets, copy), condition, _both(mask, end), is_full)
+                Location(
+                    pointer, access.dtype, lanes, stride, _pick(offsets, copy), condition, _both(mask, end), is_full
+                )
             )
         return found
 
-    def _tile_steps(self, level: Level, stride: Dim, itemsize: int) -> list[Value]:
+    def _tile_steps(self, level: Level, stride: Dim, itemsize: int) -> list[IrValue]:
         if ("steps", stride, itemsize) not in level.known:
             with self.levels.at(level):
                 level.known["steps", stride, itemsize] = [step * self.size(stride) * itemsize for step in level.steps]
         return level.known["steps", stride, itemsize]
 
     def _pointers(self, array: Node, offset: Dim, terms: Sequence[tuple[Node, Dim]]) -> list[ir.Value]:
-        """For an index, this goes to the first lane and the first step of the tile."""
+        """The address that these terms give, each partial sum in its outermost loop. An index is at its first value."""
         level, key = self.levels.current, (array, offset, *terms)
         home = level.home(terms[-1][0].free) if terms else level.root
         if key not in home.known:
@@ -236,7 +238,7 @@ class NestWriter:
 
     def fold(
         self, sums: Sequence[_Sum], indices: Sequence[Node], free: Collection[Node], is_blocked: bool
-    ) -> list[list[Value]]:
+    ) -> list[list[IrValue]]:
         """Several reductions in one loop over `indices`. `free` are the indices that their results depend on."""
         level, vector = self.levels.current, self.nest.vector
         is_across = vector in indices  # then each lane has its own total, and those are combined at the end
@@ -268,10 +270,10 @@ class NestWriter:
             results.append([_across_lanes(combine, [total.get() for total in by_width]) for by_width in zip(*rows)])
         return results
 
-    def _identity(self, one: _Sum, lanes: int) -> Value:
-        return Value.constant(self.builder, identity_of(one.combine, one.value.dtype), one.value.dtype, lanes)
+    def _identity(self, one: _Sum, lanes: int) -> IrValue:
+        return IrValue.constant(self.builder, identity_of(one.combine, one.value.dtype), one.value.dtype, lanes)
 
-    def _stretches(self, index: Node, is_blocked: bool, spill: "_Spill") -> Iterator[tuple[Value, Value]]:
+    def _stretches(self, index: Node, is_blocked: bool, spill: "_Spill") -> Iterator[tuple[IrValue, IrValue]]:
         start, stop = self.range_of(index, is_blocked)
         if not spill.totals:
             yield start, stop
@@ -287,7 +289,7 @@ class NestWriter:
             spill.after((end - level.values[0] + (step - 1)) >> (step.bit_length() - 1))
 
     def _accumulate(
-        self, sums: Sequence[_Sum], totals: Sequence[Sequence[Variable]], lanes: int, mask: Value | None
+        self, sums: Sequence[_Sum], totals: Sequence[Sequence[Variable]], lanes: int, mask: IrValue | None
     ) -> None:
         for one, row in zip(sums, totals):
             is_product = one.is_fused and one.combine == "Add" and one.value.op == "Mul" and one.value.dtype.kind == "f"
@@ -304,20 +306,20 @@ class _Spill:
     def __init__(self, code: Code, totals: Sequence[Variable], most: int) -> None:
         self.code, self.totals, self.most = code, totals, most
         if totals:
-            self.terms, self.is_used = Variable(code.integer(0)), Variable(Value.constant(code.builder, False, bool))
+            self.terms, self.is_used = Variable(code.integer(0)), Variable(IrValue.constant(code.builder, False, bool))
             self.slots = [code.stack(register_type(np.float64, total.lanes), 1) for total in totals]
 
-    def _with_slot(self, total: Variable, slot: ir.Value) -> tuple[Value, Value]:
+    def _with_slot(self, total: Variable, slot: ir.Value) -> tuple[IrValue, IrValue]:
         earlier = self.code.builder.load(self.code.disguised(slot))
-        return total.get().convert(np.float64), Value(self.code.builder, earlier, np.float64)
+        return total.get().convert(np.float64), IrValue(self.code.builder, earlier, np.float64)
 
-    def after(self, terms: Value) -> None:
+    def after(self, terms: IrValue) -> None:
         builder, count = self.code.builder, self.terms.get() + terms
         self.terms.set(count)
         with builder.if_then((count >= self.most).ir, likely=False):
             with builder.if_then((~self.is_used.get()).ir):
                 for total, slot in zip(self.totals, self.slots):
-                    builder.store(Value.constant(builder, 0, np.float64, total.lanes).ir, slot)
+                    builder.store(IrValue.constant(builder, 0, np.float64, total.lanes).ir, slot)
             for total, slot in zip(self.totals, self.slots):
                 recent, earlier = self._with_slot(total, slot)
                 builder.store((recent + earlier).ir, slot)
@@ -333,10 +335,10 @@ class _Spill:
                     total.set((recent + earlier).convert(np.float32))
 
 
-def _across_lanes(combine: Callable[[Value, Value], Value], totals: Sequence[Value]) -> Value:
+def _across_lanes(combine: Callable[[IrValue, IrValue], IrValue], totals: Sequence[IrValue]) -> IrValue:
     """`totals` are from the narrowest to the widest."""
 
-    def halved(total: Value, lanes: int) -> Value:
+    def halved(total: IrValue, lanes: int) -> IrValue:
         while (half := total.lanes // 2) >= lanes:
             total = combine(total.pick(range(half)), total.pick(range(half, 2 * half)))
         return total

@@ -1,14 +1,15 @@
-"""Products whose right operand is in bfloat16. Two neighbours along K make a word, which stands in for a float32.
+"""Products whose right operand is in bfloat16.
 
-A product of words needs no packing or loops of its own, only another update in the microkernel. AVX-512's BF16
-extension multiplies a word of each operand in one instruction. Elsewhere the left operand is in float32, and each
-word of a panel is widened as it is loaded, since a bfloat16 is the upper half of a float32.
+Two neighbours along K make a 32-bit *word*, which the packing and the loops move as if it were one float32. So only the
+rank-1 update differs from a float32 product. AVX-512's BF16 extension multiplies a word of each operand in one
+instruction. Elsewhere the left operand stays in float32, and each word of a panel is widened as it is loaded, which is
+cheap because a bfloat16 is the upper half of a float32.
 """
 
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -19,20 +20,21 @@ from opframe.schema.tensor import BFLOAT16
 
 from ..native import host
 from ..native.frontend import inlined
-from ..native.simd import Emitter, call_llvm, fma, load, local, opaque, primitive, reinterpret, splat, zeros
+from ..native.simd import Emitter, VectorType, call_llvm, fma, opaque, primitive, reinterpret
+from ..native.values import Pointer, Vector
 from .description import Axis, Product
-from .microkernel import Update
+from .microkernel import Update, rank_1_update
 
 UPPER_HALF = 0xFFFF0000
 DOT_INSTRUCTION = "llvm.x86.avx512bf16.dpbf16ps.512"
 
 
-class Method(NamedTuple):
+class Bfloat16Method(NamedTuple):
     in_pairs: bool  # whether the left operand is read in bfloat16 too
-    instruction: str = ""  # an LLVM intrinsic, or nothing for the same sums in portable IR
+    instruction: str = ""  # an LLVM intrinsic, or "" to compute the same sums in portable IR
 
 
-METHOD = Method(True, DOT_INSTRUCTION) if host.has("avx512bf16") else Method(False)
+METHOD = Bfloat16Method(True, DOT_INSTRUCTION) if host.has("avx512bf16") else Bfloat16Method(False)
 
 
 class _BFloat(ir.Type):
@@ -43,77 +45,62 @@ class _BFloat(ir.Type):
 
 
 @inlined
-def _widened(words: Any, is_upper: int) -> Any:
-    bits = reinterpret(words, np.uint32)
-    return reinterpret(bits & UPPER_HALF if is_upper else bits << 16, np.float32)
+def _lower_halves(words: Vector) -> Vector:
+    return reinterpret(reinterpret(words, np.uint32) << 16, np.float32)
 
 
-def _dot_of(instruction: str) -> Callable[..., Any]:
+@inlined
+def _upper_halves(words: Vector) -> Vector:
+    return reinterpret(reinterpret(words, np.uint32) & UPPER_HALF, np.float32)
+
+
+@functools.cache
+def paired_update(instruction: str) -> Update:
+    """Returns the update for two operands in bfloat16."""
+
     @inlined
-    def portable(sums: Any, left: Any, right: Any) -> Any:
-        return fma(_widened(left, 0), _widened(right, 0), fma(_widened(left, 1), _widened(right, 1), sums))
+    def portable(sums: Vector, left: Vector, right: Vector) -> Vector:
+        return fma(_lower_halves(left), _lower_halves(right), fma(_upper_halves(left), _upper_halves(right), sums))
 
     @primitive
-    def native(sums: Any, left: Any, right: Any) -> tuple[Any, Emitter]:
+    def native(sums: VectorType, left: VectorType, right: VectorType) -> tuple[VectorType, Emitter]:
         halves = ir.VectorType(_BFloat(), 2 * sums.lanes)
         return sums, lambda e, total, *words: call_llvm(
             e.builder, instruction, total.type, total, *(e.builder.bitcast(word, halves) for word in words)
         )
 
-    return native if instruction else portable
+    return Update(functools.partial(rank_1_update, multiply_add=native if instruction else portable))
 
 
-@functools.cache
-def paired_update(instruction: str) -> Update:
-    dot = _dot_of(instruction)
+def _widening_update(lanes: int, vectors: int) -> Callable[..., None]:
+    add_lower, add_upper = (rank_1_update(lanes, vectors, unpack=half) for half in (_lower_halves, _upper_halves))
 
-    def code(lanes: int, vectors: int) -> Callable[..., None]:
-        @inlined
-        def add_product(sums: Any, rows_held: int, rows: Any, at: int, panel_row: Any) -> None:
-            weights = local(zeros(panel_row, lanes), vectors)
-            for v in range(vectors):
-                weights[v] = load(panel_row + v * lanes, lanes)
-            for r in range(rows_held):
-                for v in range(vectors):
-                    sums[r * vectors + v] = dot(sums[r * vectors + v], splat(rows[r][at], lanes), weights[v])
-
-        return add_product
-
-    return Update(code)
-
-
-def _widening_code(lanes: int, vectors: int) -> Callable[..., None]:
     @inlined
-    def add_product(sums: Any, rows_held: int, rows: Any, at: int, panel_row: Any) -> None:
-        weights = local(zeros(panel_row, lanes), vectors)
-        for half in range(2):
-            words = opaque(panel_row)  # they are loaded twice, as no register is free to keep them
-            for v in range(vectors):
-                weights[v] = _widened(load(words + v * lanes, lanes), half)
-            for r in range(rows_held):
-                for v in range(vectors):
-                    sums[r * vectors + v] = fma(rows[r][at + half], weights[v], sums[r * vectors + v])
+    def update(sums: Pointer, rows_held: int, rows: Pointer, at: int, panel_row: Pointer) -> None:
+        # `opaque` makes each half load the words again, as no register is free to keep them.
+        add_lower(sums, rows_held, rows, at, opaque(panel_row))
+        add_upper(sums, rows_held, rows, at + 1, opaque(panel_row))
 
-    return add_product
+    return update
 
 
-WIDENING = Update(_widening_code, left_stride=2)
+WIDENING = Update(_widening_update, left_stride=2)
 
 
 def reads_in_words(typed: Typed, slot: int, access: Access) -> bool:
-    """For FC and Conv, whose weights have the innermost axis of K last."""
+    """Whether FC or Conv can read an input in bfloat16. The last axis of their weights, part of K, must be even."""
     size = typed.inputs[1].shape[-1]  # type: ignore[union-attr]
     is_even = isinstance(size, int) and size > 0 and size % 2 == 0
     return access.widened_to == np.float32 and is_even and (slot == 1 or (slot == 0 and METHOD.in_pairs))
 
 
 def has_only_left_narrow(call: Call) -> bool:
-    """No update serves that."""
+    """Whether only the left operand is in bfloat16, for which there is no update."""
     return bool(call.inputs[0].dtype == BFLOAT16 != call.inputs[1].dtype)
 
 
 def in_words(call: Call, product: Product) -> Product:
-    """The product as the loops see it, for the dtypes that its operands are stored in. K's last axis is even."""
+    """Returns the product with sizes and strides that count words, in each operand that is stored in bfloat16."""
     is_left_narrow, is_right_narrow = (tensor.dtype == BFLOAT16 for tensor in call.inputs[:2])
     if not is_right_narrow:
         return product

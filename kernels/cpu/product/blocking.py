@@ -1,6 +1,7 @@
 """Chooses MC, NC and KC: how a product is divided into items for the threads, and blocks for the caches."""
 
 import math
+from typing import Literal
 
 from opframe.schema.size import ceil_div
 
@@ -8,37 +9,37 @@ from ..native import host
 from . import microkernel
 from .description import Product, along, count, k_runs
 from .grids import merged
-from .macrokernel import MOST_KC, MOST_MC, Blocking
-from .panels import MR
+from .macrokernel import MOST_MC, Blocking
+from .panels import MOST_KC, MR
+from .sharing import ITEMS_A_THREAD, finer_blocks
 
-PANEL_BYTES = 48 << 10  # of KC x NR; a larger block streams from L2 and leaves the rows no room
-OWN_PANEL_BYTES = 24 << 10  # the same when it is packed on the way, for more rows
-LEFT_BYTES = host.L2_BYTES * 3 // 8  # of MC x KC, which every panel reads again
-RESULT_BYTES = host.L2_BYTES // 4  # of MC x NC, which every block of K reads again
-USUAL_MC = 108  # enough passes over a panel to hide fetching the next
-STREAM_BYTES = 48 << 10  # the rows and results of an item, when the panels stay in the caches
+PANEL_BYTES = 48 << 10  # limits KC x NR; a larger block streams from L2 and leaves no room for the rows
+OWN_PANEL_BYTES = 24 << 10  # limits KC x NR where each item packs its own panels, which leaves room for more rows
+LEFT_BYTES = host.L2_BYTES * 3 // 8  # limits MC x KC, which every panel reads again
+RESULT_BYTES = host.L2_BYTES // 4  # limits MC x NC, which every block of K reads again
+USUAL_MC = 108  # so many rows take long enough over one panel to hide the fetch of the next
+STREAM_BYTES = 48 << 10  # limits the rows and results of an item in a product that `_streams`
 MOST_STREAM_MC, LEAST_STREAM_BLOCKS = 240, 4
-ITEMS_A_THREAD = 4
 
 
-def even_share(total: int, most: int) -> int:
-    """The size of the fewest equal shares of `total` that are no larger than `most`."""
+def _even_size(total: int, most: int) -> int:
+    """Returns the size of the fewest equal blocks that cover `total`, none of them larger than `most`."""
     return ceil_div(total, max(ceil_div(total, most), 1))
 
 
 def _kc(product: Product, packed: bool, parts: int = 1) -> tuple[int, int]:
-    """A block of K is some whole runs, or a piece of one. This gives their number and their length."""
+    """Returns KC as a number of runs and their length. A block of K is some whole runs, or a piece of one."""
     starts, length, _ = k_runs(product)
     row_bytes = product.registers.usual_vectors * product.registers.bytes
     most = min(max((PANEL_BYTES if packed else OWN_PANEL_BYTES) // row_bytes, 128), MOST_KC)
     length = max(ceil_div(length, parts), 1)
     if length > most:
-        return 1, even_share(length, most)
-    return even_share(len(starts), most // length), length
+        return 1, _even_size(length, most)
+    return _even_size(len(starts), most // length), length
 
 
 def _rows_outermost(product: Product) -> bool:
-    """Whether threads should share out the rows, of which there are more, and each read all panels."""
+    """Whether each thread should take its own rows through all the panels, because the rows are the larger side."""
     row_stride = merged(along(product.rows, "result"))[-1][1]
     side_by_side = all(axis.size == 1 or axis.result < row_stride for axis in product.batch)
     return side_by_side and count(product.rows) > product.width
@@ -50,7 +51,7 @@ def _streams(product: Product) -> bool:
     return small and _rows_outermost(product) and not product.is_staged
 
 
-def _row_bytes(product: Product, array: str) -> int:
+def _row_bytes(product: Product, array: Literal["left", "result"]) -> int:
     return merged(along(product.rows, array))[-1][1] * product.dtype.itemsize
 
 
@@ -64,35 +65,14 @@ def most_mc(product: Product, packed: bool) -> int:
 
 
 def _stream_stride(product: Product) -> int:
-    """The bytes to prefetch in each turn of the inner loop, so that one row's work fetches another."""
+    """Returns the bytes to prefetch in each iteration of the microkernel, so that work on a row fetches a new one."""
     passes = count(product.batch) * float((1 / product.panels[:, MR]).sum())
-    turns = passes * max(count(product.k) // microkernel.UNROLL, 1)
-    return min(int(_row_bytes(product, "left") / turns) + 1, microkernel.AHEAD_BYTES)
-
-
-def finer_blocks(
-    blocks: tuple[int, int], most: tuple[int, int], aspect: float, products: int, threads: int, each: int
-) -> tuple[int, int]:
-    """Adds blocks of rows and of columns until every thread gets `each` items or more of the `products` products.
-
-    Dividing the rows makes the threads read the right operand again, and dividing the columns the left one. The two
-    cost the same when there are `aspect` blocks of rows for each block of columns, so the division keeps near that.
-    """
-    down, across = blocks
-    while threads > 1:
-        items = products * down * across
-        if items >= each * threads and (items % threads == 0 or items > 4 * ITEMS_A_THREAD * threads):
-            break
-        if down < most[0] and (aspect * across > down or across == most[1]):
-            down += 1
-        elif across < most[1]:
-            across += 1
-        else:
-            break
-    return down, across
+    iterations = passes * max(count(product.k) // microkernel.UNROLL, 1)
+    return min(int(_row_bytes(product, "left") / iterations) + 1, microkernel.AHEAD_BYTES)
 
 
 def blocking_of(product: Product, threads: int, packed: bool, parts: int) -> Blocking:
+    """`packed` says whether the right operand is packed ahead, and `parts` is the number of parts of a split K."""
     itemsize = product.dtype.itemsize
     batch, rows, k = count(product.batch), count(product.rows), count(product.k)
     panels, width = len(product.panels), product.width
@@ -105,9 +85,13 @@ def blocking_of(product: Product, threads: int, packed: bool, parts: int) -> Blo
 
     # To pack or stage an operand again costs about three times as much as to read it again.
     row_weight = (1 if packed else 3) / (3 if product.is_staged else 1)
-    aspect, each = rows / (row_weight * width), ITEMS_A_THREAD if packed else 1
     row_blocks, column_blocks = finer_blocks(
-        (row_blocks, column_blocks), (tiles, panels), aspect, parts * batch, threads, each
+        (row_blocks, column_blocks),
+        (tiles, panels),
+        aspect=rows / (row_weight * width),
+        products=parts * batch,
+        threads=threads,
+        items_a_thread=ITEMS_A_THREAD if packed else 1,
     )
     streams = packed and column_blocks == 1 and row_blocks >= LEAST_STREAM_BLOCKS and _streams(product)
     return Blocking(

@@ -1,13 +1,14 @@
-"""A product as sizes and strides."""
+"""A product, described by the sizes of its axes and their strides in each array."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from opframe.schema.size import Dim
+from opframe.schema.tensor import DType
 
 from . import microkernel
 from .grids import merged
@@ -16,7 +17,7 @@ from .panels import NR, panel_table
 
 
 class Axis(NamedTuple):
-    """An axis of a product, with its stride in each array that has it."""
+    """An axis of a product, with its stride in each array. The stride is 0 in an array that lacks the axis."""
 
     size: int
     left: int = 0
@@ -25,7 +26,8 @@ class Axis(NamedTuple):
     bias: int = 0
 
 
-def along(axes: Sequence[Axis], array: str) -> list[tuple[int, int]]:
+def along(axes: Sequence[Axis], array: Literal["left", "right", "result", "bias"]) -> list[tuple[int, int]]:
+    """Returns the size of each axis, and its stride in one array."""
     return [(axis.size, getattr(axis, array)) for axis in axes]
 
 
@@ -36,29 +38,28 @@ def count(axes: Sequence[Axis]) -> int:
     return total
 
 
-_panels = lru_cache(maxsize=256)(panel_table)
-
-
 @lru_cache(maxsize=256)
-def _widths(registers: Registers, dtype: np.dtype[Any], columns: int, update: Update) -> tuple[int, int]:
-    """Of all the panels together, and of the widest."""
-    widths = _panels(registers, dtype, columns, update)[:, NR].tolist()
+def _widths(registers: Registers, dtype: DType, columns: int, update: Update) -> tuple[int, int]:
+    """Returns the width of all the panels together, and that of the widest."""
+    widths = panel_table(registers, dtype, columns, update)[:, NR].tolist()
     return sum(widths), max(widths, default=0)
 
 
 @dataclass(frozen=True)
 class Product:
-    """Strides count elements, and may be 0 or negative.
+    """The batch, the rows and K are each any number of axes, outermost first. Strides may be 0 or negative.
 
-    The columns have a stride of 1 in the result and the bias. In the right operand either they do, or K does.
+    The package's docstring says which strides must be 1. A row-major 5 x 3 matrix times a 3 x 7 one has
+
+        rows=(Axis(5, left=3, result=7),), k=(Axis(3, left=1, right=7),), columns=Axis(7, right=1)
     """
 
-    dtype: np.dtype[Any]
+    dtype: DType
     batch: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     k: tuple[Axis, ...]
     columns: Axis
-    true_rows: Dim | None = None  # if `rows` are only the most that a class of sizes has
+    true_rows: Dim | None = None  # the symbolic count, where `rows` has only the largest of a class of sizes
     registers: Registers = field(default_factory=lambda: microkernel.REGISTERS)
     update: Update = PLAIN
 
@@ -68,10 +69,11 @@ class Product:
 
     @property
     def panels(self) -> np.ndarray:
-        return _panels(self.registers, self.dtype, self.columns.size, self.update)
+        return panel_table(self.registers, self.dtype, self.columns.size, self.update)
 
     @property
     def width(self) -> int:
+        """The columns of all the panels, each of which is a whole number of vectors."""
         return _widths(self.registers, self.dtype, self.columns.size, self.update)[0]
 
     @property
@@ -98,7 +100,7 @@ class Product:
 
 @lru_cache(maxsize=8)
 def k_runs(product: Product) -> tuple[np.ndarray, int, int]:
-    """K in a row of the left operand is some evenly spaced runs. This gives their starts, length and inner stride.
+    """Divides K, in a row of the left operand, into equal runs. Returns their starts, length and inner stride.
 
     For a 3 x 3 window on 8 channels of an image 10 pixels wide, it gives `([0, 80, 160], 24, 1)`. An inner stride
     that the microkernel does not take means that the left operand is transposed, and must be staged.

@@ -1,42 +1,39 @@
-"""Several strided axes that a task counts through as one."""
+"""Grids. A grid is a table of several strided axes, which a task counts through in C order as if they were one.
+
+The axes [(2, 100), (3, 1)], each a size and a stride, have the offsets 0, 1, 2, 100, 101 and 102.
+"""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
+from ...rules.axes import merge_contiguous
 from ..native.frontend import inlined, outlined
 from ..native.simd import convert, iota, store
+from ..native.values import Pointer
 
 OFFSET_LANES = 8
 
 
 def merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Axes of (size, stride), as few as list the same offsets in the same order. There is at least one."""
-    result: list[tuple[int, int]] = []
-    for size, stride in axes:
-        if size == 0:
-            return [(0, 1)]
-        if result and result[-1][1] == size * stride:
-            result[-1] = (result[-1][0] * size, stride)
-        elif size > 1:
-            result.append((size, stride))
-    return result or [(1, 1)]
+    """Returns the fewest axes, but at least one, that have the same offsets in the same order."""
+    fewest = [(size, stride) for size, stride in merge_contiguous(axes)]
+    return [(0, 1)] if any(size == 0 for size, _ in fewest) else fewest or [(1, 1)]
 
 
 def grid(axes: Iterable[tuple[int, int]]) -> np.ndarray:
-    """Axes of (size, stride) for `offset_at`: their number, then the pairs from the innermost on."""
+    """The table holds the number of merged axes, and then the size and stride of each from the innermost on."""
     fewest = merged(axes)
     return np.array([len(fewest), *(word for axis in reversed(fewest) for word in axis)], np.int64)
 
 
 @inlined
-def innermost_stride(axes: Any) -> int:
+def innermost_stride(axes: Pointer) -> int:
     return axes[2]
 
 
 @outlined
-def offset_at(axes: Any, index: int) -> int:
+def offset_at(axes: Pointer, index: int) -> int:
     offset = 0
     for axis in range(axes[0] - 1):
         size = axes[1 + 2 * axis]
@@ -46,8 +43,8 @@ def offset_at(axes: Any, index: int) -> int:
 
 
 @outlined
-def list_offsets(axes: Any, first: int, count: int, offsets: Any) -> None:
-    """`offsets` needs OFFSET_LANES of slack."""
+def list_offsets(axes: Pointer, first: int, count: int, offsets: Pointer) -> None:
+    """Writes `count` offsets from the index `first` on. `offsets` needs room for OFFSET_LANES more."""
     size, stride = axes[1], innermost_stride(axes)
     ramp = convert(iota(OFFSET_LANES), np.int64) * stride
     done = 0

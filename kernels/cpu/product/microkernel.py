@@ -1,27 +1,30 @@
 """The microkernel, which keeps an MR x NR tile of the result in registers, and the 1st loop round it.
 
-A routine multiplies rows of the left operand, read where they lie, by one packed panel of the right
-operand. Routines are compiled apart from their callers and reached by address, so that each is compiled
-once and another inner product can take its place.
+A strip routine multiplies some rows of the left operand, read where they lie, by one packed panel of the right operand.
+There is a routine for each width of panel. Its callers have only its address, so it is compiled once for all of them,
+and a routine with another inner product can take its place.
 
-A panel is a whole number of vectors wide. Where its columns are not, the last vector is moved back to
-end on the last column, and repeats a few: only an output narrower than one vector needs masks.
+A panel is a whole number of vectors wide. Where its columns are not, the last vector is moved back to end on the last
+column, and so repeats a few. With 8 lanes, the vectors of 19 columns start at 0, 8 and 11. Only a result that is
+narrower than one vector needs masks.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 
 from opframe.schema.size import ceil_div
+from opframe.schema.tensor import DType
 
 from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import (
     Emit,
     Emitter,
+    VectorType,
     address_of,
     at_least,
     at_most,
@@ -41,13 +44,14 @@ from ..native.simd import (
     zeros,
 )
 from ..native.tasks import Step, task
+from ..native.values import Pointer, Vector
 
 MOST_MR = 8  # each row of a tile holds a pointer, and x86 has few registers for them
 STAGED_ROWS = 6  # a transposed left operand is copied into strips of this many interleaved rows
 UNROLL = 4
-AHEAD_LINES = host.VECTOR_BYTES // 16  # prefetched in each turn of the inner loop
+AHEAD_LINES = host.VECTOR_BYTES // 16  # so many cache lines are prefetched in each iteration of the inner loop
 AHEAD_BYTES = AHEAD_LINES * host.CACHE_LINE
-CHAINS_IN_FLIGHT = 8  # two FMA units with a latency of four: a smaller tile is no faster
+CHAINS_IN_FLIGHT = 8  # two FMA units with a latency of four keep 8 sums busy, so a smaller tile is no faster
 
 
 class Registers(NamedTuple):
@@ -56,7 +60,7 @@ class Registers(NamedTuple):
     bytes: int
     number: int
 
-    def lanes(self, dtype: np.dtype[Any]) -> int:
+    def lanes(self, dtype: DType) -> int:
         return self.bytes // dtype.itemsize
 
     @property
@@ -66,7 +70,7 @@ class Registers(NamedTuple):
 
     @property
     def usual_vectors(self) -> int:
-        """4 x 3 needs the fewest loads that 16 registers allow, but leaves none for a separate multiply."""
+        """The usual NR, in vectors. With 16 registers a 4 x 3 tile loads least, but SSE needs one for its product."""
         return 4 if self.number >= 32 else 3 if self.bytes >= 32 else 2
 
     @property
@@ -74,9 +78,9 @@ class Registers(NamedTuple):
         return max(self.usual_vectors, 3)
 
     def mr(self, vectors: int) -> int:
-        """Beside the sums, a tile holds a row of the panel and one element of the left operand.
+        """Returns the most rows whose sums fit in the registers, beside a row of the panel and one left element.
 
-        By lanes, it holds a vector of each left row, and two vectors of the panel at a time.
+        A tile that multiplies by lane holds instead a vector of each left row, and two vectors of the panel.
         """
         if self.multiplies_by_lane:
             return min((self.number - 2) // (vectors + 1), MOST_MR)
@@ -87,93 +91,116 @@ REGISTERS = Registers(host.VECTOR_BYTES, host.VECTOR_REGISTERS)
 
 
 class Prefetching(NamedTuple):
-    later: int  # row r prefetches the result and the addend at `later + r * later_stride`
-    later_stride: int  # or 0, for neither
-    ahead: Any  # bytes that are needed next...
-    ahead_stride: int  # ...of which this many are fetched for each UNROLL rows of the panel
+    """What a strip routine prefetches for later calls while it multiplies."""
+
+    later: int  # row r prefetches the result and the addend at the offset `later + r * later_stride`
+    later_stride: int  # 0 prefetches neither
+    ahead: Pointer  # the bytes of an operand that are needed next
+    ahead_stride: int  # how far `ahead` advances for each UNROLL rows of the panel
 
 
 class Strip(NamedTuple):
-    """`result = clip(left @ panel + bias + addend)`, for the rows that a routine is asked for.
+    """The arguments of a strip routine, which computes some rows of `result = clip(left @ panel + bias + addend)`.
 
-    Row r of the left operand is `run_count` runs of `run_length` elements, and run i starts at
-    `left + left_rows[r] + runs[i]`. `bias` and `addend` may be null.
+    Row r of the left operand is `run_count` runs of `run_length` elements. Run i starts at
+    `left + left_rows[r] + runs[i]`. Row r of the result is `columns` adjacent elements at `result + result_rows[r]`.
     """
 
-    left: Any
-    left_rows: Any
-    runs: Any
+    left: Pointer
+    left_rows: Pointer
+    runs: Pointer
     run_count: int
     run_length: int
     staged: int  # whether the elements of a run are STAGED_ROWS apart, and not adjacent
-    panel: Any
+    panel: Pointer
     columns: int
-    result: Any
-    result_rows: Any
-    bias: Any
-    addend: Any  # laid out as the result, which it may be
-    bounds: Any  # low, high
+    result: Pointer
+    result_rows: Pointer
+    bias: Pointer  # may be null
+    addend: Pointer  # lies as the result does; may be null, or the result itself
+    bounds: Pointer  # low and high
     prefetching: Prefetching
 
 
 @inlined
-def invoke(routine: int, begin: int, end: int, arguments: Any) -> None:
-    """Call a compiled task whose one argument is a named tuple of pointers and integers."""
-    listed = (np.int64(0), arguments)  # a task's first word is the address of None, for buffers alone
+def invoke(routine: int, begin: int, end: int, arguments: tuple[object, ...]) -> None:
+    """Calls a routine from a task. The routine's one argument is a named tuple of pointers and integers."""
+    listed = (np.int64(0), arguments)  # a task's first word is the address of None, which only a `Buffer` needs
     words = local(listed, 1)
     words[0] = listed
     call_native(routine, words, 0, begin, end, 0)
 
 
-class Update(NamedTuple):
-    """How one row of a panel is added to a tile, which is also known as a rank-1 update."""
-
-    code: Callable[[int, int], Callable[..., None]]  # from the lanes and the vectors of a panel
-    left_stride: int = 1  # how many elements of a left row it takes
+MultiplyAdd: TypeAlias = Callable[[Vector, Vector, Vector], Vector]  # (sums, left, right) gives the new sums
 
 
-def _multiply_adds(lanes: int, vectors: int) -> Callable[..., None]:
+@inlined
+def fused_multiply_add(sums: Vector, left: Vector, right: Vector) -> Vector:
+    return fma(left, right, sums)
+
+
+@inlined
+def unchanged(vector: Vector) -> Vector:
+    return vector
+
+
+def rank_1_update(
+    lanes: int,
+    vectors: int,
+    multiply_add: MultiplyAdd = fused_multiply_add,
+    unpack: Callable[[Vector], Vector] = unchanged,
+) -> Callable[..., None]:
+    """Returns the step of every microkernel: `sums[r, :] += rows[r][at] * panel_row[:]`, for each row of a tile.
+
+    The panel is `vectors` vectors wide, and `unpack` is applied to each of them as it is loaded.
+    """
+
     @inlined
-    def add_product(sums: Any, rows_held: int, rows: Any, at: int, panel_row: Any) -> None:
+    def update(sums: Pointer, rows_held: int, rows: Pointer, at: int, panel_row: Pointer) -> None:
         weights = local(zeros(panel_row, lanes), vectors)
         for v in range(vectors):
-            weights[v] = load(panel_row + v * lanes, lanes)
+            weights[v] = unpack(load(panel_row + v * lanes, lanes))
         for r in range(rows_held):
+            left = splat(rows[r][at], lanes)
             for v in range(vectors):
-                sums[r * vectors + v] = fma(rows[r][at], weights[v], sums[r * vectors + v])
+                sums[r * vectors + v] = multiply_add(sums[r * vectors + v], left, weights[v])
 
-    return add_product
+    return update
 
 
-PLAIN = Update(_multiply_adds)
+class Update(NamedTuple):
+    """How a strip routine adds one row of a panel to a tile."""
+
+    make: Callable[[int, int], Callable[..., None]]  # takes `lanes` and `vectors`, as `rank_1_update` does
+    left_stride: int = 1  # how many elements of a left row one update takes
+
+
+PLAIN = Update(rank_1_update)
 
 
 @primitive
-def pinned(vector: Any) -> tuple[Any, Emitter]:
-    """The same register, which no later load may pass. LLVM would gather the products of a tile until they spill."""
+def pinned(vector: VectorType) -> tuple[VectorType, Emitter]:
+    """Returns its argument, and keeps later loads after it. LLVM would bunch a tile's products until they spill."""
 
-    def emit(e: Emit, v: Any) -> Any:
+    def emit(e: Emit, v: ir.Value) -> ir.Value:
         constraints = f"={'v' if host.IS_X86 else 'w'},0,~{{memory}}"
         return e.builder.asm(ir.FunctionType(v.type, [v.type]), "", constraints, [v], side_effect=True)
 
     return vector, emit
 
 
-@inlined
-def _fused(total: Any, left: Any, right: Any) -> Any:
-    return fma(left, right, total)
-
-
-def by_lanes(lanes: int, vectors: int, multiply_add: Callable[..., Any]) -> Callable[..., None]:
-    """Adds UNROLL rows of a panel to a tile, with one load for `lanes` adjacent elements of a left row."""
+def by_lanes(lanes: int, vectors: int, multiply_add: MultiplyAdd = fused_multiply_add) -> Callable[..., None]:
+    """Returns UNROLL rank-1 updates in one function, which loads `lanes` adjacent elements of a left row at once."""
     assert UNROLL == 4
 
     @inlined
-    def add_row(k: int, sums: Any, rows_held: int, rows: Any, at: int, panel: Any, lefts: Any, following: Any) -> Any:
+    def add_row(
+        k: int, sums: Pointer, rows_held: int, rows: Pointer, at: int, panel: Pointer, lefts: Pointer, following: Vector
+    ) -> Vector:
         for r in range(0 if k % lanes else rows_held):
             lefts[r] = load(rows[r] + (at + k), lanes)
         for v in range(vectors):
-            weights = following  # loaded a turn ahead, for cores that run in order
+            weights = following  # it was loaded one iteration ahead, for cores that run in order
             following = load(panel + min(k * vectors + v + 1, UNROLL * vectors - 1) * lanes, lanes)
             for r in range(rows_held):
                 left = splat(lane(lefts[r], k % lanes), lanes)
@@ -181,7 +208,7 @@ def by_lanes(lanes: int, vectors: int, multiply_add: Callable[..., Any]) -> Call
         return following
 
     @inlined
-    def add_products(sums: Any, rows_held: int, rows: Any, at: int, panel: Any) -> None:
+    def add_products(sums: Pointer, rows_held: int, rows: Pointer, at: int, panel: Pointer) -> None:
         # LLVM would not unroll so long a loop, and a lane must be a constant.
         lefts = local(zeros(panel, lanes), MOST_MR)
         following = add_row(0, sums, rows_held, rows, at, panel, lefts, load(panel, lanes))
@@ -193,29 +220,29 @@ def by_lanes(lanes: int, vectors: int, multiply_add: Callable[..., Any]) -> Call
 
 
 @functools.cache
-def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, update: Update = PLAIN) -> int:
-    """The routine for panels of `vectors` vectors; 0 stands for a part of one."""
+def strip_routine(registers: Registers, dtype: DType, vectors: int, update: Update = PLAIN) -> int:
+    """Returns the address of the routine for panels of `vectors` vectors, or with 0 for a part of one vector."""
     masked, vectors = vectors == 0, max(vectors, 1)
     lanes, mr = registers.lanes(dtype), registers.mr(vectors)
     least_mr = min(ceil_div(CHAINS_IN_FLIGHT, vectors), mr)
     sum_count, nr = mr * vectors, vectors * lanes
     line = host.CACHE_LINE // dtype.itemsize
     lines = ceil_div(nr, line)
-    add_product, left_stride, may_stage = update.code(lanes, vectors), update.left_stride, update == PLAIN
-    takes_lanes, add_by_lanes = registers.multiplies_by_lane and update == PLAIN, by_lanes(lanes, vectors, _fused)
+    add_product, left_stride, may_stage = update.make(lanes, vectors), update.left_stride, update == PLAIN
+    takes_lanes, add_by_lanes = registers.multiplies_by_lane and update == PLAIN, by_lanes(lanes, vectors)
 
     @inlined
     def column_of(vector: int, columns: int) -> int:
         return vector * lanes if masked or vector < vectors - 1 else columns - lanes
 
     @inlined
-    def fetch(row: Any, vector: int, columns: int) -> Any:
+    def fetch(row: Pointer, vector: int, columns: int) -> Vector:
         if masked:
             return load_first(row, columns, lanes)
         return load(row + column_of(vector, columns), lanes)
 
     @inlined
-    def store_part(row: Any, columns: int, vector: Any) -> None:
+    def store_part(row: Pointer, columns: int, vector: Vector) -> None:
         if lanes > 8:
             return store_first(row, columns, vector)
         # Without AVX-512's masks, two overlapping stores are several times faster than a masked one.
@@ -228,8 +255,8 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
             row[0], row[columns // 2], row[columns - 1] = spilled[0], spilled[columns // 2], spilled[columns - 1]
 
     @inlined
-    def accumulate(sums: Any, rows_held: int, rows: Any, stride: int, ahead: Any, s: Strip) -> Any:
-        """Every instruction beside the loads and FMAs counts when two threads share a core's front end."""
+    def accumulate(sums: Pointer, rows_held: int, rows: Pointer, stride: int, ahead: Pointer, s: Strip) -> Pointer:
+        """The loop over K. Every instruction beside its loads and FMAs costs time where two threads share a core."""
         panel = s.panel
         for run in range(s.run_count):
             at = s.runs[run]
@@ -251,7 +278,7 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
         return ahead
 
     @inlined
-    def finish(sums: Any, rows_held: int, places: Any, s: Strip) -> None:
+    def finish(sums: Pointer, rows_held: int, places: Pointer, s: Strip) -> None:
         # Repeated rows and columns are stored twice, so every addend is read before the first store.
         if address_of(s.addend):
             for r in range(rows_held):
@@ -271,8 +298,8 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
                     store(s.result + (places[r] + column_of(v, s.columns)), sums[r * vectors + v])
 
     @inlined
-    def tile(rows_held: int, first: int, last: int, ahead: Any, s: Strip) -> Any:
-        """`rows_held` is a constant once inlined. Rows past `last` repeat it."""
+    def tile(rows_held: int, first: int, last: int, ahead: Pointer, s: Strip) -> Pointer:
+        """The microkernel. `rows_held` is a constant once inlined. Rows past the row `last` repeat that one."""
         sums = local(zeros(s.result, lanes), sum_count)
         later, later_stride = s.prefetching.later, s.prefetching.later_stride
         rows, places = local(s.left, mr), local(np.int64, mr)
@@ -300,9 +327,10 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
 
     @task
     def strip(begin: int, end: int, s: Strip) -> None:
+        """The 1st loop round the microkernel, over the rows from `begin` to `end`."""
         ahead = s.prefetching.ahead
         while begin < end:
-            # The last tiles are a row lower, so that none is left nearly empty.
+            # The last tiles have a row less, so that none is nearly empty: at MR = 6, 16 rows are 6 + 5 + 5.
             rest = end - begin
             missing = -rest % mr
             if mr > least_mr and rest >= mr and rest > missing * (mr - 1):
@@ -315,10 +343,22 @@ def strip_routine(registers: Registers, dtype: np.dtype[Any], vectors: int, upda
                 ahead = tile(least_mr, begin, end - 1, ahead, s)
                 begin += least_mr
 
-    data, table, raw = np.empty(0, dtype), np.empty(0, np.int64), np.empty(0, np.uint8)
-    # Only the types of the arguments matter here.
-    numbers = dict.fromkeys(("run_count", "run_length", "staged", "columns"), 0)
-    tables = dict.fromkeys(("left_rows", "runs", "result_rows"), table)
-    example: dict[str, Any] = dict.fromkeys(Strip._fields, data) | numbers | tables
-    example["prefetching"] = Prefetching(0, 0, raw, 0)
-    return Step(strip, 0, Strip(**example)).entry
+    # Only the types of these arguments matter, since the step is never run.
+    data, table = np.empty(0, dtype), np.empty(0, np.int64)
+    example = Strip(
+        left=data,
+        left_rows=table,
+        runs=table,
+        run_count=0,
+        run_length=0,
+        staged=0,
+        panel=data,
+        columns=0,
+        result=data,
+        result_rows=table,
+        bias=data,
+        addend=data,
+        bounds=data,
+        prefetching=Prefetching(later=0, later_stride=0, ahead=np.empty(0, np.uint8), ahead_stride=0),
+    )
+    return Step(strip, 0, example).entry

@@ -1,28 +1,38 @@
-"""Packing: the right operand of a product as panels, and a transposed left operand as strips."""
+"""Packing, which copies the right operand into panels, and staging, which copies a transposed left operand."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from opframe.schema.size import ceil_div
+from opframe.schema.tensor import DType
 
 from ..native.frontend import inlined
 from ..native.host import CACHE_LINE
 from ..native.simd import load, load_first, local, opaque, prefetch, shuffler, store, zeros
 from ..native.tasks import Step, task
-from .microkernel import PLAIN, STAGED_ROWS, Registers, Update, strip_routine
+from ..native.values import Pointer
+from .grids import OFFSET_LANES, list_offsets, offset_at
+from .microkernel import STAGED_ROWS, Registers, Update, invoke, strip_routine
 
-# A panel table has a row of these words for each panel. A panel is K rows of NR elements, and
-# every panel before it is full, so it starts at `FIRST_COLUMN * K`.
+# A panel table has a row of these words for each panel. COLUMNS is how many of its NR columns the result has. A packed
+# panel is K rows of NR elements. Only the last panel can have NR > COLUMNS, so each starts at `FIRST_COLUMN * K`.
 FIRST_COLUMN, COLUMNS, NR, MR, ROUTINE, PANEL_WORDS = range(6)
-STAGED_LANES = 8  # a vector that holds STAGED_ROWS
-ROWS_AT_ONCE = 8  # source rows read side by side: few enough streams for the caches and their prefetchers
+MOST_KC = 1024  # the offsets of so many rows of the right operand lie on the stack
+KC_ROOM = MOST_KC + OFFSET_LANES
+STAGED_LANES = 8  # a vector of so many lanes holds STAGED_ROWS
+ROWS_AT_ONCE = 8  # so many rows are read side by side, which is few enough for the hardware's prefetchers
 ROWS_AHEAD = 2 * ROWS_AT_ONCE
 
 
-def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int, update: Update = PLAIN) -> np.ndarray:
-    """Divides `columns` into panels. A lone vector makes a slow tile, so it joins the panel before it."""
+@functools.lru_cache(maxsize=256)
+def panel_table(registers: Registers, dtype: DType, columns: int, update: Update) -> np.ndarray:
+    """Divides `columns` into panels.
+
+    A panel of one vector makes a slow tile, so a last lone vector is joined with the panel before it. Where the usual
+    and the widest panel both have 3 vectors, 7 vectors become panels of 3, 2 and 2.
+    """
     lanes, usual = registers.lanes(dtype), registers.usual_vectors
     # Every width is compiled now, so that no other size compiles anything.
     routines = np.array([strip_routine(registers, dtype, v, update) for v in range(registers.most_vectors + 1)])
@@ -37,31 +47,54 @@ def panel_table(registers: Registers, dtype: np.dtype[Any], columns: int, update
     return np.stack([first, held, vectors * lanes, mrs, routines[vectors * (held >= lanes)]], axis=1)
 
 
-class Block(NamedTuple):
-    """Element (k, n) is `source[rows[k] + n * column_stride]`. The first panel asked for goes to `packed`."""
+class RightOperand(NamedTuple):
+    """Where the elements of a right operand are, and how it is divided into panels."""
 
-    source: Any
-    rows: Any
+    batch: Pointer  # a grid
+    rows: Pointer  # a grid of K
+    k: int
+    column_stride: int
+    panels: Pointer  # a panel table
+    panel_count: int
+    width: int  # the sum of the panels' NR
+    packing_routine: int
+
+
+class PackingBlock(NamedTuple):
+    """The arguments of a packing routine. Element (k, n) of the block is `source[rows[k] + n * column_stride]`."""
+
+    source: Pointer
+    rows: Pointer
     kc: int
     column_stride: int
-    panels: Any
-    packed: Any
-    packed_k: int  # the rows of the panels at `packed`, of which this block may be a part
+    panels: Pointer
+    packed: Pointer  # where the first panel of the range goes
+    packed_k: int  # how many rows each panel at `packed` has; this block may be only some of them
 
 
-class Stage(NamedTuple):
-    """Element (r, k) is `source[r + k * k_stride]`. Strips of STAGED_ROWS lie `strip_stride` apart, each k after k."""
+class StagingBlock(NamedTuple):
+    """The arguments of a staging routine. Element (r, k) of the block is `source[r + k * k_stride]`.
 
-    source: Any
+    It is copied to `staged[r // STAGED_ROWS * group_stride + k * STAGED_ROWS + r % STAGED_ROWS]`, with r counted from
+    the first row of the range. So each group of STAGED_ROWS rows is interleaved, as a micro-panel of A is in BLIS.
+    """
+
+    source: Pointer
     k_stride: int
     kc: int
-    strips: Any
-    strip_stride: int
+    staged: Pointer
+    group_stride: int
+
+
+@inlined
+def staged_group_stride(kc: int) -> int:
+    """A group has room for a vector past its end, which the last store of a staging routine needs."""
+    return kc * STAGED_ROWS + STAGED_LANES
 
 
 @functools.cache
-def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
-    """Packs a range of the panels of a `Block`, whose columns or else whose rows are adjacent."""
+def packing_routine(registers: Registers, dtype: DType) -> int:
+    """Returns the address of the routine that packs a range of panels. Either columns or rows must be adjacent."""
     lanes, line = registers.lanes(dtype), CACHE_LINE // dtype.itemsize
     # Shuffles are cheap within 16 bytes, so a vector transposes several small squares side by side.
     side, span = 16 // dtype.itemsize, min(lanes, 32 // dtype.itemsize)
@@ -71,7 +104,7 @@ def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
     join = shuffler(range(span))
 
     @inlined
-    def copy_rows(count: int, top: int, begin: int, end: int, b: Block) -> None:
+    def copy_rows(count: int, top: int, begin: int, end: int, b: PackingBlock) -> None:
         rows = local(b.source, ROWS_AT_ONCE)
         for i in range(count):
             rows[i] = opaque(b.source + b.rows[top + i])
@@ -97,7 +130,7 @@ def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
                 at = opaque(at + lanes)
 
     @inlined
-    def transpose_squares(sources: Any, k: int, target: Any, width: int) -> None:
+    def transpose_squares(sources: Pointer, k: int, target: Pointer, width: int) -> None:
         square, zipped = local(zeros(target, span), side), local(zeros(target, span), side)
         for i in range(side):
             square[i] = join(load(sources[i] + k, side), load(sources[i + (halves - 1) * side] + k, side))
@@ -111,7 +144,7 @@ def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
             store(target + i * width, square[i])
 
     @inlined
-    def transpose_columns(sources: Any, kc: int, target: Any, width: int, ahead: int) -> None:
+    def transpose_columns(sources: Pointer, kc: int, target: Pointer, width: int, ahead: int) -> None:
         k = 0
         while k + side <= kc:
             if k % line == 0:
@@ -125,7 +158,7 @@ def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
                 target[rest * width + i] = sources[i][k + rest]
 
     @task
-    def pack(begin: int, end: int, b: Block) -> None:
+    def pack(begin: int, end: int, b: PackingBlock) -> None:
         if b.column_stride == 1:
             whole = b.kc - b.kc % ROWS_AT_ONCE
             for top in range(0, whole, ROWS_AT_ONCE):
@@ -148,33 +181,67 @@ def packing_routine(registers: Registers, dtype: np.dtype[Any]) -> int:
 
     data, table = np.empty(0, dtype), np.empty(0, np.int64)
     return Step(
-        pack, 0, Block(source=data, rows=table, kc=0, column_stride=0, panels=table, packed=data, packed_k=0)
+        pack, 0, PackingBlock(source=data, rows=table, kc=0, column_stride=0, panels=table, packed=data, packed_k=0)
     ).entry
 
 
 @functools.cache
-def staging_routine(dtype: np.dtype[Any]) -> int:
-    """Copies a range of the rows of a `Stage`. Each strip needs STAGED_LANES elements of slack."""
+def staging_routine(dtype: DType) -> int:
+    """Returns the address of the routine that stages a range of the rows of a `StagingBlock`."""
 
     @task
-    def stage(begin: int, end: int, s: Stage) -> None:
+    def stage(begin: int, end: int, s: StagingBlock) -> None:
         for top in range(0, s.kc, ROWS_AT_ONCE):
             bottom = min(top + ROWS_AT_ONCE, s.kc)
-            strip = s.strips
+            group = s.staged
             for row in range(begin, end, STAGED_ROWS):
-                # Lanes past the strip's height are overwritten by the next store.
+                # The lanes past STAGED_ROWS are overwritten by the next store.
                 if row + STAGED_LANES <= end and bottom - top == ROWS_AT_ONCE:
                     for i in range(ROWS_AT_ONCE):
                         source = s.source + (row + (top + i) * s.k_stride)
                         prefetch(source + ROWS_AHEAD * s.k_stride)
-                        store(strip + (top + i) * STAGED_ROWS, load(source, STAGED_LANES))
+                        store(group + (top + i) * STAGED_ROWS, load(source, STAGED_LANES))
                 else:
                     for k in range(top, bottom):
                         store(
-                            strip + k * STAGED_ROWS,
+                            group + k * STAGED_ROWS,
                             load_first(s.source + (row + k * s.k_stride), end - row, STAGED_LANES),
                         )
-                strip += s.strip_stride
+                group += s.group_stride
 
     data = np.empty(0, dtype)
-    return Step(stage, 0, Stage(source=data, k_stride=0, kc=0, strips=data, strip_stride=0)).entry
+    return Step(stage, 0, StagingBlock(source=data, k_stride=0, kc=0, staged=data, group_stride=0)).entry
+
+
+@inlined
+def packed_row(matrix: Pointer, right: RightOperand, index: int, k: int) -> Pointer:
+    """Returns the address of row `k` of a packed panel. Past the last panel lies the start of the next matrix."""
+    if index == right.panel_count:
+        return matrix + right.width * right.k
+    panel = right.panels + index * PANEL_WORDS
+    return matrix + (panel[FIRST_COLUMN] * right.k + k * panel[NR])
+
+
+@inlined
+def pack_block(
+    source: Pointer, right: RightOperand, first_k: int, kc: int, begin: int, end: int, packed: Pointer, packed_k: int
+) -> None:
+    """Packs `kc` rows of the panels from `begin` to `end`, each of which has `packed_k` rows at `packed`."""
+    rows = local(np.int64, KC_ROOM)
+    list_offsets(right.rows, first_k, kc if right.column_stride == 1 else 1, rows)
+    block = PackingBlock(source, rows, kc, right.column_stride, right.panels, packed, packed_k)
+    invoke(right.packing_routine, begin, end, block)
+
+
+@task
+def pack_panels(
+    begin: int, end: int, source: Pointer, packed: Pointer, right: RightOperand, kc: int, panels_at_once: int
+) -> None:
+    """Packs a whole right operand ahead of its product. An item is `kc` rows of some panels of one matrix."""
+    down, across = ceil_div(right.k, kc), ceil_div(right.panel_count, panels_at_once)
+    for item in range(begin, end):
+        top, first, entry = item % down * kc, item // down % across * panels_at_once, item // (down * across)
+        matrix, panels = source + offset_at(right.batch, entry), packed + entry * right.width * right.k
+        for index in range(first, min(first + panels_at_once, right.panel_count)):
+            target = packed_row(panels, right, index, top)
+            pack_block(matrix, right, top, min(kc, right.k - top), index, index + 1, target, right.k)

@@ -1,12 +1,13 @@
 """Depthwise integer convolution, channels last.
 
-A block is as many channels as a vector has bytes, and its taps are multiplied two at a time. Interleaving their bytes
-gives four vectors of int16 pairs, the quarters. The sums stay in the quarters' order of channels until they are stored.
+A *block* is as many channels as a vector has bytes. Its taps are multiplied two at a time, by the instruction that adds
+the products of a pair of int16s. Pairing the bytes of two pixels makes four vectors, the *quarters*, which share out
+the channels. The sums stay in the quarters' order of channels until they are stored.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,16 +33,22 @@ from ..native.simd import (
 )
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
+from ..native.values import Pointer
+from ..product.sharing import thread_scratch
 from .microkernel import dot_of, pair_instruction
-from .terms import ROUNDER, Bytes, Output, bytes_of, finisher, limits_of, plan_output, zero_of
+from .terms import ROUNDER, Bytes, IntegerOutput, Limits, bytes_of, finisher, limits_of, plan_output, zero_of
 
 FEWEST_CHANNELS = 4
-USUAL_TAPS = 9  # the loop over so many is unrolled
+USUAL_TAPS = 9  # a kernel of so many taps gets a task of its own, with that loop unrolled
 _ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
-class Windows(NamedTuple):
-    """A row of the result is divided into spans, within each of which the same taps lie in the padding."""
+class WindowTables(NamedTuple):
+    """Where the taps of each window are in the input.
+
+    A row of the result is divided into *spans*, within each of which the same taps lie in the padding. With 3 taps and
+    a pad of 1, the spans are the first column, the middle and the last column.
+    """
 
     channels: int
     image_size: int
@@ -49,22 +56,27 @@ class Windows(NamedTuple):
     width: int
     stride: int  # between the windows of a row
     taps: int
-    lines: Any  # by row and tap: where the line under the tap starts in the image, or -1 in the padding
-    edges: Any  # the first column of each span, and then the width
-    columns: Any  # by span and tap: where the tap of its first window is in the line, or -1
+    lines: Pointer  # by row and tap: where the line under the tap starts in the image, or -1 in the padding
+    edges: Pointer  # the first column of each span, and then the width
+    columns: Pointer  # by span and tap: where the tap of its first window is in the line, or -1
     spans: int
-    padding: Any  # zero points, for the length of a span
-    offsets: Any  # scratch, by span and tap: from the input's start
+    padding: Pointer  # copies of the input's zero point, as many as a span reads
+    offsets: Pointer  # scratch, by span and tap: the offset in the input, for the current row
 
 
 def _quarters(block: int) -> np.ndarray:
-    """The channel of each lane, as x86 interleaves. Of 16, the quarters start with 0, 1, 8 and 9, and step by 2."""
+    """Returns the channel in each lane of each quarter, in the order in which x86's unpacking instructions leave them.
+
+    For 16 channels that is [0, 2, 4, 6], [1, 3, 5, 7], [8, 10, 12, 14] and [9, 11, 13, 15].
+    """
     return np.arange(block).reshape(-1, 2, min(block, 16) // 4, 2).transpose(1, 3, 0, 2).reshape(4, -1)
 
 
 @task
-def _pack_taps(begin: int, end: int, w: Bytes, packed: Any, order: Any, block: int, channels: int, taps: int) -> None:
-    """An item is a block: a row of the sums of its weights, and a row for each pair. The last block is moved back."""
+def _pack_taps(
+    begin: int, end: int, w: Bytes, packed: Pointer, order: Pointer, block: int, channels: int, taps: int
+) -> None:
+    """An item is a block. It gets a row with the sums of its weights, and then a row for each pair of taps."""
     rows = 1 + ceil_div(taps, 2)
     for item in range(begin, end):
         for i in range(block):
@@ -84,7 +96,7 @@ def _fill_padding(begin: int, end: int, padding: Bytes) -> None:
 
 
 @inlined
-def _list_offsets(windows: Windows, row: int, to_padding: int) -> None:
+def _list_offsets(windows: WindowTables, row: int, to_padding: int) -> None:
     image, lines = row // windows.height * windows.image_size, windows.lines + row % windows.height * windows.taps
     for span in range(windows.spans):
         for tap in range(windows.taps):
@@ -101,7 +113,7 @@ def _convolve_task(block: int, flip: int, fixed_taps: int) -> Task:
     joined, low_bytes = shuffler(range(2 * lanes)), shuffler((4 * back).tolist())
 
     @inlined
-    def add_pair(sums: Any, first: Any, second: Any, weights: Any) -> None:
+    def add_pair(sums: Pointer, first: Pointer, second: Pointer, weights: Pointer) -> None:
         a, b = reinterpret(load(first, block) ^ flip, np.uint16), reinterpret(load(second, block) ^ flip, np.uint16)
         for q in range(4):
             both = low_half(a, b) if q < 2 else high_half(a, b)
@@ -109,7 +121,7 @@ def _convolve_task(block: int, flip: int, fixed_taps: int) -> Task:
             sums[q] = dot(sums[q], pairs, load(weights + q * lanes, lanes))
 
     @inlined
-    def put(sums: Any, output: Output, multipliers: Any, limits: Any, at: int) -> None:
+    def put(sums: Pointer, output: IntegerOutput, multipliers: Pointer, limits: Limits, at: int) -> None:
         if output.requantizes:
             # Positive floats are ordered as their bits are, and integers are clamped in fewer instructions.
             low, high, zero = _ROUNDER_BITS + np.int32(limits[0]), _ROUNDER_BITS + np.int32(limits[1]), limits[2]
@@ -119,12 +131,13 @@ def _convolve_task(block: int, flip: int, fixed_taps: int) -> Task:
             first, second = joined(sums[0], sums[1]), joined(sums[2], sums[3])
             store(output.y.data + at, low_bytes(reinterpret(first, np.uint8), reinterpret(second, np.uint8)) + zero)
         else:
-            store(
-                pointer_to(output.y.data, np.int32) + at, in_order(joined(sums[0], sums[1]), joined(sums[2], sums[3]))
-            )
+            first, second = joined(sums[0], sums[1]), joined(sums[2], sums[3])
+            store(pointer_to(output.y.data, np.int32) + at, in_order(first, second))
 
     @task
-    def depthwise_integers(begin: int, end: int, x: Bytes, packed: Any, windows: Windows, output: Output) -> None:
+    def depthwise_integers(
+        begin: int, end: int, x: Bytes, packed: Pointer, windows: WindowTables, output: IntegerOutput
+    ) -> None:
         """An item is a pixel of the result."""
         channels, width, taps = windows.channels, windows.width, fixed_taps if fixed_taps else windows.taps
         sums, start, multipliers = local(load(packed, lanes), 4), local(np.int32, block), local(np.float32, block)
@@ -139,10 +152,8 @@ def _convolve_task(block: int, flip: int, fixed_taps: int) -> Task:
                 for span in range(windows.spans):
                     edge, offsets = row * width + windows.edges[span], windows.offsets + span * taps
                     first, stop = max(edge, begin), min(row * width + windows.edges[span + 1], end)
-                    source, at = (
-                        opaque(x.data + ((first - edge) * windows.stride + channel)),
-                        first * channels + channel,
-                    )
+                    source = opaque(x.data + ((first - edge) * windows.stride + channel))
+                    at = first * channels + channel
                     while at < stop * channels:
                         for q in range(4):
                             sums[q] = load(start + q * lanes, lanes)
@@ -155,7 +166,8 @@ def _convolve_task(block: int, flip: int, fixed_taps: int) -> Task:
     return depthwise_integers
 
 
-def _windows(call: Call, x: Bytes, channels: int) -> tuple[Step, Windows]:
+def _windows(call: Call, x: Bytes, channels: int) -> tuple[Step, WindowTables]:
+    """Returns a step that fills the padding, and the tables of the windows."""
     w = call.window
     image_size, *strides, _ = c_strides((1, *w.size, channels))
     taps, by_axis = np.indices(w.kernel).reshape(len(strides), -1), []
@@ -172,10 +184,20 @@ def _windows(call: Call, x: Bytes, channels: int) -> tuple[Step, Windows]:
     length = (int(np.diff(edges).max()) - 1) * stride + channels
     padding = Buffer(call.workspace(length, np.uint8), np.uint8)
     fill = Step(_fill_padding, length, x._replace(data=padding))
-    room = spans * taps.shape[1] + host.CACHE_LINE  # which keeps two threads off one line
-    offsets = Buffer(call.workspace(call.threads * room, np.int64), np.int64, per_thread=room)
-    sizes = channels, image_size, len(lines), len(columns), stride, taps.shape[1]
-    return fill, Windows(*sizes, lines, edges, columns[edges[:-1]], spans, padding, offsets)
+    return fill, WindowTables(
+        channels=channels,
+        image_size=image_size,
+        height=len(lines),
+        width=len(columns),
+        stride=stride,
+        taps=taps.shape[1],
+        lines=lines,
+        edges=edges,
+        columns=columns[edges[:-1]],
+        spans=spans,
+        padding=padding,
+        offsets=thread_scratch(call, spans * taps.shape[1], np.int64),
+    )
 
 
 def depthwise_steps(call: Call) -> list[Step]:

@@ -1,13 +1,13 @@
-"""The register tile of integer products. Its sums are exact: no instruction here saturates.
+"""The microkernel of integer products. Its sums are exact, since no instruction here saturates.
 
-The depth goes in 32-bit words. With VNNI a word is four bytes, unsigned on the left and signed on the right.
-With Arm's `sdot` it is four signed bytes on both sides. Elsewhere it is two int16s, from which the zero points have
-been subtracted.
+K is taken a 32-bit word at a time, and one instruction adds the inner product of two words to each int32 lane. With
+x86's VNNI a word is four bytes, unsigned on the left and signed on the right. With Arm's `sdot` it is four signed bytes
+on both sides. Elsewhere it is two int16s, from which the zero points have been subtracted.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -22,6 +22,7 @@ from ..native.simd import (
     I32,
     Emit,
     Emitter,
+    VectorType,
     call_llvm,
     indices,
     load,
@@ -29,30 +30,40 @@ from ..native.simd import (
     opaque,
     prefetch,
     primitive,
-    splat,
     store,
 )
 from ..native.tasks import Step, task
-from ..product.microkernel import MOST_MR, REGISTERS, UNROLL, Registers, by_lanes, pinned
-from ..product.staging import WORD
+from ..native.values import Pointer, Vector
+from ..product.microkernel import (
+    MOST_MR,
+    REGISTERS,
+    UNROLL,
+    MultiplyAdd,
+    Registers,
+    by_lanes,
+    pinned,
+    rank_1_update,
+    unchanged,
+)
+from .blocking import WORD
 
 ADD_PAIRS = "llvm.aarch64.neon.addp.v4i32"
 
 
-class Method(NamedTuple):
-    """How integers are multiplied."""
+class IntegerMethod(NamedTuple):
+    """The instruction that multiplies integers, and the tiles that suit it."""
 
     registers: Registers
-    per_word: int  # 4 with VNNI or `sdot`, else 2
-    instruction: str  # an LLVM intrinsic, or nothing for the same sums in portable IR
-    is_left_signed: bool = False  # of bytes
+    per_word: int  # the elements in a word: 4 with VNNI or `sdot`, and else 2
+    instruction: str  # an LLVM intrinsic, or "" to compute the same sums in portable IR
+    is_left_signed: bool = False  # whether the instruction takes the left bytes as signed
 
     @property
     def lanes(self) -> int:
         return self.registers.bytes // WORD
 
     @property
-    def dot(self) -> Callable[..., Any]:
+    def dot(self) -> MultiplyAdd:
         return dot_of(self.per_word, self.instruction, self.is_left_signed)
 
     def mr(self, vectors: int) -> int:
@@ -64,7 +75,7 @@ class Method(NamedTuple):
         return min((self.registers.number - vectors - 1 - (self.per_word == 2) - copies) // vectors, MOST_MR)
 
     def vectors_for(self, columns: int) -> int:
-        """The width of panel that takes the fewest multiplications and loads."""
+        """Returns the NR, in vectors, that covers `columns` with the fewest multiplications and loads."""
 
         def cost(vectors: int) -> float:
             return ceil_div(columns, vectors * self.lanes) * (vectors + 0.5)
@@ -73,6 +84,7 @@ class Method(NamedTuple):
 
 
 def pair_instruction(lanes: int) -> str:
+    """Returns the host's intrinsic that multiplies int16s and adds them in pairs, or "" if it has none so wide."""
     if not host.IS_X86:
         return ADD_PAIRS if lanes == 4 else ""
     feature, name = {
@@ -83,27 +95,27 @@ def pair_instruction(lanes: int) -> str:
     return name if feature and host.has(feature) else ""
 
 
-def _best_method() -> Method:
+def _best_method() -> IntegerMethod:
     if host.has("avx512vnni" if REGISTERS.bytes == 64 else "avxvnni"):
-        return Method(REGISTERS, 4, f"llvm.x86.avx512.vpdpbusd.{8 * REGISTERS.bytes}")
+        return IntegerMethod(REGISTERS, 4, f"llvm.x86.avx512.vpdpbusd.{8 * REGISTERS.bytes}")
     if host.has("dotprod"):
-        return Method(REGISTERS, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", is_left_signed=True)
-    return Method(REGISTERS, 2, pair_instruction(REGISTERS.bytes // WORD))
+        return IntegerMethod(REGISTERS, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8", is_left_signed=True)
+    return IntegerMethod(REGISTERS, 2, pair_instruction(REGISTERS.bytes // WORD))
 
 
 METHOD = _best_method()
 
 
 @functools.cache
-def dot_of(per_word: int, instruction: str, is_left_signed: bool = False) -> Callable[..., Any]:
-    """`dot(sums, left, right)` on vectors of int32, which adds the inner product of each pair of words."""
+def dot_of(per_word: int, instruction: str, is_left_signed: bool = False) -> MultiplyAdd:
+    """Returns `dot(sums, left, right)`, which adds to each int32 lane the inner product of its two words."""
 
     @primitive
-    def dot(sums: Any, left: Any, right: Any) -> tuple[Any, Emitter]:
+    def dot(sums: VectorType, left: VectorType, right: VectorType) -> tuple[VectorType, Emitter]:
         count = sums.lanes * per_word
         parts, wide = ir.VectorType(I8 if per_word == 4 else ir.IntType(16), count), ir.VectorType(I32, count)
 
-        def emit(e: Emit, total: Any, *words: Any) -> Any:
+        def emit(e: Emit, total: ir.Value, *words: ir.Value) -> ir.Value:
             builder = e.builder
             a, b = factors = [builder.bitcast(word, parts) for word in words]
             if instruction and is_left_signed:  # only the last factor can be a lane
@@ -128,82 +140,101 @@ def dot_of(per_word: int, instruction: str, is_left_signed: bool = False) -> Cal
     return dot
 
 
-@inlined
-def _unpinned(vector: Any) -> Any:
-    return vector
+class IntegerStrip(NamedTuple):
+    """The arguments of a strip routine, which computes some rows of `sums = start + left @ panel`.
 
+    The strides of `left` and `start` count words. With a `start_stride` of 0, every row starts from the same values.
+    """
 
-class Strip(NamedTuple):
-    """`sums = start + left @ panel`, for the rows that a routine is asked for. Strides count words."""
-
-    left: Any
+    left: Pointer
     left_stride: int
-    words: int
-    panel: Any
-    start: Any
+    words: int  # the length of K
+    panel: Pointer
+    start: Pointer
     start_stride: int
-    sums: Any  # as wide as the panel
-    ahead: Any  # bytes that are needed next, and are prefetched meanwhile...
-    ahead_stride: int  # ...this many for each UNROLL rows of the panel
+    sums: Pointer  # its rows are NR apart
+    ahead: Pointer  # the bytes that are needed next, which are prefetched meanwhile
+    ahead_stride: int  # how far `ahead` advances in each iteration of the loop over K
+    places: Pointer  # only `small_weights.py` reads it
 
 
-@functools.cache
-def strip_step(method: Method, vectors: int) -> Step:
-    """Its entry is the routine for panels of `vectors` vectors."""
-    lanes, tall, dot = method.lanes, method.mr(vectors), method.dot
-    takes_lanes, add_by_lanes = (
-        method.registers.multiplies_by_lane and method.per_word == 4,
-        by_lanes(lanes, vectors, dot),
-    )
-    sum_count, width = tall * vectors, vectors * lanes
-    settled = pinned if method.instruction and method.per_word == 2 else _unpinned
-    lines_ahead = max(width * WORD // host.CACHE_LINE, 1)
+def strip_step_round(accumulate: Callable[..., Pointer], lanes: int, vectors: int, mr: int) -> Step:
+    """Builds a strip routine round its loop over K, `accumulate(sums, rows_held, rows, ahead, strip)`.
+
+    That loop returns `ahead`, advanced. The step is never run, and its `entry` is the routine.
+    """
+    sum_count, nr = mr * vectors, vectors * lanes
 
     @inlined
-    def add_product(sums: Any, mr: int, rows: Any, at: int, panel_row: Any) -> None:
-        weights = local(sums[0], vectors)
-        for v in range(vectors):
-            weights[v] = load(panel_row + v * lanes, lanes)
-        for r in range(mr):
-            word = splat(rows[r][at], lanes)
-            for v in range(vectors):
-                sums[r * vectors + v] = settled(dot(sums[r * vectors + v], word, weights[v]))
-
-    @inlined
-    def tile(mr: int, first: int, ahead: Any, s: Strip) -> Any:
-        """`height` is a constant once inlined."""
-        sums, rows = local(load(s.start, lanes), sum_count), local(s.left, tall)
-        for r in range(mr):
+    def tile(rows_held: int, first: int, ahead: Pointer, s: IntegerStrip) -> Pointer:
+        """The microkernel. `rows_held` is a constant once inlined."""
+        sums, rows = local(load(s.start, lanes), sum_count), local(s.left, mr)
+        for r in range(rows_held):
             rows[r] = opaque(s.left + (first + r) * s.left_stride)
             for v in range(vectors):
                 sums[r * vectors + v] = load(s.start + ((first + r) * s.start_stride + v * lanes), lanes)
-        at, panel = 0, s.panel
-        while at != s.words & -UNROLL:
-            for line in range(lines_ahead):
-                prefetch(ahead + line * host.CACHE_LINE)
-            if takes_lanes:
-                add_by_lanes(sums, mr, rows, at, panel)
-            else:
-                for k in range(UNROLL):
-                    add_product(sums, mr, rows, at + k, panel + k * width)
-            at, panel, ahead = opaque(at + UNROLL), opaque(panel + UNROLL * width), ahead + s.ahead_stride
-        while at != s.words:
-            add_product(sums, mr, rows, at, panel)
-            at, panel = opaque(at + 1), opaque(panel + width)
-        for i in range(mr * vectors):
-            store(s.sums + (first * width + i * lanes), sums[i])
+        ahead = accumulate(sums, rows_held, rows, ahead, s)
+        for i in range(rows_held * vectors):
+            store(s.sums + (first * nr + i * lanes), sums[i])
         return ahead
 
     @task
-    def integer_strip(begin: int, end: int, s: Strip) -> None:
+    def integer_strip(begin: int, end: int, s: IntegerStrip) -> None:
+        """The 1st loop round the microkernel, over the rows from `begin` to `end`."""
         ahead = s.ahead
         while begin < end:
-            if end - begin >= tall:
-                ahead, begin = tile(tall, begin, ahead, s), begin + tall
+            if end - begin >= mr:
+                ahead, begin = tile(mr, begin, ahead, s), begin + mr
             elif end - begin >= 2:
                 ahead, begin = tile(2, begin, ahead, s), begin + 2
             else:
                 ahead, begin = tile(1, begin, ahead, s), begin + 1
 
-    words = np.empty(0, np.int32)
-    return Step(integer_strip, 0, Strip(words, 0, 0, words, words, 0, words, np.empty(0, np.uint8), 0))
+    data = np.empty(0, np.int32)
+    example = IntegerStrip(
+        left=data,
+        left_stride=0,
+        words=0,
+        panel=data,
+        start=data,
+        start_stride=0,
+        sums=data,
+        ahead=np.empty(0, np.uint8),
+        ahead_stride=0,
+        places=data,
+    )
+    return Step(integer_strip, 0, example)
+
+
+@functools.cache
+def strip_step(method: IntegerMethod, vectors: int) -> Step:
+    """Returns a step whose `entry` is the strip routine for panels of `vectors` vectors."""
+    lanes, nr, dot = method.lanes, vectors * method.lanes, method.dot
+    settled = pinned if method.instruction and method.per_word == 2 else unchanged
+    lines_ahead = max(nr * WORD // host.CACHE_LINE, 1)
+
+    @inlined
+    def multiply_add(sums: Vector, left: Vector, right: Vector) -> Vector:
+        return settled(dot(sums, left, right))
+
+    takes_lanes = method.registers.multiplies_by_lane and method.per_word == 4
+    add_product, add_by_lanes = rank_1_update(lanes, vectors, multiply_add), by_lanes(lanes, vectors, dot)
+
+    @inlined
+    def accumulate(sums: Pointer, rows_held: int, rows: Pointer, ahead: Pointer, s: IntegerStrip) -> Pointer:
+        at, panel = 0, s.panel
+        while at != s.words & -UNROLL:
+            for line in range(lines_ahead):
+                prefetch(ahead + line * host.CACHE_LINE)
+            if takes_lanes:
+                add_by_lanes(sums, rows_held, rows, at, panel)
+            else:
+                for k in range(UNROLL):
+                    add_product(sums, rows_held, rows, at + k, panel + k * nr)
+            at, panel, ahead = opaque(at + UNROLL), opaque(panel + UNROLL * nr), ahead + s.ahead_stride
+        while at != s.words:
+            add_product(sums, rows_held, rows, at, panel)
+            at, panel = opaque(at + 1), opaque(panel + nr)
+        return ahead
+
+    return strip_step_round(accumulate, lanes, vectors, method.mr(vectors))

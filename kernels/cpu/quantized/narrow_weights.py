@@ -1,19 +1,22 @@
-"""MatMulNBits: floats times weights that stay in 4 or 8 bits.
+"""MatMulNBits, which multiplies floats by weights that stay in 4 or 8 bits. A weight is `(code - zero) * scale`.
 
-The weights are packed in panels as wide as the float microkernel's. K is divided into groups, each a block or a part of
-a long one. A group of a panel holds rows of 32-bit words of codes, then its scales, then any zero points.
+The weights are packed in panels as wide as the float microkernel's. K is divided into *groups*, each of which is one of
+the op's blocks, or a part of a long one. A group of a panel holds rows of 32-bit words of codes, then its scales, and
+then any zero points.
 
-Many rows expand some groups at a time into floats, for the microkernel. A few rows are multiplied as the words arrive:
+A product with many rows *expands* some groups at a time into floats, and calls the float microkernel. One with a few
+rows multiplies the codes as they are loaded, and applies the scale and the zero point once for each group:
 
     sum x (code - zero) scale = (sum x code - zero * sum x) scale
 
-There a code is masked and not shifted, which leaves it too large by a power of two, and x is divided by that ahead.
+There a code is masked out of its word but not shifted down, which leaves it too large by a power of two. So the rows
+are *prepared* ahead: each x is divided by that power.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +24,6 @@ from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 from opframe.schema.size import ceil_div
 
-from ..loops.epilogues import rule_table
 from ..native import host
 from ..native.frontend import inlined, outlined
 from ..native.simd import (
@@ -29,7 +31,6 @@ from ..native.simd import (
     any_lane,
     at_least,
     at_most,
-    call_native,
     convert,
     fma,
     load,
@@ -46,45 +47,46 @@ from ..native.simd import (
 )
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
-from ..product.macrokernel import share
+from ..native.values import Pointer, Vector
+from ..product.epilogue import NO_BOUNDS, ChannelEpilogue, apply_rule, bounds_table, channel_epilogue
 from ..product.microkernel import REGISTERS, Prefetching, Strip, invoke, strip_routine
-from ..product.staging import WORD
+from ..product.sharing import share, thread_scratch
+from .blocking import WORD
 
 LANES, VECTORS = REGISTERS.bytes // WORD, REGISTERS.usual_vectors
 NR = LANES * VECTORS
 FEW_ROWS = 3  # up to here, unpacking the codes again for each row costs less than expanding them
-MOST_ROWS = 128  # of an item
+MOST_ROWS = 128  # limits the rows of an item
 LONGEST_GROUP = 128
-KC = max(host.L1_BYTES // (WORD * NR) * 5 // 8, LONGEST_GROUP)  # expanded weights stay in L1
+KC = max(host.L1_BYTES // (WORD * NR) * 5 // 8, LONGEST_GROUP)  # so many rows of expanded weights stay in L1
 AHEAD_WORDS = 512  # how far ahead the packed weights are prefetched
 LINE_WORDS = host.CACHE_LINE // WORD
-PARTIAL_SUMS = 2 * VECTORS  # enough to hide the latency of an FMA
+PARTIAL_SUMS = 2 * VECTORS  # so many hide the latency of an FMA
 
 
-class Groups(NamedTuple):
+class CodeGroups(NamedTuple):
     number: int
-    starts: Any  # where each begins along K, and then K
-    words: int  # of codes, for each column
+    starts: Pointer  # where each group begins along K, and then K
+    words: int  # the words of codes that a column has in a group
     zero_point_bytes: int  # 0 if there are none
-    size: int  # of a panel's group, in words
+    size: int  # the words of one group of a panel
 
 
-class Result(NamedTuple):
-    y: Any
+class NarrowResult(NamedTuple):
+    y: Pointer
     rows: int
     columns: int
     row_blocks: int
-    bias: Any  # or null
-    addend: Any
-    has_addend: int
-    bounds: Any  # low and high, then infinities
-    rule: Any  # a rule table
+    epilogue: ChannelEpilogue
 
 
 @task
-def _pack_groups(begin: int, end: int, sources: Any, packed: Any, groups: Groups, sizes: tuple[int, ...]) -> None:
+def _pack_groups(
+    begin: int, end: int, sources: tuple[Pointer, ...], packed: Pointer, groups: CodeGroups, sizes: tuple[int, ...]
+) -> None:
     """An item is a panel. The last one repeats the last column."""
     (codes, scales, zero_points), (columns, blocks, block_size, block_bytes, bits) = sources, sizes
+    zero_bytes = groups.zero_point_bytes
     for index in range(begin * groups.number, end * groups.number):
         panel, group = divmod(index, groups.number)
         block, place = divmod(groups.starts[group], block_size)
@@ -100,15 +102,15 @@ def _pack_groups(begin: int, end: int, sources: Any, packed: Any, groups: Groups
                 else:
                     store(word, load_first(source + w * WORD, held - w * WORD, WORD))
             terms[c] = scales[at]
-            for i in range(groups.zero_point_bytes):
-                pointer_to(terms + NR, np.uint8)[c * groups.zero_point_bytes + i] = zero_points[
-                    at * groups.zero_point_bytes + i
-                ]
+            for i in range(zero_bytes):
+                pointer_to(terms + NR, np.uint8)[c * zero_bytes + i] = zero_points[at * zero_bytes + i]
 
 
 @task
-def _prepare_rows(begin: int, end: int, x: Any, prepared: Any, groups: Groups, factors: Any, length: int) -> None:
-    """A group of a row becomes its `length` elements times `factors`, with zeros past its end, and minus their sum."""
+def _prepare_rows(
+    begin: int, end: int, x: Pointer, prepared: Pointer, groups: CodeGroups, factors: Pointer, length: int
+) -> None:
+    """Writes each group of a row times `factors`, filled up with zeros to whole vectors, and then its `-sum x`."""
     room = ceil_div(length, LANES) * LANES
     for row in range(begin, end):
         for group in range(groups.number):
@@ -123,13 +125,13 @@ def _prepare_rows(begin: int, end: int, x: Any, prepared: Any, groups: Groups, f
 
 
 @functools.cache
-def _readers(bits: int) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """The two ways to read a panel."""
+def _readers(bits: int) -> tuple[Callable[..., bool], Callable[..., None]]:
+    """Returns the two ways to read a panel: to multiply one row by it, and to expand one of its groups."""
     per_word, per_half, mask, middle = 32 // bits, 16 // bits, 2**bits - 1, np.float32(2 ** (bits - 1))
 
     @inlined
-    def terms_at(terms: Any, groups: Groups, v: int) -> tuple[Any, Any]:
-        """A vector of scales, and one of zero points."""
+    def terms_at(terms: Pointer, groups: CodeGroups, v: int) -> tuple[Vector, Vector]:
+        """Returns a vector of scales, and one of zero points."""
         scales, zero_points = pointer_to(terms, np.float32) + v * LANES, splat(middle, LANES)
         if groups.zero_point_bytes == 1:
             narrow = load(pointer_to(terms + NR, np.uint8) + v * LANES, LANES)
@@ -139,15 +141,18 @@ def _readers(bits: int) -> tuple[Callable[..., Any], Callable[..., None]]:
         return load(scales, LANES), zero_points
 
     @inlined
-    def add_half(parts: Any, words: Any, x: Any) -> None:
+    def add_half(parts: Pointer, words: Pointer, x: Pointer) -> None:
         for j in range(per_half):
             for v in range(VECTORS):
                 i = j % 2 * VECTORS + v
                 parts[i] = fma(convert(words[v] & (mask << bits * j), np.float32), x[j], parts[i])
 
     @outlined
-    def multiply_row(x: Any, panel: Any, groups: Groups, sums: Any) -> bool:
-        """Of a prepared row. Gives whether all sums are finite: with an infinity, the rearranged sum may be NaN."""
+    def multiply_row(x: Pointer, panel: Pointer, groups: CodeGroups, sums: Pointer) -> bool:
+        """Multiplies a prepared row, and returns whether all its sums are finite.
+
+        If not, the row must be done again with expanded weights, since rearranging can turn an infinity into NaN.
+        """
         zero, room = zeros(x, LANES), ceil_div(groups.words * per_word, LANES) * LANES
         totals, parts, words = local(zero, VECTORS), local(zero, PARTIAL_SUMS), local(zeros(panel, LANES), VECTORS)
         for v in range(VECTORS):
@@ -178,7 +183,7 @@ def _readers(bits: int) -> tuple[Callable[..., Any], Callable[..., None]]:
         return not any_lane(zero != 0)
 
     @outlined
-    def expand(group: Any, groups: Groups, floats: Any) -> None:
+    def expand(group: Pointer, groups: CodeGroups, floats: Pointer) -> None:
         for v in range(VECTORS):
             scales, zero_points = terms_at(group + groups.words * NR, groups, v)
             for w in range(groups.words):
@@ -190,23 +195,24 @@ def _readers(bits: int) -> tuple[Callable[..., Any], Callable[..., None]]:
 
 
 @inlined
-def _finish(sums: Any, result: Result, top: int, rows: int, column: int) -> None:
+def _finish(sums: Pointer, result: NarrowResult, top: int, rows: int, column: int) -> None:
+    """Applies the epilogue to the sums of a panel, and stores them."""
+    epilogue = result.epilogue
     held, first = min(result.columns - column, NR), top * result.columns + column
     for v in range(ceil_div(held, LANES)):
         count, bias = held - v * LANES, zeros(sums, LANES)
-        if address_of(result.bias):
-            bias = load_first(result.bias + (column + v * LANES), count, LANES)
+        if epilogue.has_bias:
+            bias = load_first(epilogue.bias + (column + v * LANES), count, LANES)
         for row in range(rows):
             place, total = first + row * result.columns + v * LANES, load(sums + (row * NR + v * LANES), LANES) + bias
-            if result.has_addend:
-                total += load_first(result.addend + place, count, LANES)
-            total = at_most(at_least(total, result.bounds[0]), result.bounds[1])
+            if epilogue.has_addend:
+                total += load_first(epilogue.addend + place, count, LANES)
+            total = at_most(at_least(total, epilogue.low), epilogue.high)
             if count >= LANES:
                 store(result.y + place, total)
             else:
                 store_first(result.y + place, count, total)
-    if result.rule[0]:
-        call_native(result.rule[0], result.y + first, rows, held, result.columns, result.rule + 1)
+    apply_rule(epilogue.rule, result.y + first, rows, held, result.columns)
 
 
 @functools.cache
@@ -214,7 +220,9 @@ def _multiply_task(bits: int) -> Task:
     multiply_row, expand = _readers(bits)
 
     @outlined
-    def multiply_expanded(x: Any, rows: int, panel: Any, groups: Groups, sums: Any, routine: int, bounds: Any) -> None:
+    def multiply_expanded(
+        x: Pointer, rows: int, panel: Pointer, groups: CodeGroups, sums: Pointer, routine: int, bounds: Pointer
+    ) -> None:
         floats, starts, absent = sums + MOST_ROWS * NR, groups.starts, pointer_to(0, x)
         left_rows, sum_rows = local(np.int64, MOST_ROWS), local(np.int64, MOST_ROWS)
         for row in range(rows):
@@ -225,64 +233,81 @@ def _multiply_task(bits: int) -> Task:
             while stop < groups.number and starts[stop + 1] - starts[first] <= KC:
                 expand(panel + stop * groups.size, groups, floats + (starts[stop] - starts[first]) * NR)
                 stop += 1
-            ahead = Prefetching(0, 0, pointer_to(panel + stop * groups.size, np.uint8), NR)
-            length, so_far = starts[stop] - starts[first], sums if first else absent
+            ahead = pointer_to(panel + stop * groups.size, np.uint8)
             strip = Strip(
-                x, left_rows, starts + first, 1, length, 0, floats, NR, sums, sum_rows, absent, so_far, bounds, ahead
+                left=x,
+                left_rows=left_rows,
+                runs=starts + first,
+                run_count=1,
+                run_length=starts[stop] - starts[first],
+                staged=0,
+                panel=floats,
+                columns=NR,
+                result=sums,
+                result_rows=sum_rows,
+                bias=absent,
+                addend=sums if first else absent,
+                bounds=bounds + NO_BOUNDS,
+                prefetching=Prefetching(later=0, later_stride=0, ahead=ahead, ahead_stride=NR),
             )
             invoke(routine, 0, rows, strip)
             first = stop
 
     @task
-    def multiply_narrow(begin: int, end: int, arrays: Any, groups: Groups, result: Result, sizes: Any) -> None:
+    def multiply_narrow(
+        begin: int,
+        end: int,
+        arrays: tuple[Pointer, ...],
+        groups: CodeGroups,
+        result: NarrowResult,
+        sizes: tuple[int, int],
+    ) -> None:
         """An item is a block of rows by a panel."""
-        (x, prepared, packed, sums), (prepared_stride, routine) = arrays, sizes
+        (x, prepared, packed, sums, bounds), (prepared_stride, routine) = arrays, sizes
         for item in range(begin, end):
             block, index = divmod(item, ceil_div(result.columns, NR))
-            top, panel = share(result.rows, result.row_blocks, block), packed + index * groups.number * groups.size
-            rows = share(result.rows, result.row_blocks, block + 1) - top
+            top, bottom = share(result.rows, result.row_blocks, block)
+            rows, panel = bottom - top, packed + index * groups.number * groups.size
             is_done = result.rows <= FEW_ROWS or groups.number == 0
             for row in range(rows if is_done else 0):
                 is_done &= multiply_row(prepared + row * prepared_stride, panel, groups, sums + row * NR)
             if not is_done:
                 left = x + top * groups.starts[groups.number]
-                multiply_expanded(left, rows, panel, groups, sums, routine, result.bounds + 2)
+                multiply_expanded(left, rows, panel, groups, sums, routine, bounds)
             _finish(sums, result, top, rows, index * NR)
 
     return multiply_narrow
 
 
-def _groups(k: int, block_size: int, bits: int, zero_point_bytes: int) -> Groups:
+def _groups(k: int, block_size: int, bits: int, zero_point_bytes: int) -> CodeGroups:
     block_size, per_word = max(min(block_size, k), 1), 32 // bits
     words = ceil_div(block_size, ceil_div(block_size, LONGEST_GROUP) * per_word)
     starts = np.add.outer(np.arange(0, k, block_size), np.arange(0, block_size, words * per_word)).ravel()
     starts = np.append(starts[starts < k], k)
-    return Groups(len(starts) - 1, starts, words, zero_point_bytes, (words + 1) * NR + zero_point_bytes * NR // WORD)
-
-
-@planner("MatMulNBits", device="cpu", dtypes="float32", epilogue=True)
-def plan_narrow_product(call: Call) -> Program | None:
-    (features, codes, _, zero_points, _), bits, block_size = call.inputs, call.attrs["bits"], call.attrs["block_size"]
-    if zero_points and zero_points.dtype not in (np.uint8, np.float32):
-        return None
-    dtype, rows, k, (columns, blocks, block_bytes) = (
-        features.dtype,
-        math.prod(features.shape[:-1]),
-        features.shape[-1],
-        codes.shape,
-    )
-    groups, panels = (
-        _groups(k, block_size, bits, zero_points.dtype.itemsize if zero_points else 0),
-        ceil_div(columns, NR),
+    return CodeGroups(
+        len(starts) - 1, starts, words, zero_point_bytes, (words + 1) * NR + zero_point_bytes * NR // WORD
     )
 
+
+def _packed_weights(call: Call, groups: CodeGroups, k: int) -> Buffer:
+    (columns, blocks, block_bytes), attrs = call.inputs[1].shape, call.attrs
+    panels, sizes = ceil_div(columns, NR), (columns, blocks, attrs["block_size"], block_bytes, attrs["bits"])
     size, sources = (
         panels * groups.number * groups.size,
         (Buffer(0, np.uint8), Buffer(1, np.int32), Buffer(2, np.uint8)),
     )
-    sizes = columns, blocks, block_size, block_bytes, bits
     pack = Step(_pack_groups, panels, sources, Buffer(3, np.int32), groups, sizes, bytes=8 * WORD * size)
-    packed = Buffer(call.packed((1, 2, 3), size, np.int32, Program([pack], call.threads), (k, sizes)), np.int32)
+    return Buffer(call.packed((1, 2, 3), size, np.int32, Program([pack], call.threads), (k, sizes)), np.int32)
+
+
+@planner("MatMulNBits", device="cpu", dtypes="float32", epilogue=True)
+def plan_narrow_product(call: Call) -> Program | None:
+    (features, codes, _, zero_points, _), bits = call.inputs, call.attrs["bits"]
+    if zero_points and zero_points.dtype not in (np.uint8, np.float32):
+        return None
+    dtype, rows, k, columns = features.dtype, math.prod(features.shape[:-1]), features.shape[-1], codes.shape[0]
+    groups = _groups(k, call.attrs["block_size"], bits, zero_points.dtype.itemsize if zero_points else 0)
+    packed = _packed_weights(call, groups, k)
 
     length = groups.words * 32 // bits
     prepared_stride = groups.number * (ceil_div(length, LANES) * LANES + 1)
@@ -290,15 +315,12 @@ def plan_narrow_product(call: Call) -> Program | None:
     factors = np.exp2(-(np.arange(LONGEST_GROUP) * bits % 16)).astype(dtype)
     prepare = Step(_prepare_rows, rows if rows <= FEW_ROWS else 0, x, prepared, groups, factors, length)
 
-    room = (MOST_ROWS + KC + LONGEST_GROUP) * NR  # the sums, and the expanded weights with the padding of a last group
-    room += -room % LINE_WORDS
-    scratch = Buffer(call.workspace(call.threads * room, dtype), dtype, per_thread=room)
-    epilogue, y, row_blocks = call.epilogue, Buffer(len(call.inputs), dtype), ceil_div(rows, MOST_ROWS)
-    with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
-        bounds = np.array([epilogue.low, epilogue.high, -np.inf, np.inf], dtype)
-    addend = (y, 0) if epilogue.addend is None else (Buffer(epilogue.addend, dtype), 1)
-    result = Result(y, rows, columns, row_blocks, Buffer(4, dtype), *addend, bounds, rule_table(epilogue.rule, dtype))
-    routine = strip_routine(REGISTERS, dtype, VECTORS)
-    arguments = (x, prepared, packed, scratch), groups, result, (prepared_stride, routine)
-    multiply = Step(_multiply_task(bits), row_blocks * panels, *arguments, flops=2 * rows * k * columns)
+    # The scratch holds the sums, and then the expanded weights with the padding of a last group.
+    scratch, row_blocks = thread_scratch(call, (MOST_ROWS + KC + LONGEST_GROUP) * NR, dtype), ceil_div(rows, MOST_ROWS)
+    arrays = x, prepared, packed, scratch, bounds_table(call.epilogue, dtype)
+    result = NarrowResult(
+        Buffer(len(call.inputs), dtype), rows, columns, row_blocks, channel_epilogue(call, bias_slot=4)
+    )
+    arguments = arrays, groups, result, (prepared_stride, strip_routine(REGISTERS, dtype, VECTORS))
+    multiply = Step(_multiply_task(bits), row_blocks * ceil_div(columns, NR), *arguments, flops=2 * rows * k * columns)
     return Program([prepare, multiply], call.threads)

@@ -1,4 +1,4 @@
-"""The planners of the quantized ops."""
+"""The planners of the 8-bit ops, which choose among this package's kernels."""
 
 import math
 
@@ -9,9 +9,9 @@ from opframe.runtime.registry import planner, takes_placement
 
 from ...rules.quantizing import conversion, slots_of
 from ..convolution.depthwise import is_depthwise
-from ..convolution.direct import conv_product
+from ..convolution.direct import forward_product
 from ..convolution.padding import is_scattered, window_images
-from ..loops.planning import Operand, formula_steps
+from ..loops.planning import LoopOperand, formula_steps
 from ..matmul import matrix_product
 from ..native.tasks import Buffer
 from ..native.threads import Program
@@ -26,7 +26,7 @@ from .winograd import suits_winograd, winograd_steps
 def plan_conversion(call: Call) -> Program:
     formula, shapes = conversion(call)
     slots = [slot for slot, tensor in enumerate(call.inputs) if tensor is not None]
-    return Program(formula_steps(call, formula, [*map(Operand, slots, shapes)], len(call.inputs)), call.threads)
+    return Program(formula_steps(call, formula, [*map(LoopOperand, slots, shapes)], len(call.inputs)), call.threads)
 
 
 @planner("ConvInteger", device="cpu", order="NHWC")
@@ -45,7 +45,7 @@ def plan_integer_conv(call: Call) -> Program | None:
     if suits_winograd(call, weights):
         return Program(winograd_steps(call, padding), call.threads)
     images = window_images(call, Buffer(slots.x, np.uint8), features.shape, padding)
-    product = conv_product(call, images, weights)
+    product = forward_product(call, images, weights)
     return Program([*images.steps, *integer_product_steps(call, product, images.buffer)], call.threads)
 
 

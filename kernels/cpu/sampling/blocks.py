@@ -1,45 +1,50 @@
-"""GridSample's three jobs on one block of located points, each in a few forms.
+"""Applies the taps of one block of points to all channels, for GridSample and its two gradients.
 
-`across_points` works with any strides and has a point in each lane. The others need adjacent channels.
+There are three ways to vectorise that. `across_points` has a point in each lane, and works with any strides. The other
+two have a channel in each lane, and need the channels to be adjacent.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..native import host
 from ..native.frontend import inlined
 from ..native.simd import fma, load, load_first, local, select, shuffler, store, store_first, sum_lanes, zeros
-from .points import Variant, spaced
+from ..native.values import Pointer
+from .points import SamplingGeometry, SamplingVariant, Taps, spaced
 
 AT_ONCE = 4  # planes, or vectors of channels, that share one reading of the tables
 
 
-class Jobs(NamedTuple):
-    """Each takes `(image, output, count, geometry, taps)`, with `output` at the block's first point."""
+class BlockRoutines(NamedTuple):
+    """Each routine takes `(image, output, count, geometry, tables)`, with `output` at the block's first point."""
 
-    sample: Callable[..., None]
-    correlate: Callable[..., None]  # also takes `dots`, for the sums over channels of each tap times dY
-    scatter: Callable[..., None]  # also takes the first offset and the extent of the part of dX to add to
+    sample: Callable[..., None]  # computes Y
+    correlate: Callable[..., None]  # also takes `dots`, and fills it with each tap times dY, summed over channels
+    scatter: Callable[..., None]  # adds to dX, and also takes the first offset and the extent of the part that it owns
 
 
 def _gatherer(lanes: int, paired: bool) -> Callable[..., None]:
-    """`gather(plane, offsets, found)`, for one tap or a pair. Plain loads beat the gather instruction."""
+    """Make `gather(plane, offsets, found)`, which loads a vector for one tap, or two vectors for a pair of taps.
+
+    It uses plain loads, which are faster than the CPU's gather instruction.
+    """
     # Pairs are put where one shuffle inside the 16-byte parts of two registers can separate them.
     part = lanes * 16 // host.VECTOR_BYTES
 
     @inlined
     def place_of(i: int) -> int:
-        """Not a table: looking one up is a jump, and LLVM would not unroll 16 of those."""
+        """Where pair i goes. Looking that up in a tuple would be a jump, and LLVM would not unroll 16 of those."""
         return 2 * i % part + 2 * i // part % 2 * lanes + i // part * part
 
     lefts, rights = (shuffler([place_of(i) + side for i in range(lanes)]) for side in range(2))
     both = 2 * lanes
 
     @inlined
-    def gather_pairs(plane: Any, offsets: Any, found: Any) -> None:
+    def gather_pairs(plane: Pointer, offsets: Pointer, found: Pointer) -> None:
         values = local(plane[0], both)
         for i in range(lanes):
             store(values + place_of(i), load(plane + offsets[i], 2))
@@ -47,7 +52,7 @@ def _gatherer(lanes: int, paired: bool) -> Callable[..., None]:
         found[0], found[1] = lefts(first, second), rights(first, second)
 
     @inlined
-    def gather(plane: Any, offsets: Any, found: Any) -> None:
+    def gather(plane: Pointer, offsets: Pointer, found: Pointer) -> None:
         values = local(plane[0], lanes)
         for i in range(lanes):
             values[i] = plane[offsets[i]]
@@ -57,12 +62,12 @@ def _gatherer(lanes: int, paired: bool) -> Callable[..., None]:
 
 
 @functools.cache
-def across_points(variant: Variant) -> Jobs:
+def across_points(variant: SamplingVariant) -> BlockRoutines:
     lanes, taps, block, run = variant.lanes, variant.taps, variant.block, 1 + variant.paired
     (load_spaced, store_spaced), gather = spaced(lanes), _gatherer(lanes, variant.paired)
 
     @inlined
-    def sample(x: Any, y: Any, count: int, g: Any, tables: Any) -> None:
+    def sample(x: Pointer, y: Pointer, count: int, g: SamplingGeometry, tables: Taps) -> None:
         totals, found = local(zeros(x, lanes), AT_ONCE), local(zeros(x, lanes), run)
         for first in range(0, g.channels, AT_ONCE):
             planes, left = x + first * g.image_plane, g.channels - first
@@ -82,7 +87,7 @@ def across_points(variant: Variant) -> Jobs:
                         store_spaced(target, g.output_stride, count - point, totals[c])
 
     @inlined
-    def correlate(x: Any, dy: Any, count: int, g: Any, tables: Any, dots: Any) -> None:
+    def correlate(x: Pointer, dy: Pointer, count: int, g: SamplingGeometry, tables: Taps, dots: Pointer) -> None:
         zero = zeros(x, lanes)
         upstream, found, totals = local(zero, AT_ONCE), local(zero, run), local(zero, run)
         for first in range(0, g.channels, AT_ONCE):
@@ -105,7 +110,7 @@ def across_points(variant: Variant) -> Jobs:
                         store(dots + (at + k * block), select(inside, totals[k], 0))
 
     @inlined
-    def scatter(dx: Any, dy: Any, count: int, g: Any, tables: Any, low: int, extent: int) -> None:
+    def scatter(dx: Pointer, dy: Pointer, count: int, g: SamplingGeometry, tables: Taps, low: int, extent: int) -> None:
         upstream = local(dy[0], AT_ONCE)
         for first in range(0, g.channels, AT_ONCE):
             planes, left = dx + first * g.image_plane, g.channels - first
@@ -119,16 +124,16 @@ def across_points(variant: Variant) -> Jobs:
                             if c < left:
                                 planes[c * g.image_plane + offset] += weight * upstream[c]
 
-    return Jobs(sample, correlate, scatter)
+    return BlockRoutines(sample, correlate, scatter)
 
 
 @functools.cache
-def across_channels(variant: Variant) -> Jobs:
-    """For a vector of channels or more."""
+def across_channels(variant: SamplingVariant) -> BlockRoutines:
+    """The routines for channels that fill at least one vector."""
     lanes, taps, block = variant.lanes, variant.taps, variant.block
 
     @inlined
-    def sample(x: Any, y: Any, count: int, g: Any, tables: Any) -> None:
+    def sample(x: Pointer, y: Pointer, count: int, g: SamplingGeometry, tables: Taps) -> None:
         totals, channels = local(zeros(x, lanes), AT_ONCE), g.channels
         for point in range(count):
             target, first = y + point * channels, 0
@@ -148,7 +153,7 @@ def across_channels(variant: Variant) -> Jobs:
                 first += vectors * lanes
 
     @inlined
-    def correlate(x: Any, dy: Any, count: int, g: Any, tables: Any, dots: Any) -> None:
+    def correlate(x: Pointer, dy: Pointer, count: int, g: SamplingGeometry, tables: Taps, dots: Pointer) -> None:
         totals, rest = local(zeros(x, lanes), taps), g.channels % lanes
         whole = g.channels - rest
         for point in range(count):
@@ -167,7 +172,7 @@ def across_channels(variant: Variant) -> Jobs:
                 dots[at] = sum_lanes(select(zeros(tables.offsets, lanes) <= tables.offsets[at], total, 0))
 
     @inlined
-    def scatter(dx: Any, dy: Any, count: int, g: Any, tables: Any, low: int, extent: int) -> None:
+    def scatter(dx: Pointer, dy: Pointer, count: int, g: SamplingGeometry, tables: Taps, low: int, extent: int) -> None:
         last = g.channels - lanes
         for point in range(count):
             source = dy + point * g.channels
@@ -175,7 +180,7 @@ def across_channels(variant: Variant) -> Jobs:
                 offset, weight = tables.offsets[tap * block + point], tables.weights[tap * block + point]
                 if np.uint64(offset - low) < np.uint64(extent):
                     target = dx + offset
-                    # Read before the others are written, the last vector may overlap them.
+                    # The last vector may overlap the others, so it is read before they are written.
                     ending = fma(load(source + last, lanes), weight, load(target + last, lanes))
                     c = 0
                     while c < last:
@@ -183,16 +188,16 @@ def across_channels(variant: Variant) -> Jobs:
                         c += lanes
                     store(target + last, ending)
 
-    return Jobs(sample, correlate, scatter)
+    return BlockRoutines(sample, correlate, scatter)
 
 
 @functools.cache
-def across_few_channels(variant: Variant, lanes: int) -> Jobs:
-    """For fewer than `lanes` channels."""
+def across_few_channels(variant: SamplingVariant, lanes: int) -> BlockRoutines:
+    """The routines for at most `lanes` channels. Only sampling differs from `across_points`."""
     taps, block = variant.taps, variant.block
 
     @inlined
-    def sample(x: Any, y: Any, count: int, g: Any, tables: Any) -> None:
+    def sample(x: Pointer, y: Pointer, count: int, g: SamplingGeometry, tables: Taps) -> None:
         for point in range(count):
             total = zeros(x, lanes)
             for tap in range(taps):

@@ -3,14 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from opframe.runtime.call import Call
 from opframe.runtime.registry import planner
 from opframe.schema.size import ceil_div
-from opframe.schema.tensor import c_strides
+from opframe.schema.tensor import ArrayType, c_strides
 
 from ..copying.planning import copy_steps, fill_steps
 from ..native import host
@@ -18,24 +17,25 @@ from ..native.frontend import inlined
 from ..native.simd import address_of, fma, load, local, pointer_to, prefetch, store, zeros
 from ..native.tasks import Buffer, Step, Task, task
 from ..native.threads import Program
-from .blocks import Jobs, across_channels, across_few_channels, across_points
-from .points import PADDINGS, Geometry, Taps, Variant, locator, spaced
+from ..native.values import Pointer
+from .blocks import BlockRoutines, across_channels, across_few_channels, across_points
+from .points import PADDINGS, SamplingGeometry, SamplingVariant, Taps, locator, spaced
 
-PREFETCHED_A_POINT = 4  # pixels
-LOCATE_BYTES = 64  # locating a point takes as long as moving these
+PREFETCHED_PER_POINT = 4  # pixels of the image
+LOCATE_BYTES = 64  # locating a point takes as long as moving this many bytes
 
 
 @functools.cache
-def _sample_task(variant: Variant, sample: Callable[..., None]) -> Task:
+def _sample_task(variant: SamplingVariant, sample: Callable[..., None]) -> Task:
     rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
     locate, room = locator(variant, False), 2 * size // lanes
 
     @task
-    def grid_sample(begin: int, end: int, x: Any, grid: Any, y: Any, g: Any) -> None:
+    def grid_sample(begin: int, end: int, x: Pointer, grid: Pointer, y: Pointer, g: SamplingGeometry) -> None:
         tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
         for item in range(begin, end):
             image, first, count = _block_of(item, block, g)
-            _fetch(x, image, first // block, g)
+            _prefetch_image(x, image, first // block, g)
             locate(grid + (image * g.points + first) * rank, count, g, tables)
             sample(x + image * g.channels * g.pixels, _at_point(y, image, first, g), count, g, tables)
 
@@ -43,19 +43,21 @@ def _sample_task(variant: Variant, sample: Callable[..., None]) -> Task:
 
 
 @functools.cache
-def _grid_gradient_task(variant: Variant, correlate: Callable[..., None]) -> Task:
+def _grid_gradient_task(variant: SamplingVariant, correlate: Callable[..., None]) -> Task:
     rank, block, size, lanes = variant.rank, variant.block, variant.taps * variant.block, variant.lanes
     locate, store_spaced, room = locator(variant, True), spaced(lanes)[1], (1 + rank) * size // lanes
     taps, side, shift = variant.taps, variant.side, variant.shift
 
     @task
-    def grid_gradient(begin: int, end: int, dy: Any, x: Any, grid: Any, dgrid: Any, g: Any) -> None:
+    def grid_gradient(
+        begin: int, end: int, dy: Pointer, x: Pointer, grid: Pointer, dgrid: Pointer, g: SamplingGeometry
+    ) -> None:
         tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
         dots, slopes = tables.weights, tables.slopes
         for item in range(begin, end):
             image, first, count = _block_of(item, block, g)
             start = (image * g.points + first) * rank
-            _fetch(x, image, first // block, g)
+            _prefetch_image(x, image, first // block, g)
             locate(grid + start, count, g, tables)
             correlate(x + image * g.channels * g.pixels, _at_point(dy, image, first, g), count, g, tables, dots)
             for point in range(0, count, lanes):
@@ -73,7 +75,7 @@ def _grid_gradient_task(variant: Variant, correlate: Callable[..., None]) -> Tas
 
 
 @functools.cache
-def _image_gradient_task(variant: Variant, scatter: Callable[..., None]) -> Task:
+def _image_gradient_task(variant: SamplingVariant, scatter: Callable[..., None]) -> Task:
     """An item owns a band of one image's pixels and goes through all the points in order.
 
     So each sum has one order, however many bands there are.
@@ -82,14 +84,16 @@ def _image_gradient_task(variant: Variant, scatter: Callable[..., None]) -> Task
     locate, room = locator(variant, False), 2 * size // lanes
 
     @inlined
-    def clear(target: Any, count: int) -> None:
+    def clear(target: Pointer, count: int) -> None:
         for at in range(0, count - lanes + 1, lanes):
             store(target + at, zeros(target, lanes))
         for at in range(count - count % lanes, count):
             target[at] = 0
 
     @task
-    def image_gradient(begin: int, end: int, dy: Any, grid: Any, dx: Any, g: Any, bands: int) -> None:
+    def image_gradient(
+        begin: int, end: int, dy: Pointer, grid: Pointer, dx: Pointer, g: SamplingGeometry, bands: int
+    ) -> None:
         tables = _taps_in(local(zeros(g.sizes, lanes), room), local(zeros(grid, lanes), room), size, grid, g)
         for item in range(begin, end):
             image, band = divmod(item, bands)
@@ -107,34 +111,37 @@ def _image_gradient_task(variant: Variant, scatter: Callable[..., None]) -> Task
 
 
 @inlined
-def _taps_in(integers: Any, floats: Any, size: int, grid: Any, g: Any) -> Any:
-    """The room comes as vectors, which keeps the tables aligned."""
+def _taps_in(integers: Pointer, floats: Pointer, size: int, grid: Pointer, g: SamplingGeometry) -> Taps:
+    """Lay the tables out in two arrays on the stack. Those are allocated as vectors, which aligns the tables."""
     offsets, weights = pointer_to(integers, g.sizes), pointer_to(floats, grid)
     return Taps(offsets, offsets + size, weights, weights + size)
 
 
 @inlined
-def _fetch(x: Any, image: int, block: int, g: Any) -> None:
-    """The first blocks read the image in order: the hardware cannot foresee a slanted path through it."""
+def _prefetch_image(x: Pointer, image: int, block: int, g: SamplingGeometry) -> None:
+    """The first blocks prefetch the image in order, since the hardware cannot foresee a slanted path through it."""
     size = g.channels * g.pixels
-    at = x + (image * size + min(block * g.fetched, size))
-    stop = x + (image * size + min((block + 1) * g.fetched, size))
+    at = x + (image * size + min(block * g.prefetched, size))
+    stop = x + (image * size + min((block + 1) * g.prefetched, size))
     for line in range(address_of(at), address_of(stop), host.CACHE_LINE):
         prefetch(pointer_to(line, x))
 
 
 @inlined
-def _block_of(item: int, block: int, g: Any) -> tuple[int, int, int]:
+def _block_of(item: int, block: int, g: SamplingGeometry) -> tuple[int, int, int]:
+    """An item's image, its first point, and its number of points."""
     image, index = divmod(item, (g.points + block - 1) // block)
     return image, index * block, min(block, g.points - index * block)
 
 
 @inlined
-def _at_point(output: Any, image: int, point: int, g: Any) -> Any:
+def _at_point(output: Pointer, image: int, point: int, g: SamplingGeometry) -> Pointer:
     return output + (image * g.channels * g.points + point * g.output_stride)
 
 
-def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geometry]:
+def _configure(
+    call: Call, features: ArrayType, grid: ArrayType
+) -> tuple[SamplingVariant, BlockRoutines, SamplingGeometry]:
     last, mode, lanes = call.attrs["order"] == "NHWC", call.attrs["mode"], host.lanes(features.dtype)
     channels, size = (features.shape[-1], features.shape[1:-1]) if last else (features.shape[1], features.shape[2:])
     pixels, points = math.prod(size), math.prod(grid.shape[1:-1])
@@ -143,30 +150,36 @@ def _setting(call: Call, features: Any, grid: Any) -> tuple[Variant, Jobs, Geome
     strides = (1, channels, 1, channels) if last or transposed else (pixels, 1, points, 1)
     index_type = np.int32 if channels * pixels < 2**30 else np.int64
     sizes = np.array(size[::-1], index_type)
-    steps = np.array(c_strides(size)[::-1], index_type) * strides[1]
+    axis_strides = np.array(c_strides(size)[::-1], index_type) * strides[1]
     padding, aligned = PADDINGS.index(call.attrs["padding_mode"]), call.attrs["align_corners"]
-    variant = Variant(len(size), mode, lanes, mode == "linear" and strides[1] == 1 and size[-1] > 1)
-    worth_fetching = channels < lanes and pixels <= min(PREFETCHED_A_POINT * points, host.L3_BYTES // host.CACHE_LINE)
-    fetched = PREFETCHED_A_POINT * channels * variant.block if worth_fetching else 0
+    variant = SamplingVariant(len(size), mode, lanes, mode == "linear" and strides[1] == 1 and size[-1] > 1)
+    worth_prefetching = channels < lanes and pixels <= min(
+        PREFETCHED_PER_POINT * points, host.L3_BYTES // host.CACHE_LINE
+    )
+    prefetched = PREFETCHED_PER_POINT * channels * variant.block if worth_prefetching else 0
     if strides[1] <= 1:
-        jobs = across_points(variant)
+        routines = across_points(variant)
     elif channels >= lanes:
-        jobs = across_channels(variant)
+        routines = across_channels(variant)
     else:
-        jobs = across_few_channels(variant, 4 if channels <= 4 else lanes)
-    return (variant, jobs, Geometry(sizes, steps, padding, aligned, channels, pixels, points, fetched, *strides))
+        routines = across_few_channels(variant, 4 if channels <= 4 else lanes)
+    geometry = SamplingGeometry(sizes, axis_strides, padding, aligned, channels, pixels, points, prefetched, *strides)
+    return variant, routines, geometry
 
 
-def _work(variant: Variant, g: Geometry, batch: int, itemsize: int) -> tuple[int, int]:
-    """The blocks of a batch, and the bytes that a job moves over them."""
+def _work(variant: SamplingVariant, g: SamplingGeometry, batch: int, itemsize: int) -> tuple[int, int]:
+    """The number of blocks in a batch, and an estimate of the bytes that a routine moves for them."""
     each = LOCATE_BYTES + variant.taps * g.channels * itemsize
     return batch * ceil_div(g.points, variant.block), batch * g.points * each
 
 
-class _Parts:
-    """Cuts the batch so that images transposed on the way are still in the caches when they are next read."""
+class _BatchParts:
+    """Splits the batch into parts, if its NCHW images are transposed to channels last on the way.
 
-    def __init__(self, call: Call, g: Geometry) -> None:
+    A part is so small that its transposed images are still in the caches when they are read.
+    """
+
+    def __init__(self, call: Call, g: SamplingGeometry) -> None:
         self._call, self._tensors, self._channels = call, [*call.inputs, *call.outputs], g.channels
         self._transposed = call.attrs["order"] == "NCHW" and g.image_stride > 1
         batch, itemsize = call.inputs[0].shape[0], call.inputs[0].dtype.itemsize
@@ -197,8 +210,8 @@ class _Parts:
 @planner("GridSample", device="cpu", dtypes="float")
 def plan_grid_sample(call: Call) -> Program:
     features, grid = call.inputs
-    variant, jobs, geometry = _setting(call, features, grid)
-    parts, sample, steps = _Parts(call, geometry), _sample_task(variant, jobs.sample), []
+    variant, routines, geometry = _configure(call, features, grid)
+    parts, sample, steps = _BatchParts(call, geometry), _sample_task(variant, routines.sample), []
     for part in parts.ranges:
         (x, before), points, (y, after) = parts.images(0, part), parts.in_place(1, part), parts.images(2, part)
         blocks, moved = _work(variant, geometry, len(part), features.dtype.itemsize)
@@ -209,8 +222,8 @@ def plan_grid_sample(call: Call) -> Program:
 @planner("GridSampleGradient", device="cpu", dtypes="float")
 def plan_grid_sample_gradient(call: Call) -> Program:
     (_, features, grid), (for_image, for_grid) = call.inputs, call.outputs
-    variant, jobs, geometry = _setting(call, features, grid)
-    parts, itemsize, steps = _Parts(call, geometry), features.dtype.itemsize, []
+    variant, routines, geometry = _configure(call, features, grid)
+    parts, itemsize, steps = _BatchParts(call, geometry), features.dtype.itemsize, []
     is_flat = variant.mode == "nearest" or geometry.channels == 0
     if for_grid is not None and is_flat:
         steps += fill_steps(Buffer(4, grid.dtype), [grid.size], [1], 0)
@@ -219,12 +232,12 @@ def plan_grid_sample_gradient(call: Call) -> Program:
         blocks, moved = _work(variant, geometry, len(part), itemsize)
         steps += before
         if for_grid is not None and not is_flat:
-            gradient, (x, before) = _grid_gradient_task(variant, jobs.correlate), parts.images(1, part)
+            gradient, (x, before) = _grid_gradient_task(variant, routines.correlate), parts.images(1, part)
             steps += [*before, Step(gradient, blocks, dy, x, points, parts.in_place(4, part), geometry, bytes=moved)]
         if for_image is not None and geometry.channels:
             # Every band locates all the points again, so there are only as many as keep the threads busy.
             bands = 1 if len(part) >= 2 * call.threads else ceil_div(call.threads, len(part))
-            gradient, (dx, after) = _image_gradient_task(variant, jobs.scatter), parts.images(3, part)
+            gradient, (dx, after) = _image_gradient_task(variant, routines.scatter), parts.images(3, part)
             moved += len(part) * geometry.channels * geometry.pixels * itemsize
             steps += [Step(gradient, len(part) * bands, dy, points, dx, geometry, bands, bytes=moved), *after]
     return Program(steps, call.threads)

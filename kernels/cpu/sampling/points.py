@@ -1,10 +1,12 @@
-"""GridSample's geometry: a block of grid points becomes tables of taps, a vector of points at a time."""
+"""Turns a block of GridSample's points into tables of taps, a vector of points at a time.
+
+A *slope* is a derivative with respect to a coordinate of the grid.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...rules.sampling import CUBIC_SHAPE, SIDES
 from ..native.frontend import inlined
 from ..native.simd import (
     absolute,
@@ -20,14 +22,17 @@ from ..native.simd import (
     store,
     zeros,
 )
+from ..native.values import Pointer, Vector
 
+SIDES = {"nearest": 1, "linear": 2, "cubic": 4}  # the taps along one axis
+CUBIC = -0.75  # the coefficient of Keys' kernel that PyTorch and ONNX use
 PADDINGS = ("zeros", "border", "reflection")
 ZEROS, BORDER, REFLECTION = range(3)
 FAR = 2.0**60  # finite, so that an infinite coordinate makes no NaN
 
 
-class Variant(NamedTuple):
-    """What sampling is compiled for."""
+class SamplingVariant(NamedTuple):
+    """What a sampling task is compiled for."""
 
     rank: int
     mode: str
@@ -36,11 +41,12 @@ class Variant(NamedTuple):
 
     @property
     def side(self) -> int:
+        """The number of taps along one axis."""
         return SIDES[self.mode]
 
     @property
     def shift(self) -> int:
-        """The bits that each axis has in a tap's number, x's being the lowest."""
+        """How many bits of a tap's number belong to each axis. The lowest are those of x."""
         return self.side.bit_length() - 1
 
     @property
@@ -49,19 +55,21 @@ class Variant(NamedTuple):
 
     @property
     def block(self) -> int:
-        """Points in a block: its tables take a fraction of the first cache."""
+        """The number of points in a block, chosen so that its tables take a fraction of L1."""
         return min(512 // self.taps, 128)
 
 
-class Geometry(NamedTuple):
-    sizes: Any  # x first. Its integer type is wide enough for any offset into an image.
-    steps: Any  # of those axes, in elements
-    padding: int
+class SamplingGeometry(NamedTuple):
+    """What a sampling task is told at run time."""
+
+    sizes: Pointer  # of the spatial axes, x first, in an integer type that can hold any offset into an image
+    strides: Pointer  # of those axes, in elements
+    padding: int  # a position in PADDINGS
     align_corners: bool
     channels: int
-    pixels: int
+    pixels: int  # of one image
     points: int  # of one image
-    fetched: int  # how many elements of an image to prefetch with each block
+    prefetched: int  # how many elements of an image to prefetch with each block
     # Strides of channels and of pixels, in X and dX, and then of channels and of points, in Y and dY.
     image_plane: int
     image_stride: int
@@ -70,52 +78,52 @@ class Geometry(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """Tables of [tap][point of the block]. Points past its end are safe to read."""
+    """Tables indexed by [tap][point of the block]. The lanes past the last point hold offsets that are safe to read."""
 
-    offsets: Any  # into an image, or -1 outside it
-    readable: Any  # where to read it all the same, or the pair that it begins
-    weights: Any
-    slopes: Any  # a table an axis: the derivative of each weight
+    offsets: Pointer  # of the tap in an image, or -1 if it lies outside
+    readable: Pointer  # always inside the image: the tap's own offset, that of its pair, or 0
+    weights: Pointer
+    slopes: Pointer  # a table for each axis, with the derivative of each weight
 
 
 @functools.cache
-def spaced(lanes: int) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """A load and a store of up to `count` elements that lie `step` apart."""
+def spaced(lanes: int) -> tuple[Callable[..., Vector], Callable[..., None]]:
+    """Make a load and a store for a vector of up to `count` elements that lie `stride` apart."""
 
     @inlined
-    def load_spaced(source: Any, step: int, count: int) -> Any:
+    def load_spaced(source: Pointer, stride: int, count: int) -> Vector:
         values = local(source[0], lanes)
         if count < lanes:
             for i in range(lanes):
-                values[i] = source[min(i, count - 1) * step]
-        elif step == 1:
+                values[i] = source[min(i, count - 1) * stride]
+        elif stride == 1:
             return load(source, lanes)
         else:
             for i in range(lanes):
-                values[i] = source[i * step]
+                values[i] = source[i * stride]
         return load(values, lanes)
 
     @inlined
-    def store_spaced(target: Any, step: int, count: int, vector: Any) -> None:
-        if count >= lanes and step == 1:
+    def store_spaced(target: Pointer, stride: int, count: int, vector: Vector) -> None:
+        if count >= lanes and stride == 1:
             store(target, vector)
             return
         values = local(target[0], lanes)
         store(values, vector)
         if count >= lanes:
             for i in range(lanes):
-                target[i * step] = values[i]
+                target[i * stride] = values[i]
         else:
             for i in range(lanes):
                 if i < count:
-                    target[i * step] = values[i]
+                    target[i * stride] = values[i]
 
     return load_spaced, store_spaced
 
 
 @inlined
-def _padded(x: Any, slope: Any, size: int, g: Any) -> tuple[Any, Any]:
-    """A finite coordinate, moved into the image as the padding mode says, and its derivative."""
+def _padded(x: Vector, slope: Vector, size: int, g: SamplingGeometry) -> tuple[Vector, Vector]:
+    """Move a finite coordinate into the image as the padding mode says. Return it with its slope."""
     if g.padding == REFLECTION:
         # With one pixel, any period does: the clip below leaves only that pixel.
         low, period = (0.0, max(2 * size - 2, 1)) if g.align_corners else (-0.5, 2 * size)
@@ -129,14 +137,21 @@ def _padded(x: Any, slope: Any, size: int, g: Any) -> tuple[Any, Any]:
     return x, slope
 
 
+# Each mode turns a coordinate along one axis into the positions, weights and slopes of its taps along that axis.
+
+
 @inlined
-def _nearest(x: Any, slope: Any, size: int, g: Any, positions: Any, weights: Any, slopes: Any) -> None:
+def _nearest(
+    x: Vector, slope: Vector, size: int, g: SamplingGeometry, positions: Pointer, weights: Pointer, slopes: Pointer
+) -> None:
     positions[0] = round_even(_padded(x, slope, size, g)[0])
     weights[0], slopes[0] = slope * 0 + 1, slope * 0
 
 
 @inlined
-def _linear(x: Any, slope: Any, size: int, g: Any, positions: Any, weights: Any, slopes: Any) -> None:
+def _linear(
+    x: Vector, slope: Vector, size: int, g: SamplingGeometry, positions: Pointer, weights: Pointer, slopes: Pointer
+) -> None:
     x, slope = _padded(x, slope, size, g)
     left = floor(x)
     positions[0], weights[0], slopes[0] = left, 1 - (x - left), -slope
@@ -144,9 +159,11 @@ def _linear(x: Any, slope: Any, size: int, g: Any, positions: Any, weights: Any,
 
 
 @inlined
-def _cubic(x: Any, slope: Any, size: int, g: Any, positions: Any, weights: Any, slopes: Any) -> None:
-    """Here padding moves each tap, and not the point."""
-    left, a = floor(x), CUBIC_SHAPE
+def _cubic(
+    x: Vector, slope: Vector, size: int, g: SamplingGeometry, positions: Pointer, weights: Pointer, slopes: Pointer
+) -> None:
+    """In this mode the padding moves each tap, and not the point."""
+    left, a = floor(x), CUBIC
     for k in range(4):
         positions[k] = _padded(left + (k - 1), slope, size, g)[0]
         d = absolute(x - left - (k - 1))
@@ -160,27 +177,29 @@ def _cubic(x: Any, slope: Any, size: int, g: Any, positions: Any, weights: Any, 
 
 
 @inlined
-def _keep_pair_inside(left: Any, size: int, offsets: Any, weights: Any, slopes: Any) -> None:
-    """A pair that straddles an edge moves in by a pixel, so its inner tap changes sides."""
+def _keep_pair_inside(left: Vector, size: int, offsets: Pointer, weights: Pointer, slopes: Pointer) -> None:
+    """Move a pair of taps that straddles an edge in by a pixel. The tap that was inside then changes sides."""
     start = at_most(at_least(left, 0), size - 2)
     stays = start == left
-    offsets[0] = select(stays | (left == -1), start, -1)
-    offsets[1] = select(stays | (left == size - 1), start + 1, -1)
+    offsets[0] = select(stays | (left == -1), start, -1)  # type: ignore[comparison-overlap]
+    offsets[1] = select(stays | (left == size - 1), start + 1, -1)  # type: ignore[comparison-overlap]
     weights[0], weights[1] = select(stays, weights[0], weights[1]), select(stays, weights[1], weights[0])
     slopes[0], slopes[1] = select(stays, slopes[0], slopes[1]), select(stays, slopes[1], slopes[0])
 
 
 @functools.cache
-def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
-    """`locate(grid, count, geometry, taps)`, which leaves out the slopes unless they are asked for."""
+def locator(variant: SamplingVariant, with_slopes: bool) -> Callable[..., None]:
+    """Make `locate(grid, count, geometry, tables)`, which fills the tables for `count` points."""
     rank, lanes, side, taps, block = variant.rank, variant.lanes, variant.side, variant.taps, variant.block
     paired, span = variant.paired, rank * lanes
     interpolate = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}[variant.mode]
     load_spaced, shift, entries = spaced(lanes)[0], variant.shift, rank * side
 
     @inlined
-    def along(axis: int, coordinate: Any, g: Any, offsets: Any, weights: Any, slopes: Any) -> None:
-        size, step, positions = g.sizes[axis], g.steps[axis], local(coordinate, side)
+    def along(
+        axis: int, coordinate: Vector, g: SamplingGeometry, offsets: Pointer, weights: Pointer, slopes: Pointer
+    ) -> None:
+        size, stride, positions = g.sizes[axis], g.strides[axis], local(coordinate, side)
         half, origin = ((size - 1) / 2, 0.0) if g.align_corners else (size / 2, 0.5)
         # Three pixels out, every tap has left the image. A NaN goes to the lower limit.
         low, high = (-FAR, FAR) if g.padding == REFLECTION else (-3.0, size + 2.0)
@@ -191,10 +210,10 @@ def locator(variant: Variant, with_slopes: bool) -> Callable[..., Any]:
             return
         for k in range(side):
             index = convert(positions[k], g.sizes)
-            offsets[axis * side + k] = select((index >= 0) & (index < size), index * step, -1)
+            offsets[axis * side + k] = select((index >= 0) & (index < size), index * stride, -1)
 
     @inlined
-    def locate(grid: Any, count: int, g: Any, tables: Any) -> None:
+    def locate(grid: Pointer, count: int, g: SamplingGeometry, tables: Taps) -> None:
         offsets = local(zeros(g.sizes, lanes), entries)
         weights, slopes = local(zeros(grid, lanes), entries), local(zeros(grid, lanes), entries)
         points = local(grid[0], span)

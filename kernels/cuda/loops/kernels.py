@@ -1,4 +1,4 @@
-"""A kernel of a loop: what its threads do, and which arguments that takes. It holds no size of any one call."""
+"""The description of a generated kernel: what its threads do and which arguments it takes, with symbolic sizes."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -16,8 +16,8 @@ DIVISIONS = ("FloorDiv", "Mod")
 _LARGEST_INDEX_CONSTANT = 1 << 16  # a larger one is more likely part of a hash than of a place
 
 
-class Nest(NamedTuple):
-    """Statements at each point of the indices. A team's threads share out those points."""
+class TeamNest(NamedTuple):
+    """A loop nest that runs its statements at each point of its indices. A team's threads share out the points."""
 
     indices: tuple[Node, ...]
     statements: tuple[Statement, ...]
@@ -25,8 +25,8 @@ class Nest(NamedTuple):
     reverse: bool = False
 
 
-class Split(NamedTuple):
-    """A reduction of which the row at `part` takes only its own `length` terms."""
+class SplitReduction(NamedTuple):
+    """A reduction that is split among rows: the row at the index `part` takes only its own `length` terms."""
 
     reduction: Node
     part: Node
@@ -35,16 +35,19 @@ class Split(NamedTuple):
 
 def is_serial(reduction: Node) -> bool:
     """Whether its terms must be combined one by one, so that every kernel gets the same bits."""
-    return bool(reduction.attr.in_order or (reduction.attr.combine == "Mul" and reduction.dtype.kind == "f"))
+    return bool(reduction.attr.in_order or (reduction.combine == "Mul" and reduction.dtype.kind == "f"))
 
 
-class Kernel:
-    """Each point of `outer` is a *row*, for which one team of threads runs the nests in turn.
+class GridKernel:
+    """A generated kernel. Each point of `outer` is a *row*, for which one *team* of threads runs the nests in turn.
 
-    All nests but the last fill tables, which are the team's own. Kernels with the same `repr` are compiled once.
+    All nests but the last fill *tables*, which are the team's own scratch in global memory.
+    Kernels with the same `repr` are compiled once.
     """
 
-    def __init__(self, outer: tuple[Node, ...], nests: tuple[Nest, ...], split: Split | None = None) -> None:
+    def __init__(
+        self, outer: tuple[Node, ...], nests: tuple[TeamNest, ...], split: SplitReduction | None = None
+    ) -> None:
         self.outer, self.nests, self.split = outer, nests, split
         self.roots = [*outer, *(split[:2] if split else ())]
         for nest in nests:
@@ -56,7 +59,7 @@ class Kernel:
         self.tables = [array for array in self.arrays if role_of(array) == "table"]
         self.numbers = lifted_numbers(steps)
         self.index_values = _index_values(steps)
-        # What the kernel walks along, or divides an index by. It multiplies by their reciprocals.
+        # The kernel divides by these sizes, to find a point from its number or as the rule asks. It uses reciprocals.
         walks = [*(nest.indices for nest in nests), *(reduction.bound for reduction in self.reductions)]
         divided = [step for step in steps if step.op in DIVISIONS and step in self.index_values]
         divisors = [index.extent for indices in walks for index in indices[1:]]
@@ -91,13 +94,13 @@ class Kernel:
 
 
 def divisor_of(division: Node) -> Dim:
-    """Its divisor if that is a size, and else -1."""
+    """Return the divisor if it is a size, and else -1."""
     dim = nodes.dim_of(division.args[1])
     return -1 if dim is None else dim
 
 
 def _index_values(steps: list[Node]) -> set[Node]:
-    """The int64 values that come from indices and sizes alone. They are computed in 32 bits where they all fit."""
+    """Find the int64 values that come from indices and sizes alone. They are computed in 32 bits if they all fit."""
     found: set[Node] = set()
     for step in steps:
         if step.op == "Constant":

@@ -1,4 +1,4 @@
-"""From a loop to flattened stages that a card can run."""
+"""Dividing a loop into stages whose reads and writes are positions in memory, in a form that a card can run."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +16,7 @@ from .scheduling import in_memory_order
 
 
 def lowered(outputs: Mapping[int, Node], strides: Mapping[Node, Sequence[Dim]], estimate: Estimates) -> list[Stage]:
-    """`strides` are those of the inputs that are not contiguous."""
+    """Return the stages that compute the outputs. `strides` has those of the inputs that are not contiguous."""
 
     def strided(_: Node, new: Node) -> Node | None:
         if new.op != "Read" or (array := new.args[0]) not in strides:
@@ -39,7 +39,7 @@ def _in_whole_words(_: Node, scatter: Node) -> Node | None:
     if scatter.op != "Scatter" or scatter.dtype.itemsize >= 4:
         return None
     dtype, wide = scatter.dtype, np.dtype(np.float32 if scatter.dtype.kind == "f" else np.int32)
-    combine = "Max" if (dtype, scatter.attr[1]) == (BOOL, "Add") else scatter.attr[1]
+    combine = "Max" if (dtype, scatter.combine) == (BOOL, "Add") else scatter.combine
     terms = [nodes.term(nodes.cast(term.args[0], wide), term.places, term.attr, term.bound) for term in scatter.args]
     whole = nodes.whole(nodes.scatter(terms, scatter.shape, wide, combine))
     value = nodes.apply(combine, whole.args[0], nodes.constant(identity_of(combine, dtype), wide))

@@ -1,4 +1,4 @@
-"""The two functions that are launched: one for kernels with no loop in a row, and one for all others."""
+"""The functions that are launched: `run_points` for kernels whose rows have no loop, and `run_rows` for the rest."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ from ...loops.stages import Statement
 from ..indexing import Divisor, both
 from ..language import THREADS, Scalar, barrier, batches, block, blocks, index, loop, where
 from ..launch import takes_registers
-from .kernels import Kernel, Nest
-from .scopes import Arguments, Scope, Thread, digits, is_short
+from .kernels import GridKernel, TeamNest
+from .scopes import LoopArguments, PointScope, ThreadState, digits, is_short
 from .teams import Team
 
 
-def _write(scope: Scope, statement: Statement, value: Scalar, ok: Scalar) -> None:
+def _write(scope: PointScope, statement: Statement, value: Scalar, ok: Scalar) -> None:
     array, offset, ok = scope.locate(statement.target, ok)
     if statement.combine:
         array.combine(statement.combine, offset, value, ok)
@@ -23,27 +23,27 @@ def _write(scope: Scope, statement: Statement, value: Scalar, ok: Scalar) -> Non
 
 @takes_registers
 def run_points(
-    arguments: Arguments,
+    arguments: LoopArguments,
     count: Scalar,
     divisors: Sequence[Divisor],
-    extent: None,
+    bound: None,
     *,
-    kernel: Kernel,
+    kernel: GridKernel,
     each: int,
     lanes: int,
     vectors: tuple[int, ...],
 ) -> None:
-    """A thread takes `each` runs of `lanes` points at a time. The kernel's loads at `vectors` move a run at once.
+    """A thread takes `each` vectors of `lanes` points at a time. `vectors` lists the loads that move a whole vector.
 
-    It reads all before it writes any, so that the loads overlap, and so that a result may take an input's place.
+    It reads them all before it writes any, so that the loads overlap, and a result may take an input's place.
     """
-    thread, statements, fastest = Thread(kernel, arguments), kernel.nests[0].statements, kernel.outer[-1:]
+    thread, statements, fastest = ThreadState(kernel, arguments), kernel.nests[0].statements, kernel.outer[-1:]
     targets = {statement.target for statement in statements}
     for batch in batches(count, each):
         runs = []
         for number, exists in batch:
             point = digits(where(exists, number, 0), kernel.outer, divisors)
-            run = Scope(thread, {one: at for one, at in point.items() if one not in fastest})
+            run = PointScope(thread, {one: at for one, at in point.items() if one not in fastest})
             run.hoist([statement.value for statement in statements], fastest)
             scopes = [run.at({one: point[one] * lanes + lane for one in fastest}) for lane in range(lanes)]
             for position, load in enumerate(kernel.loads):
@@ -60,7 +60,7 @@ def run_points(
                     array.store_many(offset, result, ok)
 
 
-def _load(scopes: Sequence[Scope], load: Node, is_vector: bool) -> None:
+def _load(scopes: Sequence[PointScope], load: Node, is_vector: bool) -> None:
     if is_vector:
         array, offset, ok = scopes[0].locate(load)
         values = array.load_many(offset, len(scopes), ok)
@@ -72,13 +72,16 @@ def _load(scopes: Sequence[Scope], load: Node, is_vector: bool) -> None:
 
 @takes_registers
 def run_rows(
-    arguments: Arguments, rows: Scalar, divisors: Sequence[Divisor], extent: None, team: Team, *, kernel: Kernel
+    arguments: LoopArguments, rows: Scalar, divisors: Sequence[Divisor], bound: None, team: Team, *, kernel: GridKernel
 ) -> None:
-    """A team past the last row repeats the first and writes no result, since it must still meet the barriers."""
-    thread, teams = Thread(kernel, arguments, team), index(THREADS) >> team.levels
+    """Each team takes rows in turn.
+
+    A team past the last row must still meet the barriers, so it repeats the first row and writes no result.
+    """
+    thread, teams = ThreadState(kernel, arguments, team), index(THREADS) >> team.levels
     for first in loop(block() * teams, rows, blocks() * teams):
-        exists = first + team.seat() < rows
-        row = Scope(thread, digits(where(exists, first + team.seat(), 0), kernel.outer, divisors), team=team)
+        exists = first + team.number() < rows
+        row = PointScope(thread, digits(where(exists, first + team.number(), 0), kernel.outer, divisors), team=team)
         for nest in kernel.nests[:-1]:
             _fill(row, nest, team)
         _share_out(row, kernel.nests[-1], team, exists)
@@ -86,11 +89,12 @@ def run_rows(
             barrier()
 
 
-def _operands(nest: Nest) -> list[Node]:
+def _operands(nest: TeamNest) -> list[Node]:
     return [part for statement in nest.statements for part in (statement.value, *statement.target.args)]
 
 
-def _fill(row: Scope, nest: Nest, team: Team) -> None:
+def _fill(row: PointScope, nest: TeamNest, team: Team) -> None:
+    """Run a nest that fills tables, and wait until the whole team can read them."""
     if nest.along is None:
         _share_out(row, nest, team)
         barrier()
@@ -102,7 +106,8 @@ def _fill(row: Scope, nest: Nest, team: Team) -> None:
         barrier()
 
 
-def _share_out(scope: Scope, nest: Nest, team: Team, ok: Scalar = True) -> None:
+def _share_out(scope: PointScope, nest: TeamNest, team: Team, ok: Scalar = True) -> None:
+    """Run this thread's share of the points of a nest."""
     scope.hoist(_operands(nest), nest.indices)
     unrolls = bool(nest.indices) and len(nest.statements) == 1 and is_short(nest.statements[0].value, nest.indices)
     count, stride = scope.thread.count(nest.indices), index(1) << team.levels

@@ -1,4 +1,4 @@
-"""From a stage to kernels: which indices are rows, and what a row computes once and keeps.
+"""Making kernels of a stage, by choosing which indices are rows, and what a row computes once and keeps.
 
 A softmax has a row for each maximum, which stays in registers while the team passes along the columns. A bilinear
 sample has a row for each pixel, whose weights serve every channel. A scan's states go in a table for each row.
@@ -15,20 +15,20 @@ from opframe.schema.size import symbol
 from ...loops.costs import Estimates, memory_order, weight
 from ...loops.loads import as_loads, stored_in
 from ...loops.stages import Stage, Statement, temporary
-from .kernels import Kernel, Nest, Split, is_serial
+from .kernels import GridKernel, SplitReduction, TeamNest, is_serial
 
 _WORTH_HOISTING = 24  # instructions
 
 _Levels = tuple[frozenset[Node], ...]  # the indices of the loops around a value, outermost first
 
 
-class Scheduled(NamedTuple):
+class StageKernel(NamedTuple):
     stage: Stage
-    kernel: Kernel
+    kernel: GridKernel
 
 
-def schedule(stage: Stage, estimate: Estimates) -> list[Scheduled]:
-    """The kernels of a flattened stage, in the order to run them."""
+def schedule(stage: Stage, estimate: Estimates) -> list[StageKernel]:
+    """Return the kernels of a lowered stage, in the order to run them."""
     domain, steps = frozenset(stage.indices), nodes.walk(stage.roots)
     costly = sorted(_costly(stage, estimate), key=lambda value: -estimate.points(value.free))
     # A row has one point of each outer index, so it cannot reduce or scan along one.
@@ -46,11 +46,11 @@ def schedule(stage: Stage, estimate: Estimates) -> list[Scheduled]:
             kept.add(value)
     if not kept:
         outer = domain - _hoisting_index(stage, estimate)
-    return [Scheduled(stage, _kernel(stage, outer, kept, estimate))]
+    return [StageKernel(stage, _kernel(stage, outer, kept, estimate))]
 
 
 def _costly(stage: Stage, estimate: Estimates) -> list[Node]:
-    """The scans, and the reductions that would be computed again and again in a loop that they do not depend on."""
+    """Find the scans, and the reductions that would be computed many times in a loop that they do not depend on."""
     uses: dict[Node, set[_Levels]] = collections.defaultdict(set)
     for root in stage.roots:
         uses[root].add((frozenset(stage.indices),))
@@ -70,17 +70,17 @@ def _costly(stage: Stage, estimate: Estimates) -> list[Node]:
 
 
 def _needed(levels: _Levels, value: Node) -> _Levels:
-    """A value is computed outside the innermost loops, as far as it does not depend on them."""
+    """Drop the innermost loops that the value does not depend on, since it is computed outside them."""
     while len(levels) > 1 and levels[-1].isdisjoint(value.free):
         levels = levels[:-1]
     return levels
 
 
 def _hoisting_index(stage: Stage, estimate: Estimates) -> set[Node]:
-    """The index, if any, that much of the work does not depend on, so that a thread should loop over it."""
+    """Find the index, if any, that much of the work does not depend on, so that a thread should loop over it."""
     steps, domain = nodes.walk(stage.roots), frozenset(stage.indices)
     if len(domain) < 2 or all(arg.op in ("Index", "Constant") for s in steps if s.op == "Load" for arg in s.args):
-        return set()  # with no place to compute, memory sets the pace
+        return set()  # no place has to be computed, so memory limits the speed
     saved = {
         index: sum(weight(step) for step in steps if step.free and step.free <= domain - {index})
         for index in stage.indices
@@ -92,34 +92,34 @@ def _hoisting_index(stage: Stage, estimate: Estimates) -> set[Node]:
 
 
 def moved_out(stage: Stage, values: Sequence[Node], estimate: Estimates) -> tuple[Stage, Stage]:
-    """A stage that stores these values, which have the same indices, and the stage that reads them from there."""
+    """Return a stage that stores these values, which have the same indices, and the stage that then reads them."""
     indices = memory_order(values, values[0].free, estimate)
     targets = {value: _stored(value, indices) for value in values}
     first = Stage(indices, tuple(Statement(target, value) for value, target in targets.items()))
     return first, stage.rewritten(lambda roots: rewriting.replace(roots, targets))
 
 
-def in_parts(scheduled: Scheduled, reduction: Node, name: str) -> tuple[Kernel, Stage]:
-    """A kernel that stores the parts of a row's reduction, and the stage that combines them.
+def in_parts(scheduled: StageKernel, reduction: Node, name: str) -> tuple[GridKernel, Stage]:
+    """Return a kernel that stores the parts of a row's reduction, and the stage that combines them.
 
     The size `name` is how many parts there are, and `terms of name` how long each is.
     """
     part, (stage, kernel) = nodes.index(symbol(name)), scheduled
     outer = (part, *kernel.outer)
     partial = _stored(reduction, outer)
-    split = Split(reduction, part, symbol(f"terms of {name}"))
-    joined = {reduction: nodes.reduce(reduction.attr.combine, partial, [part])}
-    first = Kernel(outer, (Nest((), (Statement(partial, reduction),)),), split)
+    split = SplitReduction(reduction, part, symbol(f"terms of {name}"))
+    joined = {reduction: nodes.reduce(reduction.combine, partial, [part])}
+    first = GridKernel(outer, (TeamNest((), (Statement(partial, reduction),)),), split)
     return first, stage.rewritten(lambda roots: rewriting.replace(roots, joined))
 
 
 def in_memory_order(stage: Stage, estimate: Estimates) -> Stage:
-    """With the indices of each reduction in the order of memory, so that neighbouring threads read neighbours."""
+    """Put the indices of each reduction in the order of memory, so that neighbouring threads read neighbours."""
 
     def visit(_: Node, new: Node) -> Node | None:
         if new.op != "Reduce" or is_serial(new):
             return None
-        return nodes.reduce(new.attr.combine, new.args[0], memory_order([new], new.bound, estimate))
+        return nodes.reduce(new.combine, new.args[0], memory_order([new], new.bound, estimate))
 
     return stage.rewritten(lambda roots: rewriting.rewrite(roots, visit))
 
@@ -128,11 +128,11 @@ def _stored(value: Node, indices: Sequence[Node], role: str = "temporary") -> No
     return stored_in(temporary([index.extent for index in indices], value.dtype, role), indices)
 
 
-def _kernel(stage: Stage, outer: frozenset[Node], kept: set[Node], estimate: Estimates) -> Kernel:
+def _kernel(stage: Stage, outer: frozenset[Node], kept: set[Node], estimate: Estimates) -> GridKernel:
     def ordered(indices: Iterable[Node]) -> tuple[Node, ...]:
         return memory_order(stage.roots, indices, estimate)
 
-    nests: list[Nest] = []
+    nests: list[TeamNest] = []
     histories: dict[Node, _History] = {}
 
     def visit(old: Node, new: Node) -> Node | None:
@@ -143,12 +143,12 @@ def _kernel(stage: Stage, outer: frozenset[Node], kept: set[Node], estimate: Est
             return histories[old.args[0]].read(*old.attr)
         elif old in kept and (indices := ordered(old.free - outer)):
             table = _stored(old, indices, "table")
-            nests.append(Nest(indices, (Statement(table, new),)))
+            nests.append(TeamNest(indices, (Statement(table, new),)))
             return table
         return None
 
     last = stage.rewritten(lambda roots: rewriting.rewrite(roots, visit))
-    return Kernel(ordered(outer), (*nests, Nest(ordered(set(stage.indices) - outer), last.statements)))
+    return GridKernel(ordered(outer), (*nests, TeamNest(ordered(set(stage.indices) - outer), last.statements)))
 
 
 class _History:
@@ -164,10 +164,13 @@ class _History:
         return as_loads([nodes.read(self.tables[position], places)])[0]
 
     def read(self, position: int, before: bool, places: Sequence[Node] = ()) -> Node:
+        """Return one part of the state, as it is before or after the step at `t`."""
         row = nodes.apply("Add", self.t, nodes.size(int(before == self.reverse)))
         return self._at(position, row, *(places or self.indices))
 
-    def nests(self) -> list[Nest]:
+    def nests(self) -> list[TeamNest]:
+        """Return the nest that stores the starting state, and the one that takes the steps."""
+
         def visit(old: Node, _: Node) -> Node | None:
             if old.op != "State":
                 return None
@@ -179,4 +182,4 @@ class _History:
         first = nodes.size(self.t.extent if self.reverse else 0)
         starting = [Statement(self._at(k, first, *self.indices), start) for k, start in enumerate(self.starts)]
         stepping = [Statement(self.read(k, False), step) for k, step in enumerate(steps)]
-        return [Nest(self.indices, tuple(starting)), Nest(self.indices, tuple(stepping), self.t, self.reverse)]
+        return [TeamNest(self.indices, tuple(starting)), TeamNest(self.indices, tuple(stepping), self.t, self.reverse)]

@@ -1,4 +1,4 @@
-"""The values of a kernel at one point of its indices, in the kernel language."""
+"""Computing the nodes of a generated kernel at one point of its indices, in the kernel language."""
 
 import functools
 import operator
@@ -30,11 +30,11 @@ from ..language import (
     registers,
     where,
 )
-from ..launch import Reciprocal, Variable
-from .kernels import DIVISIONS, Kernel, divisor_of, is_serial
+from ..launch import DynamicIndex, Reciprocal
+from .kernels import DIVISIONS, GridKernel, divisor_of, is_serial
 from .teams import Team
 
-_RUN = 64 * IN_FLIGHT  # terms that are summed apart before they join the total, which would round them away
+_RUN = 64 * IN_FLIGHT  # terms are summed in runs of this many, since a large total would round single ones away
 _LONGEST_UNROLLED = 40  # nodes
 
 _ON_INDICES: dict[str, Callable[..., Scalar]] = {
@@ -47,9 +47,11 @@ _TESTS_OF_INDICES: dict[str, Callable[..., Scalar]] = {
 
 
 def any_divisor(size: int) -> Divisor:
-    """One that `quotient` takes. Unlike `divisor`, it needs no other code for a size of 1."""
+    """Return a divisor for `quotient`. Unlike those of `divisor`, it compiles to the same code when the size is 1."""
     return (
-        divisor(size)._replace(size=Variable(size)) if size > 1 else Divisor(Variable(size), Reciprocal(), np.int32())
+        divisor(size)._replace(size=DynamicIndex(size))
+        if size > 1
+        else Divisor(DynamicIndex(size), Reciprocal(), np.int32())
     )
 
 
@@ -58,7 +60,7 @@ def quotient(value: Scalar, by: Divisor) -> Scalar:
 
 
 def digits(number: Scalar, indices: Sequence[Node], divisors: Sequence[Divisor]) -> dict[Node, Scalar]:
-    """The point with this number, the last index counting fastest. The first needs no divisor."""
+    """Return the point with this number. The last index counts fastest, and the first needs no divisor."""
     point = {}
     for one, by in zip(indices[::-1], divisors[::-1]):
         rest = quotient(number, by)
@@ -66,19 +68,19 @@ def digits(number: Scalar, indices: Sequence[Node], divisors: Sequence[Divisor])
     return point | dict(zip(indices, [number]))
 
 
-class Arguments(NamedTuple):
+class LoopArguments(NamedTuple):
     """What a launch gives for each of the kernel's lists of the same name."""
 
-    arrays: Sequence[Scalar]  # a planner gives a `Buffer` for each, which the kernel gets as a `Pointer`
+    arrays: Sequence[Scalar]  # a planner gives an `ArraySlot` for each, which the kernel gets as a `Pointer`
     sizes: Sequence[Scalar]
     divisors: Sequence[Divisor]
     numbers: Sequence[Scalar]
 
 
-class Thread:
+class ThreadState:
     """What stays the same for a thread throughout a launch."""
 
-    def __init__(self, kernel: Kernel, arguments: Arguments, team: Team | None = None) -> None:
+    def __init__(self, kernel: GridKernel, arguments: LoopArguments, team: Team | None = None) -> None:
         self.kernel, self.team = kernel, team
         self.arrays = dict(zip(kernel.arrays, arguments.arrays))
         self.sizes = dict(zip(kernel.sizes, arguments.sizes))
@@ -98,16 +100,16 @@ class Thread:
         return digits(number, indices, [self.divisors[one.extent] for one in indices[1:]])
 
     def in_table(self, table: Node, offset: Scalar) -> Scalar:
-        """Where this team's entry lies among those of all the teams."""
+        """Turn an offset in this team's table into one in the memory that holds the tables of all teams."""
         assert self.team
         room = self.product(table.shape)
-        start = block() * (index(THREADS) >> self.team.levels) * room + self.team.seat(room)
+        start = block() * (index(THREADS) >> self.team.levels) * room + self.team.table_start(room)
         return start + (offset << self.team.shift)
 
 
 @functools.lru_cache(maxsize=4096)
 def _invariants(roots: tuple[Node, ...], indices: frozenset[Node]) -> list[Node]:
-    """The largest parts of these values that can be computed before a loop over the indices."""
+    """Find the largest parts of these values that can be computed before a loop over the indices."""
     found: list[Node] = []
     for step in nodes.walk(roots, lambda step: step.op == "Reduce" or step.free.isdisjoint(indices)):
         if step.free.isdisjoint(indices):
@@ -124,20 +126,24 @@ def is_short(value: Node, indices: tuple[Node, ...]) -> bool:
     return len(steps) <= _LONGEST_UNROLLED and all(step.op != "Reduce" for step in steps)
 
 
-class Scope:
+class PointScope:
     """The values at one point of a loop. It also sees those of the loops around it that its indices do not change.
 
     A scope has a `team` if all the threads of one are at its point together, and so can share a reduction.
     """
 
     def __init__(
-        self, thread: Thread, point: Mapping[Node, Scalar], outside: "Scope | None" = None, team: Team | None = None
+        self,
+        thread: ThreadState,
+        point: Mapping[Node, Scalar],
+        outside: "PointScope | None" = None,
+        team: Team | None = None,
     ) -> None:
         self.thread, self.outside, self.team = thread, outside, team
         self.indices, self.known = frozenset(point), dict(point)
 
-    def at(self, point: Mapping[Node, Scalar], team: Team | None = None) -> "Scope":
-        return Scope(self.thread, point, self, team)
+    def at(self, point: Mapping[Node, Scalar], team: Team | None = None) -> "PointScope":
+        return PointScope(self.thread, point, self, team)
 
     def hoist(self, roots: Sequence[Node], indices: Sequence[Node]) -> None:
         """Compute now what a loop over the indices would otherwise compute at each point."""
@@ -150,7 +156,7 @@ class Scope:
         return self.outside._find(value) if self.outside and value.free.isdisjoint(self.indices) else None
 
     def __getitem__(self, value: Node) -> Scalar:
-        """It has the width of an index if it is one of the kernel's `index_values`."""
+        """Return the value, computing it if need be. One of the kernel's `index_values` has the width of an index."""
         if self._find(value) is None:
             for step in nodes.walk([value], lambda step: step.op == "Reduce" or self._find(step) is not None):
                 if self._find(step) is None:
@@ -158,10 +164,11 @@ class Scope:
         return self._find(value)
 
     def typed(self, value: Node) -> Scalar:
+        """Return the value in its node's own dtype, even if it is computed as an index."""
         return convert(self[value], INT64) if value in self.thread.kernel.index_values else self[value]
 
     def locate(self, load: Node, ok: Scalar = True) -> tuple[Pointer, Scalar, Scalar]:
-        """A Load's array, its offset there, and whether it happens."""
+        """Return a Load's array, its offset there, and whether the access happens."""
         thread, (condition, *terms), array = self.thread, load.args, load.attr.array
         offset = thread.size(load.attr.offset)
         for term, stride in zip(terms, load.attr.strides):
@@ -197,8 +204,8 @@ class Scope:
         return where(by.size < 1, 0, rounded if step.op == "FloorDiv" else value - rounded * by.size)
 
     def _reduced(self, reduction: Node) -> Scalar:
-        """The order of its terms depends only on the sizes, so the result repeats exactly."""
-        combine, dtype, split = reduction.attr.combine, reduction.dtype, self.thread.kernel.split
+        """Compute a reduction. The order of its terms depends only on the sizes, so the result repeats exactly."""
+        combine, dtype, split = reduction.combine, reduction.dtype, self.thread.kernel.split
         self.hoist(reduction.args[:1], reduction.bound)
         begin, end, stride = index(0), self.thread.count(reduction.bound), index(1)
         if split and split.reduction is reduction:
@@ -211,15 +218,15 @@ class Scope:
             runs = registers([constant(0, dtype)])
             for first in loop(begin, end, stride * _RUN):
                 last = where(end - first < stride * _RUN, end, first + stride * _RUN)
-                run = self._folded(reduction, first, last, stride)
+                run = self._accumulated(reduction, first, last, stride)
                 runs[0] = apply("Add", runs[0], run)
             total = runs[0]
         else:
-            total = self._folded(reduction, begin, end, stride)
+            total = self._accumulated(reduction, begin, end, stride)
         return team.combined(combine, total) if team else total
 
-    def _folded(self, reduction: Node, begin: Scalar, end: Scalar, stride: Scalar) -> Scalar:
-        term, combine, dtype = reduction.args[0], reduction.attr.combine, reduction.dtype
+    def _accumulated(self, reduction: Node, begin: Scalar, end: Scalar, stride: Scalar) -> Scalar:
+        term, combine, dtype = reduction.args[0], reduction.combine, reduction.dtype
         is_fused = (combine, term.op, dtype.kind) == ("Add", "Mul", "f") and not is_serial(reduction)
         op, operands = ("MulAdd", term.args) if is_fused else (combine, (term,))
         total = registers([constant(identity_of(combine, dtype), dtype)])
@@ -230,10 +237,10 @@ class Scope:
 
     def batches(
         self, indices: Sequence[Node], begin: Scalar, end: Scalar, stride: Scalar, unrolls: bool
-    ) -> Iterator[list[tuple["Scope", Scalar]]]:
-        """A loop over some points, a few at a time so that their loads overlap, each with whether it exists.
+    ) -> Iterator[list[tuple["PointScope", Scalar]]]:
+        """Loop over some points, a few at a time so that their loads overlap, each with whether it exists.
 
-        One that does not exist repeats the first, so that its loads need no test.
+        A point that does not exist repeats the first, so that its loads need no test.
         """
         count = IN_FLIGHT if unrolls else 1
         for first in loop(begin, end, stride * count):

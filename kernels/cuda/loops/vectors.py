@@ -1,4 +1,4 @@
-"""Which accesses of a kernel can move several neighbouring elements at once."""
+"""Finding which accesses of a kernel can move several neighbouring elements at once."""
 
 import math
 
@@ -7,13 +7,13 @@ from opframe.loops.nodes import Node
 
 from ...loops.costs import Estimates
 from ...loops.loads import stride_along
-from .kernels import Kernel
+from .kernels import GridKernel
 
 _MOST_LANES = 4
 
 
-def vectors_of(kernel: Kernel, estimate: Estimates, alignment: int) -> tuple[int, tuple[int, ...]]:
-    """How many points along its fastest index a thread takes, and which of `kernel.loads` are vectors of those.
+def vectors_of(kernel: GridKernel, estimate: Estimates, alignment: int) -> tuple[int, tuple[int, ...]]:
+    """Return how many points along its fastest index a thread takes, and which of `kernel.loads` are vectors of those.
 
     The arrays are aligned to `alignment` bytes.
     """
@@ -29,7 +29,7 @@ def vectors_of(kernel: Kernel, estimate: Estimates, alignment: int) -> tuple[int
 
 
 def _period(load: Node, fastest: Node, estimate: Estimates) -> int:
-    """A number that divides the offset at which each of its rows starts."""
+    """Return a number that divides the load's offset wherever the fastest index is 0."""
     start = places.Linear({}, load.attr.offset)
     for term, stride in zip(load.args[1:], load.attr.strides):
         start = start if term is fastest else start.plus(places.linear(term), stride)
