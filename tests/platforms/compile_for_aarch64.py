@@ -45,7 +45,7 @@ def ask_for_tiles():
     tiles, integers = cpu("product.microkernel"), cpu("quantized.microkernel")
     for dtype, vectors in [("f4", 4), ("f4", 3), ("f4", 2), ("f4", 1), ("f4", 0), ("f8", 4)]:
         tiles.strip_routine(tiles.REGISTERS, np.dtype(dtype), vectors)
-    for method in (integers.METHOD, integers.Method(tiles.REGISTERS, 2, integers.pair_instruction(4))):
+    for method in (integers.METHOD, integers.IntegerMethod(tiles.REGISTERS, 2, integers.pair_instruction(4))):
         for vectors in (4, 3, 2, 1):
             integers.strip_step(method, vectors)
     return method

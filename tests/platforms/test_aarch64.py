@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 KERNELS = Path(__file__).parents[2] / "kernels/cpu"
-ONLY_FOR_X86 = {"small_strip"}
 # An instruction, and how often an inner loop of the tallest tile has it. A lane's number shows that lanes are used.
 TILES = {
     "strip.0": (r"fmla.*\.s\[3\]", 6 * 4),
@@ -40,7 +39,7 @@ def test_the_kernels_compile_for_aarch64(tmp_path):
 
     sources = "".join(path.read_text(encoding="utf-8") for path in KERNELS.rglob("*.py"))
     tasks = set(re.findall(r"@task\n *def (\w+)", re.sub(r'(?s)""".*?"""', "", sources)))
-    assert tasks - {path.name.partition(".")[0] for path in tmp_path.glob("*.s")} == ONLY_FOR_X86
+    assert tasks - {path.name.partition(".")[0] for path in tmp_path.glob("*.s")} == set()
     assert [path.name for path in tmp_path.glob("*.ll") if re.search(r'llvm\.x86|"=[vx],', path.read_text())] == []
 
     for name, (instruction, least) in TILES.items():
