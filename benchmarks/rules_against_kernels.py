@@ -104,10 +104,15 @@ def movement_layers() -> Iterator[Layer]:
         ):
             yield cut
             yield Layer("SliceGradient", [upstream(cut), x], cut.attrs)
-    for sizes, axis, count in [((30000, 256), 0, 4096), ((2048, 512), 1, 256), ((8, 64, 3136), 1, 32)]:
-        x, picks = normal(*sizes), rng.integers(sizes[axis], size=count)
-        yield (gather := Layer("Gather", [x, picks], {"axis": axis}))
-        yield Layer("GatherGradient", [upstream(gather), picks, x], gather.attrs)
+
+
+def transformer_layers() -> Iterator[Layer]:
+    """A prompt of 128 tokens, and then one token."""
+    for tokens in (128, 1):
+        keys, values = normal(1, 12, 128, 64), normal(1, 12, 128, 64)
+        yield Layer("Attention", [normal(1, 12, tokens, 64), keys, values], {})
+        codes = rng.integers(256, size=(1536, 18, 16), dtype=np.uint8)
+        yield Layer("MatMulNBits", [normal(tokens, 576), codes, normal(1536, 18)], {"block_size": 32})
 
 
 def other_layers() -> Iterator[Layer]:
@@ -121,7 +126,7 @@ def other_layers() -> Iterator[Layer]:
 
 
 def layers() -> Iterator[Layer]:
-    for family in (window_layers, sampling_layers, movement_layers, other_layers):
+    for family in (window_layers, sampling_layers, movement_layers, transformer_layers, other_layers):
         yield from family()
 
 
