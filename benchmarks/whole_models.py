@@ -18,7 +18,7 @@ from opframe.compiler.profiling import best_seconds
 FIRST_RESULT = """
 import sys, numpy as np, opframe as of
 net = of.load(sys.argv[1])
-of.compile(net)({name: np.ones(blob.shape, blob.dtype) for name, blob in net.inputs.items()})
+of.compile(net)(dict(np.load(sys.argv[2])))
 """
 WIN, LOSS = "#2a78b5", "#d1603d"
 
@@ -40,14 +40,16 @@ def measure(name, batch, rounds):
     return name, batch, ours, theirs, theirs / ours, layout.size / 2**20, layout.size / layout.most_alive
 
 
-def first_results():
-    path = model_file("resnet50", 1)
-    with tempfile.TemporaryDirectory() as cache:
+def first_results(name):
+    path = model_file(name, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        feeds = os.path.join(folder, "feeds.npz")
+        np.savez(feeds, **random_feeds(path, 1, 128))
+        environment = os.environ | {"OPFRAME_CACHE_DIR": os.path.join(folder, "cache")}
         for state in ("an empty", "a warm"):
             start = time.perf_counter()
-            environment = os.environ | {"OPFRAME_CACHE_DIR": cache}
-            subprocess.run([sys.executable, "-c", FIRST_RESULT, path], env=environment, check=True)
-            print(f"Process start to ResNet-50's first result, with {state} cache: {time.perf_counter() - start:.1f} s")
+            subprocess.run([sys.executable, "-c", FIRST_RESULT, path, feeds], env=environment, check=True)
+            print(f"{name}: process start to the first result, with {state} cache: {time.perf_counter() - start:.1f} s")
 
 
 def draw(rows, path):
@@ -78,7 +80,9 @@ def main():
     parser.add_argument("--first-result", action="store_true", help="time only the start of a new process")
     arguments = parser.parse_args()
     if arguments.first_result:
-        return first_results()
+        for name in arguments.models:
+            first_results(name)
+        return
     print(f"{machine(of.get_num_threads())}; ONNX Runtime {onnxruntime.__version__}")
     rows = [measure(name, batch, arguments.rounds) for name in arguments.models for batch in arguments.batch]
     print_table(["Model", "Batch", "opframe, ms", "ONNX Runtime, ms", "Ratio", "Arena, MB", "Arena / most alive"], rows)
