@@ -5,6 +5,8 @@ written to that file instead, and one marked `norun` is at most parsed.
 """
 
 import ast
+import functools
+import itertools
 import json
 import os
 import re
@@ -83,13 +85,23 @@ def test_a_failing_block_fails_its_page(block, tmp_path):
     assert "page.md:5" in done.stdout
 
 
+@functools.cache
+def anchors(page):
+    """As GitHub makes them from headings."""
+    tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
+    headings = [text.content for opening, text in itertools.pairwise(tokens) if opening.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_headings(page):
     inline = [child for token in MarkdownIt().parse(page.read_text(encoding="utf-8")) for child in token.children or ()]
     targets = [
         token.attrGet("href") or token.attrGet("src") for token in inline if token.type in ("link_open", "image")
     ]
-    assert [to for to in targets if "://" not in to and not (page.parent / to.partition("#")[0]).exists()] == []
+    local = [to.partition("#") for to in targets if "://" not in to]
+    assert [file for file, _, _ in local if not (page.parent / file).exists()] == []
+    assert [to for file, _, to in local if to and to not in anchors(page.parent / file if file else page)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
