@@ -43,7 +43,7 @@ def blocks_of(page, language):
 
 
 def test_readme():
-    exec(blocks_of("README.md", "python")[0], names := {})
+    exec("\n".join(blocks_of("README.md", "python")), names := {})
     a, b = random(1, 64, 8, 8), random(1, 64, 8, 8)
     shifted = sliding_window_view(np.pad(b, [(0, 0), (0, 0), (4, 4), (4, 4)]), (9, 9), (2, 3))
     y = np.einsum("ncyx,ncyxij->nyxij", a, shifted) / 64
