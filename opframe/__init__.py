@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from opframe.schema.tensor import TensorType
     from opframe.schema.window import ConvGeometry
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Blob",
