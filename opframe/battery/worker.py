@@ -126,6 +126,8 @@ def _fork() -> _Child:
         ours.close()
         faulthandler.disable()
         system.die_quietly()
+        # Under Python 3.14's default, Numba's lock for `prange` is a named semaphore, which a killed process leaks.
+        multiprocessing.set_start_method("fork", force=True)
         # OpenMP keeps a team for each thread, and that of the forking thread did not come along.
         thread = threading.Thread(target=_serve, args=(theirs, CPU_SECONDS))
         thread.start()
