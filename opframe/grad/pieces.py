@@ -18,10 +18,11 @@ from opframe.grad.makers import reshaped, zeros_like
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob
 from opframe.schema.indexing import slice_ranges
-from opframe.schema.size import Dim, ceil_div, maximum
+from opframe.schema.size import Dim, maximum, names_in, substitute
 from opframe.schema.tensor import Array, Shape, with_size
 
-_LONGEST_TABLE = 2**16  # the most indices that are listed for a slice whose length is symbolic
+_TYPICAL_SIZE = 2**20  # stands for every symbolic size when a slice's share is estimated
+_NARROW = 1 / 8  # a tensor has few slices wider than this share, and adding their gradients beats scattering them
 
 
 class _Sliced(NamedTuple):
@@ -31,19 +32,20 @@ class _Sliced(NamedTuple):
     first: Dim
     step: int
     length: Dim
-    longest: int | None  # a bound on `length`, if one is known
     size: Dim  # of the axis
 
     @property
     def share(self) -> float:
-        return 1 if self.longest is None else _share(self.length, self.size)
+        if isinstance(self.length, int):
+            return _share(self.length, self.size)
+        sizes = self.length, self.size
+        estimate = _share(*substitute(sizes, dict.fromkeys(names_in(sizes), _TYPICAL_SIZE)))
+        return estimate if estimate < _NARROW else 1
 
     def indices(self, net: Net) -> Blob | Array:
-        assert self.longest is not None
-        table = np.arange(self.longest, dtype=np.int64) * self.step
         if isinstance(self.first, int) and isinstance(self.length, int):
-            return table + self.first
-        indices: Blob = net._add("Slice", [table], starts=0, ends=self.length) + self.first
+            return np.arange(self.length, dtype=np.int64) * self.step + self.first
+        indices: Blob = net._add("Range", [np.int64(0), np.int64(self.step)], length=self.length) + self.first
         return indices
 
 
@@ -78,15 +80,6 @@ def _share(length: Dim, size: Dim) -> float:
     return length / max(size, 1) if isinstance(length, int) and isinstance(size, int) else 0
 
 
-def _longest(length: Dim, reach: Dim, step: int) -> int | None:
-    """Bound a slice's length. `reach` is its end less its start, which is a bound whatever the signs of the two."""
-    if isinstance(length, int):
-        return length
-    if isinstance(reach, int) and 0 < (most := ceil_div(reach, step)) <= _LONGEST_TABLE:
-        return most
-    return None
-
-
 def as_piece(partial: Blob, shape: Shape) -> Piece | None:
     """Give a partial gradient of this shape as a piece, or `None` unless it comes from a Slice or a Gather."""
     op = partial._op
@@ -102,9 +95,7 @@ def as_piece(partial: Blob, shape: Shape) -> Piece | None:
         for axis, start, end, stride in zip(axes, starts, op.attrs["ends"], strides):
             (first, step, length), size = ranges[axis], shape[axis]
             if step != 1 or length not in (size, maximum(size, 0)):
-                selections[axis] = _Sliced(
-                    (start, end, stride), first, step, length, _longest(length, end - start, step), size
-                )
+                selections[axis] = _Sliced((start, end, stride), first, step, length, size)
     lengths = tuple(selections[axis].length if axis in selections else size for axis, size in enumerate(shape))
     return Piece(reshaped(op.inputs[0], lengths), selections)
 
@@ -136,7 +127,7 @@ def _spread(parts: list[tuple[Blob, _Selection]], axis: int, size: Dim) -> Blob:
     like = zeros_like(parts[0][0], with_size(parts[0][0].shape, axis, size))
     sums, values, indices = [], [], []
     for value, taken in parts:
-        if isinstance(taken, _Sliced) and (taken.longest is None or len(parts) == 1):
+        if isinstance(taken, _Sliced) and (taken.share == 1 or len(parts) == 1):
             start, end, step = taken.bounds
             sums.append(net._add("SliceGradient", [value, like], starts=start, ends=end, axes=axis, steps=step))
         else:

@@ -82,6 +82,22 @@ def test_many_slices_cost_a_few_passes_over_their_tensor(reader, declared):
     assert arena <= 8 * whole and written <= 14 * whole
 
 
+@pytest.mark.parametrize("declared", [f"{STEPS} * W", "N"])
+def test_many_slices_of_a_symbolic_width_cost_a_few_passes_too(declared):
+    net = of.Net()
+    x = net.input("x", (declared, 2))
+    width = x.shape[0] // STEPS
+    ys = [x[t * width : (t + 1) * width] for t in range(STEPS)]
+    net.output("dx", of.grad(ys, x, seed=ys))
+    # Ops are counted, since one fused loop could add all the slices' gradients and still write few bytes.
+    assert sum(op.outputs[0].shape == x.shape for op in net.ops) <= 4
+    run = of.compile(net)
+    for length in (0, STEPS, 3 * STEPS) if declared != "N" else (5, 3 * STEPS + 5):
+        values = np.arange(2 * length, dtype="float32").reshape(-1, 2)
+        expected = values * (np.arange(length) < length // STEPS * STEPS)[:, None]
+        np.testing.assert_array_equal(run({"x": values})["dx"], expected)
+
+
 def test_slices_that_together_are_much_larger_than_their_tensor_are_not_all_kept():
     net = of.Net()
     x = net.input("x", (256, ROW))
