@@ -28,7 +28,6 @@ Appending to a net
     net._append           append a call that is checked already
     net._constant         add a constant, from its type and what it holds
     net._as_blob          check a user's blob, or make a constant of any other value
-    net._own_copy         copy a user's array for the net to keep
     net._add_param        add a param whose `Param` exists already
     net._new_blob         add a blob that has only a type
     net._added_at         `with` it, new ops name this origin in their errors; `net._origin` is the current one

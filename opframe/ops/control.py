@@ -10,14 +10,13 @@ from opframe.grad.control import if_gradients, loop_gradients, scan_gradients
 from opframe.graph.control import SCHEMAS
 from opframe.graph.net import Net
 from opframe.graph.nodes import Blob, caller_location
-from opframe.graph.state import Stored, host_array
 from opframe.graph.tracing import append_if, append_loop, append_scan
 from opframe.loops.tensors import Tensor, indices
 from opframe.ops.definitions import indexed, reference
 from opframe.ops.shorthands import arange
 from opframe.schema.declaration import as_tuple
-from opframe.schema.size import Dim, Size
-from opframe.schema.tensor import Array, DType, TensorType
+from opframe.schema.size import Dim
+from opframe.schema.tensor import Array
 
 SCHEMAS["If"].rules.backward = if_gradients
 SCHEMAS["Scan"].rules.backward = scan_gradients
@@ -75,17 +74,8 @@ def _net_of(op: str, values: Iterable[object], *functions: object) -> Net:
     raise GraphError(f"{op} appends to a net, and needs a blob to tell which; on arrays, use Python's if and for")
 
 
-def _as_blob(net: Net, value: object, what: str, dtype: DType | None = None) -> Blob:
-    if isinstance(value, Blob):
-        return net._check_own(value, what)
-    if isinstance(value, Size):
-        return net._constant(TensorType((), dtype or "int64"), (value,))
-    array = net._own_copy(host_array(value, what, dtype))
-    return net._constant(TensorType(array.shape, array.dtype), Stored(array))
-
-
 def _as_scalar(net: Net, value: object, what: str, dtype: str) -> Blob:
-    blob = _as_blob(net, value, what, np.dtype(dtype))
+    blob = net._as_blob(value, what, np.dtype(dtype))
     if blob.dtype != dtype or any(size != 1 for size in blob.shape):
         raise ShapeError(
             f"{what} must be one {dtype}, but is {blob.type}\n  added at {net._origin or caller_location()}"
@@ -105,7 +95,7 @@ def If(condition: Blob, then: Callable[[], object], otherwise: Callable[[], obje
     def branch(function: Callable[[], object]) -> Callable[[], list[Blob]]:
         def run() -> list[Blob]:
             results.append(function())
-            return [_as_blob(net, part, "the result of a branch") for part in _parts(results[-1])]
+            return [net._as_blob(part, "the result of a branch") for part in _parts(results[-1])]
 
         return run
 
@@ -119,7 +109,7 @@ class _Stepper:
 
     def __init__(self, op: str, net: Net, initial: object) -> None:
         self._op, self._net, self._initial, self._elements = op, net, initial, None
-        self.states = [_as_blob(net, part, f"{op}'s initial state") for part in _parts(initial)]
+        self.states = [net._as_blob(part, f"{op}'s initial state") for part in _parts(initial)]
 
     def state(self, parts: Sequence[Blob]) -> Any:
         return _like(self._initial, parts[: len(self.states)])
@@ -131,8 +121,8 @@ class _Stepper:
                 f"what to stack or None; but it gives {result!r:.200}"
             )
         state, self._elements = result
-        states = [_as_blob(self._net, new, "a state", old.dtype) for new, old in zip(_parts(state), self.states)]
-        return [*states, *(_as_blob(self._net, part, "the result of a step") for part in _parts(self._elements))]
+        states = [self._net._as_blob(new, "a state", old.dtype) for new, old in zip(_parts(state), self.states)]
+        return [*states, *(self._net._as_blob(part, "the result of a step") for part in _parts(self._elements))]
 
     def results(self, outputs: Sequence[Blob]) -> tuple[Any, Any]:
         return self.state(outputs), _like(self._elements, outputs[len(self.states) :])
@@ -148,7 +138,7 @@ def Scan(
     """
     net = _net_of("Scan", [*_parts(sequences), *_parts(initial)], step)
     with net._all_or_nothing():
-        stepper, stacked = _Stepper("Scan", net, initial), [_as_blob(net, x, "a sequence") for x in _parts(sequences)]
+        stepper, stacked = _Stepper("Scan", net, initial), [net._as_blob(x, "a sequence") for x in _parts(sequences)]
         if not stacked or not all(x.ndim for x in stacked):
             raise ShapeError(f"Scan needs sequences with an axis to step along, but is given {sequences!r:.200}")
 
