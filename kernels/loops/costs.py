@@ -19,6 +19,15 @@ _WEIGHTS = {
 }  # fmt: skip
 _LARGEST_SMALL_TENSOR = 4  # times all of a loop's inputs and outputs
 
+Levels = tuple[frozenset[Node], ...]  # the indices of the loops around a value, outermost first
+
+
+def levels_needed(levels: Levels, value: Node) -> Levels:
+    """Drop the innermost loops that the value does not depend on, since it is computed outside them."""
+    while len(levels) > 1 and levels[-1].isdisjoint(value.free):
+        levels = levels[:-1]
+    return levels
+
 
 def weight(step: Node) -> float:
     return 0 if nodes.is_tensor(step) else _WEIGHTS.get(step.op, 1)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from opframe.loops import nodes, rewriting
 from opframe.loops.nodes import Node
 
-from .costs import Estimates, memory_order, weight
+from .costs import Estimates, Levels, levels_needed, memory_order, weight
 from .loads import stored_in
 from .stages import Stage, Statement, temporary
 
@@ -23,7 +23,7 @@ _ENOUGH_BLOCKS = 16
 _NARROWEST_BLOCK = 16
 
 # The loops around one use of a value: which nest they are, and its indices, level by level.
-_Surroundings = tuple[Hashable, tuple[frozenset[Node], ...]]
+_Surroundings = tuple[Hashable, Levels]
 
 
 class Tables(NamedTuple):
@@ -75,7 +75,7 @@ def _candidates(stage: Stage, estimate: Estimates, room: int) -> list[Node]:
     chosen = []
     for step in reversed(order):
         around, own = uses.pop(step), estimate.points(step.free)
-        hoisted = {(nest, _hoisted(levels, step)) for nest, levels in around}
+        hoisted = {(nest, levels_needed(levels, step)) for nest, levels in around}
         repeats = sum(estimate.points(frozenset[Node]().union(*levels)) for _, levels in hoisted) / own
         is_wanted = costs[step] >= _WORTH_A_TABLE and costs[step] * own * repeats > _NEGLIGIBLE * work
         if step.op == "Reduce":
@@ -92,13 +92,6 @@ def _candidates(stage: Stage, estimate: Estimates, room: int) -> list[Node]:
         for arg in step.args:
             uses[arg] |= hoisted
     return chosen
-
-
-def _hoisted(levels: tuple[frozenset[Node], ...], value: Node) -> tuple[frozenset[Node], ...]:
-    """A value is computed outside the loops of a reduction that it does not depend on."""
-    while len(levels) > 1 and levels[-1].isdisjoint(value.free):
-        levels = levels[:-1]
-    return levels
 
 
 def _better_whole(

@@ -12,14 +12,12 @@ from opframe.loops import nodes, rewriting
 from opframe.loops.nodes import Node
 from opframe.schema.size import symbol
 
-from ...loops.costs import Estimates, memory_order, weight
+from ...loops.costs import Estimates, Levels, levels_needed, memory_order, weight
 from ...loops.loads import as_loads, stored_in
 from ...loops.stages import Stage, Statement, temporary
 from .kernels import GridKernel, SplitReduction, TeamNest, is_serial
 
 _WORTH_HOISTING = 24  # instructions
-
-_Levels = tuple[frozenset[Node], ...]  # the indices of the loops around a value, outermost first
 
 
 class StageKernel(NamedTuple):
@@ -51,12 +49,12 @@ def schedule(stage: Stage, estimate: Estimates) -> list[StageKernel]:
 
 def _costly(stage: Stage, estimate: Estimates) -> list[Node]:
     """Find the scans, and the reductions that would be computed many times in a loop that they do not depend on."""
-    uses: dict[Node, set[_Levels]] = collections.defaultdict(set)
+    uses: dict[Node, set[Levels]] = collections.defaultdict(set)
     for root in stage.roots:
         uses[root].add((frozenset(stage.indices),))
     found = []
     for step in reversed(nodes.walk(stage.roots)):
-        around = {_needed(levels, step) for levels in uses.pop(step)}
+        around = {levels_needed(levels, step) for levels in uses.pop(step)}
         if step.op in ("Reduce", "Recurrence") and not step.open_scans:
             repeats = max(estimate.points(frozenset[Node]().union(*levels) - step.free) for levels in around)
             if repeats > 1 or step.op == "Recurrence":
@@ -67,13 +65,6 @@ def _costly(stage: Stage, estimate: Estimates) -> list[Node]:
         for arg in step.args:
             uses[arg] |= around
     return found
-
-
-def _needed(levels: _Levels, value: Node) -> _Levels:
-    """Drop the innermost loops that the value does not depend on, since it is computed outside them."""
-    while len(levels) > 1 and levels[-1].isdisjoint(value.free):
-        levels = levels[:-1]
-    return levels
 
 
 def _hoisting_index(stage: Stage, estimate: Estimates) -> set[Node]:
